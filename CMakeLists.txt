@@ -1,0 +1,65 @@
+cmake_minimum_required(VERSION 3.26)
+project(jaxconv LANGUAGES CXX)
+
+string(COMPARE EQUAL "${CMAKE_SYSTEM_NAME}" Linux on_linux)
+option(JAXCONV_CUDA "Build the CUDA kernels and the cuDNN engine" ${on_linux})
+set(JAXCONV_CUDA_ARCHITECTURES "80;90" CACHE STRING
+    "GPUs to compile machine code for. All others from sm_80 up run the embedded PTX")
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS Development.SABIModule)
+include(cmake/PythonPackages.cmake)
+find_in_python_packages(nanobind_ROOT nanobind/cmake nanobind)
+find_in_python_packages(xla_include jaxlib/include jaxlib)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native STABLE_ABI NOMINSIZE
+  csrc/module.cc
+  csrc/common/call.cc
+  csrc/common/ffi.cc
+  csrc/conv/handlers.cc
+  csrc/conv/plan_cache.cc
+  csrc/conv/problem.cc
+  csrc/conv/selection.cc
+  csrc/norm/handlers.cc
+  csrc/norm/problem.cc
+  csrc/placeholders/no_cpu.cc
+)
+target_include_directories(_native PRIVATE csrc)
+target_include_directories(_native SYSTEM PRIVATE ${xla_include})
+target_compile_definitions(_native PRIVATE JAXCONV_CUDA=$<BOOL:${JAXCONV_CUDA}>)
+target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
+
+if(JAXCONV_CUDA)
+  include(cmake/Cuda.cmake)
+  target_sources(_native PRIVATE
+    csrc/common/cuda/device.cc
+    csrc/common/cuda/partial_sums.cu
+    csrc/conv/cuda/backend.cc
+    csrc/conv/cuda/epilogue.cu
+    csrc/conv/cuda/timing.cu
+    csrc/conv/cuda/transpose.cu
+    csrc/conv/cudnn/engine.cc
+    csrc/conv/cudnn/graph.cc
+    csrc/conv/direct/cuda.cu
+    csrc/norm/cuda/backward.cu
+    csrc/norm/cuda/engine.cc
+    csrc/norm/cuda/forward.cu
+    csrc/norm/cuda/tiling.cc
+  )
+  use_cuda(_native)
+  # cudnn-frontend is large, and none of it is on a hot path.
+  set_source_files_properties(csrc/conv/cudnn/graph.cc PROPERTIES COMPILE_OPTIONS -O1)
+else()
+  target_sources(_native PRIVATE csrc/placeholders/no_cuda.cc)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION jaxconv)

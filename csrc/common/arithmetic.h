@@ -1,0 +1,43 @@
+// Integer helpers for host and device code.
+#pragma once
+
+#include <cstdint>
+
+// JAXCONV_KERNEL_INLINE marks code for CUDA and CPU kernels that CUDA's host side never calls.
+#ifdef __CUDACC__
+#define JAXCONV_INLINE __host__ __device__ __forceinline__
+#define JAXCONV_KERNEL_INLINE __device__ __forceinline__
+#else
+#define JAXCONV_INLINE inline __attribute__((always_inline))
+#define JAXCONV_KERNEL_INLINE JAXCONV_INLINE
+#endif
+
+namespace jaxconv {
+
+template <class A, class B>
+JAXCONV_INLINE constexpr auto ceil_div(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+template <class A, class B>
+JAXCONV_INLINE constexpr auto round_up(A a, B b) {
+  return ceil_div(a, b) * b;
+}
+
+// Rounds toward minus infinity. `b` is positive.
+template <class A, class B>
+JAXCONV_INLINE constexpr auto floor_div(A a, B b) {
+  return a >= 0 ? a / b : -ceil_div(-a, b);
+}
+
+template <class A, class B>
+JAXCONV_INLINE constexpr auto lesser(A a, B b) {
+  return a < b ? a : b;
+}
+
+template <class A, class B>
+JAXCONV_INLINE constexpr auto greater(A a, B b) {
+  return a < b ? b : a;
+}
+
+}  // namespace jaxconv

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <functional>
+
+namespace jaxconv {
+
+enum class Platform { kCpu, kCuda };
+
+// Where a call runs.
+struct Context {
+  Platform platform;
+  void* stream = nullptr;  // CUDA: a cudaStream_t of the current device
+  int threads = 1;         // CPU: the size of XLA's pool, and the way into it
+  std::function<void(std::function<void()>)> schedule = nullptr;
+};
+
+}  // namespace jaxconv

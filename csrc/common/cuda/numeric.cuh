@@ -1,0 +1,179 @@
+// Element types, vector loads and elementary functions on the device.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "common/activation.h"
+#include "common/cuda/ptx.cuh"
+#include "common/parameter.h"
+
+namespace jaxconv::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = 0xffffffff;
+inline constexpr int kVectorBytes = 16;
+
+// Calls `body` with the Tag of a 16- or 32-bit float type.
+template <class Body>
+void with_dtype(DType dtype, Body&& body) {
+  switch (dtype) {
+    case DType::kFloat16: return body(Tag<__half>{});
+    case DType::kBFloat16: return body(Tag<__nv_bfloat16>{});
+    case DType::kFloat32: return body(Tag<float>{});
+    default: fail("no CUDA kernel for ", dtype);
+  }
+}
+
+// kSize elements that move as one access.
+template <class T, int kSize>
+struct alignas(sizeof(T) * kSize) Packed {
+  T element[kSize];
+};
+
+// kSize values in registers.
+template <int kSize>
+struct Floats {
+  float value[kSize];
+
+  __device__ __forceinline__ float& operator[](int i) { return value[i]; }
+  __device__ __forceinline__ float operator[](int i) const { return value[i]; }
+
+  __device__ __forceinline__ void operator+=(const Floats& other) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) value[i] += other[i];
+  }
+};
+
+// Converts two elements at a time where there are pairs: one instruction each way.
+template <class T, int kSize>
+__device__ __forceinline__ Floats<kSize> unpack(const Packed<T, kSize>& packed) {
+  Floats<kSize> floats;
+  if constexpr (std::is_same_v<T, __nv_bfloat16> && kSize % 2 == 0) {
+#pragma unroll
+    for (int i = 0; i < kSize; i += 2) {
+      const uint32_t pair = reinterpret_cast<const uint32_t*>(&packed)[i / 2];
+      floats[i] = __uint_as_float(pair << 16);
+      floats[i + 1] = __uint_as_float(pair & 0xffff0000);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) floats[i] = float(packed.element[i]);
+  }
+  return floats;
+}
+
+template <class T, int kSize>
+__device__ __forceinline__ Packed<T, kSize> pack(const Floats<kSize>& floats) {
+  Packed<T, kSize> packed;
+  if constexpr (sizeof(T) == 2 && kSize % 2 == 0) {
+#pragma unroll
+    for (int i = 0; i < kSize; i += 2) {
+      if constexpr (std::is_same_v<T, __half>) {
+        reinterpret_cast<__half2*>(&packed)[i / 2] = __floats2half2_rn(floats[i], floats[i + 1]);
+      } else {
+        reinterpret_cast<__nv_bfloat162*>(&packed)[i / 2] =
+            __floats2bfloat162_rn(floats[i], floats[i + 1]);
+      }
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) packed.element[i] = T(floats[i]);
+  }
+  return packed;
+}
+
+// The built-in type of an access. Copying the struct instead would go element by element.
+template <int kBytes>
+using Word = std::conditional_t<
+    kBytes == 16, uint4,
+    std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+
+template <int kSize, class T>
+__device__ __forceinline__ Packed<T, kSize> load_packed(const T* from) {
+  Packed<T, kSize> packed;
+  using Access = Word<sizeof(packed)>;
+  *reinterpret_cast<Access*>(&packed) = *reinterpret_cast<const Access*>(from);
+  return packed;
+}
+
+template <int kSize, class T>
+__device__ __forceinline__ Floats<kSize> load(const T* from) {
+  return unpack(load_packed<kSize>(from));
+}
+
+template <int kSize, class T>
+__device__ __forceinline__ void store(T* to, const Floats<kSize>& floats) {
+  const Packed<T, kSize> packed = pack<T>(floats);
+  using Access = Word<sizeof(packed)>;
+  *reinterpret_cast<Access*>(to) = *reinterpret_cast<const Access*>(&packed);
+}
+
+// One element of a parameter whose dtype is known at run time only.
+__device__ __forceinline__ float load_element(const Parameter& from, int64_t index) {
+  switch (from.dtype) {
+    case DType::kFloat16: return float(static_cast<const __half*>(from.data)[index]);
+    case DType::kBFloat16: return float(static_cast<const __nv_bfloat16*>(from.data)[index]);
+    default: return static_cast<const float*>(from.data)[index];
+  }
+}
+
+__device__ __forceinline__ void store_element(const Parameter& to, int64_t index, float value) {
+  switch (to.dtype) {
+    case DType::kFloat16: static_cast<__half*>(to.data)[index] = __half(value); break;
+    case DType::kBFloat16:
+      static_cast<__nv_bfloat16*>(to.data)[index] = __nv_bfloat16(value);
+      break;
+    default: static_cast<float*>(to.data)[index] = value;
+  }
+}
+
+// Element `channel` of the instance that `sample` uses, or `otherwise` if there is no parameter.
+__device__ __forceinline__ float load_channel(const Parameter& from, int64_t sample,
+                                              int64_t channel, float otherwise) {
+  return from ? load_element(from, from.offset(sample) + channel) : otherwise;
+}
+
+// The functions that activations need, as accurate as results of type T can show.
+template <class T>
+struct Math {
+  using Real = float;
+
+  static __device__ __forceinline__ float sigmoid(float z) {
+    if constexpr (sizeof(T) == 2)
+      return 0.5f + 0.5f * approximate_tanh(0.5f * z);
+    else
+      return __fdividef(1, 1 + expf(-z));
+  }
+  static __device__ __forceinline__ float exp(float z) {
+    return sizeof(T) == 2 ? __expf(z) : expf(z);
+  }
+  static __device__ __forceinline__ float erf(float z) { return erff(z); }
+  // Unlike fmaxf, this keeps a NaN.
+  static __device__ __forceinline__ float relu(float z) { return z < 0 ? 0 : z; }
+  static __device__ __forceinline__ float where_positive(float z, float dy) {
+    return z > 0 ? dy : 0;
+  }
+};
+
+template <class T, int kSize>
+__device__ __forceinline__ Floats<kSize> activate(Activation activation, Floats<kSize> z) {
+  with_activation<Math<T>>(activation, [&](auto f) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) z[i] = f.value(z[i]);
+  });
+  return z;
+}
+
+template <class T, int kSize>
+__device__ __forceinline__ Floats<kSize> activation_gradient(Activation activation,
+                                                             const Floats<kSize>& z,
+                                                             Floats<kSize> dy) {
+  with_activation<Math<T>>(activation, [&](auto f) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) dy[i] = f.gradient(z[i], dy[i]);
+  });
+  return dy;
+}
+
+}  // namespace jaxconv::cuda

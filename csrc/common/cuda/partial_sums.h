@@ -1,0 +1,20 @@
+// The last step of every parameter gradient: adding up what blocks summed, in a fixed order.
+#pragma once
+
+#include "common/context.h"
+#include "common/parameter.h"
+
+namespace jaxconv::cuda {
+
+struct PartialSums {
+  float* data = nullptr;  // [rows][gradient.size]; each instance has an equal run of the rows
+  int64_t rows = 0;
+  Parameter gradient;  // may be absent
+};
+
+inline constexpr int kMaxPartialSums = 3;
+
+// Writes up to kMaxPartialSums gradients with one launch.
+void finish_sums(std::initializer_list<PartialSums> sums, const Context& context);
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,80 @@
+// Named wrappers for everything that is not plain CUDA C++. All of it runs on sm_80 and later.
+#pragma once
+
+#include <cooperative_groups.h>
+
+#include <cstdint>
+
+namespace jaxconv::cuda {
+
+__device__ __forceinline__ char* dynamic_shared_memory() {
+  extern __shared__ __align__(128) char memory[];
+  return memory;
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// Starts a copy of `bytes` from global to shared memory, and fills up to kBytes with zeros.
+template <int kBytes>
+__device__ __forceinline__ void copy_async(void* shared, const void* global, int bytes = kBytes) {
+  static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+                 "l"(global), "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(shared)),
+                 "l"(global), "n"(kBytes), "r"(bytes)
+                 : "memory");
+  }
+}
+
+// Closes a group of this thread's copies.
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until at most the last kPending groups are in flight.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// A load and a store that other blocks see without a fence. Each half is atomic.
+__device__ __forceinline__ double2 load_relaxed(const double2* global) {
+  double2 value;
+  asm volatile("ld.relaxed.gpu.global.v2.f64 {%0, %1}, [%2];"
+               : "=d"(value.x), "=d"(value.y)
+               : "l"(global));
+  return value;
+}
+
+__device__ __forceinline__ void store_relaxed(double2* global, double2 value) {
+  asm volatile("st.relaxed.gpu.global.v2.f64 [%0], {%1, %2};" ::"l"(global), "d"(value.x),
+               "d"(value.y)
+               : "memory");
+}
+
+// A barrier across a cooperative grid, with `work` done between arriving and waiting.
+template <class Work>
+__device__ __forceinline__ void sync_grid_around(Work&& work) {
+  const auto grid = cooperative_groups::this_grid();
+  auto token = grid.barrier_arrive();
+  work();
+  grid.barrier_wait(std::move(token));
+}
+
+// Relative error 2^-11.
+__device__ __forceinline__ float approximate_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,24 @@
+// The XLA FFI handlers of all targets.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "common/target.h"
+
+namespace jaxconv {
+
+struct Handlers {
+  const Target* target;
+  void* cuda_initialize;
+  void* cuda_execute;
+  void* cpu_execute;
+};
+
+const std::vector<Handlers>& all_handlers();
+
+// The version of the FFI headers that the handlers were compiled with.
+std::pair<int, int> ffi_version();
+
+}  // namespace jaxconv

@@ -1,0 +1,29 @@
+// What a custom-call target implements.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/call.h"
+#include "common/context.h"
+
+namespace jaxconv {
+
+// What would run, and with how much workspace. Finding it out needs no GPU.
+struct Selection {
+  std::vector<std::string> engines;  // empty if nothing takes the call
+  // Why no tuned engine takes the call. With engines, it means that they are right but slow.
+  std::string reason;
+  WorkspaceSize workspace;
+};
+
+struct Target {
+  const char* name;
+  Selection (*select)(const Call&, Platform);
+  // Runs before every execution, outside any CUDA-graph capture. May be null.
+  void (*prepare)(const Call&, const Context&);
+  // Must neither synchronise with the GPU nor allocate on it.
+  void (*run)(const Call&, const Context&);
+};
+
+}  // namespace jaxconv

@@ -1,0 +1,30 @@
+// What a platform supplies besides its engines.
+#pragma once
+
+#include "conv/engine.h"
+
+namespace jaxconv::conv {
+
+struct Backend {
+  int (*current_device)();
+
+  // Adds the bias to z in place, and writes its activation to y, which may be z.
+  void (*finish_forward)(const Problem&, void* z, const Context&);
+
+  // Writes dz, the gradient of the activation's input, if there is an activation, and dbias if it
+  // is wanted. When the problem recomputes its activation, dz comes in holding conv(x, w).
+  void (*start_backward)(const Problem&, void* dz, Workspace, const Context&);
+  WorkspaceSize (*start_backward_workspace)(const Problem&);
+
+  // Microseconds for each plan, infinite for one that fails. Empty if they cannot be timed.
+  std::vector<float> (*time_plans)(const Pass&, const std::vector<Plan>&, int64_t workspace_bytes,
+                                   const Context&);
+};
+
+extern const Backend kCudaBackend, kCpuBackend;
+
+inline const Backend& backend_for(Platform platform) {
+  return platform == Platform::kCuda ? kCudaBackend : kCpuBackend;
+}
+
+}  // namespace jaxconv::conv

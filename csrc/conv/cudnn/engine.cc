@@ -1,0 +1,95 @@
+// Fits a pass to what cuDNN runs well: one instance at a time, with an "oki" kernel.
+#include <climits>
+
+#include "conv/cuda/transpose.h"
+#include "conv/cudnn/graph.h"
+
+namespace jaxconv::conv {
+namespace {
+
+// What cuDNN's fastest plans need for split sums, with room to spare.
+constexpr int64_t kBaseWorkspaceBytes = 32 << 20;
+// Tensor cores want this many channels; cuDNN pads copies in its workspace otherwise.
+constexpr int kChannelAlignment = 8;
+
+int64_t kernel_bytes(const Pass& pass) { return pass.geometry.kernel_size() * size_of(pass.dtype); }
+
+bool transposes_kernel(const Pass& pass) { return pass.geometry.layout == KernelLayout::kKio; }
+
+Pass one_instance(Pass pass) {
+  pass.batch = pass.samples_per_instance();
+  pass.instances = 1;
+  Geometry& g = pass.geometry;
+  g.layout = KernelLayout::kOki;
+  for (Axis& axis : g.axes) {
+    // More plans take even padding, so use it where the difference is never read.
+    const int64_t room = axis.input + 2 * axis.pad_low - (axis.kernel - 1) * axis.dilation - 1;
+    if (room >= 0 && room / axis.stride + 1 == axis.output) axis.pad_high = axis.pad_low;
+  }
+  // A depth that no window spans is more batch, and 2-D has the better plans.
+  if (Axis& depth = g.axes[0]; depth.kernel * depth.stride == 1 && depth.input == depth.output) {
+    pass.batch *= std::exchange(depth, {}).input;
+    g.rank = lesser(g.rank, 2);
+  }
+  return pass;
+}
+
+std::string refusal(const Pass& pass) {
+  if (pass.dtype == DType::kFloat64) return "does not take float64";
+  const Geometry& g = pass.geometry;
+  const int64_t largest = greater(
+      pass.samples_per_instance() * greater(g.input_size(), g.output_size()), g.kernel_size());
+  if (largest > INT_MAX) return concat("a tensor of ", largest, " elements is too large");
+  return cudnn_load_error();
+}
+
+WorkspaceSize workspace(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  auto padded_copy = [&](int64_t positions, int64_t channels) -> int64_t {
+    if (channels % kChannelAlignment == 0) return 0;
+    return positions * round_up(channels, kChannelAlignment) * size_of(pass.dtype);
+  };
+  return {kBaseWorkspaceBytes + (transposes_kernel(pass) ? kernel_bytes(pass) : 0),
+          padded_copy(g.input_positions(), g.in_channels) +
+              padded_copy(g.output_positions(), g.out_channels)};
+}
+
+void run_instances(const Pass& pass, const Plan& plan, Tensors tensors, Workspace workspace,
+                   const Context& context) {
+  const Geometry& g = pass.geometry;
+  void* oki = transposes_kernel(pass) ? workspace.take(kernel_bytes(pass)) : nullptr;
+  const int64_t rest = g.kernel_size() / g.out_channels;
+  auto advance = [&](void*& pointer, int64_t elements) {
+    pointer = static_cast<char*>(pointer) + elements * size_of(pass.dtype);
+  };
+  for (int64_t i = 0; i < pass.instances; ++i) {
+    if (oki && pass.writes != Writes::kKernel) {
+      transpose_matrix({tensors.kernel, oki, rest, g.out_channels, pass.dtype}, context);
+    }
+    plan.launch({tensors.input, oki ? oki : tensors.kernel, tensors.output}, workspace, context);
+    if (oki && pass.writes == Writes::kKernel) {
+      transpose_matrix({oki, tensors.kernel, g.out_channels, rest, pass.dtype}, context);
+    }
+    advance(tensors.input, pass.samples_per_instance() * g.input_size());
+    advance(tensors.kernel, g.kernel_size());
+    advance(tensors.output, pass.samples_per_instance() * g.output_size());
+  }
+}
+
+std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
+  if (transposes_kernel(pass)) workspace_bytes -= round_up(kernel_bytes(pass), kWorkspaceAlignment);
+  std::vector<Plan> plans = cudnn_plans(one_instance(pass), workspace_bytes, limit);
+  for (Plan& plan : plans) {
+    plan.launch = [pass, single = plan](const Tensors& tensors, Workspace workspace,
+                                        const Context& context) {
+      run_instances(pass, single, tensors, workspace, context);
+    };
+  }
+  return plans;
+}
+
+}  // namespace
+
+extern const Engine kCudnnEngine{"cudnn", refusal, workspace, plans};
+
+}  // namespace jaxconv::conv

@@ -1,0 +1,47 @@
+// What a convolution engine implements. selection.cc lists the engines.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "common/context.h"
+#include "conv/problem.h"
+
+namespace jaxconv::conv {
+
+// Three raw passes serve a convolution and its transpose. Each is named for the tensor it writes.
+enum class Writes { kOutput, kInput, kKernel };
+
+struct Pass {
+  Writes writes;
+  Geometry geometry;
+  DType dtype;
+  int64_t batch;
+  int64_t instances;  // of the kernel, or of its gradient
+  Numerics numerics;
+
+  JAXCONV_INLINE int64_t samples_per_instance() const { return batch / instances; }
+};
+
+// The three tensors of the geometry, or their gradients.
+struct Tensors {
+  void *input, *kernel, *output;
+};
+
+// One way to run a pass on one device.
+struct Plan {
+  std::string name;
+  std::function<void(const Tensors&, Workspace, const Context&)> launch;
+};
+
+struct Engine {
+  const char* name;
+  // Why the engine does not take the pass; empty if it does. Needs no device.
+  std::string (*refusal)(const Pass&);
+  WorkspaceSize (*workspace)(const Pass&);
+  // Up to `limit` plans that fit the workspace, the most promising first. There may be none.
+  std::vector<Plan> (*plans)(const Pass&, int64_t workspace_bytes, int limit);
+};
+
+}  // namespace jaxconv::conv

@@ -1,0 +1,135 @@
+// Splits a call into raw passes, with the bias and the activation before or after them.
+#include "conv/handlers.h"
+
+#include <algorithm>
+
+#include "conv/backend.h"
+#include "conv/plan_cache.h"
+#include "conv/selection.h"
+
+namespace jaxconv::conv {
+namespace {
+
+struct Step {
+  const char* name;
+  Pass pass;
+  Tensors tensors;
+};
+
+// `z` is on y's side: the convolution's result going forward, and its gradient going backward.
+Step make_step(const Problem& p, const char* name, Writes writes, const void* x,
+               const Parameter& kernel, const void* z) {
+  Step step{name,
+            {writes, p.geometry, p.dtype, p.batch, kernel.instances, p.numerics},
+            {const_cast<void*>(x), kernel.data, const_cast<void*>(z)}};
+  if (p.transposed) {
+    std::swap(step.tensors.input, step.tensors.output);
+    if (writes != Writes::kKernel) {
+      step.pass.writes = writes == Writes::kInput ? Writes::kOutput : Writes::kInput;
+    }
+  }
+  return step;
+}
+
+// The convolution of x comes first, if there is one.
+std::vector<Step> steps_of(const Problem& p, const void* z) {
+  std::vector<Step> steps;
+  if (!p.backward || p.recomputes_activation()) {
+    steps.push_back(make_step(p, "forward", Writes::kOutput, p.x, p.w, z));
+  }
+  if (p.wants_dx) steps.push_back(make_step(p, "input-gradient", Writes::kInput, p.dx, p.w, z));
+  if (p.dw) steps.push_back(make_step(p, "kernel-gradient", Writes::kKernel, p.x, p.dw, z));
+  return steps;
+}
+
+// Behind an activation, the backward pass keeps dz at the front of its workspace.
+int64_t dz_bytes_per_sample(const Problem& p) {
+  if (!p.backward || p.activation == Activation::kNone) return 0;
+  return p.y_positions() * p.y_channels() * size_of(p.dtype);
+}
+
+template <class Body>
+void explaining_failure(const Problem& p, const char* pass, Body&& body) {
+  try {
+    body();
+  } catch (const std::exception& error) {
+    fail("the ", pass, " pass failed: ", error.what(), "\nTo reproduce:\n", reproduction(p));
+  }
+}
+
+template <bool kIsBackward>
+Selection select(const Call& call, Platform platform) {
+  const Problem p = parse_problem(call, kIsBackward);
+  Selection selection;
+  auto use = [&](const Engine* engine, const Pass& pass) {
+    selection.workspace = selection.workspace | engine->workspace(pass);
+    std::vector<std::string>& names = selection.engines;
+    if (!std::count(names.begin(), names.end(), engine->name)) names.push_back(engine->name);
+  };
+  for (const Step& step : steps_of(p, nullptr)) {
+    const Candidates candidates = candidates_for(step.pass, platform);
+    for (const Engine* engine : candidates.tuned) use(engine, step.pass);
+    if (!candidates.tuned.empty()) continue;
+    if (!candidates.last_resort) return {{}, candidates.refusals, {}};
+    selection.reason = candidates.refusals;
+    use(candidates.last_resort, step.pass);
+  }
+  if (kIsBackward) {
+    selection.workspace = selection.workspace | backend_for(platform).start_backward_workspace(p);
+  }
+  if (const int64_t dz = dz_bytes_per_sample(p)) {
+    selection.workspace = WorkspaceSize{0, dz} + selection.workspace;
+  }
+  return selection;
+}
+
+template <bool kIsBackward>
+void prepare(const Call& call, const Context& context) {
+  const Problem p = parse_problem(call, kIsBackward);
+  Workspace workspace = call.workspace();
+  workspace.take(p.batch * dz_bytes_per_sample(p));
+  for (const Step& step : steps_of(p, nullptr)) {
+    explaining_failure(p, step.name,
+                       [&] { plan_for(step.pass, workspace.bytes(), context, true); });
+  }
+}
+
+void run_step(const Problem& p, const Step& step, Workspace workspace, const Context& context) {
+  explaining_failure(p, step.name, [&] {
+    plan_for(step.pass, workspace.bytes(), context, false)
+        ->launch(step.tensors, workspace, context);
+  });
+}
+
+void run_forward(const Call& call, const Context& context) {
+  const Problem p = parse_problem(call, false);
+  void* z = p.has_saved ? p.saved : p.y;
+  run_step(p, steps_of(p, z).front(), call.workspace(), context);
+  if (!p.bias && p.activation == Activation::kNone && !p.has_saved) return;
+  explaining_failure(p, "forward",
+                     [&] { backend_for(context.platform).finish_forward(p, z, context); });
+}
+
+void run_backward(const Call& call, const Context& context) {
+  const Problem p = parse_problem(call, true);
+  const bool activated = p.activation != Activation::kNone;
+  Workspace workspace = call.workspace();
+  void* dz = nullptr;
+  explaining_failure(p, "backward", [&] { dz = workspace.take(p.batch * dz_bytes_per_sample(p)); });
+  const std::vector<Step> steps = steps_of(p, activated ? dz : p.dy);
+  auto step = steps.begin();
+  if (p.recomputes_activation()) run_step(p, *step++, workspace, context);
+  if (activated || p.dbias) {
+    explaining_failure(p, "bias-gradient", [&] {
+      backend_for(context.platform).start_backward(p, dz, workspace, context);
+    });
+  }
+  for (; step != steps.end(); ++step) run_step(p, *step, workspace, context);
+}
+
+}  // namespace
+
+const Target kForward{"jaxconv_conv_forward", select<false>, prepare<false>, run_forward};
+const Target kBackward{"jaxconv_conv_backward", select<true>, prepare<true>, run_backward};
+
+}  // namespace jaxconv::conv

@@ -1,0 +1,22 @@
+// The plan of every pass that has run, chosen once per device.
+#pragma once
+
+#include <memory>
+
+#include "conv/engine.h"
+
+namespace jaxconv::conv {
+
+// `may_tune` says that the caller is free to allocate and synchronise.
+std::shared_ptr<const Plan> plan_for(const Pass& pass, int64_t workspace_bytes,
+                                     const Context& context, bool may_tune);
+
+struct PlanRecord {
+  std::string pass, chosen;
+  std::vector<std::pair<std::string, float>> microseconds;  // of each plan that was timed
+};
+
+// The cached choices, oldest first.
+std::vector<PlanRecord> plan_records();
+
+}  // namespace jaxconv::conv

@@ -1,0 +1,16 @@
+// Which engines take a pass. Host code: it needs no GPU.
+#pragma once
+
+#include "conv/engine.h"
+
+namespace jaxconv::conv {
+
+struct Candidates {
+  std::vector<const Engine*> tuned;     // in order of preference
+  const Engine* last_resort = nullptr;  // right, but slow
+  std::string refusals;                 // of the other engines
+};
+
+Candidates candidates_for(const Pass& pass, Platform platform);
+
+}  // namespace jaxconv::conv

@@ -1,0 +1,71 @@
+// The Python module `jaxconv._native`; `_native.pyi` documents it. The only nanobind file.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "common/ffi.h"
+#include "conv/cudnn/library.h"
+#include "conv/plan_cache.h"
+
+namespace jaxconv {
+namespace {
+
+namespace nb = nanobind;
+
+using BufferTypes = std::vector<std::tuple<std::string, std::string, Shape>>;
+
+nb::dict handlers() {
+  nb::dict all;
+  for (const Handlers& one : all_handlers()) {
+    nb::dict cuda, cpu, platforms;
+    cuda["initialize"] = nb::capsule(one.cuda_initialize);
+    cuda["execute"] = nb::capsule(one.cuda_execute);
+    cpu["execute"] = nb::capsule(one.cpu_execute);
+    platforms["CUDA"] = cuda;
+    platforms["cpu"] = cpu;
+    all[one.target->name] = platforms;
+  }
+  return all;
+}
+
+auto select(const std::string& target, const std::string& platform, const BufferTypes& operands,
+            const BufferTypes& results, const std::map<std::string, Attribute>& attributes) {
+  Call call{{}, {attributes.begin(), attributes.end()}};
+  for (const BufferTypes* side : {&operands, &results}) {
+    for (const auto& [name, dtype, shape] : *side) {
+      call.buffers.push_back({name, parse_dtype(dtype), shape, side == &results});
+    }
+  }
+  for (const Handlers& one : all_handlers()) {
+    if (target != one.target->name) continue;
+    const Selection s =
+        one.target->select(call, platform == "cuda" ? Platform::kCuda : Platform::kCpu);
+    return std::tuple(s.engines, s.reason, s.workspace.fixed, s.workspace.per_sample);
+  }
+  fail("unknown target '", target, "'");
+}
+
+nb::list conv_plans() {
+  nb::list records;
+  for (const conv::PlanRecord& record : conv::plan_records()) {
+    records.append(nb::make_tuple(record.pass, record.chosen, record.microseconds));
+  }
+  return records;
+}
+
+}  // namespace
+}  // namespace jaxconv
+
+NB_MODULE(_native, module) {
+  using namespace jaxconv;
+  module.attr("built_with_cuda") = bool(JAXCONV_CUDA);
+  module.attr("ffi_version") = ffi_version();
+  module.def("handlers", handlers);
+  module.def("select", jaxconv::select);
+  module.def("load_cudnn", conv::load_cudnn);
+  module.def("conv_plans", conv_plans);
+}

@@ -1,0 +1,69 @@
+// How a group norm is cut up for the GPU. Host code: it needs no device.
+//
+// A *unit* is one sample's *slab* of whole groups. A *team* of blocks holds a unit in shared
+// memory, one *tile* of channels and rows per block, and works through its share of the units. A
+// *row* is one access along the positions: a position if channels come last, else a vector of
+// positions.
+#pragma once
+
+#include <optional>
+
+#include "common/cuda/device.h"
+#include "norm/problem.h"
+
+namespace jaxconv::norm {
+
+inline constexpr int kMaxThreads = 256;
+// Threads per multiprocessor that the kernels' register counts allow.
+inline constexpr int kForwardResidentThreads = 768, kBackwardResidentThreads = 512;
+// How many rows a thread keeps in flight while it streams what its ring cannot hold.
+inline constexpr int kStreamDepth = 6;
+
+struct Tiling {
+  int vector;  // elements per access
+  int threads;
+  int slabs, slab_groups;
+  int channel_parts, row_parts;  // a team has one block for each pair
+  int tile_channels;
+  int64_t rows, tile_rows;
+  int columns, lanes;  // threads across a tile's channels, and along its rows
+  int slots;           // rows that a thread keeps in shared memory
+  int prefetched;      // rows of the next unit that a thread asks L2 for while it waits
+  int teams;
+  int run;  // consecutive samples whose parameter gradients a block adds up
+
+  JAXCONV_INLINE int team_size() const { return channel_parts * row_parts; }
+};
+
+// Offsets of the tables in a block's shared memory. The rows follow them.
+struct SharedLayout {
+  int channel_sums, group_sums, before, after, warp_sums, ring;
+
+  JAXCONV_INLINE explicit SharedLayout(const Tiling& t) {
+    channel_sums = 0;                          // double2 per channel
+    group_sums = 16 * t.tile_channels;         // double2 per group
+    before = group_sums + 16 * t.slab_groups;  // float4 per channel
+    after = before + 16 * t.tile_channels;     // float4 per channel
+    warp_sums = after + 16 * t.tile_channels;  // float2 per warp and channel
+    ring = round_up(warp_sums + 8 * (t.threads / 32) * t.tile_channels, 128);
+  }
+};
+
+// Choices that a sweep may force. Zero leaves each to the rules.
+struct Overrides {
+  int threads = 0, blocks_per_multiprocessor = 0, slab_groups = 0, prefetch_percent = -1;
+};
+
+// Empty if a group has too many channels for the device, or the workspace is too small.
+std::optional<Tiling> choose_tiling(const Problem& problem, const cuda::Device& device,
+                                    int64_t workspace_bytes, const Overrides& overrides = {});
+
+cuda::Grid grid_of(const Problem& problem, const Tiling& tiling);
+
+// Entries of the mailbox through which teams add up their sums.
+int64_t mailbox_entries(const Problem& problem, const Tiling& tiling);
+// Rows of partial sums for each parameter gradient.
+int64_t partial_rows(const Problem& problem, const Tiling& tiling);
+int64_t workspace_bytes(const Problem& problem, const Tiling& tiling);
+
+}  // namespace jaxconv::norm

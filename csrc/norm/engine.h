@@ -1,0 +1,16 @@
+// Group norm has one engine per platform.
+#pragma once
+
+#include "common/target.h"
+#include "norm/problem.h"
+
+namespace jaxconv::norm {
+
+struct Engine {
+  Selection (*select)(const Problem&);
+  void (*run)(const Problem&, Workspace, const Context&);
+};
+
+extern const Engine kCudaEngine, kCpuEngine;
+
+}  // namespace jaxconv::norm

@@ -1,0 +1,98 @@
+#include "norm/problem.h"
+
+#include <numeric>
+
+namespace jaxconv::norm {
+
+int64_t Problem::samples_summed_together() const {
+  int64_t run = batch;
+  for (const Parameter& gradient : {dscale, dbias, dinput_bias}) {
+    if (gradient) run = std::gcd(run, gradient.samples_per_instance);
+  }
+  return run;
+}
+
+Problem parse_problem(const Call& call, bool backward) {
+  if (backward) {
+    call.expect_roles({{"dy", false},
+                       {"x", false},
+                       {"scale", false},
+                       {"bias", false},
+                       {"input_bias", false},
+                       {"residual", false},
+                       {"statistics", false},
+                       {"dx", true},
+                       {"dscale", true},
+                       {"dbias", true},
+                       {"dinput_bias", true},
+                       {"dresidual", true},
+                       {"workspace", true}});
+    call.get("dy");
+    call.get("statistics");
+  } else {
+    call.expect_roles({{"x", false},
+                       {"scale", false},
+                       {"bias", false},
+                       {"input_bias", false},
+                       {"residual", false},
+                       {"y", true},
+                       {"statistics", true},
+                       {"workspace", true}});
+    call.get("y");
+  }
+
+  const Buffer& x = call.either("x", "x", 3);
+  require(x.dtype != DType::kByte, "'x' must be a float array, got ", x.dtype);
+  Problem p{};
+  p.backward = backward;
+  p.dtype = x.dtype;
+  p.channels_last = call.flag("channels_last");
+  p.batch = x.shape[0];
+  p.positions = x.shape[p.channels_last ? 1 : 2];
+  p.channels = x.shape[p.channels_last ? 2 : 1];
+  p.groups = call.attribute<int64_t>("groups");
+  require(p.groups > 0 && p.channels % p.groups == 0, "groups=", p.groups, " does not divide ",
+          p.channels, " channels");
+  p.epsilon = call.attribute<double>("epsilon");
+  p.activation = parse_activation(call.attribute<std::string>("activation"));
+  p.has_residual = call.find("residual");
+  p.wants_dx = call.find("dx");
+
+  auto like_x = [&](const char* name) { return call.data(name, x.dtype, x.shape); };
+  p.x = like_x("x");
+  p.residual = like_x("residual");
+  p.dy = like_x("dy");
+  p.y = like_x("y");
+  p.dx = like_x("dx");
+  p.dresidual = like_x("dresidual");
+  p.statistics = call.data("statistics", accumulator_of(x.dtype), {p.batch, p.groups, 2});
+
+  auto per_channel = [&](const char* name) {
+    return call.parameter(name, x.dtype, true, p.batch, {p.channels});
+  };
+  p.scale = per_channel("scale");
+  p.bias = per_channel("bias");
+  p.input_bias = per_channel("input_bias");
+  p.dscale = per_channel("dscale");
+  p.dbias = per_channel("dbias");
+  p.dinput_bias = per_channel("dinput_bias");
+  return p;
+}
+
+std::string reproduction(const Problem& p) {
+  const Shape shape = p.channels_last ? Shape{p.batch, p.positions, p.channels}
+                                      : Shape{p.batch, p.channels, p.positions};
+  std::string keywords = concat("num_groups=", p.groups, ", epsilon=", p.epsilon,
+                                ", channel_axis=", p.channels_last ? -1 : 1);
+  if (p.input_bias) keywords += ", input_bias=p";
+  if (p.has_residual) keywords += ", residual=x";
+  if (p.activation != Activation::kNone) keywords += concat(", activation='", p.activation, "'");
+  return concat("import jax, jax.numpy as jnp, jaxconv\n",  //
+                "x, p = jnp.ones(", to_tuple(shape), ", '", p.dtype, "'), jnp.ones(", p.channels,
+                ")\n",                                                             //
+                "f = lambda x, p: jaxconv.group_norm(x, p, p, ", keywords, ")\n",  //
+                "with jaxconv.options(implementation='native'):\n    ",            //
+                p.backward ? "y, pullback = jax.vjp(f, x, p); pullback(y)\n" : "f(x, p)\n");
+}
+
+}  // namespace jaxconv::norm

@@ -1,0 +1,42 @@
+// y = activation(normalise(x + input_bias) * scale + bias + residual), and its gradients.
+#pragma once
+
+#include "common/activation.h"
+#include "common/call.h"
+
+namespace jaxconv::norm {
+
+// Data is [batch][positions][channels], or [batch][channels][positions].
+struct Problem {
+  bool backward;
+  DType dtype;
+  int64_t batch, positions, channels, groups;
+  bool channels_last;
+  double epsilon;
+  Activation activation;
+
+  // What the call has. While lowering, the addresses below are all null and cannot tell.
+  bool has_residual, wants_dx;
+
+  const void *x, *residual, *dy;
+  Parameter scale, bias, input_bias;
+  void* statistics;  // [batch][groups][mean, 1 / deviation]: optional result, or backward's operand
+  void *y, *dx, *dresidual;
+  Parameter dscale, dbias, dinput_bias;
+
+  JAXCONV_INLINE int64_t group_channels() const { return channels / groups; }
+  JAXCONV_INLINE int64_t group_size() const { return group_channels() * positions; }
+
+  // How many parameter gradients are wanted.
+  int gradient_count() const { return bool(dscale) + bool(dbias) + bool(dinput_bias); }
+  // The longest run of samples that shares an instance of every parameter gradient.
+  int64_t samples_summed_together() const;
+};
+
+// Checks all that memory safety depends on.
+Problem parse_problem(const Call& call, bool backward);
+
+// A few lines of JAX that make the same call.
+std::string reproduction(const Problem& problem);
+
+}  // namespace jaxconv::norm

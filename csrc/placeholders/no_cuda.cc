@@ -1,0 +1,32 @@
+// Stands in for everything CUDA in a build without it.
+#include "conv/backend.h"
+#include "conv/cudnn/library.h"
+#include "norm/engine.h"
+
+namespace jaxconv {
+namespace {
+
+constexpr const char* kMissing =
+    "jaxconv was built without CUDA; reinstall it with JAXCONV_CUDA=ON";
+
+// Converts to a pointer to a function of any signature.
+constexpr auto kFails = [](auto...) -> void { fail(kMissing); };
+
+}  // namespace
+
+const norm::Engine norm::kCudaEngine{[](const Problem&) { return Selection{{}, kMissing, {}}; },
+                                     kFails};
+
+namespace conv {
+
+static std::string refusal(const Pass&) { return kMissing; }
+
+extern const Engine kCudnnEngine{"cudnn", refusal, nullptr, nullptr};
+extern const Engine kCudaDirectEngine{"direct", refusal, nullptr, nullptr};
+
+const Backend kCudaBackend{[]() -> int { fail(kMissing); }, kFails, kFails, nullptr, nullptr};
+
+int64_t load_cudnn(const std::vector<std::string>&) { return 0; }
+
+}  // namespace conv
+}  // namespace jaxconv
