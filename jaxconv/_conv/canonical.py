@@ -1,0 +1,142 @@
+"""From lax's validated arguments to the op, or back to lax for what no engine takes."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxconv._conv import rewrites
+from jaxconv._conv.problem import Axis, ConvProblem, Geometry
+from jaxconv._conv.rules import CONVOLUTION
+from jaxconv._core import derivatives, sharding
+from jaxconv._core.activations import activate
+from jaxconv._core.arguments import is_static
+from jaxconv._core.lowering import refuse
+from jaxconv._core.options import Options
+from jaxconv._core.problem import KERNEL_DTYPES, Activation, accumulator
+
+# The parameters of lax's `conv_general_dilated` equation.
+Params = Mapping[str, Any]
+
+
+def refusal(lhs: Any, rhs: Any, params: Params, out: Any) -> str:
+    """Why no engine takes this convolution; empty if there may be one."""
+    if lhs.dtype not in KERNEL_DTYPES or out.dtype not in KERNEL_DTYPES:
+        return f"the kernels take 16- to 64-bit floats, got {lhs.dtype} with a {out.dtype} result"
+    if not 1 <= lhs.ndim - 2 <= 3:
+        return f"the kernels take 1 to 3 spatial axes, got {lhs.ndim - 2}"
+    batch_axis = params["dimension_numbers"].lhs_spec[0]
+    if not is_static(lhs.shape[:batch_axis] + lhs.shape[batch_axis + 1 :] + rhs.shape):
+        return f"only the batch may be symbolic, got shapes {lhs.shape} and {rhs.shape}"
+    if not isinstance(params["precision"], tuple | None):
+        return f"the kernels take a lax.Precision, got precision={params['precision']}"
+    return ""
+
+
+def convolve(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    bias: jax.Array | None,
+    params: Params,
+    out: Any,
+    activation: Activation,
+    options: Options,
+) -> jax.Array:
+    """`out` is the type of lax's result."""
+    _check_window(params)
+    reason = refusal(lhs, rhs, params, out)
+    if reason and options.implementation == "native":
+        raise refuse(ConvProblem.op, reason)
+    if reason or options.implementation == "xla" or 0 in lhs.shape + rhs.shape + out.shape:
+        return _through_lax(lhs, rhs, bias, params, out, activation)
+
+    lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
+    # 16-bit values are exact in TF32, so a wider result loses neither accuracy nor tensor cores.
+    dtype = lhs.dtype
+    if out.dtype != dtype and out.dtype.itemsize >= dtype.itemsize:
+        dtype = accumulator(out.dtype)
+    x = lhs.transpose(lhs_spec[0], *lhs_spec[2:], lhs_spec[1]).astype(dtype)
+    w = rhs.transpose(*rhs_spec[2:], rhs_spec[1], rhs_spec[0]).astype(dtype)
+    x, w = sharding.split_by_batch(x, x, 0), sharding.split_by_batch(w, x, None)
+    if bias is not None:
+        bias = sharding.split_by_batch(bias, x, None)
+        bias = bias.astype(bias.dtype if bias.dtype == np.float32 else dtype)
+
+    groups = params["feature_group_count"]
+    if (count := params["batch_group_count"]) > 1:  # Its parts of the batch are groups of channels.
+        groups, x = count, sharding.split_by_batch(x, x, None)
+        x = jnp.concatenate(jnp.split(x, count), axis=-1)
+    windows = zip(
+        x.shape[1:-1],
+        w.shape[:-2],
+        params["window_strides"],
+        params["rhs_dilation"],
+        params["padding"],
+        strict=True,
+    )
+    axes = tuple(Axis(*map(int, (*window, *padding))) for *window, padding in windows)
+    conv = rewrites.Conv(x, w, bias, Geometry(axes, x.shape[-1], w.shape[-1], int(groups)), False)
+    precision = params["precision"] or (lax.Precision.DEFAULT,) * 2
+    run = functools.partial(_apply, activation=activation, precision=precision, options=options)
+    y = rewrites.convolve(conv, tuple(map(int, params["lhs_dilation"])), run)
+    y = y.transpose(np.argsort((out_spec[0], *out_spec[2:], out_spec[1])))
+    return sharding.resharded(y.astype(out.dtype), out.sharding)
+
+
+def _check_window(params: Params) -> None:
+    """lax leaves these mistakes to XLA, whose messages do not name the argument."""
+    rank = len(params["window_strides"])
+    for name in ("window_strides", "lhs_dilation", "rhs_dilation"):
+        if len(params[name]) != rank or min(params[name], default=1) < 1:
+            raise ValueError(f"{name} must be {rank} positive integers, got {params[name]}")
+
+
+def _apply(
+    conv: rewrites.Conv, activation: Activation, precision: Any, options: Options
+) -> jax.Array:
+    w = conv.w if conv.geometry.kernel_layout == "kio" else jnp.moveaxis(conv.w, -1, 0)
+    inputs = {"x": conv.x, "w": w[None]}
+    if conv.bias is not None:
+        inputs["bias"] = conv.bias[None]
+    problem = ConvProblem(
+        dtype=conv.x.dtype,
+        inputs=tuple((name, array.dtype) for name, array in inputs.items()),
+        activation=activation,
+        options=options,
+        geometry=conv.geometry,
+        transposed=conv.transposed,
+        precision=precision,
+    )
+    return derivatives.apply(CONVOLUTION, problem, inputs)
+
+
+def _through_lax(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    bias: jax.Array | None,
+    params: Params,
+    out: Any,
+    activation: Activation,
+) -> jax.Array:
+    lhs_spec, _, out_spec = params["dimension_numbers"]
+    padding = params["padding"]
+    if is_static(sum(padding, ())) and any(min(pair) < 0 for pair in padding):
+        # XLA's CPU backend can return garbage for a negative padding.
+        config = [(0, 0, 0)] * lhs.ndim
+        for axis, pair, dilation in zip(lhs_spec[2:], padding, params["lhs_dilation"], strict=True):
+            config[axis] = (*pair, dilation - 1)
+        if 0 not in out.shape:
+            lhs = lax.pad(lhs, lhs.dtype.type(0), config)
+            params = {**params, "padding": ((0, 0),) * len(padding), "lhs_dilation": None}
+    y = lax.conv_general_dilated(lhs, rhs, **params)
+    if bias is None and activation is None:
+        return y
+    if jnp.issubdtype(y.dtype, jnp.floating):
+        y = y.astype(accumulator(y.dtype))
+    if bias is not None:
+        y += jnp.expand_dims(bias, [i for i in range(y.ndim) if i != out_spec[1]]).astype(y.dtype)
+    return activate(activation, y).astype(out.dtype)

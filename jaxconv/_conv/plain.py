@@ -1,0 +1,181 @@
+"""The convolution's three raw passes in plain JAX.
+
+None of them gives XLA a negative padding, for which its CPU backend can return garbage.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxconv._conv.problem import ConvProblem
+from jaxconv._core.activations import activate, times_derivative
+from jaxconv._core.problem import Arrays, Results, accumulator
+
+
+def crop(array: jax.Array, axes: Sequence[int], padding: Sequence[tuple[int, int]]) -> jax.Array:
+    """Applies the negative entries of `padding`."""
+    index = [slice(None)] * array.ndim
+    for axis, (low, high) in zip(axes, padding, strict=True):
+        if min(low, high) < 0:
+            index[axis] = slice(max(-low, 0), high if high < 0 else None)
+    return array[tuple(index)]
+
+
+def swap_channels(w: jax.Array, groups: int) -> jax.Array:
+    """The `[*taps, in / groups, out]` kernel of the transposed convolution."""
+    *taps, inputs, outputs = w.shape
+    w = lax.rev(w, range(len(taps))).reshape(*taps, inputs, groups, outputs // groups)
+    return w.swapaxes(-1, -3).reshape(*taps, outputs // groups, groups * inputs)
+
+
+class _Passes:
+    """One instance's passes. Data is `[batch, *spatial, channels]`."""
+
+    def __init__(self, problem: ConvProblem) -> None:
+        self.g, self.precision = problem.geometry, problem.precision
+        rank = len(self.g.axes)
+        self.spatial, self.ones = tuple(range(1, rank + 1)), (1,) * rank
+        self.data = (0, rank + 1, *self.spatial)
+        self.kio = (rank + 1, rank, *range(rank))
+
+    def _as_kio(self, w: jax.Array) -> jax.Array:
+        return w if self.g.kernel_layout == "kio" else jnp.moveaxis(w, 0, -1)
+
+    def output(self, input: jax.Array, w: jax.Array) -> jax.Array:
+        g, numbers = self.g, lax.ConvDimensionNumbers(self.data, self.kio, self.data)
+        padding = [(a.low, a.high) for a in g.axes]
+        return lax.conv_general_dilated(
+            input,
+            self._as_kio(w),
+            g.each("stride"),
+            padding,
+            None,
+            g.each("dilation"),
+            numbers,
+            g.groups,
+            precision=self.precision,
+        )
+
+    def input(self, output: jax.Array, w: jax.Array) -> jax.Array:
+        g, numbers = self.g, lax.ConvDimensionNumbers(self.data, self.kio, self.data)
+        padding = [
+            (a.reach - a.low, a.input + a.low - 1 - (a.output - 1) * a.stride) for a in g.axes
+        ]
+        result = lax.conv_general_dilated(
+            output,
+            swap_channels(self._as_kio(w), g.groups),
+            self.ones,
+            [(max(low, 0), max(high, 0)) for low, high in padding],
+            g.each("stride"),
+            g.each("dilation"),
+            numbers,
+            g.groups,
+            precision=self.precision,
+        )
+        return crop(result, self.spatial, padding)
+
+    def kernel(self, input: jax.Array, output: jax.Array) -> jax.Array:
+        g = self.g
+        swapped = (self.data[1], 0, *self.spatial)
+        numbers = lax.ConvDimensionNumbers(
+            swapped, swapped, (self.kio[1], self.kio[0], *self.kio[2:])
+        )
+        high = [(a.output - 1) * a.stride + a.reach + 1 - a.low - a.input for a in g.axes]
+        dw = lax.conv_general_dilated(
+            crop(input, self.spatial, [(0, n) for n in high]),
+            output,
+            g.each("dilation"),
+            [(a.low, max(n, 0)) for a, n in zip(g.axes, high, strict=True)],
+            None,
+            g.each("stride"),
+            numbers,
+            batch_group_count=g.groups,
+            precision=self.precision,
+        )
+        dw = dw[tuple(slice(a.kernel) for a in g.axes)]  # There is more if all windows miss x.
+        return dw if g.kernel_layout == "kio" else jnp.moveaxis(dw, -1, 0)
+
+
+class _Instances:
+    """Rearranges batch axes into `[instances, samples]`, where `own` lists the instances' axes."""
+
+    def __init__(self, batch: tuple[int, ...], own: list[int]) -> None:
+        self.batch, self.own = batch, own
+        self.order = own + [i for i in range(len(batch)) if i not in own]
+        self.count = math.prod(batch[i] for i in own)
+
+    def gather(self, data: jax.Array) -> jax.Array:
+        data = jnp.moveaxis(data, self.order, range(len(self.batch)))
+        return data.reshape(
+            self.count, math.prod(self.batch) // self.count, *data.shape[len(self.batch) :]
+        )
+
+    def scatter(self, data: jax.Array) -> jax.Array:
+        data = data.reshape(*(self.batch[i] for i in self.order), *data.shape[2:])
+        return jnp.moveaxis(data, range(len(self.batch)), self.order)
+
+    def map(self, function: Callable[..., jax.Array], *args: jax.Array) -> jax.Array:
+        return jax.vmap(function)(*args) if self.own else function(*(a[0] for a in args))[None]
+
+
+def _convolve(problem: ConvProblem, name: str, arrays: Arrays) -> jax.Array:
+    """y from `x`, or dx from `dy`."""
+    data, w, passes = arrays[name], arrays["w"], _Passes(problem)
+    own = [i for i, size in enumerate(problem.batch_shape("w", w)) if size != 1]
+    instances = _Instances(problem.batch_shape(name, data), own)
+    function = passes.output if (name == "x") != problem.transposed else passes.input
+    w = w.reshape(instances.count, *problem.item_shape("w"))
+    return instances.scatter(instances.map(function, instances.gather(data), w))
+
+
+def _kernel_gradient(
+    problem: ConvProblem, x: jax.Array, dz: jax.Array, summed: tuple[int, ...]
+) -> jax.Array:
+    batch = problem.batch_shape("x", x)
+    instances = _Instances(batch, [i for i in range(len(batch)) if i not in summed])
+    sides = (dz, x) if problem.transposed else (x, dz)
+    dw = instances.map(_Passes(problem).kernel, *map(instances.gather, sides))
+    return jnp.expand_dims(dw.reshape(*(batch[i] for i in instances.own), *dw.shape[1:]), summed)
+
+
+def spread_bias(problem: ConvProblem, bias: jax.Array) -> jax.Array:
+    """The bias in the accumulator's dtype, ready to broadcast against y."""
+    spatial = range(bias.ndim - 1, bias.ndim - 1 + len(problem.geometry.axes))
+    return jnp.expand_dims(bias, tuple(spatial)).astype(accumulator(problem.dtype))
+
+
+def through_activation(problem: ConvProblem, z: jax.Array, value: jax.Array) -> jax.Array:
+    wide = accumulator(problem.dtype)
+    return times_derivative(problem.activation, z.astype(wide), value.astype(wide))
+
+
+def _preactivation(problem: ConvProblem, arrays: Arrays) -> jax.Array:
+    z = _convolve(problem, "x", arrays).astype(accumulator(problem.dtype))
+    return z + spread_bias(problem, arrays["bias"]) if "bias" in arrays else z
+
+
+def forward(problem: ConvProblem, arrays: Arrays, results: Results) -> Arrays:
+    z = _preactivation(problem, arrays)
+    outputs = {"y": activate(problem.activation, z), "preactivation": z}
+    return {name: outputs[name].astype(problem.dtype) for name, _ in results}
+
+
+def backward(problem: ConvProblem, arrays: Arrays, results: Results) -> Arrays:
+    dz = arrays["dy"].astype(accumulator(problem.dtype))
+    if problem.activation:
+        z = arrays.get("y", arrays.get("preactivation"))
+        dz = through_activation(problem, _preactivation(problem, arrays) if z is None else z, dz)
+    rounded = dz.astype(problem.dtype) if problem.activation else arrays["dy"]
+    outputs = {}
+    for name, summed in results:
+        if name == "dx":
+            outputs[name] = _convolve(problem, "dy", {**arrays, "dy": rounded})
+        elif name == "dw":
+            outputs[name] = _kernel_gradient(problem, arrays["x"], rounded, summed)
+        else:
+            total = dz.sum(range(-1 - len(problem.geometry.axes), -1)).sum(summed, keepdims=True)
+            outputs[name] = total.astype(problem.item_dtype(name))
+    return outputs

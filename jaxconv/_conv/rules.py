@@ -1,0 +1,95 @@
+"""A convolution's higher derivatives, which all run on the convolution's own kernels.
+
+An activation is peeled off as a product with its derivative. What is left is bilinear in x and w,
+so each term of the product rule is one more `backward` or `tangent` with operands exchanged.
+"""
+
+import functools
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxconv._conv import plain
+from jaxconv._conv.problem import ConvProblem
+from jaxconv._core.op import Op, gradients_of, jvp_by_name
+from jaxconv._core.problem import Arrays, Results
+
+_PARTNER = {"x": "w", "w": "x"}
+
+
+class _Convolution(Op[ConvProblem]):
+    def _through_activation(
+        self, problem: ConvProblem, arrays: Arrays, value: jax.Array
+    ) -> jax.Array:
+        if not problem.activation:
+            return value
+        z = arrays.get("y" if problem.activation == "relu" else "preactivation")
+        if z is None:
+            z = self.forward(problem.linear, arrays)["y"]
+        return plain.through_activation(problem, z, value).astype(problem.dtype)
+
+    def expand_tangent(self, problem: ConvProblem, arrays: Arrays) -> jax.Array:
+        terms = [
+            self.forward(problem.bare, {name: arrays["d" + name], other: arrays[other]})["y"]
+            for name, other in _PARTNER.items()
+            if "d" + name in arrays
+        ]
+        if "dbias" in arrays:
+            bias = plain.spread_bias(problem, arrays["dbias"])
+            terms = [term.astype(bias.dtype) for term in terms] + [bias]
+        dz = functools.reduce(jnp.add, terms).astype(problem.dtype)
+        return self._through_activation(problem, arrays, dz)
+
+    def linear_inputs(self, problem: ConvProblem) -> Collection[str]:
+        return () if problem.activation else problem.input_names
+
+    def forward_jvp(
+        self, problem: ConvProblem, arrays: Arrays, tangents: Arrays, names: Collection[str]
+    ) -> Arrays:
+        y_type = jax.typeof(arrays["y"])
+        if "preactivation" not in names:
+            return {"y": self.tangent(problem, tangents, arrays, y_type)}
+        dz = self.tangent(problem.linear, tangents, arrays, y_type)
+        return {"y": self._through_activation(problem, arrays, dz), "preactivation": dz}
+
+    def saved_jvp(
+        self, problem: ConvProblem, arrays: Arrays, tangents: Arrays, results: Results, y_type: Any
+    ) -> Arrays:
+        is_backward = "dy" in arrays
+
+        def peeled(arrays: Arrays) -> Arrays:
+            if is_backward:
+                dz = self._through_activation(problem, arrays, arrays["dy"])
+                return self.backward(problem.linear, dz, arrays, results)
+            linear = {name: value for name, value in arrays.items() if problem.primal(name) != name}
+            dz = self.tangent(problem.linear, linear, arrays, y_type)
+            return {"dy": self._through_activation(problem, arrays, dz)}
+
+        if problem.activation:
+            return jvp_by_name(peeled, arrays, tangents)
+        if is_backward:
+            moved = tuple(r for r in results if _PARTNER.get(problem.primal(r[0])) in tangents)
+            return self.backward(problem, arrays["dy"], tangents, moved)
+        # The new tangents take the linear operands' places, so that the result can be transposed.
+        linear = {"d" + name: tangent for name, tangent in tangents.items()}
+        return {"dy": self.tangent(problem, linear, _as_inputs(arrays), y_type)}
+
+    def transpose_saved(
+        self, problem: ConvProblem, arrays: Arrays, types: Mapping[str, Any]
+    ) -> Arrays:
+        if problem.activation or "dy" not in arrays:
+            return super().transpose_saved(problem, arrays, types)
+        inputs = _as_inputs(arrays)
+        reached = {name: aval for name, aval in types.items() if _PARTNER[name] in inputs}
+        gradients = self.backward(problem, arrays["dy"], inputs, gradients_of(problem, reached))
+        return {name: gradients["d" + name] for name in reached}
+
+
+def _as_inputs(arrays: Arrays) -> Arrays:
+    """dx as x, and dw as w."""
+    return {name: arrays["d" + name] for name in _PARTNER if "d" + name in arrays}
+
+
+CONVOLUTION = _Convolution("conv", plain.forward, plain.backward)

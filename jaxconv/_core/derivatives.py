@@ -1,0 +1,75 @@
+"""The one definition of each op's derivative: a `jax.custom_vjp` with symbolic zeros.
+
+A `jax.custom_jvp` around it derives forward mode by transposing the pullback, and reverse mode
+transposes that back. This also consumes the `custom_vjp` at once. It must never be staged: JAX
+would reuse one trace's residuals for another pattern of frozen inputs, and lose gradients.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+
+from jaxconv._core.op import Op, gradients_of, pick
+from jaxconv._core.problem import Arrays, Problem, Results
+from jaxconv._core.sharding import varying_together
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Residuals:
+    saved: dict[str, jax.Array]
+    wanted: Results = dataclasses.field(metadata={"static": True})
+
+
+def _primal(op: Op[Any], problem: Problem, inputs: Arrays) -> jax.Array:
+    return op.forward(problem, inputs)["y"]
+
+
+def _forward(
+    op: Op[Any], problem: Problem, inputs: dict[str, CustomVJPPrimal]
+) -> tuple[jax.Array, _Residuals]:
+    values = {name: inputs[name].value for name in problem.input_names}
+    wanted = gradients_of(
+        problem, pick(values, [name for name in values if inputs[name].perturbed])
+    )
+    saved = problem.saved([name for name, _ in wanted])
+    arrays = op.forward(problem, values, saved)
+    return arrays["y"], _Residuals(pick(arrays, saved), wanted)
+
+
+def _backward(
+    op: Op[Any], problem: Problem, residuals: _Residuals, dy: Any
+) -> tuple[dict[str, jax.Array | None]]:
+    wanted = () if isinstance(dy, SymbolicZero) else residuals.wanted
+    gradients = op.backward(problem, dy, residuals.saved, wanted)
+    return ({name: gradients.get("d" + name) for name in problem.input_names},)
+
+
+_with_vjp = jax.custom_vjp(_primal, nondiff_argnums=(0, 1))
+_with_vjp.defvjp(_forward, _backward, symbolic_zeros=True)
+
+_with_jvp = jax.custom_jvp(_primal, nondiff_argnums=(0, 1))
+
+
+@functools.partial(_with_jvp.defjvp, symbolic_zeros=True)
+def _jvp(
+    op: Op[Any], problem: Problem, primals: tuple[Arrays], tangents: tuple[Arrays]
+) -> tuple[jax.Array, Any]:
+    (inputs,), (all_tangents,) = primals, tangents
+    live = {name: t for name, t in all_tangents.items() if not isinstance(t, SymbolicZero)}
+    if not live:
+        y = _primal(op, problem, inputs)
+        return y, SymbolicZero(jax.typeof(y).to_tangent_aval())
+    y, pullback = jax.vjp(
+        lambda some: _with_vjp(op, problem, {**inputs, **some}), pick(inputs, live)
+    )
+    (dy,) = jax.linear_transpose(pullback, y)((live,))
+    return y, dy
+
+
+def apply(op: Op[Any], problem: Problem, inputs: Arrays) -> jax.Array:
+    """y, differentiable in every mode and to any order. Each input has one batch axis."""
+    return _with_jvp(op, problem, varying_together(inputs))

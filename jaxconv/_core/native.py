@@ -1,0 +1,95 @@
+"""Loads the native module and registers its handlers. Nothing here initialises CUDA."""
+
+import functools
+import importlib
+import pathlib
+import re
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+Buffers = Sequence[tuple[str, str, Sequence[int]]]
+
+
+class Selection(NamedTuple):
+    """What would run a call."""
+
+    engines: Sequence[str]  # empty if nothing takes it
+    reason: str  # why no tuned engine does; empty if one does
+    fixed_bytes: int = 0  # of workspace
+    bytes_per_sample: int = 0
+
+
+def _jaxlib_ffi_version() -> tuple[int, ...]:
+    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+
+
+def _load() -> tuple[Any, str]:
+    """The module, or None and what to do about it."""
+    try:
+        module = importlib.import_module("jaxconv._native")
+    except ImportError as error:
+        return None, f"jaxconv's native module cannot be loaded ({error}); reinstall jaxconv"
+    # One handler that is too new would stop the whole backend from starting.
+    built, installed = module.ffi_version, _jaxlib_ffi_version()
+    if built > installed:
+        return None, (
+            f"jaxconv was built for FFI version {built}, but jaxlib has {installed};"
+            " upgrade jaxlib or rebuild jaxconv"
+        )
+    for target, platforms in module.handlers().items():
+        for platform, stages in platforms.items():
+            jax.ffi.register_ffi_target(target, stages, platform=platform)
+        jax.ffi.register_ffi_target_as_batch_partitionable(target)
+    return module, ""
+
+
+module, load_error = _load()
+
+
+def has_gpu() -> bool:
+    try:
+        return bool(jax.devices("cuda"))
+    except RuntimeError:
+        return False
+
+
+def load_cudnn() -> int:
+    """cuDNN's version, or 0. JAX's copy is preferred, as it is already in the process."""
+    wheels = [pathlib.Path(entry, "nvidia/cudnn/lib/libcudnn.so.9") for entry in sys.path]
+    return module.load_cudnn(["libcudnn.so.9", *(str(path) for path in wheels if path.exists())])
+
+
+@functools.cache
+def _probe_gpu() -> None:
+    """Says once what this installation lacks for its GPU.
+
+    Without a GPU, a program lowered for CUDA will run elsewhere, so cuDNN is taken on trust.
+    """
+    if not has_gpu():
+        return
+    if module is None:
+        lack = load_error
+    elif not module.built_with_cuda:
+        lack = "jaxconv was built without CUDA; reinstall it with JAXCONV_CUDA=ON"
+    elif not load_cudnn():
+        lack = 'jaxconv cannot find libcudnn.so.9; `pip install "jax[cuda13]"` installs it'
+    else:
+        return
+    warnings.warn(f"{lack}. Until then, XLA runs what is missing.", stacklevel=1)
+
+
+def select(
+    target: str, platform: str, operands: Buffers, results: Buffers, attributes: Mapping[str, Any]
+) -> Selection:
+    if platform not in ("cpu", "cuda"):
+        return Selection([], "jaxconv has kernels for CUDA and the CPU only")
+    if platform == "cuda":
+        _probe_gpu()
+    if module is None:
+        return Selection([], load_error)
+    return Selection(*module.select(target, platform, operands, results, attributes))

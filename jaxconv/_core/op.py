@@ -1,0 +1,201 @@
+"""An op's primitives, tied together by their JVP and transpose rules."""
+
+import abc
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+
+from jaxconv._core.lowering import PlainForm, lowering_rule
+from jaxconv._core.primitives import bind, make_primitive
+from jaxconv._core.problem import Arrays, Problem, Results
+from jaxconv._core.sharding import broadcast_like
+
+P = TypeVar("P", bound=Problem)
+
+_DY: Results = (("dy", ()),)
+
+
+def pick(arrays: Arrays, names: Collection[str]) -> dict[str, jax.Array]:
+    return {name: arrays[name] for name in names}
+
+
+def add(a: Arrays, b: Arrays) -> dict[str, jax.Array]:
+    """A missing name stands for zeros."""
+    return {**a, **b} | {name: a[name] + b[name] for name in a.keys() & b.keys()}
+
+
+def gradients_of(problem: Problem, arrays: Mapping[str, Any]) -> Results:
+    """The results that are the gradients of these arrays, or of these types."""
+
+    def shared_axes(name: str) -> tuple[int, ...]:
+        batch = problem.batch_shape(name, arrays[name]) if problem.is_parameter(name) else ()
+        return tuple(i for i, size in enumerate(batch) if size == 1)
+
+    return tuple(("d" + problem.primal(name), shared_axes(name)) for name in arrays)
+
+
+def jvp_by_name(function: Callable[[Arrays], Arrays], arrays: Arrays, tangents: Arrays) -> Arrays:
+    """The tangents of `function`'s results, given those of some of its arrays."""
+    live = pick(arrays, tangents)
+    return jax.jvp(lambda live: dict(function({**arrays, **live})), (live,), (dict(tangents),))[1]
+
+
+class Op(abc.ABC, Generic[P]):
+    def __init__(self, name: str, plain_forward: PlainForm, plain_backward: PlainForm) -> None:
+        self.forward_p = make_primitive(f"jaxconv_{name}_forward")
+        self.backward_p = make_primitive(f"jaxconv_{name}_backward")
+        self.tangent_p = make_primitive(f"jaxconv_{name}_tangent")
+        for primitive, plain in (
+            (self.forward_p, plain_forward),
+            (self.backward_p, plain_backward),
+        ):
+            mlir.register_lowering(primitive, lowering_rule(primitive.name, plain, "this platform"))
+            for platform in ("cpu", "cuda"):
+                mlir.register_lowering(
+                    primitive, lowering_rule(primitive.name, plain, platform), platform
+                )
+        mlir.register_lowering(self.tangent_p, mlir.lower_fun(self._lower_tangent))
+        for primitive in (self.forward_p, self.backward_p, self.tangent_p):
+            ad.primitive_jvps[primitive] = functools.partial(self._jvp, primitive)
+            ad.primitive_transposes[primitive] = functools.partial(self._transpose, primitive)
+
+    def forward(
+        self, problem: P, inputs: Arrays, keep: Collection[str] = ()
+    ) -> dict[str, jax.Array]:
+        """The inputs, y, and those of `keep` that the forward pass makes."""
+        extra = [name for name in keep if name not in inputs and name != "y"]
+        results = tuple((name, ()) for name in dict.fromkeys(("y", *extra)))
+        return {
+            **inputs,
+            **bind(self.forward_p, problem, pick(inputs, problem.input_names), results),
+        }
+
+    def backward(
+        self, problem: P, dy: jax.Array, arrays: Arrays, results: Results
+    ) -> dict[str, jax.Array]:
+        if not results:
+            return {}
+        saved = pick(arrays, problem.saved([name for name, _ in results]))
+        return bind(self.backward_p, problem, {"dy": dy, **saved}, results)
+
+    def tangent(self, problem: P, tangents: Arrays, arrays: Arrays, y_type: Any) -> jax.Array:
+        operands = {**tangents, **pick(arrays, problem.saved(tangents))}
+        if problem.data_name(operands) is None:  # A bias alone does not tell the batch's shape.
+            return broadcast_like(self.expand_tangent(problem, operands), y_type)
+        return bind(self.tangent_p, problem, operands, _DY)["dy"]
+
+    @abc.abstractmethod
+    def expand_tangent(self, problem: P, arrays: Arrays) -> jax.Array:
+        """What `tangent` lowers to. Given only a bias's tangent, it broadcasts to dy."""
+
+    @abc.abstractmethod
+    def linear_inputs(self, problem: P) -> Collection[str]:
+        """The inputs that y is linear in, each on its own."""
+
+    @abc.abstractmethod
+    def forward_jvp(
+        self, problem: P, arrays: Arrays, tangents: Arrays, names: Collection[str]
+    ) -> Arrays:
+        """The tangents of the forward results `names`, which `arrays` holds with what is saved."""
+
+    @abc.abstractmethod
+    def saved_jvp(
+        self, problem: P, arrays: Arrays, tangents: Arrays, results: Results, y_type: Any
+    ) -> Arrays:
+        """How the results of `backward` or `tangent` move with the saved arrays."""
+
+    def transpose_saved(self, problem: P, arrays: Arrays, types: Mapping[str, Any]) -> Arrays:
+        """The cotangents of the saved arrays `types`, from dy and the inputs' tangents."""
+        raise NotImplementedError(f"{problem.op}'s derivative is not linear in {', '.join(types)}")
+
+    def _lower_tangent(
+        self, *args: jax.Array, problem: P, operands: tuple[str, ...], **_: Any
+    ) -> list[jax.Array]:
+        return [self.expand_tangent(problem, dict(zip(operands, args, strict=True)))]
+
+    def _jvp(
+        self,
+        primitive: Primitive,
+        args: Sequence[jax.Array],
+        arg_tangents: Sequence[Any],
+        *,
+        problem: P,
+        operands: tuple[str, ...],
+        results: Results,
+    ) -> tuple[list[jax.Array], list[Any]]:
+        arrays = dict(zip(operands, args, strict=True))
+        live = {
+            name: t
+            for name, t in zip(operands, arg_tangents, strict=True)
+            if type(t) is not ad.Zero
+        }
+        names = [name for name, _ in results]
+        if primitive is self.forward_p:
+            tangents = {"d" + name: tangent for name, tangent in live.items()}
+            outputs = self.forward(problem, arrays, [*names, *problem.saved(tangents)])
+            moved = self.forward_jvp(problem, outputs, tangents, names) if live else {}
+        else:
+            outputs = bind(primitive, problem, arrays, results)
+            y_type = jax.typeof({**arrays, **outputs}["dy"])
+            linear = {name: live.pop(name) for name in list(live) if problem.primal(name) != name}
+            moved = self.saved_jvp(problem, arrays, live, results, y_type) if live else {}
+            if linear and primitive is self.backward_p:
+                moved = add(moved, self.backward(problem, linear["dy"], arrays, results))
+            elif linear:
+                moved = add(moved, {"dy": self.tangent(problem, linear, arrays, y_type)})
+        return [outputs[name] for name in names], [
+            moved.get(name, ad.Zero(jax.typeof(outputs[name]).to_tangent_aval())) for name in names
+        ]
+
+    def _transpose(
+        self,
+        primitive: Primitive,
+        cotangents: Sequence[Any],
+        *args: Any,
+        problem: P,
+        operands: tuple[str, ...],
+        results: Results,
+    ) -> list[jax.Array | None]:
+        given = dict(zip(operands, args, strict=True))
+        unknown = {name: arg.aval for name, arg in given.items() if ad.is_undefined_primal(arg)}
+        known = {name: arg for name, arg in given.items() if name not in unknown}
+        live = {
+            name: ct
+            for (name, _), ct in zip(results, cotangents, strict=True)
+            if type(ct) is not ad.Zero
+        }
+        found: Arrays = {}
+        if live and primitive is self.forward_p:
+            found = self._transpose_forward(problem, live["y"], known, unknown)
+        elif live:
+            arrays = known | live
+            if saved := {
+                name: aval for name, aval in unknown.items() if problem.primal(name) == name
+            }:
+                found = self.transpose_saved(problem, arrays, saved)
+            linear = {name: aval for name, aval in unknown.items() if name not in saved}
+            if "dy" in linear:
+                found = {**found, "dy": self.tangent(problem, live, arrays, linear["dy"])}
+            elif linear:
+                found = {
+                    **found,
+                    **self.backward(problem, live["dy"], arrays, gradients_of(problem, linear)),
+                }
+        return [found.get(name) for name in operands]
+
+    def _transpose_forward(
+        self, problem: P, dy: jax.Array, known: Arrays, unknown: Mapping[str, Any]
+    ) -> Arrays:
+        results = gradients_of(problem, unknown)
+        saved = problem.saved([name for name, _ in results])
+        if not unknown.keys() <= set(self.linear_inputs(problem)) or unknown.keys() & saved:
+            raise NotImplementedError(f"this {problem.op} is not linear in {', '.join(unknown)}")
+        if not known.keys() >= set(saved):
+            zeros = {name: ad.instantiate_zeros(ad.Zero(aval)) for name, aval in unknown.items()}
+            known = self.forward(problem, {**known, **zeros}, saved)
+        gradients = self.backward(problem, dy, known, results)
+        return {name: gradients["d" + name] for name in unknown}

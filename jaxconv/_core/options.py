@@ -1,0 +1,70 @@
+"""The options, which are part of jit's cache key."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+
+Implementation = Literal["auto", "native", "xla"]
+
+
+class Options(NamedTuple):
+    implementation: Implementation = "auto"
+    deterministic: bool = False
+    autotune: bool = True
+
+
+_CONTEXTS = {name: jax.make_user_context(value) for name, value in Options()._asdict().items()}
+
+
+def current_options() -> Options:
+    """Call this in a public function only: rules and lowerings run after a context has ended."""
+    return Options(*[context.value for context in _CONTEXTS.values()])
+
+
+def _checked(**values: Any) -> dict[str, Any]:
+    given = {name: value for name, value in values.items() if value is not None}
+    for name, value in given.items():
+        if name == "implementation":
+            if value not in get_args(Implementation):
+                raise ValueError(f"implementation must be 'auto', 'native' or 'xla', got {value!r}")
+        elif not isinstance(value, bool):
+            raise TypeError(f"{name} must be True, False or None, got {value!r}")
+    return given
+
+
+@contextlib.contextmanager
+def options(
+    implementation: Implementation | None = None,
+    deterministic: bool | None = None,
+    autotune: bool | None = None,
+) -> Iterator[None]:
+    """Sets options for the calls that this thread makes or traces in a `with` block.
+
+    Args:
+      implementation: `"auto"` takes the fastest right path and may hand a case to XLA. `"native"`
+        runs jaxconv's custom calls, or raises `NotImplementedError` with the reason. `"xla"` runs
+        plain JAX.
+      deterministic: whether results must be bit-identical from run to run. It also turns off
+        autotuning.
+      autotune: whether to time a convolution's plans at its first call, and keep the fastest.
+
+    `None` keeps an option's current value.
+    """
+    given = _checked(implementation=implementation, deterministic=deterministic, autotune=autotune)
+    with contextlib.ExitStack() as stack:
+        for name, value in given.items():
+            stack.enter_context(_CONTEXTS[name](value))
+        yield
+
+
+def set_options(
+    implementation: Implementation | None = None,
+    deterministic: bool | None = None,
+    autotune: bool | None = None,
+) -> None:
+    """Sets the process-wide defaults of `options`, which start as `"auto"`, False and True."""
+    given = _checked(implementation=implementation, deterministic=deterministic, autotune=autotune)
+    for name, value in given.items():
+        _CONTEXTS[name].set_global(value)

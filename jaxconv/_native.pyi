@@ -1,0 +1,24 @@
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+built_with_cuda: bool
+ffi_version: tuple[int, int]
+
+_Buffers = Sequence[tuple[str, str, Sequence[int]]]
+
+def handlers() -> dict[str, dict[str, dict[str, Any]]]:
+    """Capsules by target, platform and execution stage."""
+
+def select(
+    target: str, platform: str, operands: _Buffers, results: _Buffers, attributes: Mapping[str, Any]
+) -> tuple[list[str], str, int, int]:
+    """The engines for one shard of a call, why none is tuned, and workspace bytes.
+
+    Buffers are (name, dtype, shape). The workspace is a fixed part and a part per sample.
+    """
+
+def load_cudnn(paths: Sequence[str]) -> int:
+    """Loads the first path that works, and returns cuDNN's version or 0."""
+
+def conv_plans() -> list[tuple[str, str, list[tuple[str, float]]]]:
+    """Each cached pass, its plan, and the microseconds of every plan that was timed."""

@@ -1,0 +1,194 @@
+"""A test case of each op: its inputs, jaxconv's function, plain JAX's and the oracle's."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+from support import ON_GPU, OURS, assert_accurate, normal, run_ours, run_plain, with_gradients
+
+import jaxconv
+
+TF32_ROUNDING = 2.0**-10
+JAX_ACTIVATIONS = {
+    None: lambda z: z,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "gelu": jax.nn.gelu,
+    "gelu_exact": lambda z: jax.nn.gelu(z, approximate=False),
+}
+
+
+class Case:
+    """Arrays are channels last; a case with another layout transposes around the call."""
+
+    rounding = None
+    lax_is_right = True
+
+    def check(self, wanted=None, implementation=OURS, inputs=None):
+        inputs = inputs or self.inputs()
+        y, pullback = self.exact(**inputs)
+        dy = normal(99, y.shape, self.result_dtype or self.dtype)
+        if self.activation == "relu":  # Rounding decides on which side of the kink these fall.
+            z, _ = dataclasses.replace(self, activation=None).exact(**inputs)
+            dy[np.abs(z) < 0.05] = 0
+        wanted = tuple(inputs) if wanted is None else wanted
+        ours = run_ours(
+            with_gradients(self.ours, wanted), inputs, dy, implementation=implementation
+        )
+        plain = (
+            run_plain(with_gradients(self.plain, wanted), inputs, dy) if self.lax_is_right else None
+        )
+        assert set(ours) == {"y", *wanted}
+        assert_accurate(ours, {"y": y, **pullback(dy)}, plain, self.rounding)
+        return ours
+
+
+@dataclasses.dataclass(frozen=True)
+class Conv(Case):
+    x: tuple
+    w: tuple
+    stride: int | tuple = 1
+    padding: str | tuple = "SAME"
+    lhs_dilation: int | tuple = 1
+    rhs_dilation: int | tuple = 1
+    layout: tuple | None = None
+    dtype: str = "float32"
+    bias: str | None = None  # its dtype
+    activation: str | None = None
+    precision: str | None = "highest"
+    result_dtype: str | None = None
+
+    @property
+    def rounding(self):
+        is_tf32 = (
+            ON_GPU and self.precision != "highest" and "float32" in (self.dtype, self.result_dtype)
+        )
+        # Behind an activation, a gradient is computed from a rounded z and a rounded dz.
+        twice = 2 * float(jnp.finfo(self.dtype).eps) if self.activation else 0
+        return max(twice, TF32_ROUNDING * is_tf32 * (2 if self.activation else 1))
+
+    @property
+    def lax_is_right(self):
+        """XLA's CPU backend mishandles a negative padding, as in the gradient of a wide one."""
+        reaches = [(k - 1) * d for k, d in zip(self.w, self.each(self.rhs_dilation), strict=False)]
+        return all(
+            0 <= p <= reach for pair, reach in zip(self.pads, reaches, strict=True) for p in pair
+        )
+
+    def each(self, value):
+        return (value,) * (len(self.x) - 2) if isinstance(value, int) else value
+
+    @property
+    def groups(self):
+        return self.x[-1] // self.w[-2]
+
+    @property
+    def pads(self):
+        if not isinstance(self.padding, str):
+            return self.padding
+        windows = [
+            (k - 1) * d + 1 for k, d in zip(self.w, self.each(self.rhs_dilation), strict=False)
+        ]
+        return jax.lax.padtype_to_pads(self.x[1:-1], windows, self.each(self.stride), self.padding)
+
+    def inputs(self):
+        fan_in = max(math.prod(self.w[:-1]), 1)
+        inputs = {
+            "x": normal(0, self.x, self.dtype),
+            "w": normal(1, self.w, self.dtype, fan_in**-0.5),
+        }
+        return inputs | ({"bias": normal(2, self.w[-1:], self.bias)} if self.bias else {})
+
+    def _call(self, function, x, w, **extras):
+        spatial = "DHW"[5 - len(self.x) :]
+        natural = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
+        layout = self.layout or natural
+        x, w = (
+            a.transpose([old.index(c) for c in new])
+            for a, old, new in zip((x, w), natural, layout, strict=False)
+        )
+        window = (
+            self.each(self.stride),
+            self.padding,
+            self.each(self.lhs_dilation),
+            self.each(self.rhs_dilation),
+        )
+        y = function(
+            x, w, *window, layout, self.groups, 1, self.precision, self.result_dtype, **extras
+        )
+        return y.transpose([layout[2].index(c) for c in natural[2]])
+
+    def ours(self, x, w, bias=None):
+        return self._call(jaxconv.conv_general_dilated, x, w, bias=bias, activation=self.activation)
+
+    def plain(self, x, w, bias=None):
+        z = self._call(jax.lax.conv_general_dilated, x, w)
+        return JAX_ACTIVATIONS[self.activation](z if bias is None else z + bias).astype(z.dtype)
+
+    def exact(self, **inputs):
+        return oracle.conv(
+            **inputs,
+            strides=self.each(self.stride),
+            padding=self.pads,
+            lhs_dilation=self.each(self.lhs_dilation),
+            rhs_dilation=self.each(self.rhs_dilation),
+            groups=self.groups,
+            activation=self.activation,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm(Case):
+    x: tuple
+    groups: int
+    axis: int = -1
+    dtype: str = "float32"
+    activation: str | None = None
+    operands: tuple = ("scale", "bias")
+    per_sample: tuple = ()
+    parameter_dtype: str = "float32"
+    result_dtype: str | None = None
+    epsilon: float = 1e-5
+
+    def inputs(self):
+        inputs = {"x": normal(0, self.x, self.dtype, 2) + jnp.dtype(self.dtype).type(1)}
+        for seed, name in enumerate(self.operands, 1):
+            if name == "residual":
+                inputs[name] = normal(seed, self.x, self.dtype)
+            else:
+                shape = (self.x[0], self.x[-1]) if name in self.per_sample else self.x[-1:]
+                inputs[name] = normal(seed, shape, self.parameter_dtype)
+        return inputs
+
+    def ours(self, x, residual=None, **parameters):
+        y = jaxconv.group_norm(
+            jnp.moveaxis(x, -1, self.axis),
+            **parameters,
+            residual=None if residual is None else jnp.moveaxis(residual, -1, self.axis),
+            num_groups=self.groups,
+            epsilon=self.epsilon,
+            channel_axis=self.axis,
+            activation=self.activation,
+            dtype=self.result_dtype,
+        )
+        return jnp.moveaxis(y, self.axis, -1)
+
+    def plain(self, x, scale=1.0, bias=0.0, input_bias=0.0, residual=0.0):
+        def spread(parameter):
+            per_sample = jnp.ndim(parameter) == 2
+            return jnp.expand_dims(parameter, range(1, x.ndim - 1)) if per_sample else parameter
+
+        u = x.astype(jnp.promote_types(x.dtype, "float32")) + spread(input_bias)
+        u = u.reshape(*x.shape[:-1], self.groups, x.shape[-1] // self.groups)
+        axes = (*range(1, x.ndim - 1), x.ndim)
+        u = (u - u.mean(axes, keepdims=True)) / jnp.sqrt(u.var(axes, keepdims=True) + self.epsilon)
+        z = u.reshape(x.shape) * spread(scale) + spread(bias) + residual
+        return JAX_ACTIVATIONS[self.activation](z).astype(self.result_dtype or x.dtype)
+
+    def exact(self, **inputs):
+        return oracle.group_norm(
+            **inputs, groups=self.groups, epsilon=self.epsilon, activation=self.activation
+        )

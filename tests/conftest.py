@@ -1,0 +1,28 @@
+import os
+
+# Test processes share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+from jaxconv._core import native
+
+jax.config.update("jax_num_cpu_devices", 4)
+pytest.register_assert_rewrite("support", "cases")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail if JAX finds no GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and jax.default_backend() != "gpu":
+        raise pytest.UsageError("--require-gpu: JAX found no GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("cuda_build") and not native.module.built_with_cuda:
+        pytest.skip("needs a build with CUDA")

@@ -1,0 +1,127 @@
+"""Both ops and their gradients in NumPy float64, channels last, straight from the definitions."""
+
+import math
+
+import numpy as np
+import scipy.special
+
+
+def wide(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def activation_and_slope(name, z):
+    if name is None:
+        return z, np.ones_like(z)
+    if name == "relu":
+        return np.maximum(z, 0), (z > 0).astype(z.dtype)
+    if name == "silu":
+        gate = scipy.special.expit(z)
+        gate_slope = gate * (1 - gate)
+    elif name == "gelu":
+        c = math.sqrt(2 / math.pi)
+        t = np.tanh(c * (z + 0.044715 * z**3))
+        gate, gate_slope = (1 + t) / 2, (1 - t**2) / 2 * c * (1 + 3 * 0.044715 * z**2)
+    else:
+        gate, gate_slope = scipy.special.ndtr(z), np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
+    return z * gate, gate + z * gate_slope
+
+
+def conv(x, w, bias=None, *, strides, padding, lhs_dilation, rhs_dilation, groups, activation):
+    """y, and the function from dy to the gradients by name."""
+    x, w = wide(x), wide(w)
+    (batch, *sizes, _), (*kernel, group_inputs, features) = x.shape, w.shape
+    # x is laid out on a canvas of zeros, where the windows start at `origin`.
+    dilated = [max((n - 1) * d + 1, 0) for n, d in zip(sizes, lhs_dilation, strict=True)]
+    extent = [max(lo, 0) + n + max(hi, 0) for n, (lo, hi) in zip(dilated, padding, strict=True)]
+    origin = [max(-lo, 0) for lo, _ in padding]
+    out = [
+        max((lo + n + hi - (k - 1) * d - 1) // s + 1, 0)
+        for n, (lo, hi), k, d, s in zip(
+            dilated, padding, kernel, rhs_dilation, strides, strict=True
+        )
+    ]
+    holds_x = (
+        slice(None),
+        *(
+            slice(max(lo, 0), max(lo, 0) + n, d)
+            for n, (lo, _), d in zip(dilated, padding, lhs_dilation, strict=True)
+        ),
+    )
+    canvas = np.zeros((batch, *extent, groups, group_inputs))
+    canvas[holds_x] = x.reshape(batch, *sizes, groups, group_inputs)
+    w = w.reshape(*kernel, group_inputs, groups, features // groups)
+
+    def read_by(tap):
+        starts = [o + t * d for o, t, d in zip(origin, tap, rhs_dilation, strict=True)]
+        return (
+            slice(None),
+            *(slice(a, a + n * s, s) for a, n, s in zip(starts, out, strides, strict=True)),
+        )
+
+    def by_group(array):
+        """[groups, positions, channels]"""
+        return array.reshape(math.prod(array.shape[:-2]), *array.shape[-2:]).swapaxes(0, 1)
+
+    z = sum(by_group(canvas[read_by(tap)]) @ w[tap].swapaxes(0, 1) for tap in np.ndindex(*kernel))
+    z = z.swapaxes(0, 1).reshape(batch, *out, features) + (0 if bias is None else wide(bias))
+    y, slope = activation_and_slope(activation, z)
+
+    def pullback(dy):
+        dz = wide(dy) * slope
+        grouped = by_group(dz.reshape(batch, *out, groups, features // groups))
+        dcanvas, dw = np.zeros_like(canvas), np.zeros_like(w)
+        for tap in np.ndindex(*kernel):
+            window = canvas[read_by(tap)]
+            dw[tap] = (by_group(window).swapaxes(1, 2) @ grouped).swapaxes(0, 1)
+            dwindow = grouped @ w[tap].transpose(1, 2, 0)
+            dcanvas[read_by(tap)] += dwindow.swapaxes(0, 1).reshape(window.shape)
+        return {
+            "x": dcanvas[holds_x].reshape(x.shape),
+            "w": dw.reshape(*kernel, group_inputs, features),
+            "bias": dz.sum(tuple(range(dz.ndim - 1))),
+        }
+
+    return y, pullback
+
+
+def group_norm(
+    x, scale=None, bias=None, input_bias=None, residual=None, *, groups, epsilon, activation
+):
+    """y, and the function from dy to the gradients by name."""
+    shape, batch, channels = x.shape, x.shape[0], x.shape[-1]
+    split = (groups, channels // groups)
+    parameters = {"scale": scale, "bias": bias, "input_bias": input_bias}
+
+    def data(array):
+        return wide(array).reshape(batch, -1, *split)
+
+    def parameter(array, default):
+        return default if array is None else wide(array).reshape(-1, 1, *split)
+
+    def mean(array):
+        return array.mean((1, 3), keepdims=True)
+
+    centred = data(x) + parameter(input_bias, 0)
+    centred -= mean(centred)
+    deviation = np.sqrt(mean(centred**2) + epsilon)
+    normal = centred / deviation
+    z = (
+        normal * parameter(scale, 1)
+        + parameter(bias, 0)
+        + (0 if residual is None else data(residual))
+    )
+    y, slope = activation_and_slope(activation, z)
+
+    def pullback(dy):
+        dz = data(dy) * slope
+        dnormal = dz * parameter(scale, 1)
+        dx = (dnormal - mean(dnormal) - normal * mean(dnormal * normal)) / deviation
+        gradients = {"x": dx.reshape(shape), "residual": dz.reshape(shape)}
+        for name, terms in (("scale", dz * normal), ("bias", dz), ("input_bias", dx)):
+            if parameters[name] is not None:
+                per_sample = terms.sum(1).reshape(batch, channels)
+                gradients[name] = per_sample if parameters[name].ndim == 2 else per_sample.sum(0)
+        return gradients
+
+    return y.reshape(shape), pullback

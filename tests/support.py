@@ -1,0 +1,101 @@
+"""What the tests share: random data, reading lowered programs, and the accuracy rule."""
+
+import itertools
+import re
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from oracle import wide
+
+import jaxconv
+from jaxconv._core import native
+
+ON_GPU = jax.default_backend() == "gpu"
+ACTIVATIONS = [None, "relu", "silu", "gelu", "gelu_exact"]
+DTYPES = ["float32", "float16", "bfloat16"]
+# The implementation under which this machine's tests reach the most of jaxconv.
+OURS = "native" if ON_GPU else "auto"
+
+
+def normal(seed, shape, dtype="float32", scale=1.0):
+    values = np.random.default_rng(seed).standard_normal(shape) * scale
+    return values.astype(jnp.dtype(dtype))
+
+
+def subsets(names):
+    return [c for n in range(1, len(names) + 1) for c in itertools.combinations(names, n)]
+
+
+class CustomCall(NamedTuple):
+    target: str
+    operands: list[str]
+    results: list[str]  # without the workspace
+
+
+def custom_calls(lowered):
+    """jaxconv's calls in a lowered program. One in a function that is used twice counts once."""
+    calls = []
+    for target, line in re.findall(r"custom_call @jaxconv_(\w+)(.*)", lowered.as_text()):
+        operands, results = (
+            re.search(rf'\b{key} = "(.*?)"', line)[1].split() for key in ("operands", "results")
+        )
+        calls.append(
+            CustomCall(target, operands, [name for name in results if name != "workspace"])
+        )
+    return calls
+
+
+def lower_for_cuda(function, *args):
+    return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",))
+
+
+def with_gradients(function, wanted):
+    """From `function(**inputs)` to `(inputs, dy) -> {"y": y, name: gradient, ...}`."""
+
+    def run(inputs, dy):
+        live = {name: inputs[name] for name in wanted}
+        y, pullback = jax.vjp(lambda live: function(**inputs | live), live)
+        return {"y": y, **pullback(dy)[0]}
+
+    return run
+
+
+def run_ours(function, *args, implementation=OURS):
+    """Runs `function`, and checks that jaxconv's kernels ran where they should."""
+    known_plans = len(native.module.conv_plans())
+    with jaxconv.options(implementation=implementation):
+        lowered = jax.jit(function).lower(*args)
+    results = jax.block_until_ready(lowered.compile()(*args))
+    if implementation == "native" or ON_GPU:
+        assert custom_calls(lowered)
+        assert "stablehlo.convolution" not in lowered.as_text()
+    if ON_GPU:
+        assert not [
+            plan for plan in native.module.conv_plans()[known_plans:] if plan[1] == "direct"
+        ]
+    return results
+
+
+def run_plain(function, *args):
+    """On the CPU, since XLA tunes every new convolution on a GPU for seconds."""
+    with jax.default_device(jax.devices("cpu")[0]), jaxconv.options(implementation="xla"):
+        return jax.jit(function)(*jax.tree.map(np.asarray, args))
+
+
+def assert_accurate(ours, exact, plain=None, rounding=None):
+    """No element's error is above twice plain JAX's largest, or one rounding of the largest value.
+
+    The arguments are dictionaries of arrays. From float32 up, results are sums that round at every
+    step, in an order that differs between implementations; they get sixteen roundings.
+    """
+    for name, value in ours.items():
+        assert value.shape == exact[name].shape, name
+        unit = float(jnp.finfo(value.dtype).eps) * (16 if value.dtype.itemsize >= 4 else 1)
+        bound = max(unit, rounding or 0) * np.abs(exact[name]).max(initial=0)
+        if plain is not None:
+            assert value.dtype == plain[name].dtype, name
+            bound = max(bound, 2 * np.abs(wide(plain[name]) - exact[name]).max(initial=0))
+        assert np.isfinite(bound), name
+        np.testing.assert_allclose(wide(value), exact[name], rtol=0, atol=bound, err_msg=name)
