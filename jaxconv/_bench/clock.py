@@ -1,0 +1,33 @@
+"""Wall-clock timing of asynchronous work."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+_SAMPLES = 7
+# Calls are queued back to back for this long, so that the wait for the last one hardly counts.
+_SECONDS_PER_SAMPLE = 0.02
+_MOST_CALLS = 40
+
+
+def seconds(action: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def median_seconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
+    """Per call. `wait` blocks until a result of `call` is ready."""
+
+    def repeated(calls: int) -> float:
+        def run() -> None:
+            for _ in range(calls - 1):
+                call()
+            wait(call())
+
+        return seconds(run) / calls
+
+    once = repeated(1)
+    calls = min(max(round(_SECONDS_PER_SAMPLE / once), 1), _MOST_CALLS)
+    return statistics.median(repeated(calls) for _ in range(_SAMPLES if once < 0.2 else 3))

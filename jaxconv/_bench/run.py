@@ -1,0 +1,129 @@
+"""The benchmark's command line."""
+
+import argparse
+import dataclasses
+import datetime
+import importlib.metadata
+import importlib.util
+import json
+import pathlib
+import sys
+from typing import Any
+
+import jax
+
+from jaxconv._bench import report, with_jax, workloads
+from jaxconv._bench.workloads import Row
+
+_IMPLEMENTATIONS = ("jaxconv", *report.PEERS)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("filter", nargs="*", help="parts of row names, or families (default: all)")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=_IMPLEMENTATIONS,
+        help="what to time (default: all that is installed)",
+    )
+    parser.add_argument(
+        "--json",
+        type=pathlib.Path,
+        help="where to save results; in an existing file, what is timed again is replaced",
+    )
+    parser.add_argument(
+        "--workloads", type=pathlib.Path, help="a list of rows to use instead of the built-in one"
+    )
+
+
+def _installed(on_gpu: bool) -> list[str]:
+    found = ["jaxconv", "xla"]
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        if not on_gpu:
+            return [*found, "torch"]
+        if torch.cuda.is_available():
+            return [*found, "torch", "compile"]
+    print("PyTorch is not installed for this device, so it is left out.", file=sys.stderr)
+    return found
+
+
+def _measure(row: Row, implementation: str, on_gpu: bool) -> dict[str, float]:
+    if implementation in ("jaxconv", "xla"):
+        return with_jax.measure(row, ours=implementation == "jaxconv")
+    from jaxconv._bench import with_torch
+
+    return with_torch.measure(row, implementation == "compile", "cuda" if on_gpu else "cpu")
+
+
+def _warm_up(rows: list[Row], implementations: list[str]) -> None:
+    """Starts the compiler and the libraries on a small layer, so that no row's first call pays."""
+    for row in {row.is_norm: row for row in rows}.values():
+        small = dataclasses.replace(
+            row, batch=1, features_in=8, features_out=8, groups=1, per_example=False
+        )
+        for implementation in {"jaxconv", "xla"} & set(implementations):
+            with_jax.measure(small, ours=implementation == "jaxconv")
+
+
+def _open_results(path: pathlib.Path | None) -> dict[str, Any]:
+    device = jax.devices()[0].device_kind
+    if path is None or not path.exists():
+        return {"device": device, "versions": {}, "rows": {}}
+    try:
+        results = json.loads(path.read_text())
+        theirs, _, _ = results["device"], results["versions"], results["rows"]
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"--json {path} exists and holds no benchmark results") from None
+    if theirs != device:
+        raise ValueError(f"--json {path} holds results of {theirs!r}, but this is {device!r}")
+    return results
+
+
+def main(arguments: argparse.Namespace) -> int:
+    on_gpu = jax.default_backend() == "gpu"
+    try:
+        rows = workloads.matching(workloads.load(arguments.workloads), arguments.filter)
+        results = _open_results(arguments.json)
+    except (OSError, TypeError, ValueError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    implementations = arguments.only or _installed(on_gpu)
+    for package in ("jax", "flax", "torch", "nvidia-cudnn-cu13"):
+        for found in importlib.metadata.distributions(name=package):
+            results["versions"][package] = found.version
+    _warm_up(rows, implementations)
+
+    failures = 0
+    for index, row in enumerate(rows, 1):
+        print(f"[{index}/{len(rows)}] {row.name}", end="", file=sys.stderr, flush=True)
+        result = results["rows"].setdefault(row.name, {})
+        result |= {"family": row.family, "floor": round(row.floor, 1) if on_gpu else None}
+        for implementation in implementations:
+            if implementation == "compile" and not row.is_norm:
+                continue  # It calls the same convolution kernels as eager PyTorch.
+            try:
+                figures = _measure(row, implementation, on_gpu)
+            except Exception as error:  # One failure must not lose the other rows.
+                failures += 1
+                result.pop(implementation, None)
+                print(f"  {implementation} failed: {error}", file=sys.stderr)
+                continue
+            result[implementation] = {key: round(value, 4) for key, value in figures.items()}
+            result[implementation]["date"] = datetime.date.today().isoformat()
+            print(
+                f"  {implementation} {figures['microseconds']:,.0f} µs",
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )
+        print(file=sys.stderr)
+        if arguments.json:
+            arguments.json.parent.mkdir(parents=True, exist_ok=True)
+            arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+
+    shown = {row.name: results["rows"][row.name] for row in rows}
+    print(f"Forward plus backward on {results['device']}\n\n{report.row_table(shown)}\n")
+    print(f"Geometric means (and the worst row)\n\n{report.family_table(shown)}")
+    return 1 if failures else 0

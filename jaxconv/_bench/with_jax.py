@@ -1,0 +1,103 @@
+"""Times a row in JAX, on jaxconv or on XLA."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxconv
+from jaxconv._bench import clock
+from jaxconv._bench.workloads import Row, random_array
+from jaxconv._core.activations import activate
+
+Layer = Callable[..., jax.Array]
+
+
+def _norm(row: Row, ours: bool) -> Layer:
+    axis = -1 if row.channels == "last" else 1
+    if ours:
+        return functools.partial(
+            jaxconv.group_norm, num_groups=row.groups, channel_axis=axis, activation=row.activation
+        )
+    from flax import linen
+
+    def stock(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+        layer = linen.GroupNorm(row.groups, epsilon=1e-5, dtype=x.dtype)
+        y: Any = layer.apply({"params": {"scale": scale, "bias": bias}}, jnp.moveaxis(x, axis, -1))
+        return activate(row.activation, jnp.moveaxis(y, -1, axis))
+
+    return stock
+
+
+def _conv(row: Row, ours: bool) -> Layer:
+    s = "DHW"[-len(row.spatial) :]
+    numbers = (
+        (f"N{s}C", f"{s}IO", f"N{s}C") if row.channels == "last" else (f"NC{s}", f"OI{s}", f"NC{s}")
+    )
+    module: Any = jaxconv if ours else jax.lax
+
+    def layer(x: jax.Array, w: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+        fused = {"bias": bias, "activation": row.activation} if ours else {}
+        if row.transposed:
+            y = module.conv_transpose(x, w, row.stride, row.padding, row.dilation, numbers, **fused)
+        else:
+            y = module.conv_general_dilated(
+                x, w, row.stride, row.pads, None, row.dilation, numbers, row.groups, **fused
+            )
+        if ours:
+            return y
+        if bias is not None:
+            y += jnp.expand_dims(bias, [i for i, c in enumerate(numbers[2]) if c != "C"])
+        return activate(row.activation, y)
+
+    return layer
+
+
+def _program(row: Row, ours: bool) -> Any:
+    """From a list of (x, dy, parameters) to each one's y and gradients."""
+    layer = (_norm if row.is_norm else _conv)(row, ours)
+
+    def forward(x: jax.Array, parameters: list[jax.Array]) -> Any:
+        return (
+            jax.vjp(layer, x, *parameters)
+            if "x" in row.grads
+            else jax.vjp(functools.partial(layer, x), *parameters)
+        )
+
+    def step(xs: Any, dys: Any, parameters: Any) -> Any:
+        passes = list(map(forward, xs, parameters))
+        passes, dys = jax.lax.optimization_barrier((passes, dys))
+        return [(y, pullback(dy)) for (y, pullback), dy in zip(passes, dys, strict=True)]
+
+    def per_example(xs: Any, dys: Any, parameters: Any) -> Any:
+        xs, dys = jax.tree.map(lambda a: a[:, None], (xs, dys))
+        return jax.vmap(step, (0, 0, None))(xs, dys, parameters)
+
+    return jax.jit(per_example if row.per_example else step)
+
+
+@functools.lru_cache(maxsize=1)
+def _arguments(row: Row) -> tuple[list[Any], ...]:
+    if row.is_norm:
+        parameters = [random_array((row.features_in,), "float32")] * 2
+    else:
+        parameters = [
+            random_array(shape, row.dtype)
+            for shape in [row.w_shape, (row.features_out,)][: 1 + row.bias]
+        ]
+    host = (random_array(row.x_shape, row.dtype), random_array(row.y_shape, row.dtype), parameters)
+    return tuple([jax.tree.map(jnp.array, part) for _ in range(row.copies)] for part in host)
+
+
+def measure(row: Row, ours: bool) -> dict[str, float]:
+    arguments = jax.block_until_ready(_arguments(row))
+    program = _program(row, ours)
+    first_call = clock.seconds(lambda: jax.block_until_ready(program(*arguments)))
+    each = clock.median_seconds(lambda: program(*arguments), jax.block_until_ready) / row.copies
+    result = {"microseconds": 1e6 * each, "first_call_seconds": first_call}
+    if ours:  # Copies share their temporaries, so these are counted on a single one.
+        memory = program.lower(*(part[:1] for part in arguments)).compile().memory_analysis()
+        result["temporary_fraction"] = memory.temp_size_in_bytes / row.bytes_of(row.x_shape)
+    return result

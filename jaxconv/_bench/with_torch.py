@@ -1,0 +1,122 @@
+"""Times a row in PyTorch, as favourably as PyTorch allows."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from jaxconv._bench import clock
+from jaxconv._bench.workloads import Row, Shape
+
+Layer = Callable[..., Any]
+
+_ACTIVATIONS: dict[str | None, Layer] = {
+    None: lambda z: z,
+    "relu": F.relu,
+    "silu": F.silu,
+    "gelu": functools.partial(F.gelu, approximate="tanh"),
+    "gelu_exact": F.gelu,
+}
+
+
+def _at_least_2d(values: Any, filler: Any) -> Any:
+    """PyTorch has no channels-last format for one spatial axis."""
+    return (filler, *values) if len(values) == 1 else tuple(values)
+
+
+def _layer(row: Row) -> tuple[Layer, Shape]:
+    """The layer and its input's size. An uneven padding is added to the input, free of charge."""
+    activation = _ACTIVATIONS[row.activation]
+    if row.is_norm:
+        return (
+            lambda x, scale, bias: activation(
+                F.group_norm(x, row.groups, scale.to(x.dtype), bias.to(x.dtype))
+            ),
+            row.spatial,
+        )
+    if row.transposed:
+        spatial = row.spatial
+        padding = [(window - s) // 2 for window, s in zip(row.windows, row.stride, strict=True)]
+    else:
+        spatial = tuple(
+            n + abs(low - high) for n, (low, high) in zip(row.spatial, row.pads, strict=True)
+        )
+        padding = [min(pair) for pair in row.pads]
+    conv = functools.partial(
+        getattr(F, f"conv{'_transpose' * row.transposed}{max(len(spatial), 2)}d"),
+        stride=_at_least_2d(row.stride, 1),
+        padding=_at_least_2d(padding, 0),
+        dilation=_at_least_2d(row.dilation, 1),
+        groups=row.groups,
+    )
+    return lambda *arguments: activation(conv(*arguments)), spatial
+
+
+def _inputs(
+    row: Row, spatial: Shape, channels_last: bool, device: str
+) -> tuple[Any, Any, list[Any]]:
+    dtype = getattr(torch, row.dtype)
+
+    def tensor(outer: int, channels: int, sizes: Shape) -> Any:
+        values = torch.randn(outer, channels, *_at_least_2d(sizes, 1), dtype=dtype, device=device)
+        return values.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else values
+
+    if row.is_norm:
+        parameters = [torch.randn(row.features_in, device=device) for _ in range(2)]
+    else:
+        outer, inner = (row.features_out, row.features_in)[:: -1 if row.transposed else 1]
+        parameters = [tensor(outer, inner // row.groups, row.kernel)]
+        parameters += [torch.randn(row.features_out, dtype=dtype, device=device)] * row.bias
+    x, dy = (
+        tensor(row.batch, row.features_in, spatial),
+        tensor(row.batch, row.features_out, row.out_spatial),
+    )
+    if not row.per_example:
+        for leaf in [x] * ("x" in row.grads) + parameters:
+            leaf.requires_grad_()
+    return x, dy, parameters
+
+
+def _step(row: Row, layer: Layer, copies: list[tuple[Any, Any, list[Any]]]) -> list[Any]:
+    def single(x: Any, dy: Any, parameters: list[Any]) -> Any:
+        y, pullback = torch.func.vjp(layer, x[None], *parameters)
+        return y, pullback(dy[None])
+
+    if row.per_example:
+        return [torch.func.vmap(single, (0, 0, None))(*copy) for copy in copies]
+    ys = [layer(x, *parameters) for x, _, parameters in copies]
+    return [
+        (y, torch.autograd.grad(y, [leaf for leaf in (x, *parameters) if leaf.requires_grad], dy))
+        for y, (x, dy, parameters) in zip(ys, copies, strict=True)
+    ]
+
+
+def _seconds(step: Callable[[], Any], device: str) -> float:
+    if device == "cpu":
+        step()
+        return clock.median_seconds(step, lambda _: None)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):  # Tunes and compiles, which a capture does not allow.
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return clock.median_seconds(graph.replay, lambda _: torch.cuda.synchronize())
+
+
+def measure(row: Row, compiled: bool, device: str) -> dict[str, float]:
+    torch.backends.cudnn.benchmark = True
+    layer, spatial = _layer(row)
+    formats = [row.channels == "last"]
+    if compiled:
+        torch.compiler.reset()
+        layer = torch.compile(layer, dynamic=False)
+    elif row.channels == "last":
+        formats.append(False)
+    times = []
+    for channels_last in formats:
+        copies = [_inputs(row, spatial, channels_last, device) for _ in range(row.copies)]
+        times.append(_seconds(functools.partial(_step, row, layer, copies), device))
+    return {"microseconds": 1e6 * min(times) / row.copies}

@@ -1,0 +1,60 @@
+"""`python -m jaxconv info`."""
+
+import importlib.metadata
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+import jaxconv
+from jaxconv._core import native
+from jaxconv._core.options import Implementation
+
+_Layer = Callable[[jax.Array, jax.Array], jax.Array]
+
+_CHECKS: dict[str, _Layer] = {
+    "convolution": lambda x, w: jaxconv.conv(x, w, (1,), "SAME", "highest", activation="silu"),
+    "depthwise convolution": lambda x, w: jaxconv.conv_general_dilated(
+        x, w[:, :1], (1,), "SAME", feature_group_count=8, precision="highest"
+    ),
+    "group norm": lambda x, w: jaxconv.group_norm(
+        x, w[:, 0, 0], num_groups=2, channel_axis=1, activation="silu"
+    ),
+}
+
+
+def _self_check(layer: _Layer) -> str:
+    """Compares the kernels' values and gradients with those of plain JAX."""
+    x, w = (
+        np.random.default_rng(0).standard_normal(shape, np.float32)
+        for shape in ((2, 8, 16), (8, 8, 3))
+    )
+
+    def run(implementation: Implementation) -> list[jax.Array]:
+        with jaxconv.options(implementation=implementation):
+            y, pullback = jax.vjp(layer, x, w)
+            return [y, *pullback(x[::-1])]
+
+    try:
+        pairs = zip(run("native"), run("xla"), strict=True)
+    except NotImplementedError as error:
+        return f"runs on XLA ({error})"
+    except RuntimeError as error:
+        return f"FAILED: {error}"
+    return "ok" if all(np.allclose(a, b, atol=1e-3) for a, b in pairs) else "FAILED: wrong values"
+
+
+def main() -> int:
+    for package in ("jaxconv", "jax", "jaxlib"):
+        versions = [found.version for found in importlib.metadata.distributions(name=package)]
+        print(f"{package}: {versions[0] if versions else 'not installed'}")
+    print("devices:", ", ".join(device.device_kind for device in jax.devices()))
+    if native.module is None:
+        print(native.load_error)
+    else:
+        print("built with CUDA:", "yes" if native.module.built_with_cuda else "no")
+        print("cuDNN:", native.load_cudnn() or "not found")
+    outcomes = {name: _self_check(layer) for name, layer in _CHECKS.items()}
+    for name, outcome in outcomes.items():
+        print(f"{name}: {outcome}")
+    return any(outcome.startswith("FAILED") for outcome in outcomes.values())
