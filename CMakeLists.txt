@@ -31,12 +31,25 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE
   csrc/conv/selection.cc
   csrc/norm/handlers.cc
   csrc/norm/problem.cc
-  csrc/placeholders/no_cpu.cc
+  csrc/common/cpu/isa.cc
+  csrc/common/cpu/parallel.cc
+  csrc/common/cpu/partial_sums.cc
+  csrc/conv/cpu/backend.cc
+  csrc/conv/cpu/depthwise.cc
+  csrc/conv/direct/cpu.cc
+  csrc/norm/cpu/engine.cc
 )
 target_include_directories(_native PRIVATE csrc)
 target_include_directories(_native SYSTEM PRIVATE ${xla_include})
 target_compile_definitions(_native PRIVATE JAXCONV_CUDA=$<BOOL:${JAXCONV_CUDA}>)
 target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
+
+include(cmake/Simd.cmake)
+add_simd_sources(_native
+  csrc/conv/cpu/depthwise_simd.cc
+  csrc/conv/cpu/epilogue_simd.cc
+  csrc/norm/cpu/tile_simd.cc
+)
 
 if(JAXCONV_CUDA)
   include(cmake/Cuda.cmake)
@@ -59,7 +72,7 @@ if(JAXCONV_CUDA)
   # cudnn-frontend is large, and none of it is on a hot path.
   set_source_files_properties(csrc/conv/cudnn/graph.cc PROPERTIES COMPILE_OPTIONS -O1)
 else()
-  target_sources(_native PRIVATE csrc/placeholders/no_cuda.cc)
+  target_sources(_native PRIVATE csrc/no_cuda.cc)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION jaxconv)

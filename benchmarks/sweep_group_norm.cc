@@ -71,7 +71,7 @@ struct Bench {
     if (!t) return;
     std::cout << name << (p.backward ? " backward" : " forward")
               << (o.threads ? " forced" : " rules") << " threads=" << t->threads
-              << " blocks=" << o.blocks_per_multiprocessor << " prefetch=" << o.prefetch_percent
+              << " blocks=" << o.blocks_per_multiprocessor << " prefetch=" << o.prefetched
               << " slab_groups=" << t->slab_groups << " teams=" << t->teams
               << " team=" << t->team_size() << " slots=" << t->slots
               << " steps=" << ceil_div(t->tile_rows, t->lanes)
@@ -86,16 +86,14 @@ struct Bench {
     p.scale = parameter(0), p.bias = parameter(1), p.statistics = parameter(4).data;
     if (p.backward) p.dscale = parameter(2), p.dbias = parameter(3);
     report(name, p, {});
-    const int resident =
-        p.backward ? norm::kBackwardResidentThreads : norm::kForwardResidentThreads;
+
     for (int groups = 1; groups <= p.groups; ++groups) {
       const int64_t channels = groups * p.group_channels();
       const bool sensible = p.channels_last ? channels * size_of(p.dtype) >= 32 : groups <= 2;
       if (p.groups % groups || !sensible || (groups > 1 && channels > norm::kMaxThreads)) continue;
       for (int threads : {128, 256}) {
-        for (int blocks = 256 / threads; blocks * threads <= resident; ++blocks) {
-          for (int prefetch : {0, 25, 50, 100})
-            report(name, p, {threads, blocks, groups, prefetch});
+        for (int blocks = 256 / threads; blocks * threads <= norm::kResidentThreads; ++blocks) {
+          for (int prefetch : {0, 1, 2}) report(name, p, {threads, blocks, groups, prefetch});
         }
       }
     }

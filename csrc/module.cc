@@ -7,6 +7,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "common/cpu/isa.h"
 #include "common/ffi.h"
 #include "conv/cudnn/library.h"
 #include "conv/plan_cache.h"
@@ -64,6 +65,7 @@ NB_MODULE(_native, module) {
   using namespace jaxconv;
   module.attr("built_with_cuda") = bool(JAXCONV_CUDA);
   module.attr("ffi_version") = ffi_version();
+  module.def("cpu_isa", [] { return cpu::kIsaNames[int(cpu::best_isa())]; });
   module.def("handlers", handlers);
   module.def("select", jaxconv::select);
   module.def("load_cudnn", conv::load_cudnn);

@@ -52,6 +52,7 @@ def main() -> int:
     if native.module is None:
         print(native.load_error)
     else:
+        print("CPU kernels:", native.module.cpu_isa())
         print("built with CUDA:", "yes" if native.module.built_with_cuda else "no")
         print("cuDNN:", native.load_cudnn() or "not found")
     outcomes = {name: _self_check(layer) for name, layer in _CHECKS.items()}

@@ -6,6 +6,9 @@ ffi_version: tuple[int, int]
 
 _Buffers = Sequence[tuple[str, str, Sequence[int]]]
 
+def cpu_isa() -> str:
+    """The instruction set of the CPU kernels."""
+
 def handlers() -> dict[str, dict[str, dict[str, Any]]]:
     """Capsules by target, platform and execution stage."""
 

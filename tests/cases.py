@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
-from support import ON_GPU, OURS, assert_accurate, normal, run_ours, run_plain, with_gradients
+from support import ON_GPU, assert_accurate, normal, run_ours, run_plain, with_gradients
 
 import jaxconv
 
@@ -27,7 +27,7 @@ class Case:
     rounding = None
     lax_is_right = True
 
-    def check(self, wanted=None, implementation=OURS, inputs=None):
+    def check(self, wanted=None, implementation="native", inputs=None):
         inputs = inputs or self.inputs()
         y, pullback = self.exact(**inputs)
         dy = normal(99, y.shape, self.result_dtype or self.dtype)
@@ -152,6 +152,14 @@ class Norm(Case):
     parameter_dtype: str = "float32"
     result_dtype: str | None = None
     epsilon: float = 1e-5
+
+    @property
+    def rounding(self):
+        """The GPU's fast sigmoid for 16-bit data shows in float32 parameter gradients."""
+        is_fast = (
+            ON_GPU and self.activation in ("silu", "gelu") and jnp.dtype(self.dtype).itemsize == 2
+        )
+        return 2.0**-14 if is_fast else None
 
     def inputs(self):
         inputs = {"x": normal(0, self.x, self.dtype, 2) + jnp.dtype(self.dtype).type(1)}

@@ -15,8 +15,6 @@ from jaxconv._core import native
 ON_GPU = jax.default_backend() == "gpu"
 ACTIVATIONS = [None, "relu", "silu", "gelu", "gelu_exact"]
 DTYPES = ["float32", "float16", "bfloat16"]
-# The implementation under which this machine's tests reach the most of jaxconv.
-OURS = "native" if ON_GPU else "auto"
 
 
 def normal(seed, shape, dtype="float32", scale=1.0):
@@ -62,7 +60,7 @@ def with_gradients(function, wanted):
     return run
 
 
-def run_ours(function, *args, implementation=OURS):
+def run_ours(function, *args, implementation="native"):
     """Runs `function`, and checks that jaxconv's kernels ran where they should."""
     known_plans = len(native.module.conv_plans())
     with jaxconv.options(implementation=implementation):
@@ -71,7 +69,7 @@ def run_ours(function, *args, implementation=OURS):
     if implementation == "native" or ON_GPU:
         assert custom_calls(lowered)
         assert "stablehlo.convolution" not in lowered.as_text()
-    if ON_GPU:
+    if ON_GPU and not jax.config.jax_default_device:
         assert not [
             plan for plan in native.module.conv_plans()[known_plans:] if plan[1] == "direct"
         ]

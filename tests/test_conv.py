@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import Conv
+from oracle import wide
 from support import (
     ACTIVATIONS,
     DTYPES,
     ON_GPU,
-    OURS,
     assert_accurate,
     normal,
     run_ours,
@@ -103,7 +103,7 @@ def test_precision_is_honoured():
     exact = case.exact(**inputs)[0]
 
     def error():
-        return np.abs(run_ours(lambda inputs: case.ours(**inputs), inputs) - exact).max()
+        return np.abs(wide(run_ours(lambda inputs: case.ours(**inputs), inputs)) - exact).max()
 
     default = error()
     assert (1e-5 if ON_GPU else 0) < default < 5e-3
@@ -129,7 +129,7 @@ def test_two_wide_stacked_convs(dtype, input_gradient):
         ("x", "first", "second")[not input_gradient :],
     )
     inputs = {"x": x, "first": first, "second": second}
-    ours = run_ours(function, inputs, dy, implementation=OURS if ON_GPU else "auto")
+    ours = run_ours(function, inputs, dy, implementation="native" if ON_GPU else "auto")
 
     hidden, first_pullback = case.exact(x=x, w=first)
     y, second_pullback = case.exact(x=hidden, w=second)

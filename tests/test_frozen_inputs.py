@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import pytest
 from cases import Conv, Norm
-from support import OURS, custom_calls, lower_for_cuda, normal, subsets, with_gradients
+from support import custom_calls, lower_for_cuda, normal, subsets, with_gradients
 
 import jaxconv
 
@@ -113,7 +113,7 @@ def test_inference_saves_nothing():
 def test_one_jitted_function_with_two_freezing_patterns():
     x, w, _ = DENSE.inputs().values()
     x0, w0 = normal(7, x.shape), normal(8, w.shape)
-    with jaxconv.options(implementation=OURS):
+    with jaxconv.options(implementation="native"):
         f = jax.jit(DENSE.ours)
         dx, dw = jax.grad(lambda x, w: (f(x, w0) + f(x0, w)).sum(), (0, 1))(x, w)
     ones = jax.numpy.ones((2, 6, 6, 16))

@@ -57,6 +57,12 @@ void explaining_failure(const Problem& p, const char* pass, Body&& body) {
   }
 }
 
+void* take_dz(const Problem& p, Workspace& workspace) {
+  void* dz = nullptr;
+  explaining_failure(p, "backward", [&] { dz = workspace.take(p.batch * dz_bytes_per_sample(p)); });
+  return dz;
+}
+
 template <bool kIsBackward>
 Selection select(const Call& call, Platform platform) {
   const Problem p = parse_problem(call, kIsBackward);
@@ -87,7 +93,7 @@ template <bool kIsBackward>
 void prepare(const Call& call, const Context& context) {
   const Problem p = parse_problem(call, kIsBackward);
   Workspace workspace = call.workspace();
-  workspace.take(p.batch * dz_bytes_per_sample(p));
+  take_dz(p, workspace);
   for (const Step& step : steps_of(p, nullptr)) {
     explaining_failure(p, step.name,
                        [&] { plan_for(step.pass, workspace.bytes(), context, true); });
@@ -114,8 +120,7 @@ void run_backward(const Call& call, const Context& context) {
   const Problem p = parse_problem(call, true);
   const bool activated = p.activation != Activation::kNone;
   Workspace workspace = call.workspace();
-  void* dz = nullptr;
-  explaining_failure(p, "backward", [&] { dz = workspace.take(p.batch * dz_bytes_per_sample(p)); });
+  void* dz = take_dz(p, workspace);
   const std::vector<Step> steps = steps_of(p, activated ? dz : p.dy);
   auto step = steps.begin();
   if (p.recomputes_activation()) run_step(p, *step++, workspace, context);

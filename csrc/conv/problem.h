@@ -37,6 +37,11 @@ struct Geometry {
   JAXCONV_INLINE int64_t group_inputs() const { return in_channels / groups; }
   JAXCONV_INLINE int64_t group_outputs() const { return out_channels / groups; }
 
+  // One channel in and out per group, and a kernel that has them side by side.
+  bool is_depthwise() const {
+    return in_channels == groups && out_channels == groups && layout == KernelLayout::kKio;
+  }
+
   // Elements of one sample or instance.
   JAXCONV_INLINE int64_t input_size() const { return input_positions() * in_channels; }
   JAXCONV_INLINE int64_t output_size() const { return output_positions() * out_channels; }

@@ -2,11 +2,11 @@
 
 namespace jaxconv::conv {
 
-extern const Engine kCudnnEngine, kCudaDirectEngine, kCpuDirectEngine;
+extern const Engine kCudnnEngine, kCudaDirectEngine, kCpuDepthwiseEngine, kCpuDirectEngine;
 
 Candidates candidates_for(const Pass& pass, Platform platform) {
   static const std::vector<const Engine*> kCudaEngines = {&kCudnnEngine};
-  static const std::vector<const Engine*> kCpuEngines = {};
+  static const std::vector<const Engine*> kCpuEngines = {&kCpuDepthwiseEngine};
 
   Candidates candidates;
   auto takes = [&](const Engine* engine) {

@@ -84,7 +84,10 @@ def _open_results(path: pathlib.Path | None) -> dict[str, Any]:
 def main(arguments: argparse.Namespace) -> int:
     on_gpu = jax.default_backend() == "gpu"
     try:
-        rows = workloads.matching(workloads.load(arguments.workloads), arguments.filter)
+        rows = workloads.load(arguments.workloads)
+        if not on_gpu and not arguments.workloads:
+            rows = workloads.for_cpu(rows)
+        rows = workloads.matching(rows, arguments.filter)
         results = _open_results(arguments.json)
     except (OSError, TypeError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)

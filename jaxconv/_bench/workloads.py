@@ -19,6 +19,7 @@ BYTES_PER_MICROSECOND = 3.0e6
 FLOPS_PER_MICROSECOND = {2: 790e6, 4: 395e6}  # by the size of an element; float32 is TF32
 # A timed program holds copies of a row until its inputs are several times any cache.
 _BYTES_PER_PROGRAM = 320e6
+_CPU_INPUT_BYTES = 22_000_000
 
 Shape = tuple[int, ...]
 
@@ -44,6 +45,7 @@ class Row:
     grads: str = "xw"
     per_example: bool = False
     bias: bool = False
+    copies_allowed: int = 8
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "Row":
@@ -102,7 +104,7 @@ class Row:
     @property
     def copies(self) -> int:
         inputs = self.bytes_of(self.x_shape) + self.bytes_of(self.y_shape)
-        return min(max(math.ceil(_BYTES_PER_PROGRAM / inputs), 2), 8)
+        return min(max(math.ceil(_BYTES_PER_PROGRAM / inputs), 2), self.copies_allowed)
 
     @property
     def floor(self) -> float:
@@ -122,6 +124,17 @@ class Row:
 def load(path: pathlib.Path | None = None) -> list[Row]:
     path = path or pathlib.Path(__file__).with_name("workloads.json")
     return [Row.from_json(entry) for entry in json.loads(path.read_text())]
+
+
+def for_cpu(rows: list[Row]) -> list[Row]:
+    """The rows that jaxconv has CPU kernels for, in float32 and at a smaller batch."""
+
+    def smaller(row: Row) -> Row:
+        row = dataclasses.replace(row, dtype="float32")
+        samples = _CPU_INPUT_BYTES * row.batch // row.bytes_of(row.x_shape)
+        return dataclasses.replace(row, batch=min(max(samples, 1), row.batch), copies_allowed=2)
+
+    return [smaller(row) for row in rows if row.family in ("group_norm", "depthwise")]
 
 
 def matching(rows: list[Row], patterns: Sequence[str]) -> list[Row]:

@@ -40,7 +40,7 @@ class Geometry(NamedTuple):
 
     @property
     def is_depthwise(self) -> bool:
-        return self.in_channels == self.groups > 1
+        return self.in_channels == self.out_channels == self.groups > 1
 
     @property
     def kernel_layout(self) -> str:

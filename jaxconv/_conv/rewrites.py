@@ -34,6 +34,10 @@ Run = Callable[[Conv], jax.Array]
 def convolve(conv: Conv, input_dilation: tuple[int, ...], run: Run) -> jax.Array:
     """Computes lax's convolution, whose padding may be negative, with one call of `run`."""
     g = conv.geometry
+    if 1 < g.groups == g.in_channels < g.out_channels:
+        # A channel multiplier is a plain depthwise conv of repeated channels.
+        g = g._replace(in_channels=g.out_channels, groups=g.out_channels)
+        conv = conv._replace(x=jnp.repeat(conv.x, g.groups // conv.x.shape[-1], -1), geometry=g)
     if max(input_dilation) == 1:
         return _fold_strides(conv, run)
     # Dilating the input makes it the input gradient of a strided conv, so no zeros are inserted.

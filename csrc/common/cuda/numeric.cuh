@@ -102,21 +102,40 @@ __device__ __forceinline__ Floats<kSize> load(const T* from) {
   return unpack(load_packed<kSize>(from));
 }
 
+// To global memory.
 template <int kSize, class T>
 __device__ __forceinline__ void store(T* to, const Floats<kSize>& floats) {
   const Packed<T, kSize> packed = pack<T>(floats);
   using Access = Word<sizeof(packed)>;
-  *reinterpret_cast<Access*>(to) = *reinterpret_cast<const Access*>(&packed);
+  const Access word = *reinterpret_cast<const Access*>(&packed);
+  if constexpr (sizeof(word) > 4)
+    store_global(to, word);
+  else
+    *reinterpret_cast<Access*>(to) = word;
 }
 
-// One element of a parameter whose dtype is known at run time only.
-__device__ __forceinline__ float load_element(const Parameter& from, int64_t index) {
-  switch (from.dtype) {
-    case DType::kFloat16: return float(static_cast<const __half*>(from.data)[index]);
-    case DType::kBFloat16: return float(static_cast<const __nv_bfloat16*>(from.data)[index]);
-    default: return static_cast<const float*>(from.data)[index];
+// An element of a parameter, whose dtype is known at run time only. Nothing waits for the load
+// until the value is asked for.
+struct PendingElement {
+  uint32_t bits;
+
+  // Of the instance that `sample` uses.
+  static __device__ __forceinline__ PendingElement of(const Parameter& from, int sample,
+                                                      int64_t channel) {
+    if (!from) return {};
+    if (from.instances > 1)
+      channel += unsigned(sample) / unsigned(from.samples_per_instance) * from.size;
+    return {from.dtype == DType::kFloat32 ? static_cast<const uint32_t*>(from.data)[channel]
+                                          : static_cast<const uint16_t*>(from.data)[channel]};
   }
-}
+
+  // `otherwise` if there is no parameter.
+  __device__ __forceinline__ float value(const Parameter& from, float otherwise) const {
+    if (!from) return otherwise;
+    if (from.dtype == DType::kFloat16) return float(__ushort_as_half(uint16_t(bits)));
+    return __uint_as_float(from.dtype == DType::kBFloat16 ? bits << 16 : bits);
+  }
+};
 
 __device__ __forceinline__ void store_element(const Parameter& to, int64_t index, float value) {
   switch (to.dtype) {
@@ -128,10 +147,17 @@ __device__ __forceinline__ void store_element(const Parameter& to, int64_t index
   }
 }
 
-// Element `channel` of the instance that `sample` uses, or `otherwise` if there is no parameter.
-__device__ __forceinline__ float load_channel(const Parameter& from, int64_t sample,
-                                              int64_t channel, float otherwise) {
-  return from ? load_element(from, from.offset(sample) + channel) : otherwise;
+// kSize channels of a bias, or zeros if there is none.
+template <int kSize>
+__device__ __forceinline__ Floats<kSize> load_bias(const Parameter& bias, int sample,
+                                                   int64_t channel) {
+  PendingElement pending[kSize];
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) pending[i] = PendingElement::of(bias, sample, channel + i);
+  Floats<kSize> values;
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) values[i] = pending[i].value(bias, 0);
+  return values;
 }
 
 // The functions that activations need, as accurate as results of type T can show.

@@ -46,6 +46,16 @@ __device__ __forceinline__ void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+// Left to itself, the compiler may split a vector that was built from parts into narrow stores.
+__device__ __forceinline__ void store_global(void* global, uint4 value) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(value.x), "r"(value.y),
+               "r"(value.z), "r"(value.w));
+}
+
+__device__ __forceinline__ void store_global(void* global, uint2 value) {
+  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(global), "r"(value.x), "r"(value.y));
+}
+
 // A load and a store that other blocks see without a fence. Each half is atomic.
 __device__ __forceinline__ double2 load_relaxed(const double2* global) {
   double2 value;
@@ -61,14 +71,8 @@ __device__ __forceinline__ void store_relaxed(double2* global, double2 value) {
                : "memory");
 }
 
-// A barrier across a cooperative grid, with `work` done between arriving and waiting.
-template <class Work>
-__device__ __forceinline__ void sync_grid_around(Work&& work) {
-  const auto grid = cooperative_groups::this_grid();
-  auto token = grid.barrier_arrive();
-  work();
-  grid.barrier_wait(std::move(token));
-}
+// A barrier across a cooperative grid.
+__device__ __forceinline__ void sync_grid() { cooperative_groups::this_grid().sync(); }
 
 // Relative error 2^-11.
 __device__ __forceinline__ float approximate_tanh(float x) {

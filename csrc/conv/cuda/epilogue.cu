@@ -66,11 +66,8 @@ struct Place {
       end = begin;
       return;
     }
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) {
-      bias[i] =
-          cuda::load_channel(s.problem.bias, segment / s.problem.y_positions(), channel + i, 0);
-    }
+    bias =
+        cuda::load_bias<kVector>(s.problem.bias, int(segment / s.problem.y_positions()), channel);
   }
 
   // Calls `read` on a few rows before `write` on each, since the two may be the same memory.

@@ -34,48 +34,67 @@ __device__ __forceinline__ Recomputed<kVector> recompute(const Problem& p, const
   return r;
 }
 
-// A keeper's contribution to a parameter gradient. Within a run of samples it adds to its own.
-template <class TileType>
-__device__ void contribute(float* partial_sums, const TileType& tile, const Unit& unit, float sum) {
-  if (!partial_sums || !tile.is_keeper()) return;
-  const int run = int(unit.sample) / tile.t.run;
-  float& entry = partial_sums[(int64_t(run) * tile.t.row_parts + tile.row_part) * tile.p.channels +
-                              tile.kept_channel(unit)];
-  entry = unit.sample == run * tile.t.run ? sum : entry + sum;
-}
+// What a keeper needs of a unit.
+struct Kept {
+  KeptParameters parameters;
+  float2 statistics;
+
+  template <class TileType>
+  __device__ void load(const TileType& tile, const Unit& unit) {
+    if (!tile.is_keeper() || unit.origin == kNoUnit) return;
+    parameters = tile.kept_parameters(unit);
+    statistics =
+        static_cast<const float2*>(tile.p.statistics)[tile.first_group(unit) + tile.kept_group];
+  }
+};
+
+// A keeper's share of a parameter gradient, added up over a run of samples.
+struct Share {
+  float* partial_sums;
+  float total = 0;
+
+  template <class TileType>
+  __device__ void add(const TileType& tile, const Unit& unit, float sum) {
+    total = unit.turn == 0 ? sum : total + sum;
+    if (!partial_sums || !tile.is_keeper() || unit.turn + 1 < tile.t.run) return;
+    const int64_t row = int64_t(unit.run) * tile.t.row_parts + tile.row_part;
+    partial_sums[row * tile.p.channels + tile.kept_channel(unit)] = total;
+  }
+};
 
 template <class T, int kVector, int kChannels>
-__global__ void __launch_bounds__(kMaxThreads, kBackwardResidentThreads / kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
     team_backward(const __grid_constant__ Launch launch) {
   const Problem& p = launch.problem;
-  const Tile<kVector, kChannels> tile(p, launch.tiling);
+  const Tiling& t = launch.tiling;
+  const Tile<kVector, kChannels> tile(p, t);
   const Sums sums(tile, launch.mailbox);
   auto ring = tile.template ring<T>({p.x, p.dy, p.residual});
+  Share scale_share{launch.scale_sums}, bias_share{launch.bias_sums},
+      input_bias_share{launch.input_bias_sums};
 
-  Unit unit = tile.unit(0);
-  sums.start_around([&] { ring.fill(unit.origin); });
-  for (int n = 1; unit.origin != kNoUnit; unit = tile.unit(n++)) {
-    const int64_t next_origin = tile.unit(n).origin;
-    float scale = 0, inverse_deviation = 0;
+  Unit unit = tile.first_unit(), next;
+  Kept kept{};
+  kept.load(tile, unit);
+  ring.fill(unit.origin);
+  sums.clear();
+  for (; unit.origin != kNoUnit; unit = next) {
+    next = tile.after(unit);
+    const float scale = kept.parameters.scale.value(p.scale, 1),
+                inverse_deviation = kept.statistics.y;
     if (tile.is_keeper()) {
-      const int64_t channel = tile.kept_channel(unit);
-      const float2 statistics =
-          static_cast<const float2*>(p.statistics)[tile.first_group(unit) + tile.kept_group()];
-      inverse_deviation = statistics.y;
-      scale = cuda::load_channel(p.scale, unit.sample, channel, 1);
-      tile.template table<float4>(tile.layout.before)[threadIdx.x] = {
-          statistics.x - cuda::load_channel(p.input_bias, unit.sample, channel, 0),
-          inverse_deviation * scale, cuda::load_channel(p.bias, unit.sample, channel, 0), 0};
+      tile.kept_entry(tile.layout.before) = {
+          kept.statistics.x - kept.parameters.input_bias.value(p.input_bias, 0),
+          inverse_deviation * scale, kept.parameters.bias.value(p.bias, 0), 0};
     }
     __syncthreads();
+    kept.load(tile, next);
 
-    // Up: the sums of dz and dz * d.
+    // The sums of dz and dz * d.
     float4 affine[kChannels];
     tile.read_column(tile.layout.before, affine);
     float2 products[kChannels] = {};
-    ring.wait_until_filled();
-    ring.prefetch(next_origin, launch.tiling.prefetched);
-    ring.ascend(unit.origin, [&](const auto& row) {
+    auto add_products = [&](const auto& row) {
       const auto [d, dz] = recompute<T, kVector>(p, row, affine);
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
@@ -83,29 +102,30 @@ __global__ void __launch_bounds__(kMaxThreads, kBackwardResidentThreads / kMaxTh
         products[i % kChannels].y += dz[i] * d[i];
       }
       if (p.dresidual) cuda::store(static_cast<T*>(p.dresidual) + row.offset, dz);
-    });
+    };
+    ring.first_visit(unit.origin, add_products, [&] { ring.prefetch(next.origin, t.prefetched); });
 
     const float2 channel = sums.by_channel(products);
     const float dbias = channel.x, dscale = channel.y * inverse_deviation;
-    contribute(launch.bias_sums, tile, unit, dbias);
-    contribute(launch.scale_sums, tile, unit, dscale);
+    bias_share.add(tile, unit, dbias);
+    scale_share.add(tile, unit, dscale);
     if (!p.dx && !launch.input_bias_sums) {
-      ring.fill(next_origin);
+      ring.fill(next.origin);
       continue;
     }
     const double2 group = sums.by_group(unit, {double(scale) * dbias, double(scale) * dscale});
     if (tile.is_keeper()) {
-      const float weight = -inverse_deviation / float(p.positions * tile.group_channels);
-      tile.template table<float4>(tile.layout.after)[threadIdx.x] = {
-          weight * float(group.y) * inverse_deviation, weight * float(group.x), 0, 0};
+      const float weight = -inverse_deviation * float(t.inverse_size);
+      tile.kept_entry(tile.layout.after) = {weight * float(group.y) * inverse_deviation,
+                                            weight * float(group.x), 0, 0};
     }
     __syncthreads();
 
-    // Down: dx, whose sum is the gradient of the input bias.
+    // dx, whose sum is the gradient of the input bias.
     float4 line[kChannels];
     tile.read_column(tile.layout.after, line);
     float2 dx_sums[kChannels] = {};
-    ring.descend(unit.origin, next_origin, [&](const auto& row) {
+    ring.second_visit(unit.origin, next.origin, [&](const auto& row) {
       const auto [d, dz] = recompute<T, kVector>(p, row, affine);
       cuda::Floats<kVector> dx;
 #pragma unroll
@@ -117,7 +137,7 @@ __global__ void __launch_bounds__(kMaxThreads, kBackwardResidentThreads / kMaxTh
       if (p.dx) cuda::store(static_cast<T*>(p.dx) + row.offset, dx);
     });
     if (launch.input_bias_sums) {
-      contribute(launch.input_bias_sums, tile, unit, sums.by_channel(dx_sums).x);
+      input_bias_share.add(tile, unit, sums.by_channel(dx_sums).x);
     }
   }
 }

@@ -1,17 +1,18 @@
 #include "norm/engine.h"
 
-#include <climits>
-
 #include "common/cuda/partial_sums.h"
 #include "norm/cuda/kernels.h"
 
 namespace jaxconv::norm {
 namespace {
 
+constexpr int kMostPerAxis = 1 << 30;  // Indices along an axis are 32-bit.
+
 std::string refusal(const Problem& p) {
   if (p.dtype == DType::kFloat64) return "the CUDA kernels do not take float64";
-  if (greater(p.batch, greater(p.channels, p.positions)) > INT_MAX) {
-    return concat("the batch, the channels and the positions may each number at most ", INT_MAX);
+  if (greater(p.batch, greater(p.channels, p.positions)) > kMostPerAxis) {
+    return concat("the batch, the channels and the positions may each number at most ",
+                  kMostPerAxis);
   }
   return "";
 }

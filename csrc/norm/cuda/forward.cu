@@ -11,46 +11,58 @@ namespace {
 
 enum Tensor { kX, kResidual };
 
-// The median of three of the kept channel's values, which one outlier cannot spoil.
-template <class T, class TileType>
-__device__ float typical_value(const TileType& tile, const Unit& unit) {
-  auto at = [&](int64_t row) {
-    return float(static_cast<const T*>(tile.p.x)[tile.offset(unit, threadIdx.x, row)]);
-  };
-  const float a = at(0), b = at(tile.rows / 2), c = at(tile.rows - 1);
-  return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c));
-}
+// What a keeper needs of a unit. The shift is the median of three of its channel's values, which
+// one outlier cannot spoil.
+template <class T>
+struct Kept {
+  KeptParameters parameters;
+  T values[3];
+
+  template <class TileType>
+  __device__ void load(const TileType& tile, const Unit& unit) {
+    if (!tile.is_keeper() || unit.origin == kNoUnit) return;
+    parameters = tile.kept_parameters(unit);
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      values[i] =
+          static_cast<const T*>(tile.p.x)[tile.offset(unit, threadIdx.x, (tile.rows - 1) * i / 2)];
+    }
+  }
+
+  __device__ float shift() const {
+    const float a = values[0], b = values[1], c = values[2];
+    return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c));
+  }
+};
 
 template <class T, int kVector, int kChannels>
-__global__ void __launch_bounds__(kMaxThreads, kForwardResidentThreads / kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
     team_forward(const __grid_constant__ Launch launch) {
   const Problem& p = launch.problem;
-  const Tile<kVector, kChannels> tile(p, launch.tiling);
+  const Tiling& t = launch.tiling;
+  const Tile<kVector, kChannels> tile(p, t);
   const Sums sums(tile, launch.mailbox);
   auto ring = tile.template ring<T>({p.x, p.residual});
 
-  Unit unit = tile.unit(0);
-  sums.start_around([&] { ring.fill(unit.origin); });
-  for (int n = 1; unit.origin != kNoUnit; ++n) {
-    const Unit next = tile.unit(n);
-    float shift = 0, scale = 0, bias = 0, input_bias = 0;
-    if (tile.is_keeper()) {
-      const int64_t channel = tile.kept_channel(unit);
-      shift = typical_value<T>(tile, unit);
-      scale = cuda::load_channel(p.scale, unit.sample, channel, 1);
-      bias = cuda::load_channel(p.bias, unit.sample, channel, 0);
-      input_bias = cuda::load_channel(p.input_bias, unit.sample, channel, 0);
-      tile.template table<float4>(tile.layout.before)[threadIdx.x].x = shift;
-    }
+  Unit unit = tile.first_unit();
+  Kept<T> kept{};
+  kept.load(tile, unit);
+  ring.fill(unit.origin);
+  sums.clear();
+  while (unit.origin != kNoUnit) {
+    const Unit next = tile.after(unit);
+    const float shift = kept.shift(), scale = kept.parameters.scale.value(p.scale, 1);
+    const float bias = kept.parameters.bias.value(p.bias, 0);
+    const float input_bias = kept.parameters.input_bias.value(p.input_bias, 0);
+    if (tile.is_keeper()) tile.kept_entry(tile.layout.before).x = shift;
     __syncthreads();
+    kept.load(tile, next);
 
-    // Up: the sums of (x - shift) and of its square.
+    // The sums of (x - shift) and of its square.
     float4 shifts[kChannels];
     tile.read_column(tile.layout.before, shifts);
     float2 moments[kChannels] = {};
-    ring.wait_until_filled();
-    ring.prefetch(next.origin, launch.tiling.prefetched);
-    ring.ascend(unit.origin, [&](const auto& row) {
+    auto add_moments = [&](const auto& row) {
       const auto x = row[kX];
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
@@ -58,31 +70,32 @@ __global__ void __launch_bounds__(kMaxThreads, kForwardResidentThreads / kMaxThr
         moments[i % kChannels].x += deviation;
         moments[i % kChannels].y += deviation * deviation;
       }
-    });
+    };
+    ring.first_visit(unit.origin, add_moments, [&] { ring.prefetch(next.origin, t.prefetched); });
 
     const float2 about_shift = sums.by_channel(moments);
-    const double k = double(shift) + input_bias, count = double(tile.positions());
+    const double k = double(shift) + input_bias, count = tile.positions();
     const double2 total = sums.by_group(
         unit, {about_shift.x + count * k, about_shift.y + k * (2.0 * about_shift.x + count * k)});
     if (tile.is_keeper()) {
-      const double size = double(p.positions * tile.group_channels), exact_mean = total.x / size;
-      const double variance = total.y / size - exact_mean * exact_mean;
+      const double exact_mean = total.x * t.inverse_size;
+      const double variance = total.y * t.inverse_size - exact_mean * exact_mean;
       const float mean = float(exact_mean);
-      const float inverse_deviation = float(rsqrt((variance < 0 ? 0 : variance) + p.epsilon));
-      tile.template table<float4>(tile.layout.after)[threadIdx.x] = {
-          mean - input_bias, inverse_deviation * scale, bias, 0};
-      const bool starts_group = (tile.first_channel + threadIdx.x) % tile.group_channels == 0;
+      const float inverse_deviation = rsqrtf(float((variance < 0 ? 0 : variance) + p.epsilon));
+      tile.kept_entry(tile.layout.after) = {mean - input_bias, inverse_deviation * scale, bias, 0};
+      const bool starts_group =
+          tile.first_channel + threadIdx.x == tile.kept_group * t.group_channels;
       if (p.statistics && tile.row_part == 0 && starts_group) {
-        static_cast<float2*>(p.statistics)[tile.first_group(unit) + tile.kept_group()] = {
+        static_cast<float2*>(p.statistics)[tile.first_group(unit) + tile.kept_group] = {
             mean, inverse_deviation};
       }
     }
     __syncthreads();
 
-    // Down: y = activation((x - centre) * gain + bias + residual).
+    // y = activation((x - centre) * gain + bias + residual).
     float4 affine[kChannels];
     tile.read_column(tile.layout.after, affine);
-    ring.descend(unit.origin, next.origin, [&](const auto& row) {
+    ring.second_visit(unit.origin, next.origin, [&](const auto& row) {
       auto z = row[kX];
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {

@@ -1,10 +1,11 @@
 // A thread's private rows in shared memory.
 //
-// Both passes visit a thread's rows twice: upward to sum them, then downward to write results. Row
-// i lives in slot i % slots. If all rows fit, each is read from global memory once. If not, the way
-// up leaves the last ones in the ring, and the way down asks for the others in the order that is
-// most likely to hit L2. Freed slots take the next unit's rows at once, so its loads overlap this
-// unit's stores. No barrier is needed, since a thread reads only what it copied itself.
+// Both passes visit a thread's rows twice: to sum them, and then to write results. Rows move
+// through a queue of kRingChunks chunks, and a chunk is visited as soon as it has landed. If all
+// fit, each is read from global memory once. If not, the first visit leaves the last ones in the
+// queue, and the second asks for the others in reverse, the order most likely to hit L2. Freed
+// places take the next unit's chunks at once, so its loads overlap this unit's stores. No barrier
+// is needed, since a thread reads only what it copied itself.
 #pragma once
 
 #include "common/cuda/numeric.cuh"
@@ -23,30 +24,22 @@ class Ring {
 
  public:
   // One row of each tensor.
-  class Row {
-   public:
-    const int64_t offset;  // in elements, the same in every tensor
-
-    __device__ Row(const Ring& ring, const char* slot, int64_t offset)
-        : offset(offset), ring_(ring), slot_(slot) {}
+  struct Row {
+    int64_t offset;  // in elements, the same in every tensor
+    cuda::Packed<T, kVector> tensors[kTensors];
 
     __device__ cuda::Floats<kVector> operator[](int tensor) const {
-      const T* element = reinterpret_cast<const T*>(slot_ + tensor * ring_.tensor_pitch_);
-      return cuda::load<kVector>(element +
-                                 (kWholeWords && is_odd(ring_.sources_[tensor] + offset)));
+      return cuda::unpack(tensors[tensor]);
     }
-
-   private:
-    const Ring& ring_;
-    const char* slot_;
   };
 
   __device__ Ring(const void* const (&sources)[kTensors], const Tiling& tiling, char* memory,
                   int rows, int64_t row_stride)
-      : first_slot_(memory + threadIdx.x * kBytes),
+      : memory_(memory + threadIdx.x * kBytes),
         tensor_pitch_(tiling.threads * kBytes),
-        slot_pitch_(tensor_pitch_ * (kTensors - !sources[kTensors - 1])),
-        slots_(tiling.slots),
+        row_pitch_(tensor_pitch_ * (kTensors - !sources[kTensors - 1])),
+        chunk_rows_(tiling.chunk_rows),
+        chunks_(tiling.chunks),
         rows_(rows),
         stride_(row_stride) {
 #pragma unroll
@@ -55,52 +48,40 @@ class Ring {
 
   // Starts to load the unit whose first row is at `origin`.
   __device__ void fill(int64_t origin) {
-    if (origin == kNoUnit) return;
-    for (int i = 0; i < min(rows_, slots_); ++i) fetch(slot(i), origin + i * stride_);
-    cuda::commit_copies();
+#pragma unroll 1
+    for (int chunk = 0; chunk < kRingChunks; ++chunk) refill(origin, chunk);
   }
 
-  // Keeps DRAM busy with the rows that descend() will fetch first, while a team exchanges sums.
-  __device__ void prefetch(int64_t origin, int count) const {
+  // Keeps DRAM busy with a unit's first chunks while there is no place for them yet.
+  __device__ void prefetch(int64_t origin, int chunks) const {
     if (origin == kNoUnit) return;
-    const int end = min(rows_, slots_);
-    for (int i = end - 1; i >= max(end - count, 0); --i) {
-      for_each_source(
-          [&](const T* source, int) { cuda::prefetch_to_l2(source + origin + i * stride_); });
+#pragma unroll 1
+    for (int i = min(chunks * chunk_rows_, rows_); i > 0; --i, origin += stride_) {
+      for_each_source([&](const T* source, int) { cuda::prefetch_to_l2(source + origin); });
     }
   }
 
-  __device__ void wait_until_filled() const { cuda::wait_for_copies<0>(); }
-
-  template <class Visit>
-  __device__ void ascend(int64_t origin, Visit&& visit) {
-    char* at = first_slot_;
-    int64_t offset = origin;
-    for (int i = 0; i < rows_; ++i, offset += stride_) {
-      if (i >= slots_) wait_for_streamed_row();
-      visit(Row(*this, at, offset));
-      if (i + slots_ < rows_) fetch(at, offset + slots_ * stride_);
-      cuda::commit_copies();
-      at += slot_pitch_;
-      if (at == slot(slots_)) at = first_slot_;
+  template <class Visit, class Landed>
+  __device__ void first_visit(int64_t origin, Visit&& visit, Landed&& before_last_chunk) {
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks_; ++chunk) {
+      if (chunk == chunks_ - 1) before_last_chunk();
+      cuda::wait_for_copies<kRingChunks - 1>();
+      visit_chunk(origin, chunk, visit);
+      refill(chunk + kRingChunks < chunks_ ? origin : kNoUnit, chunk + kRingChunks);
     }
   }
 
-  // Follows ascend(), and does the work of fill(next_origin) along the way.
+  // Does the work of fill(next_origin) along the way.
   template <class Visit>
-  __device__ void descend(int64_t origin, int64_t next_origin, Visit&& visit) {
-    if (rows_ == 0) return;
-    char* at = slot((rows_ - 1) % slots_);
-    int64_t offset = origin + (rows_ - 1) * stride_;
-    for (int i = rows_ - 1; i >= 0; --i, offset -= stride_) {
-      if (i + slots_ < rows_) wait_for_streamed_row();
-      visit(Row(*this, at, offset));
-      if (i >= slots_ || next_origin != kNoUnit) {
-        fetch(at, offset + (i >= slots_ ? -slots_ * stride_ : next_origin - origin));
-      }
-      cuda::commit_copies();
-      if (at == first_slot_) at = slot(slots_);
-      at -= slot_pitch_;
+  __device__ void second_visit(int64_t origin, int64_t next_origin, Visit&& visit) {
+    const int evicted = chunks_ - kRingChunks;
+#pragma unroll 1
+    for (int step = 0; step < chunks_; ++step) {
+      if (step >= kRingChunks) cuda::wait_for_copies<kRingChunks - 1>();
+      visit_chunk(origin, step < kRingChunks ? evicted + step : chunks_ - 1 - step, visit);
+      const bool own = step < evicted;
+      refill(own ? origin : next_origin, own ? evicted - 1 - step : step - evicted);
     }
   }
 
@@ -109,15 +90,8 @@ class Ring {
     return reinterpret_cast<uintptr_t>(element) & 2;
   }
 
-  __device__ char* slot(int index) const { return first_slot_ + index * slot_pitch_; }
-
-  // Every step commits one group, and the row was asked for `slots_` steps ago.
-  __device__ void wait_for_streamed_row() const {
-    if (slots_ >= kStreamDepth)
-      cuda::wait_for_copies<kStreamDepth - 1>();
-    else
-      cuda::wait_for_copies<0>();
-  }
+  __device__ char* head() const { return memory_ + place_ * chunk_rows_ * row_pitch_; }
+  __device__ int rows_of(int chunk) const { return min(chunk_rows_, rows_ - chunk * chunk_rows_); }
 
   template <class Body>
   __device__ void for_each_source(Body&& body) const {
@@ -127,22 +101,48 @@ class Ring {
     }
   }
 
-  __device__ void fetch(char* to, int64_t offset) const {
-    for_each_source([&](const T* source, int tensor) {
-      const T* from = source + offset;
-      if constexpr (kWholeWords) {
-        // An even element may be the array's last, so its neighbour is not read.
-        cuda::copy_async<4>(to + tensor * tensor_pitch_, from - is_odd(from), is_odd(from) ? 4 : 2);
-      } else {
-        cuda::copy_async<kBytes>(to + tensor * tensor_pitch_, from);
-      }
-    });
+  template <class Visit>
+  __device__ void visit_chunk(int64_t origin, int chunk, Visit& visit) const {
+    const char* slot = head();
+    Row row{origin + chunk * chunk_rows_ * stride_};
+#pragma unroll 1
+    for (int i = rows_of(chunk); i > 0; --i, row.offset += stride_, slot += row_pitch_) {
+      for_each_source([&](const T* source, int tensor) {
+        const T* word = reinterpret_cast<const T*>(slot + tensor * tensor_pitch_);
+        row.tensors[tensor] =
+            cuda::load_packed<kVector>(word + (kWholeWords && is_odd(source + row.offset)));
+      });
+      visit(row);
+    }
+  }
+
+  // Loads a chunk into the place at the head, or with kNoUnit leaves what is there, and moves on.
+  __device__ void refill(int64_t origin, int chunk) {
+    char* slot = head();
+    int64_t offset = origin + chunk * chunk_rows_ * stride_;
+#pragma unroll 1
+    for (int i = origin == kNoUnit ? 0 : rows_of(chunk); i > 0;
+         --i, offset += stride_, slot += row_pitch_) {
+      for_each_source([&](const T* source, int tensor) {
+        const T* from = source + offset;
+        if constexpr (kWholeWords) {
+          // An even element may be the array's last, so its neighbour is not read.
+          cuda::copy_async<4>(slot + tensor * tensor_pitch_, from - is_odd(from),
+                              is_odd(from) ? 4 : 2);
+        } else {
+          cuda::copy_async<kBytes>(slot + tensor * tensor_pitch_, from);
+        }
+      });
+    }
+    cuda::commit_copies();
+    place_ = (place_ + 1) % kRingChunks;
   }
 
   const T* sources_[kTensors];
-  char* const first_slot_;
-  const int tensor_pitch_, slot_pitch_, slots_, rows_;
+  char* const memory_;
+  const int tensor_pitch_, row_pitch_, chunk_rows_, chunks_, rows_;
   const int64_t stride_;
+  unsigned place_ = 0;
 };
 
 }  // namespace jaxconv::norm

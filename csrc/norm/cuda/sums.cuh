@@ -19,20 +19,20 @@ class Sums {
   __device__ Sums(const Tile<kVector, kChannels>& tile, double2* mailbox)
       : tile_(tile), t_(tile.t), mailbox_(mailbox) {}
 
-  // Clears the tables and the mailbox, and hides the wait for other blocks behind `work`.
-  template <class Work>
-  __device__ void start_around(Work&& work) const {
+  // Empties the tables and the mailbox. It is best called while the first loads are in flight.
+  __device__ void clear() const {
     for (int i = threadIdx.x; i < warps() * t_.tile_channels; i += t_.threads) {
       warp_sums()[i] = {0, 0};
     }
-    if (t_.team_size() == 1) return work();
+    if (t_.team_size() == 1) return;
     const int64_t entries = tile_.p.batch * tile_.p.groups * (t_.team_size() + 1);
     const double empty = __longlong_as_double(kEmpty);
+#pragma unroll 1
     for (int64_t i = blockIdx.x * t_.threads + threadIdx.x; i < entries;
          i += gridDim.x * t_.threads) {
       mailbox_[i] = {empty, empty};
     }
-    cuda::sync_grid_around(work);
+    cuda::sync_grid();
   }
 
   // Adds up the threads of each column. Keepers get their channel's sums.
@@ -58,6 +58,7 @@ class Sums {
     __syncthreads();
     float2 total{0, 0};
     if (tile_.is_keeper()) {
+#pragma unroll 4
       for (int warp = 0; warp < warps(); ++warp) {
         const float2 sum = warp_sums()[warp * t_.tile_channels + threadIdx.x];
         total = {total.x + sum.x, total.y + sum.y};
@@ -78,26 +79,28 @@ class Sums {
     const bool has_group = crew.index < t_.slab_groups;
     double2 sum{0, 0};
     if (has_group) {
-      const int begin = crew.index * tile_.group_channels - tile_.first_channel;
-      const int end = min(begin + tile_.group_channels, tile_.channels);
+      const int begin = crew.index * t_.group_channels - tile_.first_channel;
+      const int end = min(begin + t_.group_channels, tile_.channels);
       for (int c = max(begin, 0) + crew.rank; c < end; c += crew.size) add(sum, channel_sums[c]);
     }
     sum = crew.total(sum);
     if (t_.team_size() > 1) sum = exchange(unit, crew, sum);
     if (has_group && crew.rank == 0) group_sums[crew.index] = sum;
     __syncthreads();
-    return group_sums[tile_.is_keeper() ? tile_.kept_group() : 0];
+    return group_sums[tile_.kept_group];
   }
 
  private:
   // The threads of a warp that work on one of `count` items.
   struct Crew {
-    int size = cuda::kWarp, index, rank;
+    int size, index, rank;
 
+    // `threads` is a power of two.
     __device__ Crew(int threads, int count) {
-      while (size * count > threads) size /= 2;
-      index = threadIdx.x / size;
-      rank = threadIdx.x % size;
+      const int bits = min(__clz(count - 1) - __clz(threads - 1), 5);
+      size = 1 << bits;
+      index = threadIdx.x >> bits;
+      rank = threadIdx.x & (size - 1);
     }
 
     __device__ double2 total(double2 sum) const {

@@ -15,8 +15,8 @@ constexpr int kCoalescedLanes = 16;
 constexpr int kMinRowsPerThread = 4;
 // Partial sums may take this fraction of the input before blocks add up runs of samples.
 constexpr int kInputBytesPerPartialByte = 28;
-// The share of a tile that is prefetched: about what arrives during one exchange.
-constexpr int kPrefetchPercent = 40;
+// About what DRAM delivers during one exchange.
+constexpr int kPrefetchedChunks = 1;
 
 int vector_size(const Problem& p) {
   const int full = kAccessBytes / size_of(p.dtype);
@@ -43,13 +43,14 @@ class Planner {
  public:
   Planner(const Problem& problem, const cuda::Device& device, const Overrides& overrides)
       : p_(problem), overrides_(overrides) {
-    const int resident = p_.backward ? kBackwardResidentThreads : kForwardResidentThreads;
     base_.vector = vector_size(p_);
     base_.threads = overrides.threads ? overrides.threads : kMaxThreads;
     base_.rows = p_.channels_last ? p_.positions : p_.positions / base_.vector;
     base_.run = run_length(p_);
+    base_.group_channels = int(p_.group_channels());
+    base_.inverse_size = 1.0 / p_.group_size();
     channels_per_column_ = p_.channels_last ? base_.vector : 1;
-    int blocks = resident / base_.threads;
+    int blocks = kResidentThreads / base_.threads;
     if (overrides.blocks_per_multiprocessor) {
       blocks = std::min(blocks, overrides.blocks_per_multiprocessor);
     }
@@ -106,17 +107,17 @@ class Planner {
     t.slabs = int(p_.groups / groups);
     if (!split_channels(t)) return std::nullopt;
     t.slots = (shared_bytes_ - SharedLayout(t).ring) / slot_bytes(p_, t);
-    if (t.slots < 1) return std::nullopt;
+    if (t.slots < kRingChunks) return std::nullopt;
     split_rows(t);
     while (workspace_bytes(p_, t) > workspace) {
       if (t.row_parts == 1) return std::nullopt;
       set_row_parts(t, t.row_parts / 2);
     }
-    const int64_t steps = ceil_div(t.tile_rows, t.lanes);
-    t.slots = int(std::min<int64_t>(t.slots, steps));
-    const int percent =
-        overrides_.prefetch_percent < 0 ? kPrefetchPercent : overrides_.prefetch_percent;
-    t.prefetched = t.slots * percent / 100;
+    const int steps = ceil_div(t.tile_rows, t.lanes);
+    t.chunk_rows = fits(t) ? ceil_div(steps, kRingChunks) : t.slots / kRingChunks;
+    t.chunks = std::max(ceil_div(steps, t.chunk_rows), kRingChunks);
+    t.slots = std::min(steps, t.chunk_rows * kRingChunks);
+    t.prefetched = overrides_.prefetched < 0 ? kPrefetchedChunks : overrides_.prefetched;
     return t;
   }
 
@@ -141,7 +142,7 @@ class Planner {
   // As few blocks per unit as hold it, and then as many more as are left over.
   void split_rows(Tiling& t) const {
     const int64_t most = capacity_ / t.channel_parts;
-    const int64_t least = std::min(ceil_div(t.rows, int64_t(t.lanes) * t.slots), most);
+    const int64_t least = std::min(ceil_div(int64_t(t.rows), t.lanes * t.slots), most);
     const int64_t rounds = ceil_div(jobs(t), most / least);
     t.teams = int(ceil_div(jobs(t), rounds));
     const int64_t worthwhile = t.rows / (t.lanes * kMinRowsPerThread);

@@ -15,24 +15,26 @@ namespace jaxconv::norm {
 
 inline constexpr int kMaxThreads = 256;
 // Threads per multiprocessor that the kernels' register counts allow.
-inline constexpr int kForwardResidentThreads = 768, kBackwardResidentThreads = 512;
-// How many rows a thread keeps in flight while it streams what its ring cannot hold.
-inline constexpr int kStreamDepth = 6;
+inline constexpr int kResidentThreads = 512;
+inline constexpr int kRingChunks = 4;
 
 struct Tiling {
   int vector;  // elements per access
   int threads;
-  int slabs, slab_groups;
+  int slabs, slab_groups, group_channels;
   int channel_parts, row_parts;  // a team has one block for each pair
   int tile_channels;
-  int64_t rows, tile_rows;
-  int columns, lanes;  // threads across a tile's channels, and along its rows
-  int slots;           // rows that a thread keeps in shared memory
-  int prefetched;      // rows of the next unit that a thread asks L2 for while it waits
+  int rows, tile_rows;
+  int columns, lanes;      // threads across a tile's channels, and along its rows
+  int chunks, chunk_rows;  // of each thread; at least kRingChunks
+  int slots;               // rows that a thread keeps in shared memory
+  int prefetched;          // chunks of the next unit that L2 is asked for ahead of an exchange
   int teams;
-  int run;  // consecutive samples whose parameter gradients a block adds up
+  int run;              // consecutive samples whose parameter gradients a block adds up
+  double inverse_size;  // of a group
 
   JAXCONV_INLINE int team_size() const { return channel_parts * row_parts; }
+  JAXCONV_INLINE int slab_channels() const { return slab_groups * group_channels; }
 };
 
 // Offsets of the tables in a block's shared memory. The rows follow them.
@@ -51,7 +53,7 @@ struct SharedLayout {
 
 // Choices that a sweep may force. Zero leaves each to the rules.
 struct Overrides {
-  int threads = 0, blocks_per_multiprocessor = 0, slab_groups = 0, prefetch_percent = -1;
+  int threads = 0, blocks_per_multiprocessor = 0, slab_groups = 0, prefetched = -1;
 };
 
 // Empty if a group has too many channels for the device, or the workspace is too small.

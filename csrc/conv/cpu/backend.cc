@@ -1,0 +1,52 @@
+#include "conv/backend.h"
+
+#include <cstring>
+
+#include "common/cpu/parallel.h"
+#include "common/cpu/partial_sums.h"
+#include "conv/cpu/epilogue.h"
+
+namespace jaxconv::conv {
+namespace {
+
+constexpr int64_t kRowsPerTask = 256;
+
+int64_t tasks_per_sample(const Problem& p) { return ceil_div(p.y_positions(), kRowsPerTask); }
+
+int64_t sum_bytes(const Problem& p) {
+  return p.dbias ? p.y_channels() * size_of(accumulator_of(p.dtype)) : 0;
+}
+
+// `sums` has a row for each task.
+void for_rows(const Problem& p, void* z, char* sums, const Context& context) {
+  const int64_t tasks = tasks_per_sample(p), positions = p.y_positions();
+  cpu::with_best_isa([&](auto isa) {
+    cpu::parallel_for(context, p.batch * tasks, [&](int64_t task) {
+      const int64_t sample = task / tasks * positions, first = task % tasks * kRowsPerTask;
+      void* own = p.dbias ? std::memset(sums + task * sum_bytes(p), 0, sum_bytes(p)) : nullptr;
+      run_epilogue<decltype(isa)::value>(
+          p, {sample + first, sample + lesser(first + kRowsPerTask, positions), z, own});
+    });
+  });
+}
+
+void start_backward(const Problem& p, void* dz, Workspace workspace, const Context& context) {
+  char* sums = workspace.take(p.batch * tasks_per_sample(p) * sum_bytes(p));
+  for_rows(p, dz, sums, context);
+  if (p.dbias)
+    cpu::add_partial_sums(sums, p.dbias.samples_per_instance * tasks_per_sample(p),
+                          accumulator_of(p.dtype), p.dbias, context);
+}
+
+}  // namespace
+
+const Backend kCpuBackend{
+    [] { return 0; },
+    [](const Problem& p, void* z, const Context& context) { for_rows(p, z, nullptr, context); },
+    start_backward,
+    [](const Problem& p) { return WorkspaceSize{0, tasks_per_sample(p) * sum_bytes(p)}; },
+    [](const Pass&, const std::vector<Plan>&, int64_t, const Context&) {
+      return std::vector<float>{};
+    }};
+
+}  // namespace jaxconv::conv

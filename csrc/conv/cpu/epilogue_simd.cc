@@ -1,0 +1,69 @@
+#include "common/cpu/simd.h"
+#include "conv/cpu/epilogue.h"
+
+namespace jaxconv::conv {
+namespace {
+
+// So many rows are read side by side, which the prefetcher still follows.
+constexpr int kRowsAtOnce = 8;
+
+template <class T, class Activator>
+__attribute__((flatten, noinline)) void run(const Problem& p, const Rows& rows) {
+  using Data = cpu::Simd<T>;
+  using Real = typename Data::Real;
+  const int64_t channels = p.y_channels();
+  const int64_t instance = p.bias ? p.bias.offset(rows.begin / p.y_positions()) : 0;
+  const bool activated = p.activation != Activation::kNone;
+  T* z = static_cast<T*>(rows.z);
+
+  auto bias_of = [&](int64_t c, auto lanes) {
+    typename Data::V bias{};
+    if (p.bias && p.bias.dtype == p.dtype) {
+      bias = Data::load(static_cast<const T*>(p.bias.data) + instance + c, lanes);
+    } else if (p.bias) {
+      const float* floats = static_cast<const float*>(p.bias.data) + instance + c;
+      for (int i = 0; i < lesser(channels - c, Data::kLanes); ++i) bias[i] = floats[i];
+    }
+    return bias;
+  };
+  for (int64_t top = rows.begin; top < rows.end; top += kRowsAtOnce) {
+    const int64_t end = lesser(top + kRowsAtOnce, rows.end) * channels;
+    Data::for_each(0, channels, [&](int64_t c, auto lanes) {
+      const auto bias = bias_of(c, lanes);
+      typename Data::V sum{};
+      for (int64_t at = top * channels + c; at < end; at += channels) {
+        if (!p.backward) {
+          const auto value = Data::load(z + at, lanes) + bias;
+          if (p.has_saved) Data::store(z + at, value, lanes);
+          Data::store(static_cast<T*>(p.y) + at, Activator::value(value), lanes);
+          continue;
+        }
+        auto dz = Data::load(static_cast<const T*>(p.dy) + at, lanes);
+        if (activated) {
+          dz = Activator::gradient(p.has_saved
+                                       ? Data::load(static_cast<const T*>(p.saved) + at, lanes)
+                                       : Data::load(z + at, lanes) + bias,
+                                   dz);
+          Data::store(z + at, dz, lanes);
+        }
+        sum += dz;
+      }
+      if (Real* sums = static_cast<Real*>(rows.bias_sums)) {
+        cpu::Simd<Real>::store(sums + c, cpu::Simd<Real>::load(sums + c, lanes) + sum, lanes);
+      }
+    });
+  }
+}
+
+}  // namespace
+
+template <>
+void run_epilogue<cpu::kThisIsa>(const Problem& p, const Rows& rows) {
+  cpu::with_dtype(p.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    with_activation<cpu::Simd<T>>(p.activation,
+                                  [&](auto activator) { run<T, decltype(activator)>(p, rows); });
+  });
+}
+
+}  // namespace jaxconv::conv

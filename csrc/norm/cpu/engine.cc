@@ -1,0 +1,228 @@
+// Group norm on the CPU. Samples go through in waves that fit the cache: a first sweep over a
+// wave's tiles sums, the sums become coefficients in float64, and a second sweep writes the result.
+#include "norm/engine.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/cpu/parallel.h"
+#include "common/cpu/scalars.h"
+#include "norm/cpu/tile.h"
+
+namespace jaxconv::norm {
+namespace {
+
+constexpr int64_t kWaveBytes = 4 << 20, kTileBytes = 128 << 10;
+// A tile's sums are in the accumulator's dtype, so their length is bounded to keep them accurate.
+constexpr int64_t kLeastRows = 64, kMostRows = 512, kMostPositionsPerChannel = 1024;
+// A wave's tables take at most this fraction of the input, unless it is a single sample.
+constexpr int kInputBytesPerTableByte = 32;
+
+struct Cut {
+  int64_t tile_positions, tile_channels, chunks, strips;
+  int64_t table_rows;  // per sample: the coefficients, then two rows of sums for each chunk
+  int64_t wave;        // samples
+
+  explicit Cut(const Problem& p) {
+    const int64_t element = size_of(p.dtype), tile = kTileBytes / element;
+    tile_positions =
+        lesser(p.positions, p.channels_last ? std::clamp(tile / p.channels, kLeastRows, kMostRows)
+                                            : kMostPositionsPerChannel);
+    tile_channels = p.channels_last ? p.channels : ceil_div(tile, tile_positions);
+    chunks = ceil_div(p.positions, tile_positions);
+    strips = ceil_div(p.channels, tile_channels);
+    table_rows = kCoefficients + 2 * chunks;
+    const int64_t sample = p.positions * p.channels * element;
+    const int64_t affordable = p.batch * sample / (kInputBytesPerTableByte * table_bytes(p));
+    wave = std::clamp<int64_t>(lesser(kWaveBytes / sample, affordable), 1, p.batch);
+  }
+
+  int64_t table_bytes(const Problem& p) const {
+    return table_rows * p.channels * size_of(accumulator_of(p.dtype));
+  }
+};
+
+template <class T>
+class Runner {
+  using Real = cpu::RealOf<T>;
+
+ public:
+  Runner(const Problem& p, Workspace workspace, const Context& context)
+      : p_(p), cut_(p), context_(context) {
+    totals_ = workspace.take<double>(p.gradient_count() * p.channels);
+    std::fill_n(totals_, p.gradient_count() * p.channels, 0);
+    tables_ = workspace.take<Real>(cut_.wave * cut_.table_rows * p.channels);
+  }
+
+  void run() {
+    for (first_ = 0; first_ < p_.batch; first_ += cut_.wave) {
+      samples_ = lesser(cut_.wave, p_.batch - first_);
+      p_.backward ? backward() : forward();
+    }
+  }
+
+ private:
+  void forward() {
+    for_samples([&](int64_t n) { choose_shifts(n); });
+    sweep(Sweep::kMoments);
+    for_samples([&](int64_t n) {
+      for (int64_t group = 0; group < p_.groups; ++group) normalise(n, group);
+    });
+    sweep(Sweep::kOutput);
+  }
+
+  void backward() {
+    for_samples([&](int64_t n) {
+      for (int64_t g = 0; g < p_.groups; ++g)
+        set_affine(n, g, statistics(n, g)[0], statistics(n, g)[1]);
+    });
+    sweep(Sweep::kProducts);
+    double* totals = totals_;
+    accumulate(p_.dbias, totals, [&](int64_t n, int64_t c) { return sum(n, 0, c); });
+    accumulate(p_.dscale, totals, [&](int64_t n, int64_t c) {
+      return sum(n, 1, c) * statistics(n, c / p_.group_channels())[1];
+    });
+    if (!p_.dx && !p_.dinput_bias) return;
+    for_samples([&](int64_t n) {
+      for (int64_t group = 0; group < p_.groups; ++group) set_line(n, group);
+    });
+    sweep(Sweep::kGradient);
+    accumulate(p_.dinput_bias, totals, [&](int64_t n, int64_t c) { return sum(n, 0, c); });
+  }
+
+  // Moments are summed about the median of three values, which one outlier cannot spoil.
+  void choose_shifts(int64_t n) {
+    const T* x = static_cast<const T*>(p_.x) + n * p_.positions * p_.channels;
+    for (int64_t c = 0; c < p_.channels; ++c) {
+      auto at = [&](int64_t i) {
+        return Real(x[p_.channels_last ? i * p_.channels + c : c * p_.positions + i]);
+      };
+      const Real u = at(0), v = at(p_.positions / 2), w = at(p_.positions - 1);
+      row(n, kCentre)[c] = greater(lesser(u, v), lesser(greater(u, v), w));
+    }
+  }
+
+  void normalise(int64_t n, int64_t group) {
+    auto shift = [&](int64_t c) {
+      return row(n, kCentre)[c] + cpu::load_channel(p_.input_bias, n, c, 0);
+    };
+    const double origin = shift(begin(group));
+    double first = 0, second = 0;  // about the origin
+    for (int64_t c = begin(group); c < begin(group + 1); ++c) {
+      const double k = shift(c) - origin, deviations = sum(n, 0, c);
+      first += deviations + p_.positions * k;
+      second += sum(n, 1, c) + k * (2 * deviations + p_.positions * k);
+    }
+    first /= p_.group_size();
+    const double variance = second / p_.group_size() - first * first;
+    const Real mean = origin + first;
+    const Real inverse_deviation = 1 / std::sqrt((variance < 0 ? 0 : variance) + p_.epsilon);
+    if (p_.statistics) statistics(n, group)[0] = mean, statistics(n, group)[1] = inverse_deviation;
+    set_affine(n, group, mean, inverse_deviation);
+  }
+
+  void set_affine(int64_t n, int64_t group, Real mean, Real inverse_deviation) {
+    for (int64_t c = begin(group); c < begin(group + 1); ++c) {
+      row(n, kCentre)[c] = mean - cpu::load_channel(p_.input_bias, n, c, 0);
+      row(n, kGain)[c] = inverse_deviation * cpu::load_channel(p_.scale, n, c, 1);
+      row(n, kBias)[c] = cpu::load_channel(p_.bias, n, c, 0);
+    }
+  }
+
+  void set_line(int64_t n, int64_t group) {
+    double offset = 0, slope = 0;
+    for (int64_t c = begin(group); c < begin(group + 1); ++c) {
+      offset -= row(n, kGain)[c] * sum(n, 0, c);
+      slope -= row(n, kGain)[c] * sum(n, 1, c);
+    }
+    const double inverse_deviation = statistics(n, group)[1];
+    slope *= inverse_deviation * inverse_deviation;
+    std::fill_n(row(n, kOffset) + begin(group), p_.group_channels(), offset / p_.group_size());
+    std::fill_n(row(n, kSlope) + begin(group), p_.group_channels(), slope / p_.group_size());
+  }
+
+  // Adds the wave's samples to a gradient in order, using the next row of `totals`.
+  template <class Term>
+  void accumulate(const Parameter& gradient, double*& totals, Term&& term) {
+    if (!gradient) return;
+    for (int64_t n = first_; n < first_ + samples_; ++n) {
+      for (int64_t c = 0; c < p_.channels; ++c) totals[c] += term(n, c);
+      if ((n + 1) % gradient.samples_per_instance) continue;
+      for (int64_t c = 0; c < p_.channels; ++c) {
+        cpu::store_element(gradient, gradient.offset(n) + c, std::exchange(totals[c], 0));
+      }
+    }
+    totals += p_.channels;
+  }
+
+  template <class Body>
+  void for_samples(Body&& body) {
+    constexpr int64_t kChannelsPerTask = 4096;  // Less is not worth waking a thread for.
+    const int64_t step = ceil_div(kChannelsPerTask, p_.channels);
+    cpu::parallel_for(context_, ceil_div(samples_, step), [&](int64_t task) {
+      for (int64_t i = task * step; i < lesser(task * step + step, samples_); ++i) body(first_ + i);
+    });
+  }
+
+  void sweep(Sweep which) {
+    cpu::with_best_isa([&](auto isa) {
+      cpu::parallel_for(context_, samples_ * cut_.strips * cut_.chunks, [&](int64_t task) {
+        const int64_t n = first_ + task / (cut_.strips * cut_.chunks), chunk = task % cut_.chunks;
+        const int64_t position = chunk * cut_.tile_positions;
+        const int64_t channel = task / cut_.chunks % cut_.strips * cut_.tile_channels;
+        sweep_tile<decltype(isa)::value>(
+            which, p_,
+            {n, position, lesser(position + cut_.tile_positions, p_.positions), channel,
+             lesser(channel + cut_.tile_channels, p_.channels), row(n, 0),
+             row(n, kCoefficients + 2 * chunk)});
+      });
+    });
+  }
+
+  int64_t begin(int64_t group) const { return group * group_channels_; }
+
+  Real* row(int64_t n, int64_t index) const {
+    return tables_ + ((n - first_) * cut_.table_rows + index) * p_.channels;
+  }
+
+  // The last sweep's first or second sum of a channel.
+  double sum(int64_t n, int which, int64_t c) const {
+    double total = 0;
+    for (int64_t chunk = 0; chunk < cut_.chunks; ++chunk)
+      total += row(n, kCoefficients + 2 * chunk + which)[c];
+    return total;
+  }
+
+  Real* statistics(int64_t n, int64_t group) const {
+    return static_cast<Real*>(p_.statistics) + 2 * (n * p_.groups + group);
+  }
+
+  const Problem& p_;
+  const Cut cut_;
+  const Context& context_;
+  const int64_t group_channels_ = p_.group_channels();
+  double* totals_;
+  Real* tables_;
+  int64_t first_ = 0, samples_ = 0;  // of the wave
+};
+
+Selection select(const Problem& p) {
+  const Cut cut(p);
+  const int64_t totals = p.gradient_count() * p.channels * sizeof(double);
+  return {
+      {"simd"},
+      "",
+      {round_up(totals, kWorkspaceAlignment), ceil_div(cut.wave * cut.table_bytes(p), p.batch)}};
+}
+
+void run(const Problem& p, Workspace workspace, const Context& context) {
+  cpu::with_dtype(p.dtype, [&](auto tag) {
+    Runner<typename decltype(tag)::Type>(p, workspace, context).run();
+  });
+}
+
+}  // namespace
+
+const Engine kCpuEngine{select, run};
+
+}  // namespace jaxconv::norm

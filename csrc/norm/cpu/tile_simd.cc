@@ -1,0 +1,117 @@
+// Group norm's passes over a tile, bound by memory. A *column* is a run of vectors that share their
+// coefficients, which stay in registers along with the sums: a few positions of a vector of
+// channels if channels come last, and else all positions of one channel.
+#include "common/cpu/simd.h"
+#include "norm/cpu/tile.h"
+
+namespace jaxconv::norm {
+namespace {
+
+// Channels last: so many rows are read side by side, which the prefetcher still follows.
+constexpr int kRowsPerColumn = 8;
+
+template <class T, class Activator, Sweep kSweep>
+class Column {
+  using Data = cpu::Simd<T>;
+  using V = typename Data::V;
+
+ public:
+  V first{}, second{};  // the sums
+
+  template <class Load>
+  JAXCONV_INLINE Column(const Problem& p, Load&& coefficient)
+      : p_(p),
+        centre_(coefficient(kCentre)),
+        gain_(coefficient(kGain)),
+        bias_(coefficient(kBias)),
+        slope_(coefficient(kSlope)),
+        offset_(coefficient(kOffset)) {}
+
+  template <class Lanes>
+  JAXCONV_INLINE void visit(int64_t at, Lanes lanes) {
+    auto load = [&](const void* from) {
+      return Data::load(static_cast<const T*>(from) + at, lanes);
+    };
+    auto store = [&](void* to, V value) { Data::store(static_cast<T*>(to) + at, value, lanes); };
+    const V d = Data::keep(load(p_.x) - centre_, lanes);
+    if constexpr (kSweep == Sweep::kMoments) {
+      first += d, second += d * d;
+      return;
+    }
+    V z = d * gain_ + bias_;
+    if (p_.residual) z += load(p_.residual);
+    if constexpr (kSweep == Sweep::kOutput) return store(p_.y, Activator::value(z));
+    const V dz = Activator::gradient(z, load(p_.dy));
+    if constexpr (kSweep == Sweep::kProducts) {
+      first += dz, second += dz * d;
+      if (p_.dresidual) store(p_.dresidual, dz);
+    } else {
+      const V dx = dz * gain_ + (d * slope_ + offset_);
+      first += Data::keep(dx, lanes);
+      if (p_.dx) store(p_.dx, dx);
+    }
+  }
+
+ private:
+  const Problem& p_;
+  const V centre_, gain_, bias_, slope_, offset_;
+};
+
+template <class T, class Activator, Sweep kSweep>
+__attribute__((flatten, noinline)) void run(const Problem p, const CpuTile tile) {
+  using Real = cpu::RealOf<T>;
+  using Wide = cpu::Simd<Real>;
+  const Real* table = static_cast<const Real*>(tile.table);
+  Real *firsts = static_cast<Real*>(tile.sums), *seconds = firsts + p.channels;
+  const int64_t origin = tile.sample * p.positions * p.channels;
+  constexpr bool kSums = kSweep != Sweep::kOutput;
+
+  if (!p.channels_last) {
+    for (int64_t c = tile.first_channel; c < tile.end_channel; ++c) {
+      Column<T, Activator, kSweep> column(
+          p, [&](int row) { return Wide::splat(table[row * p.channels + c]); });
+      const int64_t line = origin + c * p.positions;
+      Wide::for_each(line + tile.first_position, line + tile.end_position,
+                     [&](int64_t at, auto lanes) { column.visit(at, lanes); });
+      if (kSums) firsts[c] = Wide::total(column.first), seconds[c] = Wide::total(column.second);
+    }
+    return;
+  }
+  for (int64_t top = tile.first_position; top < tile.end_position; top += kRowsPerColumn) {
+    const int64_t bottom = lesser(top + kRowsPerColumn, tile.end_position);
+    Wide::for_each(tile.first_channel, tile.end_channel, [&](int64_t c, auto lanes) {
+      Column<T, Activator, kSweep> column(
+          p, [&](int row) { return Wide::load(table + row * p.channels + c, lanes); });
+      for (int64_t row = top; row < bottom; ++row)
+        column.visit(origin + row * p.channels + c, lanes);
+      if (!kSums) return;
+      if (top != tile.first_position) {
+        column.first += Wide::load(firsts + c, lanes);
+        column.second += Wide::load(seconds + c, lanes);
+      }
+      Wide::store(firsts + c, column.first, lanes);
+      Wide::store(seconds + c, column.second, lanes);
+    });
+  }
+}
+
+}  // namespace
+
+template <>
+void sweep_tile<cpu::kThisIsa>(Sweep sweep, const Problem& p, const CpuTile& tile) {
+  cpu::with_dtype(p.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    using Math = cpu::Simd<T>;
+    if (sweep == Sweep::kMoments) {
+      return run<T, Activator<Activation::kNone, Math>, Sweep::kMoments>(p, tile);
+    }
+    with_activation<Math>(p.activation, [&](auto activator) {
+      using A = decltype(activator);
+      if (sweep == Sweep::kOutput) return run<T, A, Sweep::kOutput>(p, tile);
+      if (sweep == Sweep::kProducts) return run<T, A, Sweep::kProducts>(p, tile);
+      run<T, A, Sweep::kGradient>(p, tile);
+    });
+  });
+}
+
+}  // namespace jaxconv::norm

@@ -1,0 +1,60 @@
+"""The depthwise engines, over the geometries that take different paths through them."""
+
+import dataclasses
+
+import pytest
+from cases import Conv
+from support import DTYPES
+
+from jaxconv._core import native
+
+
+def depthwise(x, kernel, **keywords):
+    return Conv(x, (*kernel, 1, x[-1]), **keywords)
+
+
+CASES = {
+    "3x3": depthwise((3, 19, 21, 48), (3, 3)),
+    "5x5": depthwise((2, 13, 10, 40), (5, 5)),
+    "7x7-small-map": depthwise((5, 7, 7, 24), (7, 7)),
+    "even-non-square": depthwise((2, 12, 17, 16), (2, 6)),
+    "larger-than-the-map": depthwise((2, 9, 14, 16), (13, 31)),
+    "three-channels": depthwise((2, 11, 12, 3), (3, 3)),
+    "54-channels": depthwise((1, 9, 10, 54), (3, 3), padding="VALID"),
+    "stride-2": depthwise((2, 16, 19, 32), (3, 3), stride=2),
+    "stride-2-5x5": depthwise((2, 15, 14, 8), (5, 5), stride=2, padding=((2, 2), (2, 2))),
+    "stride-past-the-kernel": depthwise((2, 11, 23, 8), (2, 3), stride=(3, 5)),
+    "dilated": depthwise((2, 14, 20, 16), (3, 3), rhs_dilation=(2, 3)),
+    "strided-and-dilated": depthwise((2, 50, 8), (4,), stride=4, rhs_dilation=6),
+    "causal": depthwise((2, 300, 72), (4,), padding=((3, 0),)),
+    "31-taps": depthwise((2, 150, 16), (31,)),
+    "128-taps": depthwise((1, 200, 8), (128,)),
+    "dilated-1d": depthwise((2, 200, 16), (5,), rhs_dilation=32),
+    "3d": depthwise((2, 5, 9, 10, 22), (3, 3, 3)),
+    "3d-strided": depthwise((1, 8, 7, 9, 8), (5, 3, 3), stride=(2, 1, 2)),
+    "transposed": depthwise((2, 7, 9, 16), (4, 4), lhs_dilation=2, padding=((2, 2),) * 2),
+    "multiplier": Conv((2, 9, 9, 6), (3, 3, 1, 18)),
+    "channels-first": depthwise(
+        (3, 10, 13, 20), (3, 3), stride=(1, 2), layout=("NCHW", "OIHW", "NCHW")
+    ),
+}
+
+
+def check(case):
+    known = len(native.module.conv_plans())
+    case.check()
+    assert not [plan for plan in native.module.conv_plans()[known:] if plan[1] == "direct"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", CASES)
+def test_geometries(name, dtype):
+    check(dataclasses.replace(CASES[name], dtype=dtype))
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+@pytest.mark.parametrize(
+    "name", ["causal", "stride-2", "7x7-small-map", "transposed", "channels-first"]
+)
+def test_bias_and_activation(name, activation):
+    check(dataclasses.replace(CASES[name], dtype="bfloat16", bias="float32", activation=activation))
