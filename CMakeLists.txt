@@ -36,6 +36,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE
   csrc/common/cpu/partial_sums.cc
   csrc/conv/cpu/backend.cc
   csrc/conv/cpu/depthwise.cc
+  csrc/conv/cpu/planar.cc
   csrc/conv/direct/cpu.cc
   csrc/norm/cpu/engine.cc
 )
@@ -48,6 +49,7 @@ include(cmake/Simd.cmake)
 add_simd_sources(_native
   csrc/conv/cpu/depthwise_simd.cc
   csrc/conv/cpu/epilogue_simd.cc
+  csrc/conv/cpu/planar_simd.cc
   csrc/norm/cpu/tile_simd.cc
 )
 
@@ -62,6 +64,9 @@ if(JAXCONV_CUDA)
     csrc/conv/cuda/transpose.cu
     csrc/conv/cudnn/engine.cc
     csrc/conv/cudnn/graph.cc
+    csrc/conv/depthwise/engine.cc
+    csrc/conv/depthwise/kernel.cu
+    csrc/conv/depthwise/tiling.cc
     csrc/conv/direct/cuda.cu
     csrc/norm/cuda/backward.cu
     csrc/norm/cuda/engine.cc

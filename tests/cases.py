@@ -59,6 +59,7 @@ class Conv(Case):
     bias: str | None = None  # its dtype
     activation: str | None = None
     precision: str | None = "highest"
+    out_sharding: jax.P | None = None
     result_dtype: str | None = None
 
     @property
@@ -110,15 +111,14 @@ class Conv(Case):
             a.transpose([old.index(c) for c in new])
             for a, old, new in zip((x, w), natural, layout, strict=False)
         )
-        window = (
-            self.each(self.stride),
-            self.padding,
-            self.each(self.lhs_dilation),
-            self.each(self.rhs_dilation),
-        )
-        y = function(
-            x, w, *window, layout, self.groups, 1, self.precision, self.result_dtype, **extras
-        )
+        # lax lists a window's axes in the kernel's order.
+        order = [spatial.index(c) for c in layout[1] if c in spatial]
+        window = [
+            value if isinstance(value, str) else [self.each(value)[i] for i in order]
+            for value in (self.stride, self.padding, self.lhs_dilation, self.rhs_dilation)
+        ]
+        rest = (self.groups, 1, self.precision, self.result_dtype, self.out_sharding)
+        y = function(x, w, *window, layout, *rest, **extras)
         return y.transpose([layout[2].index(c) for c in natural[2]])
 
     def ours(self, x, w, bias=None):

@@ -1,6 +1,8 @@
 """What the tests share: random data, reading lowered programs, and the accuracy rule."""
 
 import itertools
+import os
+import pathlib
 import re
 from typing import NamedTuple
 
@@ -24,6 +26,13 @@ def normal(seed, shape, dtype="float32", scale=1.0):
 
 def subsets(names):
     return [c for n in range(1, len(names) + 1) for c in itertools.combinations(names, n)]
+
+
+def child_environment(**more):
+    """For a Python process on the CPU that imports jaxconv and these helpers."""
+    folders = [pathlib.Path(__file__).parent, pathlib.Path(jaxconv.__file__).parents[1]]
+    path = os.pathsep.join(map(str, folders))
+    return os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": path} | more
 
 
 class CustomCall(NamedTuple):

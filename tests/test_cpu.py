@@ -1,7 +1,5 @@
 """What is particular to the CPU kernels."""
 
-import os
-import pathlib
 import subprocess
 import sys
 
@@ -10,7 +8,7 @@ import numpy as np
 import pytest
 from cases import Conv, Norm
 from jax.test_util import check_grads
-from support import ACTIVATIONS, custom_calls, normal, with_gradients
+from support import ACTIVATIONS, child_environment, custom_calls, normal, with_gradients
 
 import jaxconv
 
@@ -84,14 +82,10 @@ print(native.module.cpu_isa(), digest.hexdigest())
 
 
 def run_child(threads, isa=""):
-    folders = [pathlib.Path(__file__).parent, pathlib.Path(jaxconv.__file__).parents[1]]
-    environment = {
-        "JAX_PLATFORMS": "cpu",
-        "JAXCONV_CPU_ISA": isa,
-        "PYTHONPATH": os.pathsep.join(map(str, folders)),
-    }
     command = [sys.executable, "-c", _CHILD, str(threads)]
-    return subprocess.check_output(command, env=os.environ | environment, text=True).split()
+    return subprocess.check_output(
+        command, env=child_environment(JAXCONV_CPU_ISA=isa), text=True
+    ).split()
 
 
 @pytest.mark.host

@@ -33,6 +33,10 @@ CASES = {
     "3d": depthwise((2, 5, 9, 10, 22), (3, 3, 3)),
     "3d-strided": depthwise((1, 8, 7, 9, 8), (5, 3, 3), stride=(2, 1, 2)),
     "transposed": depthwise((2, 7, 9, 16), (4, 4), lhs_dilation=2, padding=((2, 2),) * 2),
+    "planar": depthwise(
+        (3, 9, 70, 5), (3, 4), stride=(2, 1), rhs_dilation=(1, 2), layout=("NCHW", "OIHW", "NCHW")
+    ),
+    "planar-3d": depthwise((2, 4, 5, 3, 2), (2, 3, 5), layout=("NCDHW", "OIDHW", "NCDHW")),
     "multiplier": Conv((2, 9, 9, 6), (3, 3, 1, 18)),
     "channels-first": depthwise(
         (3, 10, 13, 20), (3, 3), stride=(1, 2), layout=("NCHW", "OIHW", "NCHW")

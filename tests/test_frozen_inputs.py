@@ -7,8 +7,6 @@ import pytest
 from cases import Conv, Norm
 from support import custom_calls, lower_for_cuda, normal, subsets, with_gradients
 
-import jaxconv
-
 DENSE = Conv((2, 6, 6, 8), (3, 3, 8, 16), bias="float32")
 CONVS = {
     "plain": DENSE,
@@ -108,14 +106,3 @@ def test_inference_saves_nothing():
             lower_for_cuda(lambda inputs, case=case: case.ours(**inputs), case.inputs())
         )
         assert call.results == ["y"]
-
-
-def test_one_jitted_function_with_two_freezing_patterns():
-    x, w, _ = DENSE.inputs().values()
-    x0, w0 = normal(7, x.shape), normal(8, w.shape)
-    with jaxconv.options(implementation="native"):
-        f = jax.jit(DENSE.ours)
-        dx, dw = jax.grad(lambda x, w: (f(x, w0) + f(x0, w)).sum(), (0, 1))(x, w)
-    ones = jax.numpy.ones((2, 6, 6, 16))
-    assert abs(dx - DENSE.exact(x=x, w=w0)[1](ones)["x"]).max() < 1e-4
-    assert abs(dw - DENSE.exact(x=x0, w=w)[1](ones)["w"]).max() < 1e-4

@@ -18,6 +18,7 @@ CONV = {
     "padding_high": ONE,
     "groups": 1,
     "kernel_layout": "oki",
+    "channels_last": 1,
     "transposed": 0,
     "activation": "none",
     "tf32": 0,

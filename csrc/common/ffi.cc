@@ -4,6 +4,7 @@
 // leading shard axis, along which XLA may partition the call. Shards are independent problems.
 #include "common/ffi.h"
 
+#include "common/cpu/pages.h"
 #include "conv/handlers.h"
 #include "norm/handlers.h"
 #include "xla/ffi/api/ffi.h"
@@ -83,6 +84,13 @@ ffi::Error invoke(const Target& target, bool execute, const Context& context,
                   ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes) {
   try {
     ShardedCall sharded = decode(args, rets, attributes);
+    if (context.platform == Platform::kCpu) {
+      for (const Buffer& buffer : sharded.call.buffers) {
+        if (buffer.is_result)
+          cpu::prefer_huge_pages(buffer.data,
+                                 sharded.shards * buffer.elements() * size_of(buffer.dtype));
+      }
+    }
     if (execute) {
       for (int64_t i = 0; i < sharded.shards; ++i, sharded.next_shard()) {
         target.run(sharded.call, context);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -35,6 +36,14 @@ struct Plan {
   std::function<void(const Tensors&, Workspace, const Context&)> launch;
 };
 
+// For an engine that can do a whole call at once: all passes, with the bias and the activation.
+struct Fusion {
+  // Empty if it cannot do this call. Needs no device.
+  std::optional<WorkspaceSize> (*workspace)(const Problem&);
+  // False if it cannot on this device.
+  bool (*run)(const Problem&, Workspace, const Context&);
+};
+
 struct Engine {
   const char* name;
   // Why the engine does not take the pass; empty if it does. Needs no device.
@@ -42,6 +51,9 @@ struct Engine {
   WorkspaceSize (*workspace)(const Pass&);
   // Up to `limit` plans that fit the workspace, the most promising first. There may be none.
   std::vector<Plan> (*plans)(const Pass&, int64_t workspace_bytes, int limit);
+  // If it takes a pass, the engines after it are not worth timing.
+  bool unrivalled = false;
+  const Fusion* fusion = nullptr;
 };
 
 }  // namespace jaxconv::conv

@@ -1,4 +1,5 @@
-// Splits a call into raw passes, with the bias and the activation before or after them.
+// Hands a call to an engine that does it whole, or else splits it into raw passes, with the bias
+// and the activation before or after them.
 #include "conv/handlers.h"
 
 #include <algorithm>
@@ -48,56 +49,83 @@ int64_t dz_bytes_per_sample(const Problem& p) {
   return p.y_positions() * p.y_channels() * size_of(p.dtype);
 }
 
+// What is left of a backward call once dz and the bias's gradient are known.
+Problem after_activation(Problem p, const void* dz) {
+  if (p.activation != Activation::kNone) p.dy = dz;
+  p.activation = Activation::kNone;
+  p.has_saved = false;
+  p.bias = p.dbias = {};
+  return p;
+}
+
+const Engine* fusing_engine(const Problem& p, Platform platform) {
+  if (p.backward && !p.wants_dx && !p.dw && !p.dbias) return nullptr;
+  for (const Engine* engine : tuned_engines(platform)) {
+    if (engine->fusion && engine->fusion->workspace(p)) return engine;
+  }
+  return nullptr;
+}
+
 template <class Body>
-void explaining_failure(const Problem& p, const char* pass, Body&& body) {
+auto explaining_failure(const Problem& p, const char* pass, Body&& body) {
   try {
-    body();
+    return body();
   } catch (const std::exception& error) {
     fail("the ", pass, " pass failed: ", error.what(), "\nTo reproduce:\n", reproduction(p));
   }
 }
 
 void* take_dz(const Problem& p, Workspace& workspace) {
-  void* dz = nullptr;
-  explaining_failure(p, "backward", [&] { dz = workspace.take(p.batch * dz_bytes_per_sample(p)); });
-  return dz;
+  return explaining_failure(p, "backward",
+                            [&] { return workspace.take(p.batch * dz_bytes_per_sample(p)); });
 }
 
 template <bool kIsBackward>
 Selection select(const Call& call, Platform platform) {
   const Problem p = parse_problem(call, kIsBackward);
+  if (const Engine* engine = fusing_engine(p, platform))
+    return {{engine->name}, "", *engine->fusion->workspace(p)};
+
   Selection selection;
-  auto use = [&](const Engine* engine, const Pass& pass) {
-    selection.workspace = selection.workspace | engine->workspace(pass);
+  auto use = [&](const Engine* engine, WorkspaceSize workspace) {
+    selection.workspace = selection.workspace | workspace;
     std::vector<std::string>& names = selection.engines;
     if (!std::count(names.begin(), names.end(), engine->name)) names.push_back(engine->name);
   };
   for (const Step& step : steps_of(p, nullptr)) {
     const Candidates candidates = candidates_for(step.pass, platform);
-    for (const Engine* engine : candidates.tuned) use(engine, step.pass);
+    for (const Engine* engine : candidates.tuned) use(engine, engine->workspace(step.pass));
     if (!candidates.tuned.empty()) continue;
     if (!candidates.last_resort) return {{}, candidates.refusals, {}};
     selection.reason = candidates.refusals;
-    use(candidates.last_resort, step.pass);
+    use(candidates.last_resort, {});
   }
-  if (kIsBackward) {
-    selection.workspace = selection.workspace | backend_for(platform).start_backward_workspace(p);
-  }
-  if (const int64_t dz = dz_bytes_per_sample(p)) {
+  if (!kIsBackward) return selection;
+  const Problem rest = after_activation(p, nullptr);
+  if (const Engine* engine = fusing_engine(rest, platform))
+    use(engine, *engine->fusion->workspace(rest));
+  selection.workspace = selection.workspace | backend_for(platform).start_backward_workspace(p);
+  if (const int64_t dz = dz_bytes_per_sample(p))
     selection.workspace = WorkspaceSize{0, dz} + selection.workspace;
-  }
   return selection;
 }
 
 template <bool kIsBackward>
 void prepare(const Call& call, const Context& context) {
   const Problem p = parse_problem(call, kIsBackward);
+  if (fusing_engine(p, context.platform)) return;
   Workspace workspace = call.workspace();
   take_dz(p, workspace);
   for (const Step& step : steps_of(p, nullptr)) {
     explaining_failure(p, step.name,
                        [&] { plan_for(step.pass, workspace.bytes(), context, true); });
   }
+}
+
+bool run_fused(const Problem& p, Workspace workspace, const Context& context) {
+  const Engine* engine = fusing_engine(p, context.platform);
+  return engine && explaining_failure(p, p.backward ? "backward" : "forward",
+                                      [&] { return engine->fusion->run(p, workspace, context); });
 }
 
 void run_step(const Problem& p, const Step& step, Workspace workspace, const Context& context) {
@@ -109,6 +137,7 @@ void run_step(const Problem& p, const Step& step, Workspace workspace, const Con
 
 void run_forward(const Call& call, const Context& context) {
   const Problem p = parse_problem(call, false);
+  if (run_fused(p, call.workspace(), context)) return;
   void* z = p.has_saved ? p.saved : p.y;
   run_step(p, steps_of(p, z).front(), call.workspace(), context);
   if (!p.bias && p.activation == Activation::kNone && !p.has_saved) return;
@@ -118,18 +147,18 @@ void run_forward(const Call& call, const Context& context) {
 
 void run_backward(const Call& call, const Context& context) {
   const Problem p = parse_problem(call, true);
-  const bool activated = p.activation != Activation::kNone;
   Workspace workspace = call.workspace();
+  if (run_fused(p, workspace, context)) return;
   void* dz = take_dz(p, workspace);
-  const std::vector<Step> steps = steps_of(p, activated ? dz : p.dy);
-  auto step = steps.begin();
-  if (p.recomputes_activation()) run_step(p, *step++, workspace, context);
-  if (activated || p.dbias) {
+  const Problem rest = after_activation(p, dz);
+  if (p.recomputes_activation()) run_step(p, steps_of(p, dz).front(), workspace, context);
+  if (p.activation != Activation::kNone || p.dbias) {
     explaining_failure(p, "bias-gradient", [&] {
       backend_for(context.platform).start_backward(p, dz, workspace, context);
     });
+    if (run_fused(rest, workspace, context)) return;
   }
-  for (; step != steps.end(); ++step) run_step(p, *step, workspace, context);
+  for (const Step& step : steps_of(rest, rest.dy)) run_step(p, step, workspace, context);
 }
 
 }  // namespace

@@ -34,24 +34,10 @@ Cache& cache() {
 }
 
 Key key_of(const Pass& pass, int64_t workspace_bytes, Platform platform) {
-  const Geometry& g = pass.geometry;
-  Key key{int(platform),
-          backend_for(platform).current_device(),
-          workspace_bytes,
-          int(pass.writes),
-          int(pass.dtype),
-          pass.batch,
-          pass.instances,
-          pass.numerics.tf32,
-          pass.numerics.deterministic,
-          pass.numerics.autotune,
-          g.in_channels,
-          g.out_channels,
-          g.groups,
-          int(g.layout)};
-  for (const Axis& a : g.axes) {
-    key.insert(key.end(), {a.input, a.kernel, a.stride, a.dilation, a.pad_low, a.pad_high});
-  }
+  Key key = pass.geometry.key();
+  key.insert(key.end(), {int(platform), backend_for(platform).current_device(), workspace_bytes,
+                         int(pass.writes), int(pass.dtype), pass.batch, pass.instances,
+                         pass.numerics.tf32, pass.numerics.deterministic, pass.numerics.autotune});
   return key;
 }
 

@@ -11,12 +11,17 @@ Shape join(std::initializer_list<Shape> parts) {
   return all;
 }
 
+Shape data_shape(const Geometry& g, int64_t batch, int64_t Axis::* extent, int64_t channels) {
+  return g.planar ? join({{batch, channels}, g.per_axis(extent)})
+                  : join({{batch}, g.per_axis(extent), {channels}});
+}
+
 Shape input_shape(const Geometry& g, int64_t batch) {
-  return join({{batch}, g.per_axis(&Axis::input), {g.in_channels}});
+  return data_shape(g, batch, &Axis::input, g.in_channels);
 }
 
 Shape output_shape(const Geometry& g, int64_t batch) {
-  return join({{batch}, g.per_axis(&Axis::output), {g.out_channels}});
+  return data_shape(g, batch, &Axis::output, g.out_channels);
 }
 
 Shape kernel_shape(const Geometry& g) {
@@ -56,7 +61,8 @@ Geometry parse_geometry(const Call& call, bool transposed) {
       (transposed ? call.either("y", "dy", axes) : call.either("x", "dx", axes)).shape;
   const Shape& kernel = call.either("w", "dw", axes + 1).shape;
   const bool oki = g.layout == KernelLayout::kOki;
-  g.in_channels = input.back();
+  g.planar = !call.flag("channels_last");
+  g.in_channels = g.planar ? input[1] : input.back();
   g.out_channels = oki ? kernel[1] : kernel.back();
   g.groups = call.attribute<int64_t>("groups");
   require(g.groups > 0 && g.in_channels % g.groups == 0 && g.out_channels % g.groups == 0,
@@ -64,7 +70,7 @@ Geometry parse_geometry(const Call& call, bool transposed) {
           " channels");
   for (int i = 0; i < g.rank; ++i) {
     Axis& axis = g.axes[kMaxRank - g.rank + i];
-    axis.input = input[1 + i];
+    axis.input = input[1 + g.planar + i];
     axis.kernel = kernel[1 + oki + i];
     require(axis.kernel <= INT_MAX, "a kernel extent of ", axis.kernel, " exceeds ", INT_MAX);
     const int64_t reach = (axis.kernel - 1) * axis.dilation + 1;
@@ -128,12 +134,17 @@ Problem parse_problem(const Call& call, bool backward) {
   p.dw = call.parameter("dw", p.dtype, false, p.batch, kernel_shape(g));
   p.bias = call.parameter("bias", p.dtype, true, p.batch, {p.y_channels()});
   p.dbias = call.parameter("dbias", p.dtype, true, p.batch, {p.y_channels()});
+  const bool bare = !p.bias && !p.dbias && !p.has_saved && p.activation == Activation::kNone;
+  require(
+      !g.planar || (g.is_depthwise() && bare && g.axes[2].stride == 1),
+      "channels_last=0 needs a depthwise conv with a last stride of 1, and no bias or activation");
   return p;
 }
 
 std::string reproduction(const Problem& p) {
   const Geometry& g = p.geometry;
   const std::string spatial = std::string("DHW").substr(kMaxRank - g.rank);
+  const std::string data = g.planar ? "NC" + spatial : "N" + spatial + "C";
   std::string padding;
   for (int i = kMaxRank - g.rank; i < kMaxRank; ++i) {
     const Axis& a = g.axes[i];
@@ -144,7 +155,8 @@ std::string reproduction(const Problem& p) {
     padding += to_tuple({low, high}) + ", ";
   }
   const Shape x = p.transposed ? output_shape(g, p.batch) : input_shape(g, p.batch);
-  const Shape w = join({g.per_axis(&Axis::kernel), {x.back() / g.groups, p.y_channels()}});
+  const Shape w =
+      join({g.per_axis(&Axis::kernel), {(g.planar ? x[1] : x.back()) / g.groups, p.y_channels()}});
   const std::string strides = to_tuple(g.per_axis(&Axis::stride));
   const std::string ones = to_tuple(Shape(g.rank, 1));
   std::string keywords = concat("precision='", p.numerics.tf32 ? "default" : "highest", "'");
@@ -155,8 +167,8 @@ std::string reproduction(const Problem& p) {
                 ", '", p.dtype, "')\n",  //
                 "f = lambda x, w: jaxconv.conv_general_dilated(x, w, ",
                 p.transposed ? ones : strides, ", [", padding, "], ", p.transposed ? strides : ones,
-                ", ", to_tuple(g.per_axis(&Axis::dilation)), ", ('N", spatial, "C', '", spatial,
-                "IO', 'N", spatial, "C'), ", g.groups, ", ", keywords, ")\n",  //
+                ", ", to_tuple(g.per_axis(&Axis::dilation)), ", ('", data, "', '", spatial,
+                "IO', '", data, "'), ", g.groups, ", ", keywords, ")\n",  //
                 "with jaxconv.options(implementation='native', deterministic=",
                 p.numerics.deterministic ? "True" : "False", "):\n    ",  //
                 p.backward ? "y, pullback = jax.vjp(f, x, w); pullback(y)\n" : "f(x, w)\n");

@@ -1,4 +1,4 @@
-// y = activation(conv(x, w) + bias), channels last, and its gradients.
+// y = activation(conv(x, w) + bias), and its gradients.
 #pragma once
 
 #include "common/activation.h"
@@ -26,6 +26,8 @@ struct Geometry {
   Axis axes[kMaxRank];
   int64_t in_channels, out_channels, groups;
   KernelLayout layout;
+  // Data is [batch][channels][positions]. Only for a bare depthwise conv whose last stride is 1.
+  bool planar;
 
   JAXCONV_INLINE int64_t input_positions() const {
     return axes[0].input * axes[1].input * axes[2].input;
@@ -46,6 +48,14 @@ struct Geometry {
   JAXCONV_INLINE int64_t input_size() const { return input_positions() * in_channels; }
   JAXCONV_INLINE int64_t output_size() const { return output_positions() * out_channels; }
   JAXCONV_INLINE int64_t kernel_size() const { return out_channels * taps() * group_inputs(); }
+
+  // All that tells one geometry from another, for caches.
+  Shape key() const {
+    Shape key{in_channels, out_channels, groups, int(layout), planar};
+    for (const Axis& a : axes)
+      key.insert(key.end(), {a.input, a.kernel, a.stride, a.dilation, a.pad_low, a.pad_high});
+    return key;
+  }
 
   // One field of the real axes.
   Shape per_axis(int64_t Axis::* field) const {

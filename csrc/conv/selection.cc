@@ -2,12 +2,20 @@
 
 namespace jaxconv::conv {
 
-extern const Engine kCudnnEngine, kCudaDirectEngine, kCpuDepthwiseEngine, kCpuDirectEngine;
+extern const Engine kCudaDepthwiseEngine, kCudnnEngine, kCudaDirectEngine;
+extern const Engine kCpuDepthwiseEngine, kCpuPlanarEngine, kCpuDirectEngine;
+
+const std::vector<const Engine*>& tuned_engines(Platform platform) {
+  static const std::vector<const Engine*> kCuda = {&kCudaDepthwiseEngine, &kCudnnEngine};
+  static const std::vector<const Engine*> kCpu = {&kCpuDepthwiseEngine};
+  return platform == Platform::kCuda ? kCuda : kCpu;
+}
 
 Candidates candidates_for(const Pass& pass, Platform platform) {
-  static const std::vector<const Engine*> kCudaEngines = {&kCudnnEngine};
-  static const std::vector<const Engine*> kCpuEngines = {&kCpuDepthwiseEngine};
-
+  if (pass.geometry.planar) {
+    if (platform == Platform::kCpu) return {{&kCpuPlanarEngine}};
+    return {{}, nullptr, "the CUDA engines take channels last"};
+  }
   Candidates candidates;
   auto takes = [&](const Engine* engine) {
     const std::string refusal = engine->refusal(pass);
@@ -16,11 +24,12 @@ Candidates candidates_for(const Pass& pass, Platform platform) {
         concat(candidates.refusals.empty() ? "" : "; ", engine->name, ": ", refusal);
     return false;
   };
-  const bool cuda = platform == Platform::kCuda;
-  for (const Engine* engine : cuda ? kCudaEngines : kCpuEngines) {
-    if (takes(engine)) candidates.tuned.push_back(engine);
+  for (const Engine* engine : tuned_engines(platform)) {
+    if (!takes(engine)) continue;
+    candidates.tuned.push_back(engine);
+    if (engine->unrivalled) break;
   }
-  const Engine* direct = cuda ? &kCudaDirectEngine : &kCpuDirectEngine;
+  const Engine* direct = platform == Platform::kCuda ? &kCudaDirectEngine : &kCpuDirectEngine;
   if (takes(direct)) candidates.last_resort = direct;
   return candidates;
 }

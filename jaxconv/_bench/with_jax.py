@@ -95,7 +95,12 @@ def measure(row: Row, ours: bool) -> dict[str, float]:
     arguments = jax.block_until_ready(_arguments(row))
     program = _program(row, ours)
     first_call = clock.seconds(lambda: jax.block_until_ready(program(*arguments)))
-    each = clock.median_seconds(lambda: program(*arguments), jax.block_until_ready) / row.copies
+    # On a CPU, queued calls would hide no latency, and their results would pile up in memory.
+    finish = jax.block_until_ready if jax.default_backend() == "cpu" else lambda results: results
+    each = (
+        clock.median_seconds(lambda: finish(program(*arguments)), jax.block_until_ready)
+        / row.copies
+    )
     result = {"microseconds": 1e6 * each, "first_call_seconds": first_call}
     if ours:  # Copies share their temporaries, so these are counted on a single one.
         memory = program.lower(*(part[:1] for part in arguments)).compile().memory_analysis()

@@ -1,5 +1,6 @@
 """From lax's validated arguments to the op, or back to lax for what no engine takes."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -81,7 +82,14 @@ def convolve(
     axes = tuple(Axis(*map(int, (*window, *padding))) for *window, padding in windows)
     conv = rewrites.Conv(x, w, bias, Geometry(axes, x.shape[-1], w.shape[-1], int(groups)), False)
     precision = params["precision"] or (lax.Precision.DEFAULT,) * 2
-    run = functools.partial(_apply, activation=activation, precision=precision, options=options)
+    channels_first = lhs_spec == out_spec == tuple(range(lhs.ndim))
+    run = functools.partial(
+        _apply,
+        activation=activation,
+        precision=precision,
+        channels_first=channels_first,
+        options=options,
+    )
     y = rewrites.convolve(conv, tuple(map(int, params["lhs_dilation"])), run)
     y = y.transpose(np.argsort((out_spec[0], *out_spec[2:], out_spec[1])))
     return sharding.resharded(y.astype(out.dtype), out.sharding)
@@ -96,7 +104,11 @@ def _check_window(params: Params) -> None:
 
 
 def _apply(
-    conv: rewrites.Conv, activation: Activation, precision: Any, options: Options
+    conv: rewrites.Conv,
+    activation: Activation,
+    precision: Any,
+    channels_first: bool,
+    options: Options,
 ) -> jax.Array:
     w = conv.w if conv.geometry.kernel_layout == "kio" else jnp.moveaxis(conv.w, -1, 0)
     inputs = {"x": conv.x, "w": w[None]}
@@ -111,7 +123,10 @@ def _apply(
         transposed=conv.transposed,
         precision=precision,
     )
-    return derivatives.apply(CONVOLUTION, problem, inputs)
+    # XLA cancels these transposes against those that made the call channels-last.
+    final = dataclasses.replace(problem, planar=channels_first and problem.can_be_planar)
+    y = derivatives.apply(CONVOLUTION, final, problem.converted(inputs, final))
+    return final.converted({"y": y}, problem)["y"]
 
 
 def _through_lax(

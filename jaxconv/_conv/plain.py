@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxconv._conv.problem import ConvProblem
@@ -98,6 +99,28 @@ class _Passes:
         dw = dw[tuple(slice(a.kernel) for a in g.axes)]  # There is more if all windows miss x.
         return dw if g.kernel_layout == "kio" else jnp.moveaxis(dw, -1, 0)
 
+    def kernel_by_taps(self, input: jax.Array, output: jax.Array) -> jax.Array:
+        """`kernel` as one batched matrix product per tap."""
+        g = self.g
+        input = jnp.pad(input, [(0, 0), *((a.low, a.high) for a in g.axes), (0, 0)])
+        input, output = (
+            a.reshape(*a.shape[:-1], g.groups, a.shape[-1] // g.groups) for a in (input, output)
+        )
+        positions, groups = (0, *self.spatial), (len(g.axes) + 1,)
+
+        def product(tap: tuple[int, ...]) -> jax.Array:
+            starts = [t * a.dilation for t, a in zip(tap, g.axes, strict=True)]
+            window = [
+                slice(i, i + (a.output - 1) * a.stride + 1, a.stride)
+                for i, a in zip(starts, g.axes, strict=True)
+            ]
+            numbers = ((positions, positions), (groups, groups))
+            return lax.dot_general(output, input[:, *window], numbers, self.precision)
+
+        dw = jnp.stack([product(tap) for tap in np.ndindex(g.each("kernel"))], 2)
+        dw = dw.reshape(g.out_channels, *g.each("kernel"), g.in_channels // g.groups)
+        return jnp.moveaxis(dw, 0, -1) if g.kernel_layout == "kio" else dw
+
 
 class _Instances:
     """Rearranges batch axes into `[instances, samples]`, where `own` lists the instances' axes."""
@@ -132,12 +155,19 @@ def _convolve(problem: ConvProblem, name: str, arrays: Arrays) -> jax.Array:
 
 
 def _kernel_gradient(
-    problem: ConvProblem, x: jax.Array, dz: jax.Array, summed: tuple[int, ...]
+    problem: ConvProblem, x: jax.Array, dz: jax.Array, summed: tuple[int, ...], on_cpu: bool
 ) -> jax.Array:
     batch = problem.batch_shape("x", x)
     instances = _Instances(batch, [i for i in range(len(batch)) if i not in summed])
     sides = (dz, x) if problem.transposed else (x, dz)
-    dw = instances.map(_Passes(problem).kernel, *map(instances.gather, sides))
+    # Instances become groups too. XLA's CPU backend makes a grouped kernel gradient dense, and over
+    # several devices it gathers the data or gets wrong sums.
+    grouped = problem.geometry.groups > 1 or instances.own
+    passes = _Passes(problem)
+    dw = instances.map(
+        passes.kernel_by_taps if on_cpu and grouped else passes.kernel,
+        *map(instances.gather, sides),
+    )
     return jnp.expand_dims(dw.reshape(*(batch[i] for i in instances.own), *dw.shape[1:]), summed)
 
 
@@ -163,7 +193,9 @@ def forward(problem: ConvProblem, arrays: Arrays, results: Results) -> Arrays:
     return {name: outputs[name].astype(problem.dtype) for name, _ in results}
 
 
-def backward(problem: ConvProblem, arrays: Arrays, results: Results) -> Arrays:
+def backward(
+    problem: ConvProblem, arrays: Arrays, results: Results, on_cpu: bool = False
+) -> Arrays:
     dz = arrays["dy"].astype(accumulator(problem.dtype))
     if problem.activation:
         z = arrays.get("y", arrays.get("preactivation"))
@@ -174,7 +206,7 @@ def backward(problem: ConvProblem, arrays: Arrays, results: Results) -> Arrays:
         if name == "dx":
             outputs[name] = _convolve(problem, "dy", {**arrays, "dy": rounded})
         elif name == "dw":
-            outputs[name] = _kernel_gradient(problem, arrays["x"], rounded, summed)
+            outputs[name] = _kernel_gradient(problem, arrays["x"], rounded, summed, on_cpu)
         else:
             total = dz.sum(range(-1 - len(problem.geometry.axes), -1)).sum(summed, keepdims=True)
             outputs[name] = total.astype(problem.item_dtype(name))

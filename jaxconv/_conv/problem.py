@@ -1,12 +1,13 @@
-"""The static description of a channels-last convolution."""
+"""The static description of a convolution."""
 
 import dataclasses
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from jaxconv._core.problem import Problem, Shape
+from jaxconv._core.problem import Arrays, Problem, Shape
 
 
 class Axis(NamedTuple):
@@ -57,6 +58,27 @@ class ConvProblem(Problem):
     # If so, y is the input gradient of `geometry`: x lies on its output side, y on its input side.
     transposed: bool
     precision: tuple[jax.lax.Precision, jax.lax.Precision]
+    # Channels come last, except where the CPU has a kernel for them first; see `can_be_planar`.
+    planar: bool = False
+
+    @property
+    def can_be_planar(self) -> bool:
+        return (
+            self.geometry.is_depthwise and self.geometry.axes[-1].stride == 1 and self == self.bare
+        )
+
+    def lowered_for(self, platform: str | None) -> "ConvProblem":
+        return self if platform == "cpu" else dataclasses.replace(self, planar=False)
+
+    def converted(self, arrays: Arrays, to: "ConvProblem") -> Arrays:
+        if self.planar == to.planar:
+            return arrays
+        first = -1 - len(self.geometry.axes)
+        move = (first, -1) if self.planar else (-1, first)
+        return {
+            name: array if self.is_parameter(name) else jnp.moveaxis(array, *move)
+            for name, array in arrays.items()
+        }
 
     @property
     def linear(self) -> "ConvProblem":
@@ -77,7 +99,9 @@ class ConvProblem(Problem):
             shape = (*g.each("input"), g.in_channels)
         else:
             shape = (*g.each("output"), g.out_channels)
-        return shape[-1:] if name == "bias" else shape
+        if name == "bias":
+            return shape[-1:]
+        return (shape[-1], *shape[:-1]) if self.planar else shape
 
     def saved(self, gradients: Collection[str]) -> tuple[str, ...]:
         needed = {"w"} if "dx" in gradients else set()
@@ -106,6 +130,7 @@ class ConvProblem(Problem):
             "padding_high": g.each("high"),
             "groups": g.groups,
             "kernel_layout": g.kernel_layout,
+            "channels_last": int(not self.planar),
             "transposed": int(self.transposed),
             "activation": self.activation or "none",
             "tf32": int(jax.lax.Precision.HIGHEST not in self.precision),

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jaxconv._conv import plain
 from jaxconv._conv.problem import ConvProblem
+from jaxconv._core.lowering import PlainForm
 from jaxconv._core.op import Op, gradients_of, jvp_by_name
 from jaxconv._core.problem import Arrays, Results
 
@@ -29,6 +30,9 @@ class _Convolution(Op[ConvProblem]):
         if z is None:
             z = self.forward(problem.linear, arrays)["y"]
         return plain.through_activation(problem, z, value).astype(problem.dtype)
+
+    def plain_forms(self, platform: str | None) -> tuple[PlainForm, PlainForm]:
+        return plain.forward, functools.partial(plain.backward, on_cpu=platform == "cpu")
 
     def expand_tangent(self, problem: ConvProblem, arrays: Arrays) -> jax.Array:
         terms = [
@@ -92,4 +96,4 @@ def _as_inputs(arrays: Arrays) -> Arrays:
     return {name: arrays["d" + name] for name in _PARTNER if "d" + name in arrays}
 
 
-CONVOLUTION = _Convolution("conv", plain.forward, plain.backward)
+CONVOLUTION = _Convolution("conv")

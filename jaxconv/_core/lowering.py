@@ -92,11 +92,16 @@ def lowering_rule(target: str, plain: PlainForm, platform: str) -> Callable[...,
                 }
             outputs: Arrays = {}
             if wanted := tuple(result for result in results if result[0] in for_kernels):
-                folding = Folding.over(problem, batch, devices)
-                ordered = {name: arrays[name] for name in operands}
+                lowered = problem.lowered_for(platform)
+                ordered = problem.converted({name: arrays[name] for name in operands}, lowered)
+                folding = Folding.over(lowered, batch, devices)
                 outputs = _call_kernels(target, platform, folding, ordered, wanted)
-            rest = tuple(result for result in results if result[0] not in outputs)
-            return {**outputs, **plain(problem, arrays, rest)} if rest else outputs
+                outputs = lowered.converted(outputs, problem)
+            if rest := tuple(result for result in results if result[0] not in outputs):
+                lowered = problem.lowered_for(None)
+                computed = plain(lowered, problem.converted(arrays, lowered), rest)
+                outputs = {**outputs, **lowered.converted(computed, problem)}
+            return outputs
 
         def flat(*args: jax.Array) -> list[jax.Array]:
             arrays = dict(zip(operands, args, strict=True))

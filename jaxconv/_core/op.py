@@ -45,19 +45,15 @@ def jvp_by_name(function: Callable[[Arrays], Arrays], arrays: Arrays, tangents: 
 
 
 class Op(abc.ABC, Generic[P]):
-    def __init__(self, name: str, plain_forward: PlainForm, plain_backward: PlainForm) -> None:
+    def __init__(self, name: str) -> None:
         self.forward_p = make_primitive(f"jaxconv_{name}_forward")
         self.backward_p = make_primitive(f"jaxconv_{name}_backward")
         self.tangent_p = make_primitive(f"jaxconv_{name}_tangent")
-        for primitive, plain in (
-            (self.forward_p, plain_forward),
-            (self.backward_p, plain_backward),
-        ):
-            mlir.register_lowering(primitive, lowering_rule(primitive.name, plain, "this platform"))
-            for platform in ("cpu", "cuda"):
-                mlir.register_lowering(
-                    primitive, lowering_rule(primitive.name, plain, platform), platform
-                )
+        for platform in (None, "cpu", "cuda"):
+            forms = self.plain_forms(platform)
+            for primitive, plain in zip((self.forward_p, self.backward_p), forms, strict=True):
+                rule = lowering_rule(primitive.name, plain, platform or "this platform")
+                mlir.register_lowering(primitive, rule, platform)
         mlir.register_lowering(self.tangent_p, mlir.lower_fun(self._lower_tangent))
         for primitive in (self.forward_p, self.backward_p, self.tangent_p):
             ad.primitive_jvps[primitive] = functools.partial(self._jvp, primitive)
@@ -87,6 +83,10 @@ class Op(abc.ABC, Generic[P]):
         if problem.data_name(operands) is None:  # A bias alone does not tell the batch's shape.
             return broadcast_like(self.expand_tangent(problem, operands), y_type)
         return bind(self.tangent_p, problem, operands, _DY)["dy"]
+
+    @abc.abstractmethod
+    def plain_forms(self, platform: str | None) -> tuple[PlainForm, PlainForm]:
+        """What `forward` and `backward` lower to where no kernel runs."""
 
     @abc.abstractmethod
     def expand_tangent(self, problem: P, arrays: Arrays) -> jax.Array:

@@ -68,6 +68,14 @@ class Problem(abc.ABC):
     def item_shape(self, name: str) -> Shape:
         """An array's shape behind the batch axes."""
 
+    def lowered_for(self, platform: str | None) -> "Problem":
+        """The problem as that platform's handlers take it; for None, as the plain forms do."""
+        return self
+
+    def converted(self, arrays: Arrays, to: Any) -> Arrays:
+        """This problem's arrays as those of `to`, which differs by `lowered_for` at most."""
+        return arrays
+
     def handler_shape(self, name: str) -> Shape:
         """The item shape as the handlers take it."""
         return self.item_shape(name)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxconv._core.lowering import PlainForm
 from jaxconv._core.op import Op, jvp_by_name
 from jaxconv._core.problem import Arrays, Results
 from jaxconv._norm import plain
@@ -12,6 +13,9 @@ from jaxconv._norm.problem import NormProblem
 
 
 class _GroupNorm(Op[NormProblem]):
+    def plain_forms(self, platform: str | None) -> tuple[PlainForm, PlainForm]:
+        return plain.forward, plain.backward
+
     def expand_tangent(self, problem: NormProblem, arrays: Arrays) -> jax.Array:
         return plain.tangent(problem, arrays)
 
@@ -32,4 +36,4 @@ class _GroupNorm(Op[NormProblem]):
         return jvp_by_name(lambda a: {"dy": plain.tangent(problem, a)}, arrays, tangents)
 
 
-GROUP_NORM = _GroupNorm("group_norm", plain.forward, plain.backward)
+GROUP_NORM = _GroupNorm("group_norm")

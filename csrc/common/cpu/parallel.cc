@@ -31,6 +31,10 @@ struct Queue {
 // The caller may itself be one of the pool's threads, so it waits only for tasks that are running.
 // A helper that starts late finds the queue empty, and touches nothing else.
 void parallel_for(const Context& context, int64_t count, const std::function<void(int64_t)>& task) {
+  if (context.threads == 1 || count == 1) {
+    for (int64_t i = 0; i < count; ++i) task(i);
+    return;
+  }
   const auto queue = std::make_shared<Queue>();
   queue->task = &task;
   queue->count = count;

@@ -78,16 +78,21 @@ struct Simd {
     store_bytes(to, narrow(value), lanes * sizeof(T));
   }
 
-  // Zeroes the lanes past `lanes`.
-  static JAXCONV_INLINE V keep(V value, Whole) { return value; }
-  static JAXCONV_INLINE V keep(V value, int lanes) {
+  // Zeroes the lanes outside [begin, end).
+  static JAXCONV_INLINE V between(V value, int64_t begin, int64_t end) {
     V index;
+#pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) index[i] = i;
-    return index < Real(lanes) ? value : V{};
+    value = index < Real(end) ? value : V{};
+    return index >= Real(begin) ? value : V{};
   }
+  static JAXCONV_INLINE V keep(V value, Whole) { return value; }
+  static JAXCONV_INLINE V keep(V value, int lanes) { return between(value, 0, lanes); }
 
   static JAXCONV_INLINE Real total(V value) {
+#pragma GCC unroll 4
     for (int half = kLanes / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
       for (int i = 0; i < half; ++i) value[i] += value[i + half];
     }
     return value[0];

@@ -43,6 +43,11 @@ struct Floats {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) value[i] += other[i];
   }
+
+  __device__ __forceinline__ void add_product(const Floats& a, const Floats& b) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) value[i] = fmaf(a[i], b[i], value[i]);
+  }
 };
 
 // Converts two elements at a time where there are pairs: one instruction each way.

@@ -1,5 +1,8 @@
-// Group norm on the CPU. Samples go through in waves that fit the cache: a first sweep over a
-// wave's tiles sums, the sums become coefficients in float64, and a second sweep writes the result.
+// Group norm on the CPU. A first sweep over some tiles sums, the sums become coefficients in
+// float64, and a second sweep writes the result while the tiles are still in a cache.
+//
+// If a slab of groups fits a core's own cache, each thread takes slabs through all samples alone.
+// Otherwise all threads share the tiles of a wave of samples, which fits the common cache.
 #include "norm/engine.h"
 
 #include <algorithm>
@@ -18,23 +21,42 @@ constexpr int64_t kLeastRows = 64, kMostRows = 512, kMostPositionsPerChannel = 1
 // A wave's tables take at most this fraction of the input, unless it is a single sample.
 constexpr int kInputBytesPerTableByte = 32;
 
+// A slab of one sample is at most this large, and there must be this many to keep threads busy.
+constexpr int64_t kSlabBytes = 512 << 10, kLeastSlabs = 4, kCacheLine = 64;
+
+// The widest slab that qualifies, preferably of several cache lines a row; or all groups.
+int64_t choose_slab(const Problem& p) {
+  constexpr int64_t kWideEnough = 16 * kCacheLine;
+  int64_t best = p.groups;
+  for (int64_t groups = 1; groups * kLeastSlabs <= p.groups; ++groups) {
+    const int64_t bytes = groups * p.group_size() * size_of(p.dtype);
+    const int64_t line = p.channels_last ? bytes / p.positions : bytes;
+    if (bytes > kSlabBytes) break;
+    if (line < 4 * kCacheLine || (p.channels_last && line % kCacheLine)) continue;
+    best = groups;
+    if (line >= kWideEnough) break;
+  }
+  return best;
+}
+
 struct Cut {
-  int64_t tile_positions, tile_channels, chunks, strips;
+  int64_t slab_groups;
+  int64_t tile_positions, tile_channels, chunks;
   int64_t table_rows;  // per sample: the coefficients, then two rows of sums for each chunk
   int64_t wave;        // samples
 
-  explicit Cut(const Problem& p) {
+  explicit Cut(const Problem& p) : slab_groups(choose_slab(p)) {
     const int64_t element = size_of(p.dtype), tile = kTileBytes / element;
     tile_positions =
         lesser(p.positions, p.channels_last ? std::clamp(tile / p.channels, kLeastRows, kMostRows)
                                             : kMostPositionsPerChannel);
     tile_channels = p.channels_last ? p.channels : ceil_div(tile, tile_positions);
     chunks = ceil_div(p.positions, tile_positions);
-    strips = ceil_div(p.channels, tile_channels);
     table_rows = kCoefficients + 2 * chunks;
     const int64_t sample = p.positions * p.channels * element;
     const int64_t affordable = p.batch * sample / (kInputBytesPerTableByte * table_bytes(p));
-    wave = std::clamp<int64_t>(lesser(kWaveBytes / sample, affordable), 1, p.batch);
+    wave = std::clamp<int64_t>(lesser(kWaveBytes / sample, affordable), 1,
+                               slab_groups < p.groups ? 1 : p.batch);
   }
 
   int64_t table_bytes(const Problem& p) const {
@@ -42,17 +64,21 @@ struct Cut {
   }
 };
 
+// Runs one slab. Slabs use different columns of the same tables.
 template <class T>
 class Runner {
   using Real = cpu::RealOf<T>;
 
  public:
-  Runner(const Problem& p, Workspace workspace, const Context& context)
-      : p_(p), cut_(p), context_(context) {
-    totals_ = workspace.take<double>(p.gradient_count() * p.channels);
-    std::fill_n(totals_, p.gradient_count() * p.channels, 0);
-    tables_ = workspace.take<Real>(cut_.wave * cut_.table_rows * p.channels);
-  }
+  Runner(const Problem& p, const Cut& cut, int64_t slab, double* totals, void* tables,
+         const Context& context)
+      : p_(p),
+        cut_(cut),
+        context_(context),
+        first_group_(slab * cut.slab_groups),
+        end_group_(lesser(first_group_ + cut.slab_groups, p.groups)),
+        totals_(totals),
+        tables_(static_cast<Real*>(tables)) {}
 
   void run() {
     for (first_ = 0; first_ < p_.batch; first_ += cut_.wave) {
@@ -66,14 +92,14 @@ class Runner {
     for_samples([&](int64_t n) { choose_shifts(n); });
     sweep(Sweep::kMoments);
     for_samples([&](int64_t n) {
-      for (int64_t group = 0; group < p_.groups; ++group) normalise(n, group);
+      for (int64_t group = first_group_; group < end_group_; ++group) normalise(n, group);
     });
     sweep(Sweep::kOutput);
   }
 
   void backward() {
     for_samples([&](int64_t n) {
-      for (int64_t g = 0; g < p_.groups; ++g)
+      for (int64_t g = first_group_; g < end_group_; ++g)
         set_affine(n, g, statistics(n, g)[0], statistics(n, g)[1]);
     });
     sweep(Sweep::kProducts);
@@ -84,7 +110,7 @@ class Runner {
     });
     if (!p_.dx && !p_.dinput_bias) return;
     for_samples([&](int64_t n) {
-      for (int64_t group = 0; group < p_.groups; ++group) set_line(n, group);
+      for (int64_t group = first_group_; group < end_group_; ++group) set_line(n, group);
     });
     sweep(Sweep::kGradient);
     accumulate(p_.dinput_bias, totals, [&](int64_t n, int64_t c) { return sum(n, 0, c); });
@@ -93,7 +119,7 @@ class Runner {
   // Moments are summed about the median of three values, which one outlier cannot spoil.
   void choose_shifts(int64_t n) {
     const T* x = static_cast<const T*>(p_.x) + n * p_.positions * p_.channels;
-    for (int64_t c = 0; c < p_.channels; ++c) {
+    for (int64_t c = first_channel_; c < end_channel_; ++c) {
       auto at = [&](int64_t i) {
         return Real(x[p_.channels_last ? i * p_.channels + c : c * p_.positions + i]);
       };
@@ -146,9 +172,9 @@ class Runner {
   void accumulate(const Parameter& gradient, double*& totals, Term&& term) {
     if (!gradient) return;
     for (int64_t n = first_; n < first_ + samples_; ++n) {
-      for (int64_t c = 0; c < p_.channels; ++c) totals[c] += term(n, c);
+      for (int64_t c = first_channel_; c < end_channel_; ++c) totals[c] += term(n, c);
       if ((n + 1) % gradient.samples_per_instance) continue;
-      for (int64_t c = 0; c < p_.channels; ++c) {
+      for (int64_t c = first_channel_; c < end_channel_; ++c) {
         cpu::store_element(gradient, gradient.offset(n) + c, std::exchange(totals[c], 0));
       }
     }
@@ -165,15 +191,16 @@ class Runner {
   }
 
   void sweep(Sweep which) {
+    const int64_t strips = ceil_div(end_channel_ - first_channel_, cut_.tile_channels);
     cpu::with_best_isa([&](auto isa) {
-      cpu::parallel_for(context_, samples_ * cut_.strips * cut_.chunks, [&](int64_t task) {
-        const int64_t n = first_ + task / (cut_.strips * cut_.chunks), chunk = task % cut_.chunks;
+      cpu::parallel_for(context_, samples_ * strips * cut_.chunks, [&](int64_t task) {
+        const int64_t n = first_ + task / (strips * cut_.chunks), chunk = task % cut_.chunks;
         const int64_t position = chunk * cut_.tile_positions;
-        const int64_t channel = task / cut_.chunks % cut_.strips * cut_.tile_channels;
+        const int64_t channel = task / cut_.chunks % strips * cut_.tile_channels + first_channel_;
         sweep_tile<decltype(isa)::value>(
             which, p_,
             {n, position, lesser(position + cut_.tile_positions, p_.positions), channel,
-             lesser(channel + cut_.tile_channels, p_.channels), row(n, 0),
+             lesser(channel + cut_.tile_channels, end_channel_), row(n, 0),
              row(n, kCoefficients + 2 * chunk)});
       });
     });
@@ -198,9 +225,10 @@ class Runner {
   }
 
   const Problem& p_;
-  const Cut cut_;
+  const Cut& cut_;
   const Context& context_;
-  const int64_t group_channels_ = p_.group_channels();
+  const int64_t first_group_, end_group_, group_channels_ = p_.group_channels();
+  const int64_t first_channel_ = begin(first_group_), end_channel_ = begin(end_group_);
   double* totals_;
   Real* tables_;
   int64_t first_ = 0, samples_ = 0;  // of the wave
@@ -216,8 +244,19 @@ Selection select(const Problem& p) {
 }
 
 void run(const Problem& p, Workspace workspace, const Context& context) {
+  const Cut cut(p);
+  double* totals = workspace.take<double>(p.gradient_count() * p.channels);
+  std::fill_n(totals, p.gradient_count() * p.channels, 0);
+  void* tables = workspace.take(cut.wave * cut.table_bytes(p));
+  const int64_t slabs = ceil_div(p.groups, cut.slab_groups);
+  const Context alone{Platform::kCpu};
+  cpu::best_isa();  // It may throw, which a task must not.
   cpu::with_dtype(p.dtype, [&](auto tag) {
-    Runner<typename decltype(tag)::Type>(p, workspace, context).run();
+    cpu::parallel_for(context, slabs, [&](int64_t slab) {
+      Runner<typename decltype(tag)::Type>(p, cut, slab, totals, tables,
+                                           slabs > 1 ? alone : context)
+          .run();
+    });
   });
 }
 

@@ -7,8 +7,10 @@
 namespace jaxconv::norm {
 namespace {
 
-// Channels last: so many rows are read side by side, which the prefetcher still follows.
+// Channels last: so many rows are read side by side.
 constexpr int kRowsPerColumn = 8;
+// Channels first: how far ahead memory is asked for. Channels last, it is the next rows.
+constexpr int kPrefetchBytes = 2048;
 
 template <class T, class Activator, Sweep kSweep>
 class Column {
@@ -28,11 +30,15 @@ class Column {
         offset_(coefficient(kOffset)) {}
 
   template <class Lanes>
-  JAXCONV_INLINE void visit(int64_t at, Lanes lanes) {
+  JAXCONV_INLINE void visit(int64_t at, Lanes lanes, int64_t ahead) {
     auto load = [&](const void* from) {
+      __builtin_prefetch(static_cast<const T*>(from) + at + ahead, 0, 2);
       return Data::load(static_cast<const T*>(from) + at, lanes);
     };
-    auto store = [&](void* to, V value) { Data::store(static_cast<T*>(to) + at, value, lanes); };
+    auto store = [&](void* to, V value) {
+      __builtin_prefetch(static_cast<T*>(to) + at + ahead, 1, 2);
+      Data::store(static_cast<T*>(to) + at, value, lanes);
+    };
     const V d = Data::keep(load(p_.x) - centre_, lanes);
     if constexpr (kSweep == Sweep::kMoments) {
       first += d, second += d * d;
@@ -71,19 +77,21 @@ __attribute__((flatten, noinline)) void run(const Problem p, const CpuTile tile)
       Column<T, Activator, kSweep> column(
           p, [&](int row) { return Wide::splat(table[row * p.channels + c]); });
       const int64_t line = origin + c * p.positions;
-      Wide::for_each(line + tile.first_position, line + tile.end_position,
-                     [&](int64_t at, auto lanes) { column.visit(at, lanes); });
+      Wide::for_each(
+          line + tile.first_position, line + tile.end_position,
+          [&](int64_t at, auto lanes) { column.visit(at, lanes, kPrefetchBytes / sizeof(T)); });
       if (kSums) firsts[c] = Wide::total(column.first), seconds[c] = Wide::total(column.second);
     }
     return;
   }
+  const int64_t ahead = kRowsPerColumn * p.channels;
   for (int64_t top = tile.first_position; top < tile.end_position; top += kRowsPerColumn) {
     const int64_t bottom = lesser(top + kRowsPerColumn, tile.end_position);
     Wide::for_each(tile.first_channel, tile.end_channel, [&](int64_t c, auto lanes) {
       Column<T, Activator, kSweep> column(
           p, [&](int row) { return Wide::load(table + row * p.channels + c, lanes); });
       for (int64_t row = top; row < bottom; ++row)
-        column.visit(origin + row * p.channels + c, lanes);
+        column.visit(origin + row * p.channels + c, lanes, ahead);
       if (!kSums) return;
       if (top != tile.first_position) {
         column.first += Wide::load(firsts + c, lanes);

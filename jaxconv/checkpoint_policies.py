@@ -1,0 +1,26 @@
+"""Policies for `jax.checkpoint` that know jaxconv's convolutions.
+
+JAX's own `dots_saveable` saves lax's convolutions but not these, which would then be recomputed.
+"""
+
+from typing import Any
+
+import jax
+
+from jaxconv._conv.rules import CONVOLUTION as _CONVOLUTION
+
+__all__ = ["checkpoint_dots", "convs_saveable", "dots_saveable"]
+
+
+def convs_saveable(primitive: Any, *_: Any, **__: Any) -> bool:
+    """Saves the results of convolutions, jaxconv's and lax's, and nothing else."""
+    return primitive in (_CONVOLUTION.forward_p, jax.lax.conv_general_dilated_p)
+
+
+def dots_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
+    """Saves what `jax.checkpoint_policies.dots_saveable` does, and jaxconv's convolutions."""
+    theirs = jax.checkpoint_policies.dots_saveable
+    return convs_saveable(primitive) or theirs(primitive, *avals, **params)
+
+
+checkpoint_dots = dots_saveable
