@@ -58,6 +58,8 @@ if(JAXCONV_CUDA)
   target_sources(_native PRIVATE
     csrc/common/cuda/device.cc
     csrc/common/cuda/partial_sums.cu
+    csrc/conv/banded/engine.cc
+    csrc/conv/banded/kernel.cu
     csrc/conv/cuda/backend.cc
     csrc/conv/cuda/epilogue.cu
     csrc/conv/cuda/timing.cu
@@ -81,3 +83,17 @@ else()
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION jaxconv)
+
+option(JAXCONV_SWEEPS "Build the programs that time bare CUDA kernels" OFF)
+if(JAXCONV_SWEEPS)
+  get_target_property(sources _native SOURCES)
+  list(FILTER sources INCLUDE REGEX "common/c(all|uda)|norm/(cuda|problem)|depthwise/(kernel|tiling)")
+  add_library(kernels STATIC ${sources})
+  target_include_directories(kernels PUBLIC csrc)
+  use_cuda(kernels)
+  foreach(sweep sweep_depthwise sweep_group_norm)
+    add_executable(${sweep} benchmarks/${sweep}.cc)
+    target_link_libraries(${sweep} PRIVATE kernels)
+    use_cuda(${sweep})
+  endforeach()
+endif()

@@ -2,9 +2,12 @@
 
 import dataclasses
 
+import jax
+import numpy as np
 import pytest
 from cases import Conv
-from support import DTYPES
+from oracle import wide
+from support import DTYPES, assert_accurate, lower_for_cuda, normal, run_ours, with_gradients
 
 from jaxconv._core import native
 
@@ -19,6 +22,8 @@ CASES = {
     "7x7-small-map": depthwise((5, 7, 7, 24), (7, 7)),
     "even-non-square": depthwise((2, 12, 17, 16), (2, 6)),
     "larger-than-the-map": depthwise((2, 9, 14, 16), (13, 31)),
+    "large-over-several-tiles": depthwise((2, 37, 41, 8), (14, 19)),
+    "large-unpadded": depthwise((3, 34, 33, 16), (32, 32), padding=((0, 1), (2, 0))),
     "three-channels": depthwise((2, 11, 12, 3), (3, 3)),
     "54-channels": depthwise((1, 9, 10, 54), (3, 3), padding="VALID"),
     "stride-2": depthwise((2, 16, 19, 32), (3, 3), stride=2),
@@ -58,7 +63,73 @@ def test_geometries(name, dtype):
 
 @pytest.mark.parametrize("activation", [None, "relu", "silu"])
 @pytest.mark.parametrize(
-    "name", ["causal", "stride-2", "7x7-small-map", "transposed", "channels-first"]
+    "name",
+    [
+        "causal",
+        "stride-2",
+        "7x7-small-map",
+        "dilated",
+        "3d",
+        "larger-than-the-map",
+        "transposed",
+        "channels-first",
+    ],
 )
 def test_bias_and_activation(name, activation):
     check(dataclasses.replace(CASES[name], dtype="bfloat16", bias="float32", activation=activation))
+
+
+@pytest.mark.parametrize("name", ["3x3", "stride-2", "larger-than-the-map", "planar"])
+@pytest.mark.parametrize("kernels", [None, 0], ids=["per-example", "ensemble"])
+def test_parameter_instances(name, kernels):
+    case = dataclasses.replace(CASES[name], dtype="bfloat16")
+    x, w = case.inputs().values()
+    ws = [w * (1 if kernels is None else 2**i) for i in range(len(x))]
+    dy = normal(5, case.exact(x=x, w=w)[0].shape, case.dtype)
+    one = lambda x, w, dy: with_gradients(case.ours, ("x", "w"))({"x": x, "w": w}, dy)
+    mapped = jax.vmap(one, (0, kernels, 0))
+    ours = run_ours(
+        mapped, x[:, None], w if kernels is None else np.stack(ws).astype(w.dtype), dy[:, None]
+    )
+    for i in range(len(x)):
+        y, pullback = case.exact(x=x[i : i + 1], w=ws[i])
+        assert_accurate(
+            {name: value[i] for name, value in ours.items()}, {"y": y, **pullback(dy[i : i + 1])}
+        )
+
+
+@pytest.mark.parametrize("name", ["3x3", "larger-than-the-map"])
+def test_a_nan_stays_in_its_sample_and_channel(name):
+    case = dataclasses.replace(CASES[name], dtype="bfloat16")
+    inputs = case.inputs()
+    inputs["x"][1, 4, 5, 3] = np.nan
+    y = wide(run_ours(lambda inputs: case.ours(**inputs), inputs))
+    assert np.isnan(y[np.isnan(case.exact(**inputs)[0])]).all()
+    y[1, ..., 3] = 0
+    assert np.isfinite(y).all()
+
+
+@pytest.mark.parametrize("name", ["5x5", "larger-than-the-map"])
+def test_results_are_bit_identical(name):
+    case = dataclasses.replace(CASES[name], dtype="float16", x=(16, *CASES[name].x[1:]))
+    jax.tree.map(np.testing.assert_array_equal, case.check(), case.check())
+
+
+@pytest.mark.host
+@pytest.mark.cuda_build
+@pytest.mark.parametrize(
+    ("name", "engine"),
+    [
+        *((name, "depthwise") for name in CASES if "large" not in name),
+        ("larger-than-the-map", "banded"),
+    ],
+)
+def test_which_engine_a_gpu_would_run(name, engine, monkeypatch):
+    selections, select = [], native.select
+    monkeypatch.setattr(
+        native, "select", lambda *call: selections.append(select(*call)) or selections[-1]
+    )
+    case = dataclasses.replace(CASES[name], dtype="bfloat16")
+    jax.clear_caches()
+    lower_for_cuda(jax.value_and_grad(lambda inputs: case.ours(**inputs).sum()), case.inputs())
+    assert [selection.engines for selection in selections] == [[engine]] * 2

@@ -1,5 +1,6 @@
 """Buffers, rematerialisation, caches, export and other platforms."""
 
+import pathlib
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from layers import assert_close, calls_in, check, compile_ours, grad_of, over_layers
-from support import child_environment, custom_calls, run_plain
+from support import child_environment, custom_calls, lower_for_cuda, run_plain
 
 import jaxconv
 
@@ -138,3 +139,27 @@ def test_one_export_for_several_platforms(layer):
         disabled_checks=jaxconv.export_checks(),
     )(*layer.args)
     assert_close(exported.call(*layer.args), run_plain(grad_of(layer.plain), *layer.args))
+
+
+@pytest.mark.host
+@pytest.mark.cuda_build
+@over_layers("conv-silu", "depthwise-gelu", "norm")
+def test_float64_on_cuda_goes_to_xla(layer):
+    with jax.enable_x64():
+        args = [a.astype("float64") for a in layer.args]
+        assert not custom_calls(lower_for_cuda(grad_of(layer.ours), *args))
+        with (
+            jaxconv.options(implementation="native"),
+            pytest.raises(NotImplementedError, match="float64"),
+        ):
+            lower_for_cuda(grad_of(layer.ours), *args)
+
+
+@over_layers()
+def test_programs_exported_by_a_release_still_run(layer, request):
+    """Each is the gradient of a layer, under "native", for the CPU and CUDA."""
+    paths = list(pathlib.Path(__file__).parent.glob(f"stored/*/{request.node.callspec.id}.bin"))
+    assert paths
+    for path in paths:
+        stored = jax.export.deserialize(bytearray(path.read_bytes()))
+        assert_close(stored.call(*layer.args), run_plain(grad_of(layer.plain), *layer.args))

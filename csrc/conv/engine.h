@@ -23,6 +23,11 @@ struct Pass {
   Numerics numerics;
 
   JAXCONV_INLINE int64_t samples_per_instance() const { return batch / instances; }
+
+  // The kernel, or its gradient, at `data`.
+  Parameter kernel(void* data) const {
+    return {data, dtype, instances, samples_per_instance(), geometry.kernel_size()};
+  }
 };
 
 // The three tensors of the geometry, or their gradients.

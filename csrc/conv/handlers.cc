@@ -58,12 +58,13 @@ Problem after_activation(Problem p, const void* dz) {
   return p;
 }
 
+// The engine that the call's first pass prefers, if it can do the whole call.
 const Engine* fusing_engine(const Problem& p, Platform platform) {
-  if (p.backward && !p.wants_dx && !p.dw && !p.dbias) return nullptr;
-  for (const Engine* engine : tuned_engines(platform)) {
-    if (engine->fusion && engine->fusion->workspace(p)) return engine;
-  }
-  return nullptr;
+  const std::vector<Step> steps = steps_of(p, nullptr);
+  if (steps.empty()) return nullptr;
+  const std::vector<const Engine*> engines = candidates_for(steps.front().pass, platform).tuned;
+  if (engines.empty() || !engines[0]->fusion) return nullptr;
+  return engines[0]->fusion->workspace(p) ? engines[0] : nullptr;
 }
 
 template <class Body>

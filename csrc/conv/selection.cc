@@ -2,11 +2,12 @@
 
 namespace jaxconv::conv {
 
-extern const Engine kCudaDepthwiseEngine, kCudnnEngine, kCudaDirectEngine;
+extern const Engine kBandedEngine, kCudaDepthwiseEngine, kCudnnEngine, kCudaDirectEngine;
 extern const Engine kCpuDepthwiseEngine, kCpuPlanarEngine, kCpuDirectEngine;
 
-const std::vector<const Engine*>& tuned_engines(Platform platform) {
-  static const std::vector<const Engine*> kCuda = {&kCudaDepthwiseEngine, &kCudnnEngine};
+static const std::vector<const Engine*>& tuned_engines(Platform platform) {
+  static const std::vector<const Engine*> kCuda = {&kBandedEngine, &kCudaDepthwiseEngine,
+                                                   &kCudnnEngine};
   static const std::vector<const Engine*> kCpu = {&kCpuDepthwiseEngine};
   return platform == Platform::kCuda ? kCuda : kCpu;
 }

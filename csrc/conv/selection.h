@@ -11,8 +11,6 @@ struct Candidates {
   std::string refusals;                 // of the other engines
 };
 
-const std::vector<const Engine*>& tuned_engines(Platform platform);
-
 Candidates candidates_for(const Pass& pass, Platform platform);
 
 }  // namespace jaxconv::conv

@@ -9,6 +9,7 @@ _SAMPLES = 7
 # Calls are queued back to back for this long, so that the wait for the last one hardly counts.
 _SECONDS_PER_SAMPLE = 0.02
 _MOST_CALLS = 40
+_SECONDS_THAT_SUFFICE = 3
 
 
 def seconds(action: Callable[[], Any]) -> float:
@@ -29,5 +30,7 @@ def median_seconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float
         return seconds(run) / calls
 
     once = repeated(1)
+    if once > _SECONDS_THAT_SUFFICE:
+        return once
     calls = min(max(round(_SECONDS_PER_SAMPLE / once), 1), _MOST_CALLS)
     return statistics.median(repeated(calls) for _ in range(_SAMPLES if once < 0.2 else 3))

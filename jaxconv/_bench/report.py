@@ -77,3 +77,11 @@ def family_table(results: dict[str, Result]) -> str:
         for family, members in families.items()
     ]
     return markdown(["family", "rows", "× XLA", "× PyTorch", "× best peer"], rows)
+
+
+def overhead_table(results: dict[str, dict[str, float]]) -> str:
+    rows = [
+        [name, f"{t['jaxconv']:,.0f}", f"{t['xla']:,.0f}", f"{t['jaxconv'] / t['xla']:.2f}"]
+        for name, t in results.items()
+    ]
+    return markdown(["on the host", "jaxconv µs", "plain JAX µs", "ratio"], rows)

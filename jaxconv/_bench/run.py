@@ -6,20 +6,24 @@ import datetime
 import importlib.metadata
 import importlib.util
 import json
+import os
 import pathlib
 import sys
 from typing import Any
 
 import jax
 
-from jaxconv._bench import report, with_jax, workloads
+from jaxconv._bench import overhead, report, with_jax, workloads
 from jaxconv._bench.workloads import Row
+from jaxconv._core import native
 
 _IMPLEMENTATIONS = ("jaxconv", *report.PEERS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("filter", nargs="*", help="parts of row names, or families (default: all)")
+    parser.add_argument(
+        "filter", nargs="*", help="parts of row names, families, or `overhead` (default: all)"
+    )
     parser.add_argument(
         "--only",
         nargs="+",
@@ -69,6 +73,9 @@ def _warm_up(rows: list[Row], implementations: list[str]) -> None:
 
 def _open_results(path: pathlib.Path | None) -> dict[str, Any]:
     device = jax.devices()[0].device_kind
+    if device == "cpu":
+        isa = native.module.cpu_isa() if native.module else "no kernels"
+        device = f"{os.cpu_count()} CPU cores ({isa})"
     if path is None or not path.exists():
         return {"device": device, "versions": {}, "rows": {}}
     try:
@@ -81,52 +88,68 @@ def _open_results(path: pathlib.Path | None) -> dict[str, Any]:
     return results
 
 
+def _progress(text: str) -> None:
+    print(text, end="", file=sys.stderr, flush=True)
+
+
+def _run_row(row: Row, implementations: list[str], on_gpu: bool, result: dict[str, Any]) -> int:
+    """Fills in `result`, and returns how many implementations failed."""
+    result |= {"family": row.family, "floor": round(row.floor, 1) if on_gpu else None}
+    failures = 0
+    for implementation in implementations:
+        if implementation == "compile" and not row.is_norm:
+            continue  # It calls the same convolution kernels as eager PyTorch.
+        try:
+            figures = _measure(row, implementation, on_gpu)
+        except Exception as error:  # One failure must not lose the other rows.
+            failures += 1
+            result.pop(implementation, None)
+            _progress(f"  {implementation} failed: {error}")
+            continue
+        result[implementation] = {key: round(value, 4) for key, value in figures.items()}
+        result[implementation]["date"] = datetime.date.today().isoformat()
+        _progress(f"  {implementation} {figures['microseconds']:,.0f} µs")
+    _progress("\n")
+    return failures
+
+
 def main(arguments: argparse.Namespace) -> int:
     on_gpu = jax.default_backend() == "gpu"
     try:
         rows = workloads.load(arguments.workloads)
         if not on_gpu and not arguments.workloads:
             rows = workloads.for_cpu(rows)
-        rows = workloads.matching(rows, arguments.filter)
+        patterns = [pattern for pattern in arguments.filter if pattern != "overhead"]
+        rows = workloads.matching(rows, patterns) if patterns or not arguments.filter else []
         results = _open_results(arguments.json)
     except (OSError, TypeError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    implementations = arguments.only or _installed(on_gpu)
     for package in ("jax", "flax", "torch", "nvidia-cudnn-cu13"):
         for found in importlib.metadata.distributions(name=package):
             results["versions"][package] = found.version
-    _warm_up(rows, implementations)
 
-    failures = 0
-    for index, row in enumerate(rows, 1):
-        print(f"[{index}/{len(rows)}] {row.name}", end="", file=sys.stderr, flush=True)
-        result = results["rows"].setdefault(row.name, {})
-        result |= {"family": row.family, "floor": round(row.floor, 1) if on_gpu else None}
-        for implementation in implementations:
-            if implementation == "compile" and not row.is_norm:
-                continue  # It calls the same convolution kernels as eager PyTorch.
-            try:
-                figures = _measure(row, implementation, on_gpu)
-            except Exception as error:  # One failure must not lose the other rows.
-                failures += 1
-                result.pop(implementation, None)
-                print(f"  {implementation} failed: {error}", file=sys.stderr)
-                continue
-            result[implementation] = {key: round(value, 4) for key, value in figures.items()}
-            result[implementation]["date"] = datetime.date.today().isoformat()
-            print(
-                f"  {implementation} {figures['microseconds']:,.0f} µs",
-                end="",
-                file=sys.stderr,
-                flush=True,
-            )
-        print(file=sys.stderr)
+    def save() -> None:
         if arguments.json:
             arguments.json.parent.mkdir(parents=True, exist_ok=True)
             arguments.json.write_text(json.dumps(results, indent=1) + "\n")
 
-    shown = {row.name: results["rows"][row.name] for row in rows}
-    print(f"Forward plus backward on {results['device']}\n\n{report.row_table(shown)}\n")
-    print(f"Geometric means (and the worst row)\n\n{report.family_table(shown)}")
+    failures = 0
+    if rows:
+        implementations = arguments.only or _installed(on_gpu)
+        _warm_up(rows, implementations)
+        for index, row in enumerate(rows, 1):
+            _progress(f"[{index}/{len(rows)}] {row.name}")
+            failures += _run_row(
+                row, implementations, on_gpu, results["rows"].setdefault(row.name, {})
+            )
+            save()
+        shown = {row.name: results["rows"][row.name] for row in rows}
+        print(f"Forward plus backward on {results['device']}\n\n{report.row_table(shown)}\n")
+        print(f"Geometric means (and the worst row)\n\n{report.family_table(shown)}\n")
+    if "overhead" in arguments.filter or not (arguments.filter or arguments.workloads):
+        _progress("overhead\n")
+        results["overhead"] = overhead.measure()
+        save()
+        print(report.overhead_table(results["overhead"]))
     return 1 if failures else 0

@@ -19,7 +19,7 @@ BYTES_PER_MICROSECOND = 3.0e6
 FLOPS_PER_MICROSECOND = {2: 790e6, 4: 395e6}  # by the size of an element; float32 is TF32
 # A timed program holds copies of a row until its inputs are several times any cache.
 _BYTES_PER_PROGRAM = 320e6
-_CPU_INPUT_BYTES = 22_000_000
+_CPU_INPUT_BYTES = {"group_norm": 22_000_000, "depthwise": 10_000_000}
 
 Shape = tuple[int, ...]
 
@@ -131,10 +131,12 @@ def for_cpu(rows: list[Row]) -> list[Row]:
 
     def smaller(row: Row) -> Row:
         row = dataclasses.replace(row, dtype="float32")
-        samples = _CPU_INPUT_BYTES * row.batch // row.bytes_of(row.x_shape)
-        return dataclasses.replace(row, batch=min(max(samples, 1), row.batch), copies_allowed=2)
+        samples = _CPU_INPUT_BYTES[row.family] * row.batch // row.bytes_of(row.x_shape)
+        return dataclasses.replace(
+            row, batch=min(max(samples, 1), row.batch), copies_allowed=2 if samples else 1
+        )
 
-    return [smaller(row) for row in rows if row.family in ("group_norm", "depthwise")]
+    return [smaller(row) for row in rows if row.family in _CPU_INPUT_BYTES]
 
 
 def matching(rows: list[Row], patterns: Sequence[str]) -> list[Row]:

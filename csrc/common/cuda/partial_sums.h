@@ -12,6 +12,11 @@ struct PartialSums {
   Parameter gradient;  // may be absent
 };
 
+// The bytes that a convolution may spend on partial sums: under a tenth of its input, unless tiny.
+inline int64_t partial_sum_budget(int64_t input_bytes) {
+  return greater(input_bytes / 11, 256 << 10);
+}
+
 inline constexpr int kMaxPartialSums = 3;
 
 // Writes up to kMaxPartialSums gradients with one launch.

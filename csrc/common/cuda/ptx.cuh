@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cooperative_groups.h>
+#include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
 
 namespace jaxconv::cuda {
 
@@ -73,6 +75,33 @@ __device__ __forceinline__ void store_relaxed(double2* global, double2 value) {
 
 // A barrier across a cooperative grid.
 __device__ __forceinline__ void sync_grid() { cooperative_groups::this_grid().sync(); }
+
+// A 16 x 16 matrix of 16-bit values as the tensor cores take it: its left and right halves. Lane i
+// gives the address of row i % 16, from column i / 16 * 8 on.
+__device__ __forceinline__ void load_matrices(uint32_t (&left)[2], uint32_t (&right)[2],
+                                              const void* shared) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(left[0]), "=r"(left[1]), "=r"(right[0]), "=r"(right[1])
+               : "r"(shared_address(shared))
+               : "memory");
+}
+
+// sums (16 x 8) += [left right] (16 x 16) * [top; bottom] (16 x 8), on a warp's tensor core.
+template <class T>
+__device__ __forceinline__ void multiply_add(float (&sums)[4], const uint32_t (&left)[2],
+                                             const uint32_t (&right)[2], uint32_t top,
+                                             uint32_t bottom) {
+#define JAXCONV_MMA(type)                                                             \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+               : "r"(left[0]), "r"(left[1]), "r"(right[0]), "r"(right[1]), "r"(top), "r"(bottom))
+  if constexpr (std::is_same_v<T, __half>)
+    JAXCONV_MMA("f16");
+  else
+    JAXCONV_MMA("bf16");
+#undef JAXCONV_MMA
+}
 
 // Relative error 2^-11.
 __device__ __forceinline__ float approximate_tanh(float x) {

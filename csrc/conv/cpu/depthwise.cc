@@ -97,10 +97,8 @@ void sum_kernel_gradient(const Pass& pass, const Tensors& tensors, Workspace wor
     }
   });
   if (!bytes) return;
-  cpu::add_partial_sums(
-      sums, parts, accumulator_of(pass.dtype),
-      {tensors.kernel, pass.dtype, pass.instances, pass.samples_per_instance(), g.kernel_size()},
-      context);
+  cpu::add_partial_sums(sums, parts, accumulator_of(pass.dtype), pass.kernel(tensors.kernel),
+                        context);
 }
 
 std::vector<Plan> plans(const Pass& pass, int64_t, int) {

@@ -49,9 +49,7 @@ Task task_of(const Pass& pass, const Tensors& tensors) {
             pass.batch,    forward,
             gathers,       forward ? tensors.input : tensors.output,
             tensors.input, forward ? tensors.output : tensors.input};
-  (gathers ? task.kernel : task.kernel_gradient) = {tensors.kernel, pass.dtype, pass.instances,
-                                                    pass.samples_per_instance(),
-                                                    pass.geometry.kernel_size()};
+  (gathers ? task.kernel : task.kernel_gradient) = pass.kernel(tensors.kernel);
   return task;
 }
 

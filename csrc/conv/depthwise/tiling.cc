@@ -4,13 +4,11 @@
 #include <climits>
 #include <numeric>
 
+#include "common/cuda/partial_sums.h"
 #include "conv/taps.h"
 
 namespace jaxconv::conv::depthwise {
 namespace {
-
-// Partial sums may take this fraction of the input, or this much in any case.
-constexpr int kInputBytesPerPartialByte = 11, kFreePartialBytes = 256 << 10;
 
 // The cost model counts a warp's instructions. Copies include their share of the wait for memory.
 constexpr double kCostPerPixelCopied = 8, kCostPerTileAndWarp = 120, kCostPerStrip = 130;
@@ -80,8 +78,7 @@ class Planner {
 
     const int64_t row = sizeof(float) * (task.kernel_gradient.size + task.bias_gradient.size);
     const int64_t input = task.batch * task.geometry.input_size() * size_of(task.dtype);
-    const int64_t budget = std::min(
-        workspace, std::max<int64_t>(input / kInputBytesPerPartialByte, kFreePartialBytes));
+    const int64_t budget = std::min(workspace, cuda::partial_sum_budget(input));
     most_parts_ = row ? std::max<int64_t>(budget / (row * t.segments), 1) : INT_MAX;
   }
 

@@ -1,0 +1,64 @@
+"""Rewrites the generated tables of the docs, and their chart, from the results in this folder."""
+
+import json
+import pathlib
+import re
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from jaxconv._bench import report
+
+FOLDER = pathlib.Path(__file__).parent
+DOCS = FOLDER.parent / "docs"
+PAGES = (FOLDER.parent / "README.md", DOCS / "performance.md")
+
+
+def load(name: str) -> dict[str, Any]:
+    return json.loads((FOLDER / f"{name}.json").read_text())
+
+
+def setting(results: dict[str, Any]) -> str:
+    versions = ", ".join(f"{package} {version}" for package, version in results["versions"].items())
+    return f"Measured on {results['device']} with {versions}."
+
+
+def with_tables(page: str) -> str:
+    """Fills each `<!-- results table -->` … `<!-- end -->` pair."""
+
+    def fill(match: re.Match[str]) -> str:
+        results = load(match[1])
+        text = {
+            "setting": lambda: setting(results),
+            "families": lambda: report.family_table(results["rows"]),
+            "rows": lambda: report.row_table(results["rows"]),
+            "overhead": lambda: report.overhead_table(results["overhead"]),
+        }[match[2]]()
+        return f"<!-- {match[1]} {match[2]} -->\n{text}\n<!-- end -->"
+
+    return re.sub(r"<!-- (\w+) (\w+) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
+
+
+def draw_chart(results: dict[str, Any], path: pathlib.Path) -> None:
+    ratios = {
+        name: ratio for name, row in results["rows"].items() if (ratio := report.speedup(row))
+    }
+    figure = Figure(figsize=(7, 1 + 0.19 * len(ratios)), layout="constrained")
+    axes = figure.subplots()
+    colours = ["#2b7bba" if ratio >= 1 else "#d1495b" for ratio in ratios.values()]
+    bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
+    axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=2, fontsize=7)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.set_xlim(min(ratios.values()) / 1.5, max(ratios.values()) * 1.5)
+    axes.set_ylim(len(ratios), -1)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.tick_params(labelsize=8)
+    axes.set_title(f"Speed-up over the best peer, {results['device']}", fontsize=10)
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(with_tables(page.read_text()))
+    draw_chart(load("h100"), DOCS / "speedups.png")
