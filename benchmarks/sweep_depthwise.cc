@@ -15,7 +15,7 @@ void report_all(Sweep& sweep, const std::string& name, Task task) {
   std::set<Shape> seen;
   auto report = [&](const Overrides& o) {
     const auto t = choose_tiling(task, cuda::current_device(), Sweep::kWorkspaceBytes, o);
-    if (!t || !seen.insert({t->buffers, t->warps, t->parts, t->walks[0].tile, t->tile_rows.value,
+    if (!t || !seen.insert({t->warps, t->parts, t->walks[0].tile, t->tile_rows.value,
                             t->tile_strips.value})
                    .second)
       return;
@@ -25,22 +25,18 @@ void report_all(Sweep& sweep, const std::string& name, Task task) {
           task.source = sweep.dy + at, task.partner = sweep.x + at, task.result = sweep.out + at;
           run_tiled(task, *t, workspace, context);
         });
-    std::cout << name << (o.buffers ? " forced" : " rules")
-              << " blocks=" << o.blocks_per_multiprocessor << " buffers=" << t->buffers
-              << " warps=" << t->warps << " tile=" << t->walks[0].tile << "x" << t->walks[1].tile
-              << "x" << t->walks[2].tile << " slab=" << kSlabLanes * t->lane_channels
-              << " grid=" << t->blocks() << " shared=" << t->shared_bytes / 1024 << " us=" << time
-              << std::endl;
+    std::cout << name << (o.blocks_per_multiprocessor ? " forced" : " rules")
+              << " blocks=" << o.blocks_per_multiprocessor << " warps=" << t->warps
+              << " tile=" << t->walks[0].tile << "x" << t->walks[1].tile << "x" << t->walks[2].tile
+              << " slab=" << kSlabLanes * t->lane_channels << " grid=" << t->blocks()
+              << " shared=" << t->shared_bytes / 1024 << " us=" << time << std::endl;
   };
   report({});
   const bool is_1d = task.geometry.axes[1].input == 1;
-  for (int blocks : {1, 2, 3, 4, 6}) {
-    for (int buffers : {1, 2}) {
-      report({blocks, buffers});
-      for (int rows : {4, 8, 14, 28}) {
-        for (int strips : {1, 2, 4})
-          report({blocks, buffers, rows, is_1d ? rows * strips : strips});
-      }
+  for (int blocks : {1, 2, 3, 4}) {
+    report({blocks});
+    for (int rows : {4, 8, 14, 28}) {
+      for (int strips : {1, 2, 4}) report({blocks, rows, is_1d ? rows * strips : strips});
     }
   }
 }

@@ -187,23 +187,19 @@ struct Math {
   }
 };
 
-template <class T, int kSize>
-__device__ __forceinline__ Floats<kSize> activate(Activation activation, Floats<kSize> z) {
-  with_activation<Math<T>>(activation, [&](auto f) {
+template <class Activator, int kSize>
+__device__ __forceinline__ Floats<kSize> activate(Activator activator, Floats<kSize> z) {
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) z[i] = f.value(z[i]);
-  });
+  for (int i = 0; i < kSize; ++i) z[i] = activator.value(z[i]);
   return z;
 }
 
-template <class T, int kSize>
-__device__ __forceinline__ Floats<kSize> activation_gradient(Activation activation,
+template <class Activator, int kSize>
+__device__ __forceinline__ Floats<kSize> activation_gradient(Activator activator,
                                                              const Floats<kSize>& z,
                                                              Floats<kSize> dy) {
-  with_activation<Math<T>>(activation, [&](auto f) {
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) dy[i] = f.gradient(z[i], dy[i]);
-  });
+  for (int i = 0; i < kSize; ++i) dy[i] = activator.gradient(z[i], dy[i]);
   return dy;
 }
 

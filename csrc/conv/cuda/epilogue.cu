@@ -96,7 +96,9 @@ __global__ void __launch_bounds__(kThreads) bias_then_activation(const __grid_co
                    auto value = cuda::unpack(row);
                    value += place.bias;
                    if (z != y && s.problem.bias) cuda::store(z + at, value);
-                   cuda::store(y + at, cuda::activate<T>(s.problem.activation, value));
+                   with_activation<cuda::Math<T>>(
+                       s.problem.activation, [&](auto f) { value = cuda::activate(f, value); });
+                   cuda::store(y + at, value);
                  });
 }
 
@@ -122,7 +124,8 @@ __global__ void __launch_bounds__(kThreads)
         if (activated) {
           auto value = cuda::unpack(row.z);
           if (!p.has_saved) value += place.bias;
-          dz = cuda::activation_gradient<T>(p.activation, value, dz);
+          with_activation<cuda::Math<T>>(
+              p.activation, [&](auto f) { dz = cuda::activation_gradient(f, value, dz); });
           cuda::store(static_cast<T*>(s.z) + at, dz);
         }
         sum += dz;

@@ -45,7 +45,6 @@ class Block {
   __device__ void run() {
     const int tiles = ceil_div(t_.segment_tiles - part_, t_.parts);
     locate(0, tiles);
-    locate(1, tiles);
     __syncthreads();
     copy(0);
     load_weights();
@@ -58,15 +57,14 @@ class Block {
     for (int n = 0; n < tiles; ++n) {
       cuda::wait_for_copies<0>();
       __syncthreads();
-      locate(n + 2, tiles);
-      if (t_.buffers == 2 && n + 1 < tiles) copy(n + 1);
+      locate(n + 1, tiles);
       if (task_.gated) {
         gate(n, bias, bias_sum);
         if (task_.activation != Activation::kNone) __syncthreads();
       }
       if (task_.gathers && tap_group_ == 0) gather(n, task_.gated ? Values{} : bias);
       if (run.taps > 0) correlate(n, run, tap_sums);
-      if (t_.buffers == 1 && n + 1 < tiles) {
+      if (n + 1 < tiles) {
         __syncthreads();
         copy(n + 1);
       }
@@ -97,12 +95,10 @@ class Block {
     return slab + threadIdx.x % kSlabLanes * kChannels;
   }
   __device__ Place& place(int n) const { return shared<Place>(0)[n % kPlaces]; }
-  __device__ T* buffer(int n, const Box& box) const {
-    return shared<T>(t_.buffers_offset + (n & (t_.buffers - 1)) * t_.buffer_bytes + box.offset);
-  }
+  __device__ T* buffer(const Box& box) const { return shared<T>(t_.buffer_offset + box.offset); }
 
   __device__ Source source(int n) const {
-    return {own(buffer(n, t_.source)),
+    return {own(buffer(t_.source)),
             t_.source,
             place(n).source,
             {phase(0).count, phase(1).count, phase(2).count},
@@ -111,7 +107,7 @@ class Block {
   }
   __device__ Source partner(int n) const {
     const Walk* w = t_.walks;
-    return {own(buffer(n, t_.partner)),
+    return {own(buffer(t_.partner)),
             t_.partner,
             place(n).partner,
             {w[0].kernel, w[1].kernel, w[2].kernel},
@@ -143,7 +139,7 @@ class Block {
                                   place(n).sample, channels()) +
                       first_channel_;
       auto with = [&](auto bytes) {
-        copy_box<kSlab, decltype(bytes)::value>(box, view, buffer(n, box), slab, channels(),
+        copy_box<kSlab, decltype(bytes)::value>(box, view, buffer(box), slab, channels(),
                                                 channels() - first_channel_);
       };
       if (t_.copy_bytes == 16)
@@ -314,7 +310,7 @@ class Block {
   // Leaves each warp's sums in shared memory, as [warp][count][slab].
   template <int kCount>
   __device__ const float* share(const Values (&sums)[kCount]) const {
-    float* table = own(shared<float>(t_.buffers_offset));
+    float* table = own(shared<float>(t_.buffer_offset));
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kCount * kChannels; ++i) {

@@ -47,8 +47,8 @@ struct Place {
   }
 };
 
-// The three tiles that a block has in hand: being summed, being copied, and being located.
-inline constexpr int kPlaces = 3;
+// A block locates its next tile while it sums this one.
+inline constexpr int kPlaces = 2;
 static_assert(kPlaces * sizeof(Place) <= kHeaderBytes);
 
 // One side of the convolution, as a tile sees it.

@@ -11,7 +11,9 @@ namespace jaxconv::conv::depthwise {
 namespace {
 
 // The cost model counts a warp's instructions. Copies include their share of the wait for memory.
-constexpr double kCostPerPixelCopied = 8, kCostPerTileAndWarp = 120, kCostPerStrip = 130;
+constexpr double kCostPerPixelCopied = 8, kCostPerTileAndWarp = 400, kCostPerStrip = 130;
+// A block waits for each tile, and only other blocks can fill that time.
+constexpr double kCostWithoutOverlap = 1.3;
 constexpr double cost_of_row(double taps) {
   return 2 * kStrip * taps + 3 * (kStrip + taps) + taps + 10;
 }
@@ -85,23 +87,18 @@ class Planner {
   std::optional<Tiling> choose() {
     const int widest = task_.geometry.in_channels % 2 ? 1 : 2;
     for (int lane_channels = widest; lane_channels > 0 && !best_; --lane_channels) {
-      if (overrides_.buffers) {
-        consider_tiles(lane_channels, overrides_.blocks_per_multiprocessor, overrides_.buffers);
-        continue;
+      for (int blocks : {4, 3, 2, 1}) {
+        const int forced = overrides_.blocks_per_multiprocessor;
+        if (!forced || blocks == forced) consider_tiles(lane_channels, blocks);
       }
-      // Large kernels leave room for fewer blocks and buffers, which overlap less.
-      consider_tiles(lane_channels, 3, 1);
-      consider_tiles(lane_channels, 2, 1, 1.1);
-      consider_tiles(lane_channels, 1, 1, 1.6);
     }
     return best_;
   }
 
  private:
-  void consider_tiles(int lane_channels, int blocks, int buffers, double handicap = 1) {
+  void consider_tiles(int lane_channels, int blocks) {
     Tiling t = base_;
     t.lane_channels = lane_channels;
-    t.buffers = buffers;
     t.slabs = int(ceil_div(task_.geometry.in_channels, kSlabLanes * lane_channels));
     const int lengths[] = {class_length(t.walks[0]), class_length(t.walks[1]),
                            ceil_div(class_length(t.walks[2]), kStrip)};
@@ -116,10 +113,10 @@ class Planner {
     };
     for (int planes : cuts(0, 0, {1, 2, 4, 8})) {
       for (int rows : cuts(1, overrides_.tile_rows, {1, 2, 4, 8, 10, 14, 16, 20, 28, 32})) {
-        for (int strips : cuts(2, overrides_.tile_strips, {1, 2, 4, 8, 16, 32, 64})) {
+        for (int strips : cuts(2, overrides_.tile_strips, {1, 2, 4, 8, 16, 24, 32, 48, 60, 100})) {
           lay_out(t, planes, rows, strips);
           if (t.shared_bytes > device_.shared_bytes_per_block(blocks)) break;
-          consider_warps(t, blocks, handicap);
+          consider_warps(t, blocks);
         }
       }
     }
@@ -160,14 +157,13 @@ class Planner {
     const int table = taps_[0] * taps_[1] * round_up(taps_[2], t.walks[2].stride) * tap_bytes;
     t.weights_offset = kHeaderBytes;
     t.forward_weights_offset = t.weights_offset + (task_.gathers ? table : 0);
-    t.buffers_offset = t.forward_weights_offset + (task_.recomputes() ? table : 0);
+    t.buffer_offset = t.forward_weights_offset + (task_.recomputes() ? table : 0);
     t.buffer_bytes = int(std::min<int64_t>(bytes, INT_MAX / 4));
-    // At the end, the buffers hold each warp's sums.
-    t.shared_bytes =
-        t.buffers_offset + std::max(t.buffers * t.buffer_bytes, kMaxWarps * kRunTaps * tap_bytes);
+    // At the end, the buffer holds each warp's sums.
+    t.shared_bytes = t.buffer_offset + std::max(t.buffer_bytes, kMaxWarps * kRunTaps * tap_bytes);
   }
 
-  void consider_warps(Tiling t, int blocks, double handicap) {
+  void consider_warps(Tiling t, int blocks) {
     const int strips = t.walks[0].tile * t.walks[1].tile * t.walks[2].tile / kStrip;
     const int64_t columns = int64_t(t.slabs) * t.phases * t.tap_groups * t.segments;
     const int64_t wanted = std::max<int64_t>(blocks * device_.multiprocessors / columns, 1);
@@ -190,10 +186,11 @@ class Planner {
                          2 * t.warps) *
                 gather;
       if (task_.kernel_gradient) each += ceil_div(strips, 2 * t.warps / step) * (run + 4 * kStrip);
-      // A multiprocessor issues for four warps at once, and needs about twelve to keep that up.
+      // A multiprocessor issues for four warps at once, and needs many more to keep that up.
       const int64_t load = ceil_div(columns * t.parts, device_.multiprocessors);
       const double resident = double(std::min<int64_t>(load, blocks)) * t.warps;
-      const double cost = handicap * rounds * load * t.warps * each * (1 + 4 / resident);
+      const double cost = (blocks == 1 ? kCostWithoutOverlap : 1) * rounds * load * t.warps * each *
+                          (1 + 8 / resident);
       if (cost >= best_cost_) continue;
       best_cost_ = cost;
       best_ = finished(t);

@@ -18,10 +18,7 @@ inline constexpr int kSlabLanes = 16;  // threads across a block's channels: hal
 // Positions along the last axis that a thread keeps in registers. Image sides tend to be multiples.
 inline constexpr int kStrip = 14;
 inline constexpr int kRunTaps = 8;  // taps along the last axis that it keeps with them
-#ifndef MAXW
-#define MAXW 10
-#endif
-inline constexpr int kMaxWarps = MAXW;
+inline constexpr int kMaxWarps = 10;
 inline constexpr int kResidentWarps = 2 * kMaxWarps;  // that the kernel's register count allows
 inline constexpr int kMaxPhases = 8;
 
@@ -48,7 +45,7 @@ struct Box {
   int planes;
   Divisor rows, columns, lanes;
   int lane_pitch, pitch;
-  int offset;  // in bytes, within a buffer
+  int offset;  // in bytes, within the buffer
 
   JAXCONV_INLINE int plane_pitch() const { return rows.value * pitch; }
 };
@@ -56,7 +53,7 @@ struct Box {
 struct Tiling {
   int lane_channels;  // 2, or 1 if the channels are odd or shared memory is short
   int copy_bytes;     // of an access to global memory
-  int warps, buffers;
+  int warps;
   Walk walks[kMaxRank];
   Divisor tile_rows, tile_strips;
   Box source, partner;
@@ -67,7 +64,7 @@ struct Tiling {
   int segment_samples, segment_tiles;
 
   // In bytes. Both tables of weights are float32: the task's own, and those that recompute.
-  int weights_offset, forward_weights_offset, buffers_offset, buffer_bytes, shared_bytes;
+  int weights_offset, forward_weights_offset, buffer_offset, buffer_bytes, shared_bytes;
 
   int64_t blocks() const { return int64_t(slabs) * phases * tap_groups * parts * segments; }
 };
@@ -77,7 +74,7 @@ inline constexpr int kHeaderBytes = 512;
 
 // Choices that a sweep may force. Zero leaves each to the rules.
 struct Overrides {
-  int blocks_per_multiprocessor = 0, buffers = 0, tile_rows = 0, tile_strips = 0;
+  int blocks_per_multiprocessor = 0, tile_rows = 0, tile_strips = 0;
 };
 
 // Why no tiling can exist, whatever the device; empty if one may.

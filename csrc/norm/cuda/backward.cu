@@ -17,20 +17,20 @@ struct Recomputed {
 };
 
 // `affine` holds each channel's centre, gain and bias.
-template <class T, int kVector, int kChannels, class Row>
+template <int kVector, int kChannels, class Row, class Activator>
 __device__ __forceinline__ Recomputed<kVector> recompute(const Problem& p, const Row& row,
+                                                         Activator activator,
                                                          const float4 (&affine)[kChannels]) {
   Recomputed<kVector> r{row[kX], row[kDy]};
 #pragma unroll
   for (int i = 0; i < kVector; ++i) r.d[i] -= affine[i % kChannels].x;
-  if (p.activation == Activation::kNone) return r;
   cuda::Floats<kVector> z;
 #pragma unroll
   for (int i = 0; i < kVector; ++i) {
     z[i] = fmaf(r.d[i], affine[i % kChannels].y, affine[i % kChannels].z);
   }
   if (p.residual) z += row[kResidual];
-  r.dz = cuda::activation_gradient<T>(p.activation, z, r.dz);
+  r.dz = cuda::activation_gradient(activator, z, r.dz);
   return r;
 }
 
@@ -94,8 +94,8 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
     float4 affine[kChannels];
     tile.read_column(tile.layout.before, affine);
     float2 products[kChannels] = {};
-    auto add_products = [&](const auto& row) {
-      const auto [d, dz] = recompute<T, kVector>(p, row, affine);
+    auto add_products = [&](const auto& row, auto activator) {
+      const auto [d, dz] = recompute<kVector>(p, row, activator, affine);
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
         products[i % kChannels].x += dz[i];
@@ -103,7 +103,8 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
       }
       if (p.dresidual) cuda::store(static_cast<T*>(p.dresidual) + row.offset, dz);
     };
-    ring.first_visit(unit.origin, add_products, [&] { ring.prefetch(next.origin, t.prefetched); });
+    ring.first_visit(unit.origin, with_activator<T>(p.activation, add_products),
+                     [&] { ring.prefetch(next.origin, t.prefetched); });
 
     const float2 channel = sums.by_channel(products);
     const float dbias = channel.x, dscale = channel.y * inverse_deviation;
@@ -125,8 +126,8 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
     float4 line[kChannels];
     tile.read_column(tile.layout.after, line);
     float2 dx_sums[kChannels] = {};
-    ring.second_visit(unit.origin, next.origin, [&](const auto& row) {
-      const auto [d, dz] = recompute<T, kVector>(p, row, affine);
+    auto write_gradient = [&](const auto& row, auto activator) {
+      const auto [d, dz] = recompute<kVector>(p, row, activator, affine);
       cuda::Floats<kVector> dx;
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
@@ -135,7 +136,8 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
         dx_sums[c].x += dx[i];
       }
       if (p.dx) cuda::store(static_cast<T*>(p.dx) + row.offset, dx);
-    });
+    };
+    ring.second_visit(unit.origin, next.origin, with_activator<T>(p.activation, write_gradient));
     if (launch.input_bias_sums) {
       input_bias_share.add(tile, unit, sums.by_channel(dx_sums).x);
     }

@@ -71,7 +71,9 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
         moments[i % kChannels].y += deviation * deviation;
       }
     };
-    ring.first_visit(unit.origin, add_moments, [&] { ring.prefetch(next.origin, t.prefetched); });
+    ring.first_visit(
+        unit.origin, [&](auto&& for_rows) { for_rows(add_moments); },
+        [&] { ring.prefetch(next.origin, t.prefetched); });
 
     const float2 about_shift = sums.by_channel(moments);
     const double k = double(shift) + input_bias, count = tile.positions();
@@ -95,7 +97,7 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
     // y = activation((x - centre) * gain + bias + residual).
     float4 affine[kChannels];
     tile.read_column(tile.layout.after, affine);
-    ring.second_visit(unit.origin, next.origin, [&](const auto& row) {
+    auto write_output = [&](const auto& row, auto activator) {
       auto z = row[kX];
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
@@ -103,8 +105,9 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
         z[i] = fmaf(z[i] - c.x, c.y, c.z);
       }
       if (p.residual) z += row[kResidual];
-      cuda::store(static_cast<T*>(p.y) + row.offset, cuda::activate<T>(p.activation, z));
-    });
+      cuda::store(static_cast<T*>(p.y) + row.offset, cuda::activate(activator, z));
+    };
+    ring.second_visit(unit.origin, next.origin, with_activator<T>(p.activation, write_output));
     unit = next;
   }
 }

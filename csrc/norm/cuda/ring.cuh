@@ -23,13 +23,15 @@ class Ring {
   static constexpr int kBytes = kWholeWords ? 4 : sizeof(T) * kVector;
 
  public:
-  // One row of each tensor.
+  // One row of each tensor. The last, which is rarely there, is read only when asked for.
   struct Row {
     int64_t offset;  // in elements, the same in every tensor
-    cuda::Packed<T, kVector> tensors[kTensors];
+    const char* last;
+    bool last_is_odd;
+    cuda::Packed<T, kVector> tensors[kTensors - 1];
 
     __device__ cuda::Floats<kVector> operator[](int tensor) const {
-      return cuda::unpack(tensors[tensor]);
+      return cuda::unpack(tensor + 1 < kTensors ? tensors[tensor] : element(last, last_is_odd));
     }
   };
 
@@ -101,19 +103,35 @@ class Ring {
     }
   }
 
+  // `visit` gets the loop over the chunk's rows, so that it can choose an activation outside it.
   template <class Visit>
   __device__ void visit_chunk(int64_t origin, int chunk, Visit& visit) const {
+    int left = rows_of(chunk);
+    if (left <= 0) return;
     const char* slot = head();
-    Row row{origin + chunk * chunk_rows_ * stride_};
+    Row row = read(slot, origin + chunk * chunk_rows_ * stride_);
+    visit([&](auto&& body) {
 #pragma unroll 1
-    for (int i = rows_of(chunk); i > 0; --i, row.offset += stride_, slot += row_pitch_) {
-      for_each_source([&](const T* source, int tensor) {
-        const T* word = reinterpret_cast<const T*>(slot + tensor * tensor_pitch_);
-        row.tensors[tensor] =
-            cuda::load_packed<kVector>(word + (kWholeWords && is_odd(source + row.offset)));
-      });
-      visit(row);
+      do {  // The next row is on its way while this one is worked on.
+        const Row current = row;
+        if (--left > 0) slot += row_pitch_;
+        row = read(slot, current.offset + stride_);
+        body(current);
+      } while (left > 0);
+    });
+  }
+
+  __device__ Row read(const char* slot, int64_t offset) const {
+    Row row{offset, slot + (kTensors - 1) * tensor_pitch_, is_odd(sources_[kTensors - 1] + offset)};
+#pragma unroll
+    for (int i = 0; i + 1 < kTensors; ++i) {
+      row.tensors[i] = element(slot + i * tensor_pitch_, is_odd(sources_[i] + offset));
     }
+    return row;
+  }
+
+  static __device__ cuda::Packed<T, kVector> element(const char* slot, bool odd) {
+    return cuda::load_packed<kVector>(reinterpret_cast<const T*>(slot) + (kWholeWords && odd));
   }
 
   // Loads a chunk into the place at the head, or with kNoUnit leaves what is there, and moves on.
@@ -144,5 +162,14 @@ class Ring {
   const int64_t stride_;
   unsigned place_ = 0;
 };
+
+// A visit that calls `body(row, activator)` on each row.
+template <class T, class Body>
+__device__ __forceinline__ auto with_activator(Activation activation, Body& body) {
+  return [activation, &body](auto&& for_rows) {
+    with_activation<cuda::Math<T>>(
+        activation, [&](auto f) { for_rows([&](const auto& row) { body(row, f); }); });
+  };
+}
 
 }  // namespace jaxconv::norm

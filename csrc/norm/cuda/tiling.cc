@@ -1,22 +1,33 @@
 #include "norm/cuda/tiling.h"
 
 #include <algorithm>
-#include <vector>
+#include <cmath>
 
 namespace jaxconv::norm {
 namespace {
 
 constexpr int kAccessBytes = 16;
-// A slab this wide uses whole cache lines; half of it still uses whole DRAM bursts.
-constexpr int kCoalescedBytes = 128, kSectorBytes = 32;
 // Channels first, this many threads read a channel's consecutive rows.
 constexpr int kCoalescedLanes = 16;
 // Cutting rows finer than this costs more in exchange than it gains in parallelism.
 constexpr int kMinRowsPerThread = 4;
-// Partial sums may take this fraction of the input before blocks add up runs of samples.
-constexpr int kInputBytesPerPartialByte = 28;
+// The workspace should stay below this fraction of the input. To that end, blocks add up the
+// gradients of small samples in runs.
+constexpr int kInputBytesPerWorkspaceByte = 22;
 // About what DRAM delivers during one exchange.
 constexpr int kPrefetchedChunks = 1;
+
+// The cost model, in microseconds on an H100. Only ratios matter, so it serves other GPUs too.
+constexpr double kBytesPerMicrosecond = 3e6, kMultiprocessorBytesPerMicrosecond = 28e3;
+// What a block loses on each unit, and more in a team. A second block hides part of it.
+constexpr double kLostAlone = 2, kLostInTeam = 1, kLostPerDoubling = 0.3, kShownBesideAnother = 0.7;
+// Rows that are read twice cost this share of a first read, while they stay within this much of L2.
+constexpr double kL2Share = 0.4, kL2Bytes = 20e6;
+// Reading a slab in contiguous pieces of this many bytes takes twice as long. The loss falls with
+// the square of their length, and pieces that split sectors also waste part of one. It is far less
+// for whole DRAM bursts whose neighbours other teams read at the same time.
+constexpr double kHalfSpeedPiece = 36, kHalfSpeedPieceInCompany = 14;
+constexpr int kSectorBytes = 32, kBurstBytes = 64;
 
 int vector_size(const Problem& p) {
   const int full = kAccessBytes / size_of(p.dtype);
@@ -30,7 +41,7 @@ int slot_bytes(const Problem& p, const Tiling& t) {
 }
 
 int run_length(const Problem& p) {
-  const int64_t wanted = ceil_div(p.gradient_count() * sizeof(float) * kInputBytesPerPartialByte,
+  const int64_t wanted = ceil_div(p.gradient_count() * sizeof(float) * kInputBytesPerWorkspaceByte,
                                   p.positions * size_of(p.dtype));
   const int64_t together = p.samples_summed_together();
   for (int64_t run = std::max<int64_t>(wanted, 1); run <= std::min(together, 4 * wanted); ++run) {
@@ -41,84 +52,92 @@ int run_length(const Problem& p) {
 
 class Planner {
  public:
-  Planner(const Problem& problem, const cuda::Device& device, const Overrides& overrides)
-      : p_(problem), overrides_(overrides) {
+  Planner(const Problem& problem, const cuda::Device& device, int64_t workspace,
+          const Overrides& overrides)
+      : p_(problem), device_(device), workspace_(workspace), overrides_(overrides) {
     base_.vector = vector_size(p_);
     base_.threads = overrides.threads ? overrides.threads : kMaxThreads;
-    base_.rows = p_.channels_last ? p_.positions : p_.positions / base_.vector;
+    base_.rows = int(p_.channels_last ? p_.positions : p_.positions / base_.vector);
     base_.run = run_length(p_);
     base_.group_channels = int(p_.group_channels());
     base_.inverse_size = 1.0 / p_.group_size();
+    base_.prefetched = overrides.prefetched < 0 ? kPrefetchedChunks : overrides.prefetched;
     channels_per_column_ = p_.channels_last ? base_.vector : 1;
-    int blocks = kResidentThreads / base_.threads;
-    if (overrides.blocks_per_multiprocessor) {
-      blocks = std::min(blocks, overrides.blocks_per_multiprocessor);
-    }
-    // Cards with little shared memory trade blocks for room.
-    constexpr int kLeastSharedBytesPerThread = 280;
-    while (blocks > 1 &&
-           device.shared_bytes_per_block(blocks) < kLeastSharedBytesPerThread * base_.threads) {
-      --blocks;
-    }
-    capacity_ = blocks * device.multiprocessors;
-    shared_bytes_ = device.shared_bytes_per_block(blocks);
   }
 
-  // Takes the narrowest slab that coalesces, then widens it while a single block holds it and
-  // there are enough units to fill the device.
-  std::optional<Tiling> choose(int64_t workspace) const {
-    std::optional<Tiling> best;
-    bool coalesced = false;
-    for (int groups = 1; groups <= std::min<int64_t>(p_.groups, base_.threads); ++groups) {
-      const int64_t channels = groups * p_.group_channels();
-      if (p_.groups % groups || channels % channels_per_column_) continue;
-      if (overrides_.slab_groups && groups != overrides_.slab_groups) continue;
-      const std::optional<Tiling> t = with_slab(groups, workspace);
-      if (!t) continue;
-      if (coalesced) {
-        const bool fills_device = 4 * jobs(*t) >= 3 * capacity_;
-        if (t->team_size() > 1 || !fits(*t) || !fills_device) break;
-        if (!coalesces(*t)) continue;
+  std::optional<Tiling> choose() {
+    for (blocks_ = 1; blocks_ * base_.threads <= kResidentThreads; ++blocks_) {
+      if (overrides_.blocks_per_multiprocessor && blocks_ != overrides_.blocks_per_multiprocessor)
+        continue;
+      capacity_ = blocks_ * device_.multiprocessors;
+      for (int groups = 1; groups <= std::min<int64_t>(p_.groups, base_.threads); ++groups) {
+        if (p_.groups % groups || groups * p_.group_channels() % channels_per_column_) continue;
+        if (!overrides_.slab_groups || groups == overrides_.slab_groups) consider_slab(groups);
       }
-      if (best && t->channel_parts > best->channel_parts && best->slab_groups > 1) break;
-      best = t;
-      coalesced = coalesces(*t);
     }
-    return best;
+    return best_;
   }
 
  private:
   int64_t jobs(const Tiling& t) const { return p_.batch / t.run * t.slabs; }
 
-  bool fits(const Tiling& t) const { return t.tile_rows <= int64_t(t.slots) * t.lanes; }
-
-  bool coalesces(const Tiling& t) const {
-    if (!p_.channels_last) return true;
-    const int64_t bytes = t.slab_groups * p_.group_channels() * size_of(p_.dtype);
-    if (bytes % kSectorBytes) return bytes >= 3 * kCoalescedBytes / 2;
-    // Where doubling the slab would push the unit off the chip, half a line is the better deal.
-    const bool fills_chip = 2 * t.team_size() > capacity_ && t.tile_rows * 2 > t.slots * t.lanes;
-    return bytes >= kCoalescedBytes || (2 * bytes >= kCoalescedBytes && fills_chip && fits(t));
-  }
-
-  std::optional<Tiling> with_slab(int groups, int64_t workspace) const {
+  void consider_slab(int groups) {
     Tiling t = base_;
     t.slab_groups = groups;
     t.slabs = int(p_.groups / groups);
-    if (!split_channels(t)) return std::nullopt;
-    t.slots = (shared_bytes_ - SharedLayout(t).ring) / slot_bytes(p_, t);
-    if (t.slots < kRingChunks) return std::nullopt;
-    split_rows(t);
-    while (workspace_bytes(p_, t) > workspace) {
-      if (t.row_parts == 1) return std::nullopt;
-      set_row_parts(t, t.row_parts / 2);
+    if (!split_channels(t)) return;
+    t.slots = (device_.shared_bytes_per_block(blocks_) - SharedLayout(t).ring) / slot_bytes(p_, t);
+    if (t.slots < kRingChunks) return;
+    // Teams that just hold a unit, or smaller ones that need fewer rounds and read some rows twice.
+    const int64_t most = capacity_ / t.channel_parts, holding = ceil_div(t.rows, t.lanes * t.slots);
+    for (int64_t least : {holding, ceil_div(3 * holding, 4)}) {
+      least = std::min(least, most);
+      t.teams = int(ceil_div(jobs(t), ceil_div(jobs(t), most / least)));
+      const int64_t worthwhile = t.rows / (t.lanes * kMinRowsPerThread);
+      consider(t, least);
+      consider(t, std::max(least, std::min(most / t.teams, worthwhile)));
+    }
+  }
+
+  void consider(Tiling t, int64_t row_parts) {
+    for (set_row_parts(t, row_parts); workspace_bytes(p_, t) > workspace_;
+         set_row_parts(t, t.row_parts / 2)) {
+      if (t.row_parts == 1) return;
     }
     const int steps = ceil_div(t.tile_rows, t.lanes);
-    t.chunk_rows = fits(t) ? ceil_div(steps, kRingChunks) : t.slots / kRingChunks;
+    t.chunk_rows = steps <= t.slots ? ceil_div(steps, kRingChunks) : t.slots / kRingChunks;
     t.chunks = std::max(ceil_div(steps, t.chunk_rows), kRingChunks);
     t.slots = std::min(steps, t.chunk_rows * kRingChunks);
-    t.prefetched = overrides_.prefetched < 0 ? kPrefetchedChunks : overrides_.prefetched;
-    return t;
+    if (const double time = microseconds(t, steps); time < best_time_) best_time_ = time, best_ = t;
+  }
+
+  double microseconds(const Tiling& t, int steps) const {
+    const int element = size_of(p_.dtype), reads = 1 + p_.backward + p_.has_residual;
+    const double tensor = double(p_.batch) * p_.positions * p_.channels * element;
+    const int64_t rounds = ceil_div(jobs(t), t.teams) * t.run, grid = t.teams * t.team_size();
+    const int64_t load = ceil_div(grid, device_.multiprocessors);
+
+    const double twice = reads * (1 - double(t.slots) / steps);
+    const double in_l2 = std::min(kL2Bytes * rounds / (twice * tensor + 1), 1.0);
+    const double passes = reads + 1 + twice * (1 - in_l2 * (1 - kL2Share));
+    const int64_t piece =
+        element * (p_.channels_last ? t.tile_channels : int64_t(t.tile_rows) * t.vector);
+    const bool whole = p_.channels_last && t.tile_channels == p_.channels;
+    const double split = piece % kSectorBytes ? 0.5 * kSectorBytes / piece : 0;
+    const bool in_company = piece % kBurstBytes == 0 && t.teams >= t.slabs;
+    const double waste =
+        whole ? 0
+              : std::pow((in_company ? kHalfSpeedPieceInCompany : kHalfSpeedPiece) / piece, 2) +
+                    split;
+
+    const double memory = tensor * passes * (1 + waste) / kBytesPerMicrosecond;
+    const double busiest = double(rounds) * load * steps * t.threads * kAccessBytes * (reads + 1) /
+                           kMultiprocessorBytesPerMicrosecond;
+    const double lost = (kLostAlone + (t.team_size() > 1) * kLostInTeam +
+                         kLostPerDoubling * std::log2(t.team_size())) *
+                        (load > 1 ? kShownBesideAnother : 1);
+    const bool frugal = workspace_bytes(p_, t) * kInputBytesPerWorkspaceByte <= tensor;
+    return (std::max(memory, busiest) + rounds * lost) * (frugal ? 1 : 1.5);
   }
 
   // One thread looks after each of a tile's channels, which caps their number.
@@ -139,17 +158,6 @@ class Planner {
     return true;
   }
 
-  // As few blocks per unit as hold it, and then as many more as are left over.
-  void split_rows(Tiling& t) const {
-    const int64_t most = capacity_ / t.channel_parts;
-    const int64_t least = std::min(ceil_div(int64_t(t.rows), t.lanes * t.slots), most);
-    const int64_t rounds = ceil_div(jobs(t), most / least);
-    t.teams = int(ceil_div(jobs(t), rounds));
-    const int64_t worthwhile = t.rows / (t.lanes * kMinRowsPerThread);
-    const bool stay_alone = least == 1 && 3 * t.teams > most;
-    set_row_parts(t, stay_alone ? 1 : std::max(least, std::min(most / t.teams, worthwhile)));
-  }
-
   void set_row_parts(Tiling& t, int64_t parts) const {
     t.tile_rows = ceil_div(t.rows, parts);
     if (!p_.channels_last) t.tile_rows = round_up(t.tile_rows, 2);  // whole sectors
@@ -157,18 +165,22 @@ class Planner {
   }
 
   const Problem& p_;
+  const cuda::Device& device_;
+  const int64_t workspace_;
   const Overrides& overrides_;
   Tiling base_{};
   int channels_per_column_;
+  int blocks_;        // per multiprocessor
   int64_t capacity_;  // blocks that are resident at once
-  int shared_bytes_;  // per block
+  std::optional<Tiling> best_;
+  double best_time_ = 1e300;
 };
 
 }  // namespace
 
 std::optional<Tiling> choose_tiling(const Problem& problem, const cuda::Device& device,
                                     int64_t workspace_bytes, const Overrides& overrides) {
-  return Planner(problem, device, overrides).choose(workspace_bytes);
+  return Planner(problem, device, workspace_bytes, overrides).choose();
 }
 
 cuda::Grid grid_of(const Problem& p, const Tiling& t) {
