@@ -67,8 +67,11 @@ if(JAXCONV_CUDA)
     csrc/conv/cudnn/engine.cc
     csrc/conv/cudnn/graph.cc
     csrc/conv/depthwise/engine.cc
-    csrc/conv/depthwise/kernel.cu
-    csrc/conv/depthwise/tiling.cc
+    csrc/conv/depthwise/streamed/kernel.cu
+    csrc/conv/depthwise/streamed/schedule.cc
+    csrc/conv/depthwise/task.cc
+    csrc/conv/depthwise/tiled/kernel.cu
+    csrc/conv/depthwise/tiled/tiling.cc
     csrc/conv/direct/cuda.cu
     csrc/norm/cuda/backward.cu
     csrc/norm/cuda/engine.cc
@@ -87,7 +90,7 @@ install(TARGETS _native LIBRARY DESTINATION jaxconv)
 option(JAXCONV_SWEEPS "Build the programs that time bare CUDA kernels" OFF)
 if(JAXCONV_SWEEPS)
   get_target_property(sources _native SOURCES)
-  list(FILTER sources INCLUDE REGEX "common/c(all|uda)|norm/(cuda|problem)|depthwise/(kernel|tiling)")
+  list(FILTER sources INCLUDE REGEX "common/c(all|uda)|norm/(cuda|problem)|depthwise/(streamed|task|tiled)")
   add_library(kernels STATIC ${sources})
   target_include_directories(kernels PUBLIC csrc)
   use_cuda(kernels)

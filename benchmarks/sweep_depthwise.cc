@@ -1,37 +1,63 @@
-// Times the bare depthwise kernel under many tilings, to set the rules in conv/depthwise/tiling.cc.
+// Times the bare depthwise kernels under many layouts, to set the rules in streamed/schedule.cc and
+// tiled/tiling.cc. Every stencil that fits is timed, so try a new one by adding it to the list.
 //
 // Each line of input is: name dtype batch channels activation, and then for each of three axes the
 // input's extent, the kernel's and the stride. Output is as in sweep_group_norm.cc.
 #include <iostream>
 #include <set>
 
-#include "conv/depthwise/kernel.h"
+#include "conv/depthwise/streamed/kernel.h"
+#include "conv/depthwise/tiled/kernel.h"
 #include "sweep.h"
 
 namespace jaxconv::conv::depthwise {
 namespace {
 
-void report_all(Sweep& sweep, const std::string& name, Task task) {
+template <class Layout>
+float microseconds(Sweep& sweep, Task task, const Layout& layout) {
+  auto launch = [&](int64_t at, Workspace workspace, Context context) {
+    task.source = sweep.dy + at, task.partner = sweep.x + at, task.result = sweep.out + at;
+    run(task, layout, workspace, context);
+  };
+  return sweep.microseconds(task.input_bytes(), 3, launch);
+}
+
+void report_streamed(Sweep& sweep, const std::string& name, const Task& task) {
+  if (!streamed::refusal(task).empty()) return;
   std::set<Shape> seen;
-  auto report = [&](const Overrides& o) {
+  auto report = [&](const streamed::Overrides& o) {
+    const auto s = choose_schedule(task, cuda::current_device(), Sweep::kWorkspaceBytes, o);
+    if (!s || !seen.insert({s->stencil, s->lanes.value, s->parts}).second) return;
+    const streamed::Stencil& stencil = streamed::kStencils[s->stencil];
+    std::cout << name << (o.waves ? " forced" : " rules") << " job=" << int(stencil.job)
+              << " strip=" << stencil.strip << " blocks=" << stencil.blocks
+              << " lanes=" << s->lanes.value << " steps=" << s->part_steps
+              << " grid=" << s->blocks() << " us=" << microseconds(sweep, task, *s) << std::endl;
+  };
+  for (int stencil = 0; stencil < streamed::kStencilCount; ++stencil) {
+    report({stencil});
+    for (int lanes : {16, 32, 128}) {
+      for (int waves : {1, 2, 6}) report({stencil, lanes, waves});
+    }
+  }
+}
+
+void report_tiled(Sweep& sweep, const std::string& name, const Task& task) {
+  if (!tiled::refusal(task).empty()) return;
+  std::set<Shape> seen;
+  auto report = [&](const tiled::Overrides& o) {
     const auto t = choose_tiling(task, cuda::current_device(), Sweep::kWorkspaceBytes, o);
-    if (!t || !seen.insert({t->warps, t->parts, t->walks[0].tile, t->tile_rows.value,
-                            t->tile_strips.value})
-                   .second)
-      return;
-    const int64_t bytes = task.batch * task.geometry.input_size() * size_of(task.dtype);
-    const float time =
-        sweep.microseconds(bytes, 3, [&](int64_t at, Workspace workspace, Context context) {
-          task.source = sweep.dy + at, task.partner = sweep.x + at, task.result = sweep.out + at;
-          run_tiled(task, *t, workspace, context);
-        });
+    if (!t) return;
+    const Shape key{t->warps, t->parts, t->walks[0].tile, t->walks[1].tile, t->walks[2].tile};
+    if (!seen.insert(key).second) return;
     std::cout << name << (o.blocks_per_multiprocessor ? " forced" : " rules")
-              << " blocks=" << o.blocks_per_multiprocessor << " warps=" << t->warps
+              << " tiled blocks=" << o.blocks_per_multiprocessor << " warps=" << t->warps
               << " tile=" << t->walks[0].tile << "x" << t->walks[1].tile << "x" << t->walks[2].tile
-              << " slab=" << kSlabLanes * t->lane_channels << " grid=" << t->blocks()
-              << " shared=" << t->shared_bytes / 1024 << " us=" << time << std::endl;
+              << " grid=" << t->blocks() << " shared=" << t->shared_bytes / 1024
+              << " us=" << microseconds(sweep, task, *t) << std::endl;
   };
   report({});
+  if (streamed::refusal(task).empty()) return;
   const bool is_1d = task.geometry.axes[1].input == 1;
   for (int blocks : {1, 2, 3, 4}) {
     report({blocks});
@@ -56,7 +82,8 @@ int main() {
     for (conv::Axis& a : g.axes) {
       std::cin >> a.input >> a.kernel >> a.stride;
       a.output = ceil_div(a.input, a.stride);
-      a.pad_low = greater((a.output - 1) * a.stride + a.kernel - a.input, 0) / 2;
+      const int64_t padding = greater((a.output - 1) * a.stride + a.kernel - a.input, 0);
+      a.pad_low = padding / 2, a.pad_high = padding - a.pad_low;
     }
     task.dtype = parse_dtype(dtype);
     task.activation = parse_activation(activation);
@@ -66,8 +93,9 @@ int main() {
       task.gathers = pass != "kernel";
       task.gated = !task.toward_output && task.activation != Activation::kNone;
       task.kernel_gradient = task.toward_output ? Parameter{} : task.kernel;
-      task.kernel_gradient.data = sweep.small + (16 << 20);
-      conv::depthwise::report_all(sweep, name + " " + pass, task);
+      task.kernel_gradient.data = task.toward_output ? nullptr : sweep.small + (16 << 20);
+      conv::depthwise::report_streamed(sweep, name + " " + pass, task);
+      conv::depthwise::report_tiled(sweep, name + " " + pass, task);
     }
   }
 }

@@ -22,7 +22,8 @@ namespace conv {
 static std::string refusal(const Pass&) { return kMissing; }
 
 extern const Engine kBandedEngine{"banded", refusal, nullptr, nullptr};
-extern const Engine kCudaDepthwiseEngine{"depthwise", refusal, nullptr, nullptr};
+extern const Engine kStreamedEngine{"streamed", refusal, nullptr, nullptr};
+extern const Engine kTiledEngine{"tiled", refusal, nullptr, nullptr};
 extern const Engine kCudnnEngine{"cudnn", refusal, nullptr, nullptr};
 extern const Engine kCudaDirectEngine{"direct", refusal, nullptr, nullptr};
 

@@ -16,37 +16,48 @@ def depthwise(x, kernel, **keywords):
     return Conv(x, (*kernel, 1, x[-1]), **keywords)
 
 
-CASES = {
+STREAMED = {
     "3x3": depthwise((3, 19, 21, 48), (3, 3)),
+    "3x3-many-slabs": depthwise((2, 5, 8, 600), (3, 3), padding=((0, 2), (2, 0))),
     "5x5": depthwise((2, 13, 10, 40), (5, 5)),
     "7x7-small-map": depthwise((5, 7, 7, 24), (7, 7)),
-    "even-non-square": depthwise((2, 12, 17, 16), (2, 6)),
-    "larger-than-the-map": depthwise((2, 9, 14, 16), (13, 31)),
-    "large-over-several-tiles": depthwise((2, 37, 41, 8), (14, 19)),
-    "large-unpadded": depthwise((3, 34, 33, 16), (32, 32), padding=((0, 1), (2, 0))),
-    "three-channels": depthwise((2, 11, 12, 3), (3, 3)),
+    "7x7-lopsided": depthwise((3, 16, 17, 10), (7, 7), padding=((6, 1), (0, 4))),
     "54-channels": depthwise((1, 9, 10, 54), (3, 3), padding="VALID"),
     "stride-2": depthwise((2, 16, 19, 32), (3, 3), stride=2),
+    "stride-2-unpadded": depthwise((3, 12, 14, 6), (3, 3), stride=2, padding="VALID"),
     "stride-2-5x5": depthwise((2, 15, 14, 8), (5, 5), stride=2, padding=((2, 2), (2, 2))),
+    "causal": depthwise((2, 300, 72), (4,), padding=((3, 0),)),
+    "3-taps": depthwise((3, 37, 20), (3,)),
+    "31-taps": depthwise((2, 150, 16), (31,)),
+    "3d": depthwise((2, 5, 9, 10, 22), (3, 3, 3)),
+    "transposed-3x3": depthwise((2, 7, 9, 16), (3, 3), lhs_dilation=2, padding=((1, 2),) * 2),
+    "multiplier": Conv((2, 9, 9, 6), (3, 3, 1, 18)),
+}
+TILED = {
+    "even-non-square": depthwise((2, 12, 17, 16), (2, 6)),
+    "three-channels": depthwise((2, 11, 12, 3), (3, 3)),
     "stride-past-the-kernel": depthwise((2, 11, 23, 8), (2, 3), stride=(3, 5)),
     "dilated": depthwise((2, 14, 20, 16), (3, 3), rhs_dilation=(2, 3)),
     "strided-and-dilated": depthwise((2, 50, 8), (4,), stride=4, rhs_dilation=6),
-    "causal": depthwise((2, 300, 72), (4,), padding=((3, 0),)),
-    "31-taps": depthwise((2, 150, 16), (31,)),
     "128-taps": depthwise((1, 200, 8), (128,)),
     "dilated-1d": depthwise((2, 200, 16), (5,), rhs_dilation=32),
-    "3d": depthwise((2, 5, 9, 10, 22), (3, 3, 3)),
     "3d-strided": depthwise((1, 8, 7, 9, 8), (5, 3, 3), stride=(2, 1, 2)),
     "transposed": depthwise((2, 7, 9, 16), (4, 4), lhs_dilation=2, padding=((2, 2),) * 2),
     "planar": depthwise(
         (3, 9, 70, 5), (3, 4), stride=(2, 1), rhs_dilation=(1, 2), layout=("NCHW", "OIHW", "NCHW")
     ),
     "planar-3d": depthwise((2, 4, 5, 3, 2), (2, 3, 5), layout=("NCDHW", "OIDHW", "NCDHW")),
-    "multiplier": Conv((2, 9, 9, 6), (3, 3, 1, 18)),
     "channels-first": depthwise(
         (3, 10, 13, 20), (3, 3), stride=(1, 2), layout=("NCHW", "OIHW", "NCHW")
     ),
 }
+BANDED = {
+    "larger-than-the-map": depthwise((2, 9, 14, 16), (13, 31)),
+    "large-over-several-tiles": depthwise((2, 37, 41, 8), (14, 19)),
+    "large-unpadded": depthwise((3, 34, 33, 16), (32, 32), padding=((0, 1), (2, 0))),
+}
+ENGINES = {"streamed": STREAMED, "tiled": TILED, "banded": BANDED}
+CASES = STREAMED | TILED | BANDED
 
 
 def check(case):
@@ -66,7 +77,9 @@ def test_geometries(name, dtype):
     "name",
     [
         "causal",
+        "31-taps",
         "stride-2",
+        "transposed-3x3",
         "7x7-small-map",
         "dilated",
         "3d",
@@ -79,7 +92,7 @@ def test_bias_and_activation(name, activation):
     check(dataclasses.replace(CASES[name], dtype="bfloat16", bias="float32", activation=activation))
 
 
-@pytest.mark.parametrize("name", ["3x3", "stride-2", "larger-than-the-map", "planar"])
+@pytest.mark.parametrize("name", ["3x3", "stride-2", "causal", "larger-than-the-map", "planar"])
 @pytest.mark.parametrize("kernels", [None, 0], ids=["per-example", "ensemble"])
 def test_parameter_instances(name, kernels):
     case = dataclasses.replace(CASES[name], dtype="bfloat16")
@@ -119,10 +132,7 @@ def test_results_are_bit_identical(name):
 @pytest.mark.cuda_build
 @pytest.mark.parametrize(
     ("name", "engine"),
-    [
-        *((name, "depthwise") for name in CASES if "large" not in name),
-        ("larger-than-the-map", "banded"),
-    ],
+    [(name, engine) for engine, cases in ENGINES.items() for name in cases],
 )
 def test_which_engine_a_gpu_would_run(name, engine, monkeypatch):
     selections, select = [], native.select

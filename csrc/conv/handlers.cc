@@ -58,13 +58,9 @@ Problem after_activation(Problem p, const void* dz) {
   return p;
 }
 
-// The engine that the call's first pass prefers, if it can do the whole call.
 const Engine* fusing_engine(const Problem& p, Platform platform) {
   const std::vector<Step> steps = steps_of(p, nullptr);
-  if (steps.empty()) return nullptr;
-  const std::vector<const Engine*> engines = candidates_for(steps.front().pass, platform).tuned;
-  if (engines.empty() || !engines[0]->fusion) return nullptr;
-  return engines[0]->fusion->workspace(p) ? engines[0] : nullptr;
+  return steps.empty() ? nullptr : fusing_engine(p, steps.front().pass, platform);
 }
 
 template <class Body>

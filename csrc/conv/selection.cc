@@ -2,14 +2,23 @@
 
 namespace jaxconv::conv {
 
-extern const Engine kBandedEngine, kCudaDepthwiseEngine, kCudnnEngine, kCudaDirectEngine;
+extern const Engine kBandedEngine, kStreamedEngine, kTiledEngine, kCudnnEngine, kCudaDirectEngine;
 extern const Engine kCpuDepthwiseEngine, kCpuPlanarEngine, kCpuDirectEngine;
 
 static const std::vector<const Engine*>& tuned_engines(Platform platform) {
-  static const std::vector<const Engine*> kCuda = {&kBandedEngine, &kCudaDepthwiseEngine,
+  static const std::vector<const Engine*> kCuda = {&kBandedEngine, &kStreamedEngine, &kTiledEngine,
                                                    &kCudnnEngine};
   static const std::vector<const Engine*> kCpu = {&kCpuDepthwiseEngine};
   return platform == Platform::kCuda ? kCuda : kCpu;
+}
+
+const Engine* fusing_engine(const Problem& problem, const Pass& first, Platform platform) {
+  for (const Engine* engine : tuned_engines(platform)) {
+    if (first.geometry.planar || !engine->refusal(first).empty()) continue;
+    if (!engine->fusion) break;
+    if (engine->fusion->workspace(problem)) return engine;
+  }
+  return nullptr;
 }
 
 Candidates candidates_for(const Pass& pass, Platform platform) {

@@ -11,6 +11,9 @@ struct Candidates {
   std::string refusals;                 // of the other engines
 };
 
+// The best engine that can do the whole call, unless a better one takes its first pass alone.
+const Engine* fusing_engine(const Problem& problem, const Pass& first, Platform platform);
+
 Candidates candidates_for(const Pass& pass, Platform platform);
 
 }  // namespace jaxconv::conv

@@ -113,7 +113,7 @@ __device__ __forceinline__ void store(T* to, const Floats<kSize>& floats) {
   const Packed<T, kSize> packed = pack<T>(floats);
   using Access = Word<sizeof(packed)>;
   const Access word = *reinterpret_cast<const Access*>(&packed);
-  if constexpr (sizeof(word) > 4)
+  if constexpr (sizeof(word) >= 4)
     store_global(to, word);
   else
     *reinterpret_cast<Access*>(to) = word;

@@ -33,6 +33,23 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, int
   }
 }
 
+// Copies all kBytes, or without touching `global`, writes zeros.
+template <int kBytes>
+__device__ __forceinline__ void copy_async_or_clear(void* shared, const void* global, bool copies) {
+  asm volatile(
+      "{ .reg .pred clears; setp.eq.b32 clears, %3, 0;"
+      " cp.async.ca.shared.global [%0], [%1], %2, clears; }" ::"r"(shared_address(shared)),
+      "l"(global), "n"(kBytes), "r"(int(copies))
+      : "memory");
+}
+
+// `global + count * bytes` in one instruction. The compiler would make it two additions.
+__device__ __forceinline__ char* stepped(char* global, int count, int bytes) {
+  if (count == 0) return global;
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(global) : "r"(bytes), "r"(count));
+  return global;
+}
+
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -52,6 +69,10 @@ __device__ __forceinline__ void prefetch_to_l2(const void* global) {
 __device__ __forceinline__ void store_global(void* global, uint4 value) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(value.x), "r"(value.y),
                "r"(value.z), "r"(value.w));
+}
+
+__device__ __forceinline__ void store_global(void* global, uint32_t value) {
+  asm volatile("st.global.b32 [%0], %1;" ::"l"(global), "r"(value));
 }
 
 __device__ __forceinline__ void store_global(void* global, uint2 value) {

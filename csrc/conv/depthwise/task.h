@@ -1,4 +1,4 @@
-// What one launch of the depthwise kernel does. Host and device code.
+// What one launch of a depthwise kernel does. Host and device code.
 //
 // Every pass slides the taps over a *source* to reach positions of a *destination*. It may
 // *gather* (sum the taps into a result there), and it may *correlate* (sum, for each tap, the
@@ -31,6 +31,22 @@ struct Task {
     return gated && activation != Activation::kNone && activation != Activation::kRelu;
   }
   JAXCONV_INLINE bool has_partner() const { return bool(kernel_gradient) || recomputes(); }
+
+  // Why neither kernel takes it; empty if one may.
+  std::string refusal() const;
+  // The most samples in a row that share an instance of every parameter.
+  int64_t samples_per_segment() const;
+  int64_t input_bytes() const { return batch * geometry.input_size() * size_of(dtype); }
+  int64_t partial_sum_bytes(int64_t rows) const;
 };
+
+// Where a kernel writes its rows of sums: the gradients themselves, or float32 partial sums.
+struct SumTargets {
+  Parameter kernel, bias;
+};
+
+// Calls `launch`, whose kernel writes `rows` rows of sums for each gradient, and adds those up.
+void summing(const Task& task, int64_t rows, Workspace workspace, const Context& context,
+             const std::function<void(const SumTargets&)>& launch);
 
 }  // namespace jaxconv::conv::depthwise

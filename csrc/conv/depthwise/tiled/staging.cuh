@@ -4,9 +4,9 @@
 #include <climits>
 
 #include "common/cuda/numeric.cuh"
-#include "conv/depthwise/tiling.h"
+#include "conv/depthwise/tiled/tiling.h"
 
-namespace jaxconv::conv::depthwise {
+namespace jaxconv::conv::depthwise::tiled {
 
 // Along one axis of a view: where position 0 is in the tensor, and which positions are inside it.
 struct Range {
@@ -121,4 +121,4 @@ __device__ __forceinline__ void copy_box(const Box& box, const View& view, T* to
   }
 }
 
-}  // namespace jaxconv::conv::depthwise
+}  // namespace jaxconv::conv::depthwise::tiled

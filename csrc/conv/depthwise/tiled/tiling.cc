@@ -1,4 +1,4 @@
-#include "conv/depthwise/tiling.h"
+#include "conv/depthwise/tiled/tiling.h"
 
 #include <algorithm>
 #include <climits>
@@ -7,7 +7,7 @@
 #include "common/cuda/partial_sums.h"
 #include "conv/taps.h"
 
-namespace jaxconv::conv::depthwise {
+namespace jaxconv::conv::depthwise::tiled {
 namespace {
 
 // The cost model counts a warp's instructions. Copies include their share of the wait for memory.
@@ -49,6 +49,18 @@ int most_taps(const Walk& w) {
 
 int class_length(const Walk& w) { return ceil_div(w.extent, w.step); }
 
+// Gating needs every position of dy to be in some tile, as it is in an ordinary unstrided conv.
+bool can_gate(const Task& task) {
+  // Up to this many taps, gating dy on the chip costs less than another pass over memory.
+  constexpr int kMostGatedTaps = 64;
+  for (const Axis& a : task.geometry.axes) {
+    if (a.stride > 1 || a.input < a.dilation ||
+        greater(a.pad_low, a.pad_high) > (a.kernel - 1) * a.dilation)
+      return false;
+  }
+  return !task.toward_output && task.geometry.taps() <= kMostGatedTaps;
+}
+
 class Planner {
  public:
   Planner(const Task& task, const cuda::Device& device, int64_t workspace,
@@ -66,12 +78,8 @@ class Planner {
     t.copy_bytes = int(std::gcd<int64_t>(task.geometry.in_channels * size_of(task.dtype), 16));
     if (t.copy_bytes == 8) t.copy_bytes = 4;
 
-    int64_t samples = task.batch;
-    for (const Parameter& p : {task.kernel, task.kernel_gradient, task.bias, task.bias_gradient}) {
-      if (p) samples = std::gcd(samples, p.samples_per_instance);
-    }
-    t.segment_samples = int(samples);
-    t.segments = int(task.batch / samples);
+    t.segment_samples = int(task.samples_per_segment());
+    t.segments = int(task.batch / t.segment_samples);
 
     // A warp correlates one run of taps; warps that share a run share the strips.
     const int all_runs = taps_[0] * taps_[1] * runs_;
@@ -79,12 +87,12 @@ class Planner {
     group_runs_ = ceil_div(all_runs, t.tap_groups);
 
     const int64_t row = sizeof(float) * (task.kernel_gradient.size + task.bias_gradient.size);
-    const int64_t input = task.batch * task.geometry.input_size() * size_of(task.dtype);
-    const int64_t budget = std::min(workspace, cuda::partial_sum_budget(input));
+    const int64_t budget = std::min(workspace, cuda::partial_sum_budget(task.input_bytes()));
     most_parts_ = row ? std::max<int64_t>(budget / (row * t.segments), 1) : INT_MAX;
   }
 
   std::optional<Tiling> choose() {
+    if (base_.tap_groups > 1 && (task_.gathers || task_.gated)) return {};
     const int widest = task_.geometry.in_channels % 2 ? 1 : 2;
     for (int lane_channels = widest; lane_channels > 0 && !best_; --lane_channels) {
       for (int blocks : {4, 3, 2, 1}) {
@@ -223,21 +231,17 @@ class Planner {
 }  // namespace
 
 std::string refusal(const Task& task) {
-  constexpr int64_t kMostIndex = 1 << 30, kMostTaps = 4096, kMostStep = 1 << 16;
+  constexpr int64_t kMostTaps = 4096, kMostDilation = 1 << 16;
+  if (std::string reason = task.refusal(); !reason.empty()) return reason;
   const Geometry& g = task.geometry;
-  if (!g.is_depthwise()) return "takes one channel per group";
-  if (g.planar) return "takes channels last";
-  if (task.dtype == DType::kFloat64) return "does not take float64";
   if (g.taps() > kMostTaps) return concat(g.taps(), " taps are too many");
-  const int64_t positions = std::max(g.input_positions(), g.output_positions());
-  if (positions * std::max(g.in_channels, task.batch) > 2 * kMostIndex - 1)
+  if (std::max(g.input_positions(), g.output_positions()) * task.batch > INT_MAX)
     return "the tensors are too large";
   for (const Axis& a : g.axes) {
     if (a.stride > kMaxPhases) return concat("takes strides up to ", kMaxPhases);
-    if (a.dilation > kMostStep || a.pad_low + a.input + a.pad_high > kMostIndex)
-      return "an axis is too long";
+    if (a.dilation > kMostDilation) return concat("takes dilations up to ", kMostDilation);
   }
-  return "";
+  return task.gated && !can_gate(task) ? "cannot apply the activation's derivative" : "";
 }
 
 std::optional<Tiling> choose_tiling(const Task& task, const cuda::Device& device,
@@ -245,14 +249,4 @@ std::optional<Tiling> choose_tiling(const Task& task, const cuda::Device& device
   return Planner(task, device, workspace_bytes, overrides).choose();
 }
 
-int64_t partial_rows(const Tiling& t, const Parameter& gradient) {
-  const int64_t rows = int64_t(t.segments) * t.parts;
-  return gradient && rows > gradient.instances ? rows : 0;
-}
-
-int64_t workspace_bytes(const Task& task, const Tiling& t) {
-  return sizeof(float) * (partial_rows(t, task.kernel_gradient) * task.kernel_gradient.size +
-                          partial_rows(t, task.bias_gradient) * task.bias_gradient.size);
-}
-
-}  // namespace jaxconv::conv::depthwise
+}  // namespace jaxconv::conv::depthwise::tiled

@@ -4,9 +4,9 @@
 // are multiply-adds. Lengths of runs are compile-time, so no tap is ever padded with a zero.
 #pragma once
 
-#include "conv/depthwise/staging.cuh"
+#include "conv/depthwise/tiled/staging.cuh"
 
-namespace jaxconv::conv::depthwise {
+namespace jaxconv::conv::depthwise::tiled {
 
 template <int kTaps = 1, class Body>
 __device__ __forceinline__ void with_run_length(int taps, Body&& body) {
@@ -110,4 +110,4 @@ struct Window {
   }
 };
 
-}  // namespace jaxconv::conv::depthwise
+}  // namespace jaxconv::conv::depthwise::tiled

@@ -1,22 +1,21 @@
-// Depthwise convolution on the float32 units: bound by memory up to about 25 taps, and by
-// multiply-adds beyond.
+// Depthwise convolution for any window, stride and dilation. Its loops have run-time bounds, so it
+// is bound by instruction issue.
 //
 // A block owns a slab of channels and one phase, and works through tiles, which it keeps in shared
 // memory with their halo and the weights. Half a warp spans the slab. To gather, it takes a strip
 // of the tile through all taps. To correlate, a warp takes one run of taps through all strips, and
 // keeps those sums in registers from its first tile to its last.
-#include "conv/depthwise/kernel.h"
+#include "conv/depthwise/tiled/kernel.h"
 
-#include "common/cuda/partial_sums.h"
-#include "conv/depthwise/strips.cuh"
+#include "conv/depthwise/tiled/strips.cuh"
 
-namespace jaxconv::conv::depthwise {
+namespace jaxconv::conv::depthwise::tiled {
 namespace {
 
 struct Launch {
   Task task;
   Tiling tiling;
-  float *kernel_sums, *bias_sums;  // null where blocks write the gradient itself
+  SumTargets sums;
 };
 
 template <class T, int kChannels>
@@ -324,7 +323,7 @@ class Block {
   }
 
   // Adds `count` entries of the shared table, and writes this block's share of a gradient.
-  __device__ void write(const Parameter& gradient, float* partial_sums, int index,
+  __device__ void write(const Parameter& gradient, const Parameter& target, int index,
                         const float* entries, int count, int pitch) const {
     if (!has_channels()) return;
     const int64_t at =
@@ -334,10 +333,7 @@ class Block {
       float total = 0;
 #pragma unroll 1
       for (int i = 0; i < count; ++i) total += entries[i * pitch + c];
-      if (partial_sums)
-        partial_sums[at + c] = total;
-      else
-        cuda::store_element(gradient, at + c, total);
+      cuda::store_element(target, at + c, total);
     }
   }
 
@@ -346,7 +342,7 @@ class Block {
     if (run.taps <= 0 || run.rank > 0) return;
 #pragma unroll 1
     for (int i = threadIdx.x / kSlabLanes % 2; i < run.taps; i += 2) {
-      write(task_.kernel_gradient, launch_.kernel_sums,
+      write(task_.kernel_gradient, launch_.sums.kernel,
             tap(run.plane, run.row, (run.start + i) * t_.walks[2].stride + run.lane),
             table + i * kSlab, run.ranks, run.spacing * kRunTaps * kSlab);
     }
@@ -355,7 +351,7 @@ class Block {
   __device__ void write_bias_sum(const Values& sum) const {
     const float* table = share<1>({sum});
     if (threadIdx.x < kSlabLanes)
-      write(task_.bias_gradient, launch_.bias_sums, 0, table, t_.warps, kSlab);
+      write(task_.bias_gradient, launch_.sums.bias, 0, table, t_.warps, kSlab);
   }
 
   const Launch& launch_;
@@ -372,22 +368,15 @@ __global__ void __launch_bounds__(kMaxWarps* cuda::kWarp, 2)
 
 }  // namespace
 
-void run_tiled(const Task& task, const Tiling& tiling, Workspace workspace,
-               const Context& context) {
-  float* unused = reinterpret_cast<float*>(workspace.take(workspace_bytes(task, tiling)));
-  auto sums_for = [&](const Parameter& gradient) -> cuda::PartialSums {
-    const int64_t rows = partial_rows(tiling, gradient);
-    if (rows == 0) return {};
-    return {std::exchange(unused, unused + rows * gradient.size), rows, gradient};
-  };
-  const auto kernel = sums_for(task.kernel_gradient), bias = sums_for(task.bias_gradient);
-  cuda::with_dtype(task.dtype, [&](auto tag) {
-    using T = typename decltype(tag)::Type;
-    cuda::launch(tiling.lane_channels == 2 ? strip_kernel<T, 2> : strip_kernel<T, 1>,
-                 {tiling.blocks(), tiling.warps * cuda::kWarp, tiling.shared_bytes}, context,
-                 Launch{task, tiling, kernel.data, bias.data});
+void run(const Task& task, const Tiling& tiling, Workspace workspace, const Context& context) {
+  summing(task, tiling.rows_of_sums(), workspace, context, [&](const SumTargets& sums) {
+    cuda::with_dtype(task.dtype, [&](auto tag) {
+      using T = typename decltype(tag)::Type;
+      cuda::launch(tiling.lane_channels == 2 ? strip_kernel<T, 2> : strip_kernel<T, 1>,
+                   {tiling.blocks(), tiling.warps * cuda::kWarp, tiling.shared_bytes}, context,
+                   Launch{task, tiling, sums});
+    });
   });
-  cuda::finish_sums({kernel, bias}, context);
 }
 
-}  // namespace jaxconv::conv::depthwise
+}  // namespace jaxconv::conv::depthwise::tiled

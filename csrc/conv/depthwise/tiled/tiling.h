@@ -12,7 +12,7 @@
 #include "common/divisor.h"
 #include "conv/depthwise/task.h"
 
-namespace jaxconv::conv::depthwise {
+namespace jaxconv::conv::depthwise::tiled {
 
 inline constexpr int kSlabLanes = 16;  // threads across a block's channels: half a warp
 // Positions along the last axis that a thread keeps in registers. Image sides tend to be multiples.
@@ -67,6 +67,7 @@ struct Tiling {
   int weights_offset, forward_weights_offset, buffer_offset, buffer_bytes, shared_bytes;
 
   int64_t blocks() const { return int64_t(slabs) * phases * tap_groups * parts * segments; }
+  int64_t rows_of_sums() const { return int64_t(parts) * segments; }
 };
 
 // Shared memory before the weights, where blocks describe their next tiles.
@@ -80,12 +81,9 @@ struct Overrides {
 // Why no tiling can exist, whatever the device; empty if one may.
 std::string refusal(const Task& task);
 
-// Empty if the taps need more shared memory than the device has.
+// Empty if the taps need more shared memory than the device has, or more warps than a block has
+// while it also gathers or gates.
 std::optional<Tiling> choose_tiling(const Task& task, const cuda::Device& device,
                                     int64_t workspace_bytes, const Overrides& overrides = {});
 
-// Rows of partial sums for a gradient: none if each block sums a whole instance.
-int64_t partial_rows(const Tiling& tiling, const Parameter& gradient);
-int64_t workspace_bytes(const Task& task, const Tiling& tiling);
-
-}  // namespace jaxconv::conv::depthwise
+}  // namespace jaxconv::conv::depthwise::tiled

@@ -1,0 +1,172 @@
+#include "conv/depthwise/streamed/schedule.h"
+
+#include <algorithm>
+#include <climits>
+
+#include "common/cuda/partial_sums.h"
+
+namespace jaxconv::conv::depthwise::streamed {
+namespace {
+
+// The cost model counts steps. Starting a part and adding up its sums each take about this many.
+constexpr double kStepsToStart = 2, kStepsToSum = 2;
+// With fewer than this share of its blocks, a multiprocessor's steps get no faster.
+constexpr double kSaturatingShare = 0.7;
+// Narrow slabs read in short pieces. With this many lanes, that takes twice as long.
+constexpr double kHalfSpeedLanes = 1;
+// Partial sums may pass their budget only to save this much time.
+constexpr double kCostOfExcess = 4;
+constexpr int kSectorLanes = 32 / kWordBytes;
+constexpr int kMostWaves = 4;
+
+bool fits_geometry(const Stencil& s, const Geometry& g) {
+  const int taps[] = {s.planes, s.rows, s.columns};
+  for (int i = 0; i < kMaxRank; ++i) {
+    const Axis& a = g.axes[i];
+    if (a.kernel != taps[i] || a.stride != (i == 0 ? 1 : s.stride)) return false;
+    if (a.kernel > 1 && a.dilation > 1) return false;
+    // More padding would leave positions of dy that no window holds.
+    if (greater(a.pad_low, a.pad_high) >= a.kernel) return false;
+  }
+  return !s.is_line() || g.axes[0].input * g.axes[1].input == 1;
+}
+
+bool does_job(const Stencil& s, const Task& task) {
+  if (task.gathers && !s.gathers()) return false;
+  if ((task.kernel_gradient || task.gated) && !s.correlates()) return false;
+  if (task.gated && task.activation != Activation::kNone)
+    return s.gates() && task.recomputes() && !task.toward_output;
+  return s.stride == 1 || s.spreads() != task.toward_output;
+}
+
+int find_stencil(const Task& task, int index = 0) {
+  for (; index < kStencilCount; ++index) {
+    if (fits_geometry(kStencils[index], task.geometry) && does_job(kStencils[index], task)) break;
+  }
+  return index;
+}
+
+// The part of a schedule that follows from the geometry.
+Schedule lay_out(const Task& task, int index) {
+  const Stencil& stencil = kStencils[index];
+  Schedule s{index, !task.toward_output && stencil.stride == 1};
+  Side &input = task.toward_output ? s.source : s.result,
+       &output = task.toward_output ? s.result : s.source;
+  int units[kMaxRank];
+  for (int i = 0; i < kMaxRank; ++i) {
+    const Axis& a = task.geometry.axes[i];
+    input.extent[i] = int(a.input), output.extent[i] = int(a.output);
+    if (task.toward_output) {
+      input.first[i] = int(-a.pad_low);
+      units[i] = int(a.output);
+    } else {
+      input.first[i] = int(-(a.pad_low % a.stride));
+      output.first[i] = int(a.pad_low / a.stride - ceil_div(a.kernel, a.stride) + 1);
+      units[i] = int(ceil_div(a.input - input.first[i], a.stride));
+    }
+  }
+  const int strips = ceil_div(units[2], stencil.strip);
+  s.planes = units[0];
+  s.strips = stencil.is_line() ? 1 : strips;
+  // A sample's last steps are the next one's first, as far as both read nothing but padding.
+  const int steps = units[1] + stencil.ages() - 1, padding = -s.source.first[1];
+  const int empty = padding / stencil.source_step();
+  const int filled = ceil_div(padding + s.source.extent[1], stencil.source_step());
+  s.period =
+      stencil.is_line() ? strips : std::max({units[1], lesser(filled, steps), steps - empty});
+
+  s.segment_samples = int(task.samples_per_segment());
+  s.segments = int(task.batch / s.segment_samples);
+  s.segment_steps = int(int64_t(s.segment_samples) * s.period.value);
+
+  s.element_bytes = size_of(task.dtype);
+  s.pixel_bytes = int(task.geometry.in_channels) * s.element_bytes;
+  s.words = s.pixel_bytes / kWordBytes;
+  auto measure = [&](Side& side, int step) {
+    side.row_bytes = int64_t(side.extent[2]) * s.pixel_bytes;
+    side.plane_bytes = side.extent[1] * side.row_bytes;
+    side.sample_bytes = side.extent[0] * side.plane_bytes;
+    side.step_bytes =
+        step * (stencil.is_line() ? int64_t(stencil.strip) * s.pixel_bytes : side.row_bytes);
+    side.wrap_bytes = side.sample_bytes - (s.period.value - 1) * side.step_bytes;
+  };
+  measure(s.source, stencil.source_step());
+  measure(s.result, stencil.result_step());
+
+  // A thread's queue, and behind it a row of results that wait for their activation. In the end,
+  // its sums replace both.
+  const int word_floats = kWordBytes / s.element_bytes * sizeof(float);
+  const bool activates = task.activation != Activation::kNone && !task.gated;
+  const int walking = stencil.depth() * stencil.step_words() * kWordBytes +
+                      activates * stencil.results() * word_floats;
+  const int summing = stencil.correlates() * (stencil.taps() + 1) * word_floats;
+  s.shared_bytes = kThreads * std::max(walking, summing);
+  return s;
+}
+
+}  // namespace
+
+std::string refusal(const Task& task) {
+  if (std::string reason = task.refusal(); !reason.empty()) return reason;
+  if (task.geometry.in_channels * size_of(task.dtype) % kWordBytes)
+    return "takes 16-bit channels in pairs";
+  if (task.geometry.in_channels > INT_MAX / 8) return "the tensors are too large";
+  if (find_stencil(task) == kStencilCount) return "has no stencil for this window";
+  const Schedule s = lay_out(task, find_stencil(task));
+  const bool small = task.batch * s.period.value < INT_MAX / 2 &&
+                     int64_t(s.strips.value) * s.planes.value < INT_MAX / 2 / kThreads;
+  return small ? "" : "the tensors are too large";
+}
+
+std::optional<Schedule> choose_schedule(const Task& task, const cuda::Device& device,
+                                        int64_t workspace_bytes, const Overrides& overrides) {
+  const int index = find_stencil(task, overrides.first_stencil);
+  if (index == kStencilCount) return {};
+  const Stencil& stencil = kStencils[index];
+  Schedule s = lay_out(task, index);
+  int resident = stencil.blocks;
+  while (resident > 0 && s.shared_bytes > device.shared_bytes_per_block(resident)) --resident;
+  if (resident == 0) return {};
+
+  const int words = s.words, steps = s.segment_steps;
+  const int64_t budget = cuda::partial_sum_budget(task.input_bytes());
+  std::optional<Schedule> best;
+  double best_cost = 1e300;
+  auto consider = [&](int lanes, int64_t parts) {
+    s.part_steps = int(ceil_div(steps, std::clamp<int64_t>(parts, 1, steps)));
+    s.parts = ceil_div(steps, s.part_steps);
+    s.lanes = lanes, s.slabs = ceil_div(words, lanes);
+    s.segment_blocks = ceil_div(lanes * s.strips.value * s.planes.value * s.parts, kThreads);
+    const int64_t bytes = task.partial_sum_bytes(s.rows_of_sums());
+    if (bytes > workspace_bytes) return;
+    const int64_t load = ceil_div(s.blocks(), device.multiprocessors);
+    const double turns = load > resident ? double(round_up(load, resident))
+                                         : std::max<double>(load, kSaturatingShare * resident);
+    const double each =
+        s.part_steps + stencil.ages() - 1 + kStepsToStart + kStepsToSum * stencil.correlates();
+    const double cost = turns * each * (1 + (lanes < words) * kHalfSpeedLanes / lanes) *
+                        (bytes > budget ? kCostOfExcess * bytes / budget : 1);
+    if (cost < best_cost) best_cost = cost, best = s;
+  };
+
+  // A block adds up its threads' sums, so narrower slabs leave fewer partial sums.
+  for (int most = kThreads; most >= kSectorLanes; most /= 2) {
+    if (overrides.most_lanes && most != overrides.most_lanes) continue;
+    const int lanes =
+        words <= most ? words : round_up(ceil_div(words, ceil_div(words, most)), kSectorLanes);
+    const int64_t part_threads = int64_t(lanes) * s.strips.value * s.planes.value;
+    auto consider_load = [&](int load) {
+      const int64_t blocks = load * device.multiprocessors / ceil_div(words, lanes) / s.segments;
+      consider(lanes, blocks * kThreads / part_threads);
+    };
+    if (overrides.waves) {
+      consider_load(overrides.waves * resident);
+      continue;
+    }
+    for (int load = 0; load < resident; ++load) consider_load(load);
+    for (int waves = 1; waves <= kMostWaves; ++waves) consider_load(waves * resident);
+  }
+  return best;
+}
+
+}  // namespace jaxconv::conv::depthwise::streamed

@@ -1,0 +1,165 @@
+// A thread's place in the stream, and its private queue of steps in shared memory.
+//
+// No barrier is needed, since a thread reads only what it copied itself. Neighbours' halos overlap,
+// and L1 serves those. Whatever lies outside the tensor arrives as zeros.
+#pragma once
+
+#include "common/cuda/numeric.cuh"
+#include "conv/depthwise/streamed/schedule.h"
+
+namespace jaxconv::conv::depthwise::streamed {
+
+// A stencil's figures as constants, which is how device code can use them.
+template <int kIndex>
+struct Fixed {
+  static constexpr Stencil s = kStencils[kIndex];
+  static constexpr int kPlanes = s.planes, kRows = s.rows, kColumns = s.columns, kTaps = s.taps();
+  static constexpr int kStride = s.stride, kStrip = s.strip, kAges = s.ages(), kHalo = s.halo();
+  static constexpr int kSourceStep = s.source_step(), kResultStep = s.result_step();
+  static constexpr int kSources = s.sources(), kResults = s.results(), kPartners = s.partners();
+  static constexpr int kSourceWords = s.source_words(), kStepWords = s.step_words();
+  static constexpr int kDepth = s.depth(), kBlocks = s.blocks;
+  static constexpr bool kIsLine = s.is_line(), kSpreads = s.spreads(), kGates = s.gates();
+  static constexpr bool kGathers = s.gathers(), kCorrelates = s.correlates();
+};
+
+struct Place {
+  int first_sample, channel, strip, plane;
+  int begin, units;  // of its part of the stream; `units` is not positive if it has none
+
+  __device__ Place(const Schedule& s, int word_channels) {
+    int block = blockIdx.x;
+    const int slab = s.slabs.take(block);
+    int thread = s.segment_blocks.take(block) * kThreads + threadIdx.x;
+    const int word = slab * s.lanes.value + s.lanes.take(thread);
+    first_sample = block * s.segment_samples;
+    channel = word * word_channels;
+    strip = s.strips.take(thread);
+    plane = s.planes.take(thread);
+    begin = thread * s.part_steps;
+    units = word < s.words ? min(s.part_steps, s.segment_steps - begin) : 0;
+  }
+};
+
+// Follows a strip through one tensor. A step covers kStep rows of kCount columns, kHalo of which
+// come before the strip.
+template <class F, int kStep, int kCount, int kHalo = 0>
+class Cursor {
+ public:
+  using Mask = std::conditional_t<(kCount < 32), uint32_t, uint64_t>;
+
+  __device__ Cursor(const Schedule& s, const Side& side, const void* tensor, const Place& place)
+      : s_(s), side_(side), plane_(side.first[0] + place.plane) {
+    int sample = place.begin;
+    within_ = s.period.take(sample);
+    const int column = first_column(place.strip);  // A line has only strip 0.
+    columns_ = columns_inside(column);
+    at_ = static_cast<char*>(const_cast<void*>(tensor)) +
+          (place.first_sample + sample) * side.sample_bytes + plane_ * side.plane_bytes +
+          side.first[1] * side.row_bytes + within_ * side.step_bytes +
+          int64_t(column) * s.pixel_bytes + place.channel * s.element_bytes;
+  }
+
+  __device__ bool ends_sample() const { return within_ == s_.period.value - 1; }
+
+  __device__ void advance() {
+    at_ += ends_sample() ? side_.wrap_bytes : side_.step_bytes;
+    within_ = ends_sample() ? 0 : within_ + 1;
+  }
+
+  // The columns of one of the step's rows that are inside the tensor.
+  __device__ Mask inside(int plane, int row) const {
+    if constexpr (F::kIsLine) return columns_inside(first_column(within_));
+    const bool is_inside =
+        unsigned(side_.first[1] + within_ * kStep + row) < unsigned(side_.extent[1]) &&
+        (F::kPlanes == 1 || unsigned(plane_ + plane) < unsigned(side_.extent[0]));
+    return is_inside ? columns_ : 0;
+  }
+
+  __device__ char* address(int plane, int row, int column) const {
+    return cuda::stepped(at_ + plane * side_.plane_bytes + row * side_.row_bytes, column,
+                         s_.pixel_bytes);
+  }
+
+  // Starts to copy the step to `to`, or only zeros. Returns whether anything was inside.
+  template <int kPlanes, class Word>
+  __device__ bool copy_and_advance(Word* to, bool wanted) {
+    Mask any = 0;
+#pragma unroll
+    for (int i = 0; i < kPlanes * kStep; ++i) {
+      const Mask columns = wanted ? inside(i / kStep, i % kStep) : 0;
+      any |= columns;
+#pragma unroll
+      for (int j = 0; j < kCount; ++j) {
+        cuda::copy_async_or_clear<kWordBytes>(to + (i * kCount + j) * kThreads,
+                                              address(i / kStep, i % kStep, j),
+                                              columns & Mask(1) << j);
+      }
+    }
+    advance();
+    return any;
+  }
+
+ private:
+  __device__ int first_column(int strip) const {
+    return side_.first[2] + strip * F::kStrip * kStep - kHalo;
+  }
+
+  __device__ Mask columns_inside(int first) const {
+    auto before = [&](int end) { return (Mask(1) << min(max(end - first, 0), kCount)) - 1; };
+    return before(side_.extent[2]) & ~before(0);
+  }
+
+  const Schedule& s_;
+  const Side& side_;
+  const int plane_;
+  int within_;  // the sample
+  Mask columns_;
+  char* at_;
+};
+
+// A step's slot has its sources, and behind them the partner of the unit that the step begins.
+template <class Word, class F>
+class Queue {
+ public:
+  __device__ Queue(const Task& task, const Schedule& s, const Place& place)
+      : sources_(s, s.source, task.source, place),
+        partners_(s, s.result, task.partner, place),
+        source_steps_(min(place.units + F::kAges - 1, s.segment_steps - place.begin)),
+        partner_steps_(task.has_partner() ? place.units : 0) {}
+
+  // A thread's words are kThreads apart.
+  static __device__ Word* slot(int index) {
+    return reinterpret_cast<Word*>(cuda::dynamic_shared_memory()) + threadIdx.x +
+           index * F::kStepWords * kThreads;
+  }
+
+  // Puts a step in the place of the oldest one.
+  __device__ void request(int step) {
+    const bool has_sources =
+        sources_.template copy_and_advance<F::kPlanes>(slot(oldest_), step < source_steps_);
+    if constexpr (F::kCorrelates) {
+      partners_.template copy_and_advance<1>(slot(oldest_) + F::kSourceWords * kThreads,
+                                             step < partner_steps_);
+    }
+    cuda::commit_copies();
+    filled_ = 2 * filled_ + has_sources;
+    oldest_ = oldest_ + 1 < F::kDepth ? oldest_ + 1 : 0;
+  }
+
+  __device__ Word* wait_for_oldest() const {
+    cuda::wait_for_copies<F::kDepth - 1>();
+    return slot(oldest_);
+  }
+
+  __device__ bool oldest_is_padding() const { return !(filled_ & 1 << (F::kDepth - 1)); }
+
+ private:
+  Cursor<F, F::kSourceStep, F::kSources> sources_;
+  Cursor<F, F::kResultStep, F::kPartners, F::kHalo> partners_;
+  const int source_steps_, partner_steps_;
+  int oldest_ = 0;
+  unsigned filled_ = 0;  // a bit for each of the last steps
+};
+
+}  // namespace jaxconv::conv::depthwise::streamed
