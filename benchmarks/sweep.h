@@ -17,7 +17,10 @@ class Sweep {
   char *const x = random_arena(), *const dy = random_arena(), *const out = random_arena();
   char* const small = random_arena();
 
-  Sweep() {
+  // With any argument, a sweep runs only what the rules choose, which suits a profiler.
+  const bool rules_only;
+
+  explicit Sweep(int argc) : rules_only(argc > 1) {
     cuda::check(cudaStreamCreate(&stream_), "cudaStreamCreate");
     cuda::check(cudaEventCreate(&start_), "cudaEventCreate");
     cuda::check(cudaEventCreate(&stop_), "cudaEventCreate");

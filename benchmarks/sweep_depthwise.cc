@@ -36,6 +36,7 @@ void report_streamed(Sweep& sweep, const std::string& name, const Task& task) {
   };
   for (int stencil = 0; stencil < streamed::kStencilCount; ++stencil) {
     report({stencil});
+    if (sweep.rules_only) return;
     for (int lanes : {16, 32, 128}) {
       for (int waves : {1, 2, 6}) report({stencil, lanes, waves});
     }
@@ -57,7 +58,7 @@ void report_tiled(Sweep& sweep, const std::string& name, const Task& task) {
               << " us=" << microseconds(sweep, task, *t) << std::endl;
   };
   report({});
-  if (streamed::refusal(task).empty()) return;
+  if (sweep.rules_only || streamed::refusal(task).empty()) return;
   const bool is_1d = task.geometry.axes[1].input == 1;
   for (int blocks : {1, 2, 3, 4}) {
     report({blocks});
@@ -70,9 +71,9 @@ void report_tiled(Sweep& sweep, const std::string& name, const Task& task) {
 }  // namespace
 }  // namespace jaxconv::conv::depthwise
 
-int main() {
+int main(int argc, char**) {
   using namespace jaxconv;
-  Sweep sweep;
+  Sweep sweep(argc);
   conv::depthwise::Task task{};
   conv::Geometry& g = task.geometry;
   std::string name, dtype, activation;

@@ -34,6 +34,7 @@ void report_all(Sweep& sweep, const std::string& name, Problem p) {
   p.scale = parameter(0), p.bias = parameter(1), p.statistics = parameter(4).data;
   if (p.backward) p.dscale = parameter(2), p.dbias = parameter(3);
   report(sweep, name, p, {});
+  if (sweep.rules_only) return;
   for (int groups = 1; groups <= p.groups; ++groups) {
     const int64_t channels = groups * p.group_channels();
     const bool sensible = p.channels_last ? channels * size_of(p.dtype) >= 32 : groups <= 2;
@@ -50,9 +51,9 @@ void report_all(Sweep& sweep, const std::string& name, Problem p) {
 }  // namespace
 }  // namespace jaxconv::norm
 
-int main() {
+int main(int argc, char**) {
   using namespace jaxconv;
-  Sweep sweep;
+  Sweep sweep(argc);
   norm::Problem p{};
   std::string name, dtype, layout, activation;
   while (std::cin >> name >> dtype >> layout >> p.batch >> p.positions >> p.channels >> p.groups >>

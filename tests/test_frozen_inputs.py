@@ -5,7 +5,15 @@ import dataclasses
 import jax
 import pytest
 from cases import Conv, Norm
-from support import custom_calls, lower_for_cuda, normal, subsets, with_gradients
+from support import (
+    assert_accurate,
+    custom_calls,
+    lower_for_cuda,
+    normal,
+    run_ours,
+    subsets,
+    with_gradients,
+)
 
 DENSE = Conv((2, 6, 6, 8), (3, 3, 8, 16), bias="float32")
 CONVS = {
@@ -106,3 +114,13 @@ def test_inference_saves_nothing():
             lower_for_cuda(lambda inputs, case=case: case.ours(**inputs), case.inputs())
         )
         assert call.results == ["y"]
+
+
+@pytest.mark.parametrize("case", [DENSE, NORMS["plain"]], ids=["conv", "norm"])
+def test_a_lone_bias_gradient_is_summed_in_float32(case):
+    case = dataclasses.replace(case, dtype="float16")
+    inputs = case.inputs()
+    y, pullback = case.exact(**inputs)
+    dy = normal(0, y.shape, "float16")
+    ours = run_ours(with_gradients(case.ours, ("bias",)), inputs, dy)
+    assert_accurate({"bias": ours["bias"]}, pullback(dy))

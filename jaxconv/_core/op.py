@@ -1,6 +1,7 @@
 """An op's primitives, tied together by their JVP and transpose rules."""
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -11,7 +12,7 @@ from jax.interpreters import ad, mlir
 
 from jaxconv._core.lowering import PlainForm, lowering_rule
 from jaxconv._core.primitives import bind, make_primitive
-from jaxconv._core.problem import Arrays, Problem, Results
+from jaxconv._core.problem import Arrays, Problem, Results, accumulator
 from jaxconv._core.sharding import broadcast_like
 
 P = TypeVar("P", bound=Problem)
@@ -81,7 +82,9 @@ class Op(abc.ABC, Generic[P]):
     def tangent(self, problem: P, tangents: Arrays, arrays: Arrays, y_type: Any) -> jax.Array:
         operands = {**tangents, **pick(arrays, problem.saved(tangents))}
         if problem.data_name(operands) is None:  # A bias alone does not tell the batch's shape.
-            return broadcast_like(self.expand_tangent(problem, operands), y_type)
+            # Rounding comes last, so that the transpose sums in the accumulator's dtype.
+            wide = dataclasses.replace(problem, dtype=accumulator(problem.dtype))
+            return broadcast_like(self.expand_tangent(wide, operands), y_type).astype(problem.dtype)
         return bind(self.tangent_p, problem, operands, _DY)["dy"]
 
     @abc.abstractmethod
