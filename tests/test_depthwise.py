@@ -30,7 +30,6 @@ STREAMED = {
     "3-taps": depthwise((3, 37, 20), (3,)),
     "31-taps": depthwise((2, 150, 16), (31,)),
     "3d": depthwise((2, 5, 9, 10, 22), (3, 3, 3)),
-    "transposed-3x3": depthwise((2, 7, 9, 16), (3, 3), lhs_dilation=2, padding=((1, 2),) * 2),
     "multiplier": Conv((2, 9, 9, 6), (3, 3, 1, 18)),
 }
 TILED = {
@@ -57,7 +56,11 @@ BANDED = {
     "large-unpadded": depthwise((3, 34, 33, 16), (32, 32), padding=((0, 1), (2, 0))),
 }
 ENGINES = {"streamed": STREAMED, "tiled": TILED, "banded": BANDED}
-CASES = STREAMED | TILED | BANDED
+# Streamed going forward, and tiled going backward.
+MIXED = {
+    "transposed-3x3": depthwise((2, 7, 9, 16), (3, 3), lhs_dilation=2, padding=((1, 2),) * 2),
+}
+CASES = STREAMED | TILED | BANDED | MIXED
 
 
 def check(case):
