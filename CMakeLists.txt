@@ -67,8 +67,9 @@ if(JAXCONV_CUDA)
     csrc/conv/cudnn/engine.cc
     csrc/conv/cudnn/graph.cc
     csrc/conv/depthwise/engine.cc
-    csrc/conv/depthwise/streamed/kernel.cu
+    csrc/conv/depthwise/streamed/scalar_kernel.cu
     csrc/conv/depthwise/streamed/schedule.cc
+    csrc/conv/depthwise/streamed/tensor_kernel.cu
     csrc/conv/depthwise/task.cc
     csrc/conv/depthwise/tiled/kernel.cu
     csrc/conv/depthwise/tiled/tiling.cc

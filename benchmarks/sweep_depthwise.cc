@@ -31,8 +31,9 @@ void report_streamed(Sweep& sweep, const std::string& name, const Task& task) {
     const streamed::Stencil& stencil = streamed::kStencils[s->stencil];
     std::cout << name << (o.waves ? " forced" : " rules") << " job=" << int(stencil.job)
               << " strip=" << stencil.strip << " blocks=" << stencil.blocks
-              << " lanes=" << s->lanes.value << " steps=" << s->part_steps
-              << " grid=" << s->blocks() << " us=" << microseconds(sweep, task, *s) << std::endl;
+              << " slab=" << stencil.slab_words << " lanes=" << s->lanes.value
+              << " steps=" << s->part_steps << " grid=" << s->blocks()
+              << " us=" << microseconds(sweep, task, *s) << std::endl;
   };
   for (int stencil = 0; stencil < streamed::kStencilCount; ++stencil) {
     report({stencil});

@@ -22,6 +22,7 @@ STREAMED = {
     "5x5": depthwise((2, 13, 10, 40), (5, 5)),
     "7x7-small-map": depthwise((5, 7, 7, 24), (7, 7)),
     "7x7-lopsided": depthwise((3, 16, 17, 10), (7, 7), padding=((6, 1), (0, 4))),
+    "7x7-several-slabs": depthwise((3, 11, 19, 72), (7, 7), padding=((1, 5), (6, 2))),
     "54-channels": depthwise((1, 9, 10, 54), (3, 3), padding="VALID"),
     "stride-2": depthwise((2, 16, 19, 32), (3, 3), stride=2),
     "stride-2-unpadded": depthwise((3, 12, 14, 6), (3, 3), stride=2, padding="VALID"),

@@ -67,9 +67,12 @@ def _program(row: Row, ours: bool) -> Any:
         )
 
     def step(xs: Any, dys: Any, parameters: Any) -> Any:
-        passes = list(map(forward, xs, parameters))
-        passes, dys = jax.lax.optimization_barrier((passes, dys))
-        return [(y, pullback(dy)) for (y, pullback), dy in zip(passes, dys, strict=True)]
+        ys, pullbacks = zip(*map(forward, xs, parameters), strict=True)
+        if row.is_norm or row.activation:  # As in a model, XLA may recompute what these save.
+            ys, dys = jax.lax.optimization_barrier((ys, dys))
+        else:
+            ys, pullbacks, dys = jax.lax.optimization_barrier((ys, pullbacks, dys))
+        return [(y, pullback(dy)) for y, pullback, dy in zip(ys, pullbacks, dys, strict=True)]
 
     def per_example(xs: Any, dys: Any, parameters: Any) -> Any:
         xs, dys = jax.tree.map(lambda a: a[:, None], (xs, dys))

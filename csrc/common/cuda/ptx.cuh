@@ -97,31 +97,44 @@ __device__ __forceinline__ void store_relaxed(double2* global, double2 value) {
 // A barrier across a cooperative grid.
 __device__ __forceinline__ void sync_grid() { cooperative_groups::this_grid().sync(); }
 
-// A 16 x 16 matrix of 16-bit values as the tensor cores take it: its left and right halves. Lane i
-// gives the address of row i % 16, from column i / 16 * 8 on.
-__device__ __forceinline__ void load_matrices(uint32_t (&left)[2], uint32_t (&right)[2],
-                                              const void* shared) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(left[0]), "=r"(left[1]), "=r"(right[0]), "=r"(right[1])
-               : "r"(shared_address(shared))
-               : "memory");
+// The low, or the high, 16 bits of each.
+__device__ __forceinline__ uint32_t low_halves(uint32_t first, uint32_t second) {
+  return __byte_perm(first, second, 0x5410);
 }
 
-// sums (16 x 8) += [left right] (16 x 16) * [top; bottom] (16 x 8), on a warp's tensor core.
+__device__ __forceinline__ uint32_t high_halves(uint32_t first, uint32_t second) {
+  return __byte_perm(first, second, 0x7632);
+}
+
+// A 16 x 16 matrix of 16-bit values as the tensor cores take it. Lane i gives the address of row
+// i % 16, from column i / 16 * 8 on.
+__device__ __forceinline__ uint4 load_matrix(const void* shared) {
+  uint4 a;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w)
+               : "r"(shared_address(shared))
+               : "memory");
+  return a;
+}
+
+// a (16 x 16) * b (16 x 8) + c, on a warp's tensor core. Each register of `a` and `b` is a pair
+// from an 8 x 8 block, down the blocks and then across; `c` has a pair from its upper and lower
+// half.
 template <class T>
-__device__ __forceinline__ void multiply_add(float (&sums)[4], const uint32_t (&left)[2],
-                                             const uint32_t (&right)[2], uint32_t top,
-                                             uint32_t bottom) {
-#define JAXCONV_MMA(type)                                                             \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-               : "r"(left[0]), "r"(left[1]), "r"(right[0]), "r"(right[1]), "r"(top), "r"(bottom))
+__device__ __forceinline__ float4 multiply_add(uint4 a, uint2 b, float4 c) {
+  float4 d;
+#define JAXCONV_MMA(type)                                                                        \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};"        \
+               : "=f"(d.x), "=f"(d.y), "=f"(d.z), "=f"(d.w)                                      \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "f"(c.x), "f"(c.y), \
+                 "f"(c.z), "f"(c.w))
   if constexpr (std::is_same_v<T, __half>)
     JAXCONV_MMA("f16");
   else
     JAXCONV_MMA("bf16");
 #undef JAXCONV_MMA
+  return d;
 }
 
 // Relative error 2^-11.

@@ -23,7 +23,7 @@ constexpr int kLoadsInFlight = 4;
 using Bits = uint16_t;
 using Pixel = cuda::Packed<Bits, kSlab>;
 // [16 rows][8 columns], and then the four that a lane has of those.
-using Sums = float[kSide / 16][kSide / 8][4];
+using Sums = float4[kSide / 16][kSide / 8];
 
 // A rectangle of an image, which may reach outside it.
 struct Region {
@@ -39,60 +39,67 @@ __device__ __forceinline__ void load_planes(const Region& r, int channels, Bits*
   if (column >= r.columns) return;
 #pragma unroll 1
   for (int first = threadIdx.x / cuda::kWarp; first < r.rows; first += kSlab * kLoadsInFlight) {
-    Pixel pixels[kLoadsInFlight][2] = {};
+    uint4 pixels[kLoadsInFlight][2] = {};
 #pragma unroll
     for (int i = 0; i < 2 * kLoadsInFlight; ++i) {
       const int row = first + i / 2 * kSlab, y = r.top + row, x = r.left + column + i % 2;
       if (row < r.rows && unsigned(y) < r.extent[0] && unsigned(x) < r.extent[1]) {
-        pixels[i / 2][i % 2] = cuda::load_packed<kSlab>(r.image + (y * r.extent[1] + x) * channels);
+        pixels[i / 2][i % 2] =
+            *reinterpret_cast<const uint4*>(r.image + (y * r.extent[1] + x) * channels);
       }
     }
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight * kSlab; ++i) {
       const int row = first + i / kSlab * kSlab, c = i % kSlab;
       if (row >= r.rows) break;
+      const uint32_t left = (&pixels[i / kSlab][0].x)[c / 2],
+                     right = (&pixels[i / kSlab][1].x)[c / 2];
       *reinterpret_cast<uint32_t*>(planes + c * plane_size + row * pitch + column) =
-          pixels[i / kSlab][0].element[c] | uint32_t(pixels[i / kSlab][1].element[c]) << 16;
+          c % 2 ? cuda::high_halves(left, right) : cuda::low_halves(left, right);
     }
   }
 }
 
-// sums[y][x] += plane[y + i][x + j] * filter[i][j], for the first `size` sums and `taps` taps.
-template <class T>
+// sums[y][x] += plane[y + i][x + j] * filter[i][j], for `rows` rows of the filter. It reads the
+// plane's first kWidth columns, and covers kHeight rows of sums.
+template <class T, int kHeight, int kWidth>
 __device__ __forceinline__ void correlate(Sums& sums, const Bits* plane, const Bits* filter,
-                                          const int (&size)[2], const int (&taps)[2]) {
-  const int lane = threadIdx.x % cuda::kWarp, bands = ceil_div(taps[1] + 7, 8);
+                                          int rows) {
+  const int lane = threadIdx.x % cuda::kWarp;
   plane += lane % 16 * kPitch + lane / 16 * 8;
   filter += kMargin + lane % 4 * 2 - lane / 4;
 #pragma unroll 1
-  for (int i = 0; i < taps[0]; ++i, plane += kPitch, filter += kFilterPitch) {
+  for (int i = 0; i < rows; ++i, plane += kPitch, filter += kFilterPitch) {
     // The band depends only on the distance between a source column and a sum's.
-    uint32_t band[kBands + 1] = {};
+    uint32_t padded[kBands + 2] = {}, *band = padded + 1;
 #pragma unroll
-    for (int b = 0; b < kBands; ++b) {
-      if (b < bands) band[b] = filter[8 * b] | uint32_t(filter[8 * b + 1]) << 16;
-    }
+    for (int b = 0; b < kBands; ++b) band[b] = cuda::low_halves(filter[8 * b], filter[8 * b + 1]);
 #pragma unroll
-    for (int m = 0; m < kSide / 16; ++m) {
-      if (16 * m >= size[0]) break;
-      uint32_t source[2 * kSide / 8 + 2][2] = {};  // [8 columns][8 rows]
+    for (int block = 0; block < kWidth / 16 * kHeight / 16; ++block) {
+      const int m = block % (kHeight / 16), column = block / (kHeight / 16) * 16;
+      const uint4 source = cuda::load_matrix(plane + 16 * m * kPitch + column);
 #pragma unroll
-      for (int g = 0; g < 2 * kSide / 8; g += 2) {
-        if (8 * g < size[1] + taps[1] - 1)
-          cuda::load_matrices(source[g], source[g + 1], plane + 16 * m * kPitch + 8 * g);
-      }
-#pragma unroll
-      for (int b = 0; b < kBands; b += 2) {
-        if (b >= bands) break;
-#pragma unroll
-        for (int n = 0; n < kSide / 8; ++n) {
-          if (8 * n < size[1])
-            cuda::multiply_add<T>(sums[m][n], source[n + b], source[n + b + 1], band[b],
-                                  band[b + 1]);
-        }
+      for (int n = 0; n < kSide / 8; ++n) {
+        if (const int b = column / 8 - n; b >= -1 && b < kBands)
+          sums[m][n] = cuda::multiply_add<T>(source, {band[b], band[b + 1]}, sums[m][n]);
       }
     }
   }
+}
+
+// The plane's columns that are loaded, when `needed` of them hold anything but zeros.
+__device__ __forceinline__ int loaded_width(int needed) {
+  return greater(round_up(needed, 16), kSide);
+}
+
+// A branch among the products would leave the tensor cores waiting, so sizes are constants.
+template <class T>
+__device__ __forceinline__ void correlate(Sums& sums, const Bits* plane, const Bits* filter,
+                                          int rows, int height, int width) {
+  if (height <= 16 && width <= 32) return correlate<T, 16, 32>(sums, plane, filter, rows);
+  if (width <= 32) return correlate<T, kSide, 32>(sums, plane, filter, rows);
+  if (width <= 48) return correlate<T, kSide, 48>(sums, plane, filter, rows);
+  correlate<T, kSide, 64>(sums, plane, filter, rows);
 }
 
 // Calls `body(row, column, first, second)` on each pair of adjacent sums that this lane has.
@@ -102,7 +109,7 @@ __device__ __forceinline__ void for_pairs(const Sums& sums, Body&& body) {
 #pragma unroll
   for (int i = 0; i < kSide / 8 * kSide / 8; ++i) {
     const int eighth = i / (kSide / 8), n = i % (kSide / 8);
-    const float* pair = sums[eighth / 2][n] + eighth % 2 * 2;
+    const float* pair = &sums[eighth / 2][n].x + eighth % 2 * 2;
     body(8 * eighth + lane / 4, 8 * n + lane % 4 * 2, pair[0], pair[1]);
   }
 }
@@ -142,10 +149,11 @@ __global__ void __launch_bounds__(kThreads, 2) banded_kernel(const __grid_consta
     };
 
     // Every column that meets a zero of the band must be finite, so whole groups are loaded.
+    const int width =
+        loaded_width(min(size[1] + l.taps[1] - 1, l.source_extent[1] + l.lead[1] - left));
     __syncthreads();
     load_planes({static_cast<const Bits*>(l.source) + image(l.source_extent), l.source_extent,
-                 top - l.lead[0], left - l.lead[1], size[0] + l.taps[0] - 1,
-                 round_up(size[1] + l.taps[1] - 1, 16)},
+                 top - l.lead[0], left - l.lead[1], size[0] + l.taps[0] - 1, width},
                 l.channels, planes, kPitch, kPlane);
     if (!l.gathers) {
       load_planes({static_cast<const Bits*>(l.partner) + image(l.extent), l.extent, top, left,
@@ -153,9 +161,8 @@ __global__ void __launch_bounds__(kThreads, 2) banded_kernel(const __grid_consta
                   l.channels, filters + kMargin, kFilterPitch, kFilter);
     }
     __syncthreads();
-    const int wanted[2] = {l.gathers ? size[0] : l.taps[0], l.gathers ? size[1] : l.taps[1]};
-    const int sliding[2] = {l.gathers ? l.taps[0] : size[0], l.gathers ? l.taps[1] : size[1]};
-    correlate<T>(sums, plane, filters + warp * kFilter, wanted, sliding);
+    correlate<T>(sums, plane, filters + warp * kFilter, l.gathers ? l.taps[0] : size[0],
+                 l.gathers ? size[0] : l.taps[0], width);
     if (!l.gathers) continue;
 
     // The sums go back through the planes, to be transposed into pixels.
@@ -165,7 +172,7 @@ __global__ void __launch_bounds__(kThreads, 2) banded_kernel(const __grid_consta
           cuda::pack<T, 2>({first, second});
     });
 #pragma unroll
-    for (int i = 0; i < sizeof(Sums) / sizeof(float); ++i) sums[i / 16][i / 4 % 4][i % 4] = 0;
+    for (int i = 0; i < sizeof(Sums) / sizeof(float4); ++i) sums[i / 4][i % 4] = {};
     __syncthreads();
     const int column = threadIdx.x % cuda::kWarp;
     for (int row = warp; row < size[0] && column < size[1]; row += kSlab) {

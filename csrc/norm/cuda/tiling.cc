@@ -18,15 +18,16 @@ constexpr int kInputBytesPerWorkspaceByte = 22;
 constexpr int kPrefetchedChunks = 1;
 
 // The cost model, in microseconds on an H100. Only ratios matter, so it serves other GPUs too.
-constexpr double kBytesPerMicrosecond = 3e6, kMultiprocessorBytesPerMicrosecond = 28e3;
-// What a block loses on each unit, and more in a team. A second block hides part of it.
-constexpr double kLostAlone = 2, kLostInTeam = 1, kLostPerDoubling = 0.3, kShownBesideAnother = 0.7;
+constexpr double kBytesPerMicrosecond = 3e6, kMultiprocessorBytesPerMicrosecond = 23e3;
+// What a block loses on each unit, and more in a team. It waits longer beside a second block.
+constexpr double kLostAlone = 1.45, kLostInTeam = 1.25, kLostPerDoubling = 0.48;
+constexpr double kLostBesideAnother = 1.85;
 // Rows that are read twice cost this share of a first read, while they stay within this much of L2.
-constexpr double kL2Share = 0.4, kL2Bytes = 20e6;
+constexpr double kL2Share = 0.73, kL2Bytes = 20e6;
 // Reading a slab in contiguous pieces of this many bytes takes twice as long. The loss falls with
 // the square of their length, and pieces that split sectors also waste part of one. It is far less
 // for whole DRAM bursts whose neighbours other teams read at the same time.
-constexpr double kHalfSpeedPiece = 36, kHalfSpeedPieceInCompany = 14;
+constexpr double kHalfSpeedPiece = 24, kHalfSpeedPieceInCompany = 12.6;
 constexpr int kSectorBytes = 32, kBurstBytes = 64;
 
 int vector_size(const Problem& p) {
@@ -135,7 +136,7 @@ class Planner {
                            kMultiprocessorBytesPerMicrosecond;
     const double lost = (kLostAlone + (t.team_size() > 1) * kLostInTeam +
                          kLostPerDoubling * std::log2(t.team_size())) *
-                        (load > 1 ? kShownBesideAnother : 1);
+                        (load > 1 ? kLostBesideAnother : 1);
     const bool frugal = workspace_bytes(p_, t) * kInputBytesPerWorkspaceByte <= tensor;
     return (std::max(memory, busiest) + rounds * lost) * (frugal ? 1 : 1.5);
   }

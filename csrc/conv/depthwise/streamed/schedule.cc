@@ -16,14 +16,17 @@ constexpr double kSaturatingShare = 0.7;
 constexpr double kHalfSpeedLanes = 1;
 // Partial sums may pass their budget only to save this much time.
 constexpr double kCostOfExcess = 4;
-constexpr int kSectorLanes = 32 / kWordBytes;
+constexpr int kSectorLanes = 8, kMostThreads = 256;
+// With fewer channels, most of the tensor kernel's warps would be idle.
+constexpr int kLeastTensorChannels = 16;
 constexpr int kMostWaves = 4;
 
 bool fits_geometry(const Stencil& s, const Geometry& g) {
   const int taps[] = {s.planes, s.rows, s.columns};
   for (int i = 0; i < kMaxRank; ++i) {
     const Axis& a = g.axes[i];
-    if (a.kernel != taps[i] || a.stride != (i == 0 ? 1 : s.stride)) return false;
+    const bool fits = s.is_tensor() && i == 2 ? a.kernel <= taps[i] : a.kernel == taps[i];
+    if (!fits || a.stride != (i == 0 ? 1 : s.stride)) return false;
     if (a.kernel > 1 && a.dilation > 1) return false;
     // More padding would leave positions of dy that no window holds.
     if (greater(a.pad_low, a.pad_high) >= a.kernel) return false;
@@ -32,6 +35,9 @@ bool fits_geometry(const Stencil& s, const Geometry& g) {
 }
 
 bool does_job(const Stencil& s, const Task& task) {
+  const int64_t channels = task.geometry.in_channels, element = size_of(task.dtype);
+  if (channels * element % s.word_bytes()) return false;
+  if (s.is_tensor() && (element != 2 || channels < kLeastTensorChannels)) return false;
   if (task.gathers && !s.gathers()) return false;
   if ((task.kernel_gradient || task.gated) && !s.correlates()) return false;
   if (task.gated && task.activation != Activation::kNone)
@@ -81,7 +87,8 @@ Schedule lay_out(const Task& task, int index) {
 
   s.element_bytes = size_of(task.dtype);
   s.pixel_bytes = int(task.geometry.in_channels) * s.element_bytes;
-  s.words = s.pixel_bytes / kWordBytes;
+  s.words = s.pixel_bytes / stencil.word_bytes();
+  s.tap_columns = int(task.geometry.axes[2].kernel);
   auto measure = [&](Side& side, int step) {
     side.row_bytes = int64_t(side.extent[2]) * s.pixel_bytes;
     side.plane_bytes = side.extent[1] * side.row_bytes;
@@ -93,14 +100,13 @@ Schedule lay_out(const Task& task, int index) {
   measure(s.source, stencil.source_step());
   measure(s.result, stencil.result_step());
 
-  // A thread's queue, and behind it a row of results that wait for their activation. In the end,
-  // its sums replace both.
-  const int word_floats = kWordBytes / s.element_bytes * sizeof(float);
-  const bool activates = task.activation != Activation::kNone && !task.gated;
-  const int walking = stencil.depth() * stencil.step_words() * kWordBytes +
-                      activates * stencil.results() * word_floats;
-  const int summing = stencil.correlates() * (stencil.taps() + 1) * word_floats;
-  s.shared_bytes = kThreads * std::max(walking, summing);
+  s.shared_bytes = stencil.depth() * stencil.step_pitch() * stencil.word_bytes();
+  if (stencil.is_tensor()) return s;
+  // Behind the queue, a row of results waits for its activation. In the end, sums replace both.
+  const int floats = stencil.threads() * stencil.word_bytes() / s.element_bytes * sizeof(float);
+  if (task.activation != Activation::kNone && !task.gated)
+    s.shared_bytes += stencil.results() * floats;
+  s.shared_bytes = std::max(s.shared_bytes, stencil.correlates() * (stencil.taps() + 1) * floats);
   return s;
 }
 
@@ -108,13 +114,12 @@ Schedule lay_out(const Task& task, int index) {
 
 std::string refusal(const Task& task) {
   if (std::string reason = task.refusal(); !reason.empty()) return reason;
-  if (task.geometry.in_channels * size_of(task.dtype) % kWordBytes)
-    return "takes 16-bit channels in pairs";
   if (task.geometry.in_channels > INT_MAX / 8) return "the tensors are too large";
-  if (find_stencil(task) == kStencilCount) return "has no stencil for this window";
+  if (find_stencil(task) == kStencilCount)
+    return "has no stencil for this window and these channels";
   const Schedule s = lay_out(task, find_stencil(task));
   const bool small = task.batch * s.period.value < INT_MAX / 2 &&
-                     int64_t(s.strips.value) * s.planes.value < INT_MAX / 2 / kThreads;
+                     int64_t(s.strips.value) * s.planes.value < INT_MAX / 2 / kMostThreads;
   return small ? "" : "the tensors are too large";
 }
 
@@ -130,13 +135,17 @@ std::optional<Schedule> choose_schedule(const Task& task, const cuda::Device& de
 
   const int words = s.words, steps = s.segment_steps;
   const int64_t budget = cuda::partial_sum_budget(task.input_bytes());
+  const int threads = stencil.threads();
+  auto part_threads = [&](int lanes) {
+    return int64_t(lanes) * stencil.spacing() * s.strips.value * s.planes.value;
+  };
   std::optional<Schedule> best;
   double best_cost = 1e300;
   auto consider = [&](int lanes, int64_t parts) {
     s.part_steps = int(ceil_div(steps, std::clamp<int64_t>(parts, 1, steps)));
     s.parts = ceil_div(steps, s.part_steps);
     s.lanes = lanes, s.slabs = ceil_div(words, lanes);
-    s.segment_blocks = ceil_div(lanes * s.strips.value * s.planes.value * s.parts, kThreads);
+    s.segment_blocks = int(ceil_div(part_threads(lanes) * s.parts, threads));
     const int64_t bytes = task.partial_sum_bytes(s.rows_of_sums());
     if (bytes > workspace_bytes) return;
     const int64_t load = ceil_div(s.blocks(), device.multiprocessors);
@@ -149,22 +158,22 @@ std::optional<Schedule> choose_schedule(const Task& task, const cuda::Device& de
     if (cost < best_cost) best_cost = cost, best = s;
   };
 
-  // A block adds up its threads' sums, so narrower slabs leave fewer partial sums.
-  for (int most = kThreads; most >= kSectorLanes; most /= 2) {
-    if (overrides.most_lanes && most != overrides.most_lanes) continue;
-    const int lanes =
-        words <= most ? words : round_up(ceil_div(words, ceil_div(words, most)), kSectorLanes);
-    const int64_t part_threads = int64_t(lanes) * s.strips.value * s.planes.value;
+  auto consider_slab = [&](int lanes) {
     auto consider_load = [&](int load) {
       const int64_t blocks = load * device.multiprocessors / ceil_div(words, lanes) / s.segments;
-      consider(lanes, blocks * kThreads / part_threads);
+      consider(lanes, std::max<int64_t>(blocks, 1) * threads / part_threads(lanes));
     };
-    if (overrides.waves) {
-      consider_load(overrides.waves * resident);
-      continue;
-    }
+    if (overrides.waves) return consider_load(overrides.waves * resident);
     for (int load = 0; load < resident; ++load) consider_load(load);
     for (int waves = 1; waves <= kMostWaves; ++waves) consider_load(waves * resident);
+  };
+
+  if (stencil.is_tensor()) consider_slab(stencil.slab_words);
+  // A block adds up its threads' sums, so narrower slabs leave fewer partial sums.
+  for (int most = threads; most >= kSectorLanes && !stencil.is_tensor(); most /= 2) {
+    if (overrides.most_lanes && most != overrides.most_lanes) continue;
+    consider_slab(words <= most ? words
+                                : round_up(ceil_div(words, ceil_div(words, most)), kSectorLanes));
   }
   return best;
 }

@@ -1,6 +1,6 @@
 // How a streamed task is shared among threads. Host code: it needs no device.
 //
-// A thread owns one word of channels in one strip of one plane, and walks down the rows. The rows
+// A thread copies one word of channels in one strip of one plane, and walks down the rows. The rows
 // of all samples form one stream, with just enough empty rows between samples to serve as both
 // their paddings, so the stream can be cut into equal *parts* whatever the batch. A line's stream
 // runs along its strips instead.
@@ -27,7 +27,7 @@ struct Schedule {
   int stencil;   // an index into kStencils
   bool flipped;  // the input gradient of an unstrided conv is that conv with its taps reversed
   Side source, result;
-  int element_bytes, pixel_bytes, words;
+  int element_bytes, pixel_bytes, words, tap_columns;
   Divisor period;  // steps per sample
 
   // The threads of a slab and a segment, from the fastest axis on.
@@ -39,6 +39,13 @@ struct Schedule {
   int segments, segment_samples, segment_steps;
   int shared_bytes;
 
+  // Where the kernel's array has a tap of a plane of `rows`.
+  JAXCONV_INLINE int stored_tap(int rows, int row, int column) const {
+    const int tap = row * tap_columns + column;
+    return flipped ? rows * tap_columns - 1 - tap : tap;
+  }
+
+  cuda::Grid grid() const { return {blocks(), kStencils[stencil].threads(), shared_bytes}; }
   int64_t blocks() const { return int64_t(slabs.value) * segment_blocks.value * segments; }
   int64_t rows_of_sums() const { return int64_t(segment_blocks.value) * segments; }
 };

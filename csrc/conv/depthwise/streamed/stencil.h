@@ -7,8 +7,10 @@
 
 namespace jaxconv::conv::depthwise::streamed {
 
-inline constexpr int kThreads = 128;
-inline constexpr int kWordBytes = 4;  // A thread has one float32 channel, or two of 16 bits.
+// The tensor kernel multiplies this many strips by this many columns of sources at once.
+inline constexpr int kTensorStrips = 16, kTensorColumns = 16;
+// In its shared memory, an odd number of words from strip to strip keeps banks apart.
+inline constexpr int kStripPitch = kTensorColumns + 8 + 1;
 
 enum class Job { kGather, kCorrelate, kBoth };
 
@@ -19,6 +21,16 @@ struct Stencil {
   Job job;
   int strip;   // units across that a thread keeps in registers
   int blocks;  // per multiprocessor, which those registers allow
+  // For the tensor kernel, which takes fewer columns too: the words of channels that a block has.
+  int slab_words = 0;
+
+  constexpr bool is_tensor() const { return slab_words > 0; }
+  // A thread copies a *word* of channels at a time, from every `spacing` columns of its strip.
+  constexpr int word_bytes() const { return is_tensor() ? 16 : 4; }
+  constexpr int spacing() const { return is_tensor() ? 4 : 1; }
+  constexpr int threads() const {
+    return is_tensor() ? slab_words * spacing() * kTensorStrips : 128;
+  }
 
   constexpr int taps() const { return planes * rows * columns; }
   constexpr bool is_line() const { return rows == 1; }
@@ -36,11 +48,12 @@ struct Stencil {
   // The steps down that a row of results takes to complete.
   constexpr int ages() const { return ceil_div(rows, stride); }
 
-  // Columns of a strip.
-  constexpr int results() const { return strip * result_step(); }
+  // Columns of a strip that a thread copies or writes.
+  constexpr int results() const { return strip * result_step() / spacing(); }
   constexpr int halo() const { return gates() ? columns - 1 : 0; }
   constexpr int partners() const { return results() + 2 * halo(); }
   constexpr int sources() const {
+    if (is_tensor()) return kTensorColumns / spacing();
     return spreads() ? strip + ceil_div(columns, stride) - 1 : (strip - 1) * stride + columns;
   }
 
@@ -50,27 +63,44 @@ struct Stencil {
     return source_words() + (correlates() ? result_step() * partners() : 0);
   }
 
-  // Steps in a thread's queue. Copies pass through L1, so the queues must leave it some room.
+  // Words of shared memory between the tensor kernel's words of a slab, and between steps.
+  constexpr int word_pitch() const {
+    return kTensorStrips * kStripPitch + 8 / greater(slab_words, 1);
+  }
+  constexpr int step_pitch() const {
+    return is_tensor() ? slab_words * word_pitch() : step_words() * threads();
+  }
+
+  // Steps in the queue. Copies pass through L1, so the queues must leave it some room.
   constexpr int depth() const {
     constexpr int kQueueBytes = 144 * 1024, kDeepest = 5;
-    return lesser(greater(kQueueBytes / (blocks * kThreads * step_words() * kWordBytes), 2),
-                  kDeepest);
+    return lesser(greater(kQueueBytes / (blocks * step_pitch() * word_bytes()), 2), kDeepest);
   }
 };
 
 // Each costs about two seconds of build time. Strips of 7 divide the usual sides of feature maps.
-// Where weights and their gradient's sums do not fit in registers together, jobs are separate.
+// Where weights and their gradient's sums do not fit in registers together, jobs are separate. The
+// first that fits is taken, and the tensor kernel's come first.
+// clang-format off
 inline constexpr Stencil kStencils[] = {
-    {1, 3, 3, 1, Job::kGather, 7, 5},   {1, 3, 3, 1, Job::kBoth, 7, 3},
-    {1, 3, 3, 2, Job::kGather, 4, 5},   {1, 3, 3, 2, Job::kBoth, 2, 4},
-    {1, 5, 5, 1, Job::kGather, 7, 3},   {1, 5, 5, 1, Job::kBoth, 4, 2},
-    {1, 5, 5, 2, Job::kGather, 4, 3},   {1, 5, 5, 2, Job::kBoth, 2, 2},
-    {1, 7, 7, 1, Job::kGather, 7, 2},   {1, 7, 7, 1, Job::kCorrelate, 7, 2},
-    {3, 3, 3, 1, Job::kGather, 7, 3},   {3, 3, 3, 1, Job::kBoth, 7, 2},
-    {1, 1, 3, 1, Job::kGather, 8, 6},   {1, 1, 3, 1, Job::kBoth, 8, 4},
-    {1, 1, 4, 1, Job::kGather, 8, 6},   {1, 1, 4, 1, Job::kBoth, 8, 4},
-    {1, 1, 31, 1, Job::kGather, 16, 3}, {1, 1, 31, 1, Job::kCorrelate, 16, 2},
+    {1, 5,  8, 1, Job::kGather,  8, 1, 4}, {1, 5,  8, 1, Job::kCorrelate,  8, 1, 4},
+    {1, 7,  8, 1, Job::kGather,  8, 1, 4}, {1, 7,  8, 1, Job::kCorrelate,  8, 1, 4},
+    {1, 3,  3, 1, Job::kGather,  7, 5},    {1, 3,  3, 1, Job::kBoth,       7, 2},
+    {1, 3,  3, 2, Job::kGather,  4, 5},    {1, 3,  3, 2, Job::kBoth,       4, 2},
+    {1, 5,  5, 1, Job::kGather,  7, 2},    {1, 5,  5, 1, Job::kCorrelate,  7, 3},
+    {1, 5,  5, 2, Job::kGather,  4, 3},    {1, 5,  5, 2, Job::kBoth,       2, 2},
+    {1, 7,  7, 1, Job::kGather,  4, 2},    {1, 7,  7, 1, Job::kCorrelate,  7, 2},
+    {3, 3,  3, 1, Job::kGather,  7, 3},    {3, 3,  3, 1, Job::kBoth,       7, 2},
+    {1, 1,  3, 1, Job::kGather, 16, 4},    {1, 1,  3, 1, Job::kBoth,      16, 2},
+    {1, 1,  4, 1, Job::kGather, 16, 4},    {1, 1,  4, 1, Job::kBoth,      16, 2},
+    {1, 1, 31, 1, Job::kGather, 16, 3},    {1, 1, 31, 1, Job::kCorrelate, 16, 2},
 };
+// clang-format on
+inline constexpr int kTensorStencils = [] {
+  int count = 0;
+  for (const Stencil& stencil : kStencils) count += stencil.is_tensor();
+  return count;
+}();
 inline constexpr int kStencilCount = std::size(kStencils);
 
 }  // namespace jaxconv::conv::depthwise::streamed

@@ -1,7 +1,7 @@
-// A thread's place in the stream, and its private queue of steps in shared memory.
+// A thread's place in the stream, and the queue of steps that it copies to shared memory.
 //
-// No barrier is needed, since a thread reads only what it copied itself. Neighbours' halos overlap,
-// and L1 serves those. Whatever lies outside the tensor arrives as zeros.
+// Neighbours' halos overlap, and L1 serves those. Whatever lies outside the tensor arrives as
+// zeros.
 #pragma once
 
 #include "common/cuda/numeric.cuh"
@@ -17,23 +17,38 @@ struct Fixed {
   static constexpr int kStride = s.stride, kStrip = s.strip, kAges = s.ages(), kHalo = s.halo();
   static constexpr int kSourceStep = s.source_step(), kResultStep = s.result_step();
   static constexpr int kSources = s.sources(), kResults = s.results(), kPartners = s.partners();
-  static constexpr int kSourceWords = s.source_words(), kStepWords = s.step_words();
+  static constexpr int kSourceWords = s.source_words(), kStepPitch = s.step_pitch();
+  static constexpr int kThreads = s.threads(), kWordBytes = s.word_bytes(), kSpacing = s.spacing();
+  static constexpr int kSlabWords = s.slab_words, kWordPitch = s.word_pitch();
+  // Between a thread's words of a step.
+  static constexpr int kCopyPitch = s.is_tensor() ? kSpacing : kThreads;
   static constexpr int kDepth = s.depth(), kBlocks = s.blocks;
   static constexpr bool kIsLine = s.is_line(), kSpreads = s.spreads(), kGates = s.gates();
   static constexpr bool kGathers = s.gathers(), kCorrelates = s.correlates();
 };
 
+// Calls `body` with an index from [kBegin, kEnd) as a constant.
+template <int kBegin, int kEnd, class Body>
+void with_stencil(int index, Body&& body) {
+  if (index == kBegin) return body(std::integral_constant<int, kBegin>{});
+  if constexpr (kBegin + 1 < kEnd) with_stencil<kBegin + 1, kEnd>(index, body);
+}
+
 struct Place {
-  int first_sample, channel, strip, plane;
+  int first_sample, slab, channel, strip, plane;
+  int column;        // its first within the strip
   int begin, units;  // of its part of the stream; `units` is not positive if it has none
 
-  __device__ Place(const Schedule& s, int word_channels) {
+  template <class F>
+  __device__ Place(const Schedule& s, F, int word_channels) {
     int block = blockIdx.x;
-    const int slab = s.slabs.take(block);
-    int thread = s.segment_blocks.take(block) * kThreads + threadIdx.x;
+    slab = s.slabs.take(block);
+    int thread = s.segment_blocks.take(block) * F::kThreads + threadIdx.x;
     const int word = slab * s.lanes.value + s.lanes.take(thread);
     first_sample = block * s.segment_samples;
     channel = word * word_channels;
+    column = unsigned(thread) % F::kSpacing;
+    thread = unsigned(thread) / F::kSpacing;
     strip = s.strips.take(thread);
     plane = s.planes.take(thread);
     begin = thread * s.part_steps;
@@ -41,7 +56,7 @@ struct Place {
   }
 };
 
-// Follows a strip through one tensor. A step covers kStep rows of kCount columns, kHalo of which
+// Follows a strip through one tensor. A step covers kStep rows of kCount words, kHalo of which
 // come before the strip.
 template <class F, int kStep, int kCount, int kHalo = 0>
 class Cursor {
@@ -52,7 +67,7 @@ class Cursor {
       : s_(s), side_(side), plane_(side.first[0] + place.plane) {
     int sample = place.begin;
     within_ = s.period.take(sample);
-    const int column = first_column(place.strip);  // A line has only strip 0.
+    const int column = first_column(place.strip) + place.column;  // A line has only strip 0.
     columns_ = columns_inside(column);
     at_ = static_cast<char*>(const_cast<void*>(tensor)) +
           (place.first_sample + sample) * side.sample_bytes + plane_ * side.plane_bytes +
@@ -77,8 +92,8 @@ class Cursor {
   }
 
   __device__ char* address(int plane, int row, int column) const {
-    return cuda::stepped(at_ + plane * side_.plane_bytes + row * side_.row_bytes, column,
-                         s_.pixel_bytes);
+    return cuda::stepped(at_ + plane * side_.plane_bytes + row * side_.row_bytes,
+                         column * F::kSpacing, s_.pixel_bytes);
   }
 
   // Starts to copy the step to `to`, or only zeros. Returns whether anything was inside.
@@ -91,9 +106,9 @@ class Cursor {
       any |= columns;
 #pragma unroll
       for (int j = 0; j < kCount; ++j) {
-        cuda::copy_async_or_clear<kWordBytes>(to + (i * kCount + j) * kThreads,
-                                              address(i / kStep, i % kStep, j),
-                                              columns & Mask(1) << j);
+        cuda::copy_async_or_clear<F::kWordBytes>(to + (i * kCount + j) * F::kCopyPitch,
+                                                 address(i / kStep, i % kStep, j),
+                                                 columns & Mask(1) << j);
       }
     }
     advance();
@@ -106,7 +121,9 @@ class Cursor {
   }
 
   __device__ Mask columns_inside(int first) const {
-    auto before = [&](int end) { return (Mask(1) << min(max(end - first, 0), kCount)) - 1; };
+    auto before = [&](int end) {
+      return (Mask(1) << min(ceil_div(max(end - first, 0), F::kSpacing), kCount)) - 1;
+    };
     return before(side_.extent[2]) & ~before(0);
   }
 
@@ -122,24 +139,21 @@ class Cursor {
 template <class Word, class F>
 class Queue {
  public:
-  __device__ Queue(const Task& task, const Schedule& s, const Place& place)
-      : sources_(s, s.source, task.source, place),
+  __device__ Queue(const Task& task, const Schedule& s, const Place& place, Word* own_words)
+      : own_words_(own_words),
+        sources_(s, s.source, task.source, place),
         partners_(s, s.result, task.partner, place),
-        source_steps_(min(place.units + F::kAges - 1, s.segment_steps - place.begin)),
+        source_steps_(
+            place.units > 0 ? min(place.units + F::kAges - 1, s.segment_steps - place.begin) : 0),
         partner_steps_(task.has_partner() ? place.units : 0) {}
-
-  // A thread's words are kThreads apart.
-  static __device__ Word* slot(int index) {
-    return reinterpret_cast<Word*>(cuda::dynamic_shared_memory()) + threadIdx.x +
-           index * F::kStepWords * kThreads;
-  }
 
   // Puts a step in the place of the oldest one.
   __device__ void request(int step) {
+    Word* slot = own_words_ + oldest_offset();
     const bool has_sources =
-        sources_.template copy_and_advance<F::kPlanes>(slot(oldest_), step < source_steps_);
+        sources_.template copy_and_advance<F::kPlanes>(slot, step < source_steps_);
     if constexpr (F::kCorrelates) {
-      partners_.template copy_and_advance<1>(slot(oldest_) + F::kSourceWords * kThreads,
+      partners_.template copy_and_advance<1>(slot + F::kSourceWords * F::kCopyPitch,
                                              step < partner_steps_);
     }
     cuda::commit_copies();
@@ -147,14 +161,11 @@ class Queue {
     oldest_ = oldest_ + 1 < F::kDepth ? oldest_ + 1 : 0;
   }
 
-  __device__ Word* wait_for_oldest() const {
-    cuda::wait_for_copies<F::kDepth - 1>();
-    return slot(oldest_);
-  }
-
+  __device__ int oldest_offset() const { return oldest_ * F::kStepPitch; }
   __device__ bool oldest_is_padding() const { return !(filled_ & 1 << (F::kDepth - 1)); }
 
  private:
+  Word* const own_words_;
   Cursor<F, F::kSourceStep, F::kSources> sources_;
   Cursor<F, F::kResultStep, F::kPartners, F::kHalo> partners_;
   const int source_steps_, partner_steps_;

@@ -4,25 +4,17 @@
 // A thread walks down a strip (schedule.h) with all its weights in registers, and one row of sums
 // for each row of taps, so each source value is loaded and converted once. A row of sums moves up
 // one age per step, for free: it is just another destination of its first multiply-add.
-// Correlating mirrors that, with rows of the partner in place of the rows of sums.
+// Correlating mirrors that, with rows of the partner in place of the rows of sums. No barrier is
+// needed, since a thread reads only what it copied itself.
 #include "conv/depthwise/streamed/kernel.h"
-
-#include <utility>
-
 #include "conv/depthwise/streamed/stream.cuh"
 
 namespace jaxconv::conv::depthwise::streamed {
 namespace {
 
-struct Launch {
-  Task task;
-  Schedule schedule;
-  SumTargets sums;
-};
-
 template <class T, class F>
 class Walker {
-  static constexpr int kChannels = kWordBytes / sizeof(T);
+  static constexpr int kChannels = F::kWordBytes / sizeof(T), kThreads = F::kThreads;
   using Word = cuda::Packed<T, kChannels>;
   using Values = cuda::Floats<kChannels>;
   using Rows = Values[F::kAges][F::kResultStep][F::kResults];  // Age 0 completes in this step.
@@ -32,7 +24,7 @@ class Walker {
 
  public:
   __device__ explicit Walker(const Launch& launch)
-      : launch_(launch), task_(launch.task), s_(launch.schedule), place_(s_, kChannels) {}
+      : launch_(launch), task_(launch.task), s_(launch.schedule), place_(s_, F{}, kChannels) {}
 
   __device__ __forceinline__ void run() {
     if (place_.units > 0) walk();
@@ -41,7 +33,7 @@ class Walker {
 
  private:
   __device__ __forceinline__ void walk() {
-    Queue<Word, F> queue(task_, s_, place_);
+    Queue<Word, F> queue(task_, s_, place_, words() + threadIdx.x);
     Results results(s_, s_.result, task_.result, place_);
 #pragma unroll 1
     for (int step = 0; step < F::kDepth - 1; ++step) queue.request(step);
@@ -49,7 +41,8 @@ class Walker {
 #pragma unroll 1
     for (int step = 0; step < place_.units + F::kAges - 1; ++step) {
       queue.request(step + F::kDepth - 1);
-      Word* slot = queue.wait_for_oldest();
+      cuda::wait_for_copies<F::kDepth - 1>();
+      Word* slot = words() + threadIdx.x + queue.oldest_offset();
       if constexpr (F::kGates) {
         if (task_.recomputes()) gate(slot);
       }
@@ -70,6 +63,7 @@ class Walker {
     cuda::wait_for_copies<0>();  // The queue's last steps must not land in what replaces it.
   }
 
+  static __device__ Word* words() { return reinterpret_cast<Word*>(cuda::dynamic_shared_memory()); }
   __device__ int channels() const { return s_.words * kChannels; }
 
   static __device__ __forceinline__ Values read(const Word* slot, int index) {
@@ -163,8 +157,7 @@ class Walker {
   // Results go through shared memory, so that each activation is compiled once, not per column.
   __device__ __forceinline__ void write_activated(const Results& results) const {
     if constexpr (F::kCorrelates && !F::kSpreads) return;  // These never run a forward pass.
-    Values* parked =
-        reinterpret_cast<Values*>(Queue<Word, F>::slot(F::kDepth) - threadIdx.x) + threadIdx.x;
+    Values* parked = reinterpret_cast<Values*>(words() + F::kDepth * F::kStepPitch) + threadIdx.x;
 #pragma unroll
     for (int row = 0; row < F::kResultStep; ++row) {
 #pragma unroll
@@ -254,26 +247,18 @@ class Walker {
 };
 
 template <class T, int kIndex>
-__global__ void __launch_bounds__(kThreads, Fixed<kIndex>::kBlocks)
-    stream_kernel(const __grid_constant__ Launch launch) {
+__global__ void __launch_bounds__(Fixed<kIndex>::kThreads, Fixed<kIndex>::kBlocks)
+    scalar_kernel(const __grid_constant__ Launch launch) {
   Walker<T, Fixed<kIndex>>(launch).run();
-}
-
-template <class T, int... kIndices>
-auto kernel_for(int stencil, std::integer_sequence<int, kIndices...>) {
-  void (*const kernels[])(Launch) = {stream_kernel<T, kIndices>...};
-  return kernels[stencil];
 }
 
 }  // namespace
 
-void run(const Task& task, const Schedule& schedule, Workspace workspace, const Context& context) {
-  summing(task, schedule.rows_of_sums(), workspace, context, [&](const SumTargets& sums) {
-    cuda::with_dtype(task.dtype, [&](auto tag) {
-      const auto kernel = kernel_for<typename decltype(tag)::Type>(
-          schedule.stencil, std::make_integer_sequence<int, kStencilCount>{});
-      cuda::launch(kernel, {schedule.blocks(), kThreads, schedule.shared_bytes}, context,
-                   Launch{task, schedule, sums});
+void launch_scalar(const Launch& launch, const Context& context) {
+  with_stencil<kTensorStencils, kStencilCount>(launch.schedule.stencil, [&](auto index) {
+    cuda::with_dtype(launch.task.dtype, [&](auto tag) {
+      cuda::launch(scalar_kernel<typename decltype(tag)::Type, decltype(index)::value>,
+                   launch.schedule.grid(), context, launch);
     });
   });
 }

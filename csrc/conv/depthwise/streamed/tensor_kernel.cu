@@ -1,0 +1,287 @@
+// Depthwise convolution on the tensor cores, for 16-bit windows of 5 and 7 rows. Bound by memory.
+//
+// A block walks down 16 strips at once (schedule.h), and each warp has four channels of them all.
+// One channel's row of sources is a matrix of 16 strips by 16 columns. Gathering multiplies it by a
+// banded matrix for each row of taps, and the rows of sums age as in scalar_kernel.cu. Correlating
+// multiplies its transpose by rows of the partner; the products' diagonals are the taps' gradients.
+// A product never mixes channels, nor does gathering mix strips.
+#include "conv/depthwise/streamed/kernel.h"
+#include "conv/depthwise/streamed/stream.cuh"
+
+namespace jaxconv::conv::depthwise::streamed {
+namespace {
+
+constexpr int kChannels = 4;  // of a warp
+using Pixel = uint2;          // those of one position
+// A register for each channel, with that channel of two pixels: what the tensor cores take.
+using Pairs = uint32_t[kChannels];
+
+__device__ __forceinline__ void interleave(Pairs& pairs, Pixel first, Pixel second) {
+  pairs[0] = cuda::low_halves(first.x, second.x), pairs[1] = cuda::high_halves(first.x, second.x);
+  pairs[2] = cuda::low_halves(first.y, second.y), pairs[3] = cuda::high_halves(first.y, second.y);
+}
+
+// What both jobs share. A thread copies for one strip, and computes with its warp for all.
+template <class T, class F>
+class Team {
+ protected:
+  static constexpr int kWordChannels = F::kWordBytes / sizeof(T);
+  using Word = cuda::Packed<T, kWordChannels>;
+
+  __device__ explicit Team(const Launch& launch)
+      : task_(launch.task),
+        s_(launch.schedule),
+        place_(s_, F{}, kWordChannels),
+        queue_(task_, s_, place_, own_words()),
+        channel_(place_.slab * F::kSlabWords * kWordChannels + warp_ * kChannels) {
+#pragma unroll 1
+    for (int step = 0; step < F::kDepth - 1; ++step) queue_.request(step);
+  }
+
+  __device__ int channels() const { return s_.words * kWordChannels; }
+  __device__ int steps() const { return s_.part_steps + F::kAges - 1; }
+
+  // Waits for everyone's copies of a step, and returns its offset in the queue.
+  __device__ int begin_step(int step) {
+    cuda::wait_for_copies<F::kDepth - 2>();
+    __syncthreads();
+    queue_.request(step + F::kDepth - 1);
+    return queue_.oldest_offset();
+  }
+
+  // A step is [word of the slab][strip][source columns, and then the partner's or the results'].
+  static __device__ Word* words(int word, int strip, int column) {
+    return reinterpret_cast<Word*>(cuda::dynamic_shared_memory()) + word * F::kWordPitch +
+           strip * kStripPitch + column;
+  }
+
+  static __device__ Word* own_words() {
+    const unsigned rest = threadIdx.x / F::kSlabWords;
+    return words(threadIdx.x % F::kSlabWords, rest / F::kSpacing, rest % F::kSpacing);
+  }
+
+  __device__ Pixel& pixel(int offset, int strip, int column) const {
+    return reinterpret_cast<Pixel*>(words(warp_ / 2, strip, column) + offset)[warp_ % 2];
+  }
+
+  const Task& task_;
+  const Schedule& s_;
+  // In a matrix, a lane has row `quad_` of eight, and columns `pair_` and `pair_ + 1`.
+  const int warp_ = threadIdx.x / cuda::kWarp, quad_ = threadIdx.x % cuda::kWarp / 4;
+  const int pair_ = threadIdx.x % 4 * 2;
+  const Place place_;
+  Queue<Word, F> queue_;
+  const int channel_;  // the warp's first
+};
+
+template <class T, class F>
+class Gatherer : Team<T, F> {
+  using Base = Team<T, F>;
+  using Base::task_, Base::s_, Base::place_, Base::quad_, Base::pair_, Base::channel_;
+  using Results = Cursor<F, 1, F::kResults>;
+
+ public:
+  __device__ explicit Gatherer(const Launch& launch) : Base(launch) {}
+
+  __device__ __forceinline__ void run() {
+    Results results(s_, s_.result, task_.result, place_);
+    if (channel_ < this->channels()) load_parameters();
+    int parked = 0;
+#pragma unroll 1
+    for (int step = 0;; ++step) {
+      const int offset = this->begin_step(step);
+      if (const int unit = step - F::kAges; unit >= 0 && unit < place_.units)
+        write_results(results, parked);
+      if (step == this->steps()) break;
+      multiply(offset);
+      park_results(parked = offset);
+    }
+    cuda::wait_for_copies<0>();
+  }
+
+ private:
+  __device__ __forceinline__ void load_parameters() {
+    bias_ = cuda::load_bias<kChannels>(task_.bias, place_.first_sample, channel_);
+    const T* kernel = static_cast<const T*>(task_.kernel.data) +
+                      task_.kernel.offset(place_.first_sample) + channel_;
+    // What joins a source's column to the column of this lane's results.
+    auto weight = [&](int row, int column) {
+      const int distance = column - quad_;
+      if (unsigned(distance) >= unsigned(s_.tap_columns)) return Pixel{};
+      const int tap = s_.stored_tap(F::kRows, row, distance);
+      return *reinterpret_cast<const Pixel*>(kernel + tap * this->channels());
+    };
+#pragma unroll
+    for (int i = 0; i < 2 * F::kRows; ++i) {
+      const int row = i / 2, column = pair_ + i % 2 * 8;
+      interleave(bands_[row][i % 2], weight(row, column), weight(row, column + 1));
+    }
+  }
+
+  __device__ __forceinline__ void multiply(int offset) {
+    Pairs sources[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int strip = quad_ + i % 2 * 8, column = pair_ + i / 2 * 8;
+      interleave(sources[i], this->pixel(offset, strip, column),
+                 this->pixel(offset, strip, column + 1));
+    }
+#pragma unroll
+    for (int i = 0; i < F::kAges * kChannels; ++i) {
+      const int age = i / kChannels, c = i % kChannels;
+      const auto& band = bands_[F::kAges - 1 - age];
+      sums_[age][c] = cuda::multiply_add<T>(
+          {sources[0][c], sources[1][c], sources[2][c], sources[3][c]}, {band[0][c], band[1][c]},
+          age + 1 < F::kAges ? sums_[(age + 1) % F::kAges][c] : float4{});
+    }
+  }
+
+  // Results wait behind the step's sources, for the threads that write whole words of them.
+  __device__ __forceinline__ void park_results(int offset) const {
+    with_activation<cuda::Math<T>>(task_.activation, [&](auto f) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        cuda::Floats<kChannels> z = bias_;
+#pragma unroll
+        for (int c = 0; c < kChannels; ++c) z[c] += (&sums_[0][c].x)[i];
+        const auto packed = cuda::pack<T>(cuda::activate(f, z));
+        this->pixel(offset, quad_ + i / 2 * 8, kTensorColumns + pair_ + i % 2) =
+            reinterpret_cast<const Pixel&>(packed);
+      }
+    });
+  }
+
+  __device__ __forceinline__ void write_results(Results& results, int offset) const {
+    const uint32_t inside = results.inside(0, 0);
+#pragma unroll
+    for (int j = 0; j < F::kResults; ++j) {
+      const auto* word = Base::own_words() + offset + kTensorColumns + j * F::kSpacing;
+      if (inside & 1 << j)
+        cuda::store_global(results.address(0, 0, j), *reinterpret_cast<const uint4*>(word));
+    }
+    results.advance();
+  }
+
+  Pairs bands_[F::kRows][2] = {};
+  cuda::Floats<kChannels> bias_{};
+  float4 sums_[F::kAges][kChannels] = {};  // Age 0 completes in this step.
+};
+
+template <class T, class F>
+class Correlator : Team<T, F> {
+  using Base = Team<T, F>;
+  using Base::task_, Base::s_, Base::place_, Base::quad_, Base::pair_, Base::channel_;
+  using Values = cuda::Floats<Base::kWordChannels>;
+
+ public:
+  __device__ explicit Correlator(const Launch& launch) : Base(launch), targets_(launch.sums) {}
+
+  __device__ __forceinline__ void run() {
+#pragma unroll 1
+    for (int step = 0; step < this->steps(); ++step) {
+      const int offset = this->begin_step(step);
+      if (task_.bias_gradient && step < place_.units) add_to_bias_sum(offset);
+      multiply(offset);
+    }
+    cuda::wait_for_copies<0>();
+    if (task_.kernel_gradient) write_tap_sums();
+    if (task_.bias_gradient) write_bias_sums();
+  }
+
+ private:
+  // Windows overlap, so each adds the part of dy that the next one does not have.
+  __device__ __forceinline__ void add_to_bias_sum(int offset) {
+#pragma unroll
+    for (int j = 0; j < F::kSources; ++j) {
+      if (j >= F::kResults && place_.strip != s_.strips.value - 1) break;
+      bias_sum_ +=
+          cuda::load<Base::kWordChannels>(Base::own_words()[offset + j * F::kSpacing].element);
+    }
+  }
+
+  __device__ __forceinline__ void multiply(int offset) {
+    auto read = [&](Pairs& pairs, int half, int column) {
+      const int strip = pair_ + half * 8;
+      interleave(pairs, this->pixel(offset, strip, column), this->pixel(offset, strip + 1, column));
+    };
+    Pairs sources[4], partner[2];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) read(sources[i], i / 2, quad_ + i % 2 * 8);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) read(partner[i], i, kTensorColumns + quad_);
+#pragma unroll
+    for (int i = 0; i < F::kRows * kChannels; ++i) {
+      const int row = F::kRows - 1 - i / kChannels, c = i % kChannels;
+      partners_[row][c] = row ? partners_[row - !!row][c] : uint2{partner[0][c], partner[1][c]};
+      products_[row][c] =
+          cuda::multiply_add<T>({sources[0][c], sources[1][c], sources[2][c], sources[3][c]},
+                                partners_[row][c], products_[row][c]);
+    }
+  }
+
+  // The sum of product[column + quad_][column] over the columns.
+  __device__ __forceinline__ float diagonal(float4 product) const {
+    auto term = [&](int column, float upper, float lower) {
+      return __shfl_sync(cuda::kAllLanes, quad_ >= column ? upper : lower,
+                         (quad_ + column) % 8 * 4 + pair_ / 2);
+    };
+    float sum = term(pair_, product.x, product.z) + term(pair_ + 1, product.y, product.w);
+    sum += __shfl_xor_sync(cuda::kAllLanes, sum, 1);
+    return sum + __shfl_xor_sync(cuda::kAllLanes, sum, 2);
+  }
+
+  __device__ __forceinline__ void write_tap_sums() const {
+    const int own = pair_ / 2;
+    const int64_t first = s_.slabs.quotient(blockIdx.x) * task_.kernel_gradient.size + channel_;
+#pragma unroll
+    for (int row = 0; row < F::kRows; ++row) {
+      float sum = 0;
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) {
+        if (const float total = diagonal(products_[row][c]); c == own) sum = total;
+      }
+      if (quad_ >= s_.tap_columns || channel_ >= this->channels()) continue;
+      const int tap = s_.stored_tap(F::kRows, row, quad_);
+      cuda::store_element(targets_.kernel, first + tap * this->channels() + own, sum);
+    }
+  }
+
+  __device__ __forceinline__ void write_bias_sums() const {
+    constexpr int kSlab = F::kSlabWords * Base::kWordChannels;
+    float* table = reinterpret_cast<float*>(cuda::dynamic_shared_memory());
+    __syncthreads();
+    reinterpret_cast<Values*>(table)[threadIdx.x] = bias_sum_;
+    __syncthreads();
+    const int channel = place_.slab * kSlab + threadIdx.x;
+    if (threadIdx.x >= kSlab || channel >= this->channels()) return;
+    float total = 0;
+    for (int i = 0; i < F::kThreads / F::kSlabWords; ++i) total += table[i * kSlab + threadIdx.x];
+    cuda::store_element(targets_.bias,
+                        s_.slabs.quotient(blockIdx.x) * task_.bias_gradient.size + channel, total);
+  }
+
+  const SumTargets& targets_;
+  uint2 partners_[F::kRows][kChannels] = {};   // those that each row of taps joins to the sources
+  float4 products_[F::kRows][kChannels] = {};  // [source's column][partner's column]
+  Values bias_sum_{};
+};
+
+template <class T, int kIndex>
+__global__ void __launch_bounds__(Fixed<kIndex>::kThreads, Fixed<kIndex>::kBlocks)
+    tensor_kernel(const __grid_constant__ Launch launch) {
+  using F = Fixed<kIndex>;
+  std::conditional_t<F::kGathers, Gatherer<T, F>, Correlator<T, F>>(launch).run();
+}
+
+}  // namespace
+
+void launch_tensor(const Launch& launch, const Context& context) {
+  with_stencil<0, kTensorStencils>(launch.schedule.stencil, [&](auto index) {
+    constexpr int kIndex = decltype(index)::value;
+    cuda::launch(launch.task.dtype == DType::kFloat16 ? tensor_kernel<__half, kIndex>
+                                                      : tensor_kernel<__nv_bfloat16, kIndex>,
+                 launch.schedule.grid(), context, launch);
+  });
+}
+
+}  // namespace jaxconv::conv::depthwise::streamed
