@@ -22,8 +22,7 @@ namespace conv {
 static std::string refusal(const Pass&) { return kMissing; }
 
 extern const Engine kBandedEngine{"banded", refusal, nullptr, nullptr};
-extern const Engine kStreamedEngine{"streamed", refusal, nullptr, nullptr};
-extern const Engine kTiledEngine{"tiled", refusal, nullptr, nullptr};
+extern const Engine kDepthwiseEngine{"depthwise", refusal, nullptr, nullptr};
 extern const Engine kCudnnEngine{"cudnn", refusal, nullptr, nullptr};
 extern const Engine kCudaDirectEngine{"direct", refusal, nullptr, nullptr};
 

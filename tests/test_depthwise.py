@@ -16,13 +16,11 @@ def depthwise(x, kernel, **keywords):
     return Conv(x, (*kernel, 1, x[-1]), **keywords)
 
 
-STREAMED = {
+SCALAR = {
     "3x3": depthwise((3, 19, 21, 48), (3, 3)),
     "3x3-many-slabs": depthwise((2, 5, 8, 600), (3, 3), padding=((0, 2), (2, 0))),
-    "5x5": depthwise((2, 13, 10, 40), (5, 5)),
-    "7x7-small-map": depthwise((5, 7, 7, 24), (7, 7)),
+    "5x5-few-channels": depthwise((2, 9, 16, 6), (5, 5)),
     "7x7-lopsided": depthwise((3, 16, 17, 10), (7, 7), padding=((6, 1), (0, 4))),
-    "7x7-several-slabs": depthwise((3, 11, 19, 72), (7, 7), padding=((1, 5), (6, 2))),
     "54-channels": depthwise((1, 9, 10, 54), (3, 3), padding="VALID"),
     "stride-2": depthwise((2, 16, 19, 32), (3, 3), stride=2),
     "stride-2-unpadded": depthwise((3, 12, 14, 6), (3, 3), stride=2, padding="VALID"),
@@ -32,6 +30,12 @@ STREAMED = {
     "31-taps": depthwise((2, 150, 16), (31,)),
     "3d": depthwise((2, 5, 9, 10, 22), (3, 3, 3)),
     "multiplier": Conv((2, 9, 9, 6), (3, 3, 1, 18)),
+}
+TENSOR = {
+    "5x5": depthwise((2, 13, 10, 40), (5, 5)),
+    "7x7-small-map": depthwise((5, 7, 7, 24), (7, 7)),
+    "7x7-several-slabs": depthwise((3, 11, 19, 72), (7, 7), padding=((1, 5), (6, 2))),
+    "5x8": depthwise((2, 6, 21, 16), (5, 8)),
 }
 TILED = {
     "even-non-square": depthwise((2, 12, 17, 16), (2, 6)),
@@ -56,12 +60,18 @@ BANDED = {
     "large-over-several-tiles": depthwise((2, 37, 41, 8), (14, 19)),
     "large-unpadded": depthwise((3, 34, 33, 16), (32, 32), padding=((0, 1), (2, 0))),
 }
-ENGINES = {"streamed": STREAMED, "tiled": TILED, "banded": BANDED}
-# Streamed going forward, and tiled going backward.
+ENGINES = {
+    "depthwise-scalar": SCALAR,
+    "depthwise-tensor": TENSOR,
+    "depthwise-tiled": TILED,
+    "banded": BANDED,
+}
+# Their passes run on different kernels.
 MIXED = {
+    "5x5x5": depthwise((2, 6, 7, 10, 16), (5, 5, 5)),
     "transposed-3x3": depthwise((2, 7, 9, 16), (3, 3), lhs_dilation=2, padding=((1, 2),) * 2),
 }
-CASES = STREAMED | TILED | BANDED | MIXED
+CASES = SCALAR | TENSOR | TILED | BANDED | MIXED
 
 
 def check(case):
@@ -87,6 +97,7 @@ def test_geometries(name, dtype):
         "7x7-small-map",
         "dilated",
         "3d",
+        "5x5x5",
         "larger-than-the-map",
         "transposed",
         "channels-first",
@@ -96,7 +107,9 @@ def test_bias_and_activation(name, activation):
     check(dataclasses.replace(CASES[name], dtype="bfloat16", bias="float32", activation=activation))
 
 
-@pytest.mark.parametrize("name", ["3x3", "stride-2", "causal", "larger-than-the-map", "planar"])
+@pytest.mark.parametrize(
+    "name", ["3x3", "5x5", "stride-2", "causal", "larger-than-the-map", "planar"]
+)
 @pytest.mark.parametrize("kernels", [None, 0], ids=["per-example", "ensemble"])
 def test_parameter_instances(name, kernels):
     case = dataclasses.replace(CASES[name], dtype="bfloat16")
@@ -115,7 +128,7 @@ def test_parameter_instances(name, kernels):
         )
 
 
-@pytest.mark.parametrize("name", ["3x3", "larger-than-the-map"])
+@pytest.mark.parametrize("name", ["3x3", "5x5", "larger-than-the-map"])
 def test_a_nan_stays_in_its_sample_and_channel(name):
     case = dataclasses.replace(CASES[name], dtype="bfloat16")
     inputs = case.inputs()

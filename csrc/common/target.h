@@ -1,6 +1,7 @@
 // What a custom-call target implements.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,12 @@ struct Selection {
   // Why no tuned engine takes the call. With engines, it means that they are right but slow.
   std::string reason;
   WorkspaceSize workspace;
+
+  // Engines take turns, so they share the workspace.
+  void use(const std::string& engine, WorkspaceSize size) {
+    workspace = workspace | size;
+    if (!std::count(engines.begin(), engines.end(), engine)) engines.push_back(engine);
+  }
 };
 
 struct Target {

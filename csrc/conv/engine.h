@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "common/context.h"
+#include "common/target.h"
 #include "conv/problem.h"
 
 namespace jaxconv::conv {
@@ -43,8 +43,8 @@ struct Plan {
 
 // For an engine that can do a whole call at once: all passes, with the bias and the activation.
 struct Fusion {
-  // Empty if it cannot do this call. Needs no device.
-  std::optional<WorkspaceSize> (*workspace)(const Problem&);
+  // Names no engine if it cannot do this call. Needs no device.
+  Selection (*select)(const Problem&);
   // False if it cannot on this device.
   bool (*run)(const Problem&, Workspace, const Context&);
 };

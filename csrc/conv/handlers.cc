@@ -2,8 +2,6 @@
 // and the activation before or after them.
 #include "conv/handlers.h"
 
-#include <algorithm>
-
 #include "conv/backend.h"
 #include "conv/plan_cache.h"
 #include "conv/selection.h"
@@ -80,27 +78,22 @@ void* take_dz(const Problem& p, Workspace& workspace) {
 template <bool kIsBackward>
 Selection select(const Call& call, Platform platform) {
   const Problem p = parse_problem(call, kIsBackward);
-  if (const Engine* engine = fusing_engine(p, platform))
-    return {{engine->name}, "", *engine->fusion->workspace(p)};
+  if (const Engine* engine = fusing_engine(p, platform)) return engine->fusion->select(p);
 
   Selection selection;
-  auto use = [&](const Engine* engine, WorkspaceSize workspace) {
-    selection.workspace = selection.workspace | workspace;
-    std::vector<std::string>& names = selection.engines;
-    if (!std::count(names.begin(), names.end(), engine->name)) names.push_back(engine->name);
-  };
   for (const Step& step : steps_of(p, nullptr)) {
     const Candidates candidates = candidates_for(step.pass, platform);
-    for (const Engine* engine : candidates.tuned) use(engine, engine->workspace(step.pass));
+    for (const Engine* engine : candidates.tuned)
+      selection.use(engine->name, engine->workspace(step.pass));
     if (!candidates.tuned.empty()) continue;
     if (!candidates.last_resort) return {{}, candidates.refusals, {}};
     selection.reason = candidates.refusals;
-    use(candidates.last_resort, {});
+    selection.use(candidates.last_resort->name, {});
   }
   if (!kIsBackward) return selection;
   const Problem rest = after_activation(p, nullptr);
   if (const Engine* engine = fusing_engine(rest, platform))
-    use(engine, *engine->fusion->workspace(rest));
+    selection.use(engine->name, engine->fusion->select(rest).workspace);
   selection.workspace = selection.workspace | backend_for(platform).start_backward_workspace(p);
   if (const int64_t dz = dz_bytes_per_sample(p))
     selection.workspace = WorkspaceSize{0, dz} + selection.workspace;

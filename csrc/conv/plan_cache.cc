@@ -12,7 +12,7 @@ namespace jaxconv::conv {
 namespace {
 
 // Of each engine. cuDNN's heuristics rarely rank the fastest plan lower than this.
-constexpr int kPlansToTime = 12;
+constexpr int kPlansToTime = 10;
 
 using Key = std::vector<int64_t>;
 

@@ -2,11 +2,11 @@
 
 namespace jaxconv::conv {
 
-extern const Engine kBandedEngine, kStreamedEngine, kTiledEngine, kCudnnEngine, kCudaDirectEngine;
+extern const Engine kBandedEngine, kDepthwiseEngine, kCudnnEngine, kCudaDirectEngine;
 extern const Engine kCpuDepthwiseEngine, kCpuPlanarEngine, kCpuDirectEngine;
 
 static const std::vector<const Engine*>& tuned_engines(Platform platform) {
-  static const std::vector<const Engine*> kCuda = {&kBandedEngine, &kStreamedEngine, &kTiledEngine,
+  static const std::vector<const Engine*> kCuda = {&kBandedEngine, &kDepthwiseEngine,
                                                    &kCudnnEngine};
   static const std::vector<const Engine*> kCpu = {&kCpuDepthwiseEngine};
   return platform == Platform::kCuda ? kCuda : kCpu;
@@ -15,8 +15,7 @@ static const std::vector<const Engine*>& tuned_engines(Platform platform) {
 const Engine* fusing_engine(const Problem& problem, const Pass& first, Platform platform) {
   for (const Engine* engine : tuned_engines(platform)) {
     if (first.geometry.planar || !engine->refusal(first).empty()) continue;
-    if (!engine->fusion) break;
-    if (engine->fusion->workspace(problem)) return engine;
+    return engine->fusion && !engine->fusion->select(problem).engines.empty() ? engine : nullptr;
   }
   return nullptr;
 }

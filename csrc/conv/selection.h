@@ -11,7 +11,7 @@ struct Candidates {
   std::string refusals;                 // of the other engines
 };
 
-// The best engine that can do the whole call, unless a better one takes its first pass alone.
+// The best engine for a call's first pass, if it can do the whole call.
 const Engine* fusing_engine(const Problem& problem, const Pass& first, Platform platform);
 
 Candidates candidates_for(const Pass& pass, Platform platform);

@@ -14,7 +14,7 @@ struct PartialSums {
 
 // The bytes that a convolution may spend on partial sums: under a tenth of its input, unless tiny.
 inline int64_t partial_sum_budget(int64_t input_bytes) {
-  return greater(input_bytes / 11, 256 << 10);
+  return greater(input_bytes / 11, 1 << 20);
 }
 
 inline constexpr int kMaxPartialSums = 3;

@@ -1,7 +1,8 @@
-// The depthwise engines on the GPU: they turn passes, and whole calls, into tasks for their kernel.
+// The depthwise engine on the GPU: it turns passes, and whole calls, into tasks for its kernels.
 #include <climits>
 #include <map>
 #include <mutex>
+#include <variant>
 
 #include "conv/depthwise/streamed/kernel.h"
 #include "conv/depthwise/tiled/kernel.h"
@@ -42,98 +43,113 @@ Task task_of(const Problem& p) {
   return task;
 }
 
-// A Layout is how the kernel cuts up a task. Its namespace has the function that runs it.
-template <class Layout, auto kRefusal, auto kChoose>
-struct Driver {
-  // Choosing takes longer than a launch, so it is remembered.
-  static std::optional<Layout> layout(const Task& task, const cuda::Device& device,
-                                      int64_t workspace) {
-    static std::mutex mutex;
-    static auto& cache = *new std::map<Shape, std::optional<Layout>>;
-    Shape key = task.geometry.key();
-    key.insert(key.end(),
-               {int(task.dtype), task.batch, task.toward_output, task.gathers, task.gated,
-                int(task.activation), task.kernel.instances, task.kernel_gradient.instances,
-                task.bias.instances, task.bias_gradient.instances, device.multiprocessors,
-                device.shared_bytes, workspace});
-    const std::lock_guard lock(mutex);
-    if (cache.size() >= kMostCachedLayouts) cache.clear();
-    const auto [entry, is_new] = cache.try_emplace(std::move(key));
-    if (is_new && kRefusal(task).empty()) entry->second = kChoose(task, device, workspace, {});
-    return entry->second;
+// How one of the kernels cuts up a task. Its namespace has the function that runs it.
+using Layout = std::variant<streamed::Schedule, tiled::Tiling>;
+
+std::optional<Layout> choose_layout(const Task& task, const cuda::Device& device,
+                                    int64_t workspace) {
+  if (streamed::refusal(task).empty()) {
+    if (const auto schedule = streamed::choose_schedule(task, device, workspace)) return *schedule;
   }
-
-  static std::optional<Layout> nominal_layout(const Task& task) {
-    return layout(task, cuda::kNominalDevice, INT64_MAX);
+  if (tiled::refusal(task).empty()) {
+    if (const auto tiling = tiled::choose_tiling(task, device, workspace)) return *tiling;
   }
+  return {};
+}
 
-  static WorkspaceSize workspace_of(const Task& task) {
-    // A symbolic batch is sized as one sample, and more may need as many partial sums each.
-    const int64_t rows = nominal_layout(task)->rows_of_sums();
-    if (task.batch > 1) return {task.partial_sum_bytes(rows), 0};
-    return {0,
-            int64_t(rows * sizeof(float) * (task.kernel_gradient.size + task.bias_gradient.size))};
+// Choosing takes longer than a launch, so it is remembered.
+std::optional<Layout> layout_of(const Task& task, const cuda::Device& device = cuda::kNominalDevice,
+                                int64_t workspace = INT64_MAX) {
+  static std::mutex mutex;
+  static auto& cache = *new std::map<Shape, std::optional<Layout>>;
+  Shape key = task.geometry.key();
+  key.insert(key.end(),
+             {int(task.dtype), task.batch, task.toward_output, task.gathers, task.gated,
+              int(task.activation), task.kernel.instances, task.kernel_gradient.instances,
+              task.bias.instances, task.bias_gradient.instances, device.multiprocessors,
+              device.shared_bytes, workspace});
+  const std::lock_guard lock(mutex);
+  if (cache.size() >= kMostCachedLayouts) cache.clear();
+  const auto [entry, is_new] = cache.try_emplace(std::move(key));
+  if (is_new) entry->second = choose_layout(task, device, workspace);
+  return entry->second;
+}
+
+const char* name_of(const Layout& layout) {
+  const auto* schedule = std::get_if<streamed::Schedule>(&layout);
+  if (!schedule) return "depthwise-tiled";
+  return streamed::kStencils[schedule->stencil].is_tensor() ? "depthwise-tensor"
+                                                            : "depthwise-scalar";
+}
+
+void launch(const Task& task, const Layout& layout, Workspace workspace, const Context& context) {
+  std::visit([&](const auto& chosen) { run(task, chosen, workspace, context); }, layout);
+}
+
+WorkspaceSize workspace_of(const Task& task) {
+  const int64_t rows =
+      std::visit([](const auto& chosen) { return chosen.rows_of_sums(); }, *layout_of(task));
+  if (task.batch > 1) return {task.partial_sum_bytes(rows), 0};
+  // A symbolic batch is sized as one sample, and more may need as many partial sums each.
+  return {0, int64_t(rows * sizeof(float) * (task.kernel_gradient.size + task.bias_gradient.size))};
+}
+
+// One task, or one for each gradient if that is faster. None if the kernels cannot do the call.
+std::vector<Task> tasks_of(const Problem& p) {
+  if (p.has_saved != (p.backward && p.activation == Activation::kRelu)) return {};
+  const Task whole = task_of(p);
+  Task gather = whole, correlate = whole;
+  gather.kernel_gradient = gather.bias_gradient = {};
+  gather.gated = correlate.gathers = false;
+  const bool splits = whole.gathers && (whole.kernel_gradient || whole.bias_gradient) &&
+                      whole.activation == Activation::kNone && layout_of(gather) &&
+                      layout_of(correlate);
+  auto streams = [](const Task& task) { return streamed::refusal(task).empty(); };
+  if (splits && (!layout_of(whole) || (streams(correlate) && !streams(whole))))
+    return {gather, correlate};
+  return layout_of(whole) ? std::vector{whole} : std::vector<Task>{};
+}
+
+Selection select_fused(const Problem& p) {
+  Selection selection;
+  for (const Task& task : tasks_of(p)) selection.use(name_of(*layout_of(task)), workspace_of(task));
+  return selection;
+}
+
+bool run_fused(const Problem& p, Workspace workspace, const Context& context) {
+  const std::vector<Task> tasks = tasks_of(p);
+  for (const Task& task : tasks) {
+    const std::optional<Layout> layout = layout_of(task, cuda::current_device(), workspace.bytes());
+    if (!layout) return false;
+    launch(task, *layout, workspace, context);
   }
+  return !tasks.empty();
+}
 
-  // None if the kernel cannot do the whole call.
-  static std::vector<Task> tasks_of(const Problem& p) {
-    if (p.has_saved != (p.backward && p.activation == Activation::kRelu)) return {};
-    Task task = task_of(p), other = task;
-    if (nominal_layout(task)) return {task};
-    if (!task.gathers || !task.kernel_gradient || task.activation != Activation::kNone) return {};
-    task.kernel_gradient = task.bias_gradient = {};
-    task.gated = other.gathers = false;
-    if (!nominal_layout(task) || !nominal_layout(other)) return {};
-    return {task, other};
-  }
+std::string refusal(const Pass& pass) {
+  const Task task = task_of(pass, {});
+  if (layout_of(task)) return "";
+  const std::string reason = tiled::refusal(task);
+  return reason.empty() ? "the taps do not fit in shared memory" : reason;
+}
 
-  static std::optional<WorkspaceSize> fused_workspace(const Problem& p) {
-    std::optional<WorkspaceSize> size;
-    for (const Task& task : tasks_of(p)) size = size.value_or(WorkspaceSize{}) | workspace_of(task);
-    return size;
-  }
+WorkspaceSize workspace(const Pass& pass) { return workspace_of(task_of(pass, {})); }
 
-  static bool run_fused(const Problem& p, Workspace workspace, const Context& context) {
-    const std::vector<Task> tasks = tasks_of(p);
-    for (const Task& task : tasks) {
-      const std::optional<Layout> chosen = layout(task, cuda::current_device(), workspace.bytes());
-      if (!chosen) return false;
-      run(task, *chosen, workspace, context);
-    }
-    return !tasks.empty();
-  }
+std::vector<Plan> plans(const Pass& pass, int64_t workspace, int) {
+  const auto layout = layout_of(task_of(pass, {}), cuda::current_device(), workspace);
+  if (!layout) return {};
+  return {{name_of(*layout),
+           [pass, layout](const Tensors& tensors, Workspace workspace, const Context& context) {
+             launch(task_of(pass, tensors), *layout, workspace, context);
+           }}};
+}
 
-  static std::string refusal(const Pass& pass) {
-    const Task task = task_of(pass, {});
-    if (std::string reason = kRefusal(task); !reason.empty()) return reason;
-    return nominal_layout(task) ? "" : "the taps do not fit in shared memory";
-  }
-
-  static WorkspaceSize workspace(const Pass& pass) { return workspace_of(task_of(pass, {})); }
-
-  static std::vector<Plan> plans(const Pass& pass, int64_t workspace, int) {
-    const auto chosen = layout(task_of(pass, {}), cuda::current_device(), workspace);
-    if (!chosen) return {};
-    return {{"depthwise",
-             [pass, chosen](const Tensors& tensors, Workspace workspace, const Context& context) {
-               run(task_of(pass, tensors), *chosen, workspace, context);
-             }}};
-  }
-
-  static constexpr Fusion kFusion{fused_workspace, run_fused};
-
-  static constexpr Engine engine(const char* name) {
-    return {name, refusal, workspace, plans, /*unrivalled=*/true, &kFusion};
-  }
-};
-
-using Streamed = Driver<streamed::Schedule, streamed::refusal, streamed::choose_schedule>;
-using Tiled = Driver<tiled::Tiling, tiled::refusal, tiled::choose_tiling>;
+constexpr Fusion kFusion{select_fused, run_fused};
 
 }  // namespace
 }  // namespace depthwise
 
-extern const Engine kStreamedEngine = depthwise::Streamed::engine("streamed");
-extern const Engine kTiledEngine = depthwise::Tiled::engine("tiled");
+extern const Engine kDepthwiseEngine{"depthwise",      depthwise::refusal,  depthwise::workspace,
+                                     depthwise::plans, /*unrivalled=*/true, &depthwise::kFusion};
 
 }  // namespace jaxconv::conv

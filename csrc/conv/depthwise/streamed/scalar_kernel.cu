@@ -214,8 +214,7 @@ class Walker {
     table[F::kTaps * kThreads + threadIdx.x] = bias_sum_;
     __syncthreads();
 
-    int row = blockIdx.x;
-    const int lanes = s_.lanes.value, first_lane = s_.slabs.take(row) * lanes;
+    const int row = place_.row_of_sums, lanes = s_.lanes.value, first_lane = place_.slab * lanes;
     int segment = row;
     const int first_thread = s_.segment_blocks.take(segment) * kThreads;
 #pragma unroll 1

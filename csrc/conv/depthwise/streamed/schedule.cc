@@ -25,7 +25,8 @@ bool fits_geometry(const Stencil& s, const Geometry& g) {
   const int taps[] = {s.planes, s.rows, s.columns};
   for (int i = 0; i < kMaxRank; ++i) {
     const Axis& a = g.axes[i];
-    const bool fits = s.is_tensor() && i == 2 ? a.kernel <= taps[i] : a.kernel == taps[i];
+    const bool fits = a.kernel == taps[i] || (i == 0 && s.splits_planes()) ||
+                      (i == 2 && s.is_tensor() && a.kernel < taps[i]);
     if (!fits || a.stride != (i == 0 ? 1 : s.stride)) return false;
     if (a.kernel > 1 && a.dilation > 1) return false;
     // More padding would leave positions of dy that no window holds.
@@ -38,6 +39,10 @@ bool does_job(const Stencil& s, const Task& task) {
   const int64_t channels = task.geometry.in_channels, element = size_of(task.dtype);
   if (channels * element % s.word_bytes()) return false;
   if (s.is_tensor() && (element != 2 || channels < kLeastTensorChannels)) return false;
+  const Axis& depth = task.geometry.axes[0];
+  const bool sources_are_deeper =
+      task.toward_output ? depth.input > depth.output : depth.output > depth.input;
+  if (s.splits_planes() && task.bias_gradient && sources_are_deeper) return false;
   if (task.gathers && !s.gathers()) return false;
   if ((task.kernel_gradient || task.gated) && !s.correlates()) return false;
   if (task.gated && task.activation != Activation::kNone)
@@ -73,6 +78,7 @@ Schedule lay_out(const Task& task, int index) {
   }
   const int strips = ceil_div(units[2], stencil.strip);
   s.planes = units[0];
+  s.tap_planes = int(task.geometry.axes[0].kernel / stencil.planes);
   s.strips = stencil.is_line() ? 1 : strips;
   // A sample's last steps are the next one's first, as far as both read nothing but padding.
   const int steps = units[1] + stencil.ages() - 1, padding = -s.source.first[1];
@@ -114,7 +120,7 @@ Schedule lay_out(const Task& task, int index) {
 
 std::string refusal(const Task& task) {
   if (std::string reason = task.refusal(); !reason.empty()) return reason;
-  if (task.geometry.in_channels > INT_MAX / 8) return "the tensors are too large";
+  if (task.geometry.kernel_size() > INT_MAX / 8) return "the tensors are too large";
   if (find_stencil(task) == kStencilCount)
     return "has no stencil for this window and these channels";
   const Schedule s = lay_out(task, find_stencil(task));
@@ -160,7 +166,8 @@ std::optional<Schedule> choose_schedule(const Task& task, const cuda::Device& de
 
   auto consider_slab = [&](int lanes) {
     auto consider_load = [&](int load) {
-      const int64_t blocks = load * device.multiprocessors / ceil_div(words, lanes) / s.segments;
+      const int64_t blocks =
+          load * device.multiprocessors / ceil_div(words, lanes) / s.tap_planes.value / s.segments;
       consider(lanes, std::max<int64_t>(blocks, 1) * threads / part_threads(lanes));
     };
     if (overrides.waves) return consider_load(overrides.waves * resident);

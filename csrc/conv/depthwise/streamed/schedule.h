@@ -35,18 +35,18 @@ struct Schedule {
   int parts, part_steps;
 
   // The grid, likewise. A segment is a run of samples with one instance of every parameter.
-  Divisor slabs, segment_blocks;
+  Divisor slabs, tap_planes, segment_blocks;
   int segments, segment_samples, segment_steps;
   int shared_bytes;
 
-  // Where the kernel's array has a tap of a plane of `rows`.
-  JAXCONV_INLINE int stored_tap(int rows, int row, int column) const {
-    const int tap = row * tap_columns + column;
-    return flipped ? rows * tap_columns - 1 - tap : tap;
+  // Where the kernel's array has a tap, if its planes have `rows`.
+  JAXCONV_INLINE int stored_tap(int rows, int plane, int row, int column) const {
+    const int tap = (plane * rows + row) * tap_columns + column;
+    return flipped ? tap_planes.value * rows * tap_columns - 1 - tap : tap;
   }
 
   cuda::Grid grid() const { return {blocks(), kStencils[stencil].threads(), shared_bytes}; }
-  int64_t blocks() const { return int64_t(slabs.value) * segment_blocks.value * segments; }
+  int64_t blocks() const { return slabs.value * tap_planes.value * rows_of_sums(); }
   int64_t rows_of_sums() const { return int64_t(segment_blocks.value) * segments; }
 };
 

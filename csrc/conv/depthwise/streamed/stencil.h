@@ -39,6 +39,9 @@ struct Stencil {
   // Whether it can recompute an activation's input, which needs a halo around the partner.
   constexpr bool gates() const { return is_line() && job == Job::kBoth; }
 
+  // Whether it takes any number of planes of taps, by giving each one to other blocks.
+  constexpr bool splits_planes() const { return is_tensor() && job == Job::kCorrelate; }
+
   // With a stride, the stencil that correlates goes from the output side to the input side.
   constexpr bool spreads() const { return stride > 1 && correlates(); }
   // Positions per unit.
@@ -83,7 +86,7 @@ struct Stencil {
 // first that fits is taken, and the tensor kernel's come first.
 // clang-format off
 inline constexpr Stencil kStencils[] = {
-    {1, 5,  8, 1, Job::kGather,  8, 1, 4}, {1, 5,  8, 1, Job::kCorrelate,  8, 1, 4},
+    {1, 5,  8, 1, Job::kGather,  8, 2, 2}, {1, 5,  8, 1, Job::kCorrelate,  8, 2, 2},
     {1, 7,  8, 1, Job::kGather,  8, 1, 4}, {1, 7,  8, 1, Job::kCorrelate,  8, 1, 4},
     {1, 3,  3, 1, Job::kGather,  7, 5},    {1, 3,  3, 1, Job::kBoth,       7, 2},
     {1, 3,  3, 2, Job::kGather,  4, 5},    {1, 3,  3, 2, Job::kBoth,       4, 2},

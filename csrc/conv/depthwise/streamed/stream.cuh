@@ -25,6 +25,7 @@ struct Fixed {
   static constexpr int kDepth = s.depth(), kBlocks = s.blocks;
   static constexpr bool kIsLine = s.is_line(), kSpreads = s.spreads(), kGates = s.gates();
   static constexpr bool kGathers = s.gathers(), kCorrelates = s.correlates();
+  static constexpr bool kSplitsPlanes = s.splits_planes();
 };
 
 // Calls `body` with an index from [kBegin, kEnd) as a constant.
@@ -35,7 +36,7 @@ void with_stencil(int index, Body&& body) {
 }
 
 struct Place {
-  int first_sample, slab, channel, strip, plane;
+  int first_sample, slab, tap_plane, row_of_sums, channel, strip, plane;
   int column;        // its first within the strip
   int begin, units;  // of its part of the stream; `units` is not positive if it has none
 
@@ -43,6 +44,8 @@ struct Place {
   __device__ Place(const Schedule& s, F, int word_channels) {
     int block = blockIdx.x;
     slab = s.slabs.take(block);
+    tap_plane = F::kSplitsPlanes ? s.tap_planes.take(block) : 0;
+    row_of_sums = block;
     int thread = s.segment_blocks.take(block) * F::kThreads + threadIdx.x;
     const int word = slab * s.lanes.value + s.lanes.take(thread);
     first_sample = block * s.segment_samples;
@@ -63,8 +66,9 @@ class Cursor {
  public:
   using Mask = std::conditional_t<(kCount < 32), uint32_t, uint64_t>;
 
-  __device__ Cursor(const Schedule& s, const Side& side, const void* tensor, const Place& place)
-      : s_(s), side_(side), plane_(side.first[0] + place.plane) {
+  __device__ Cursor(const Schedule& s, const Side& side, const void* tensor, const Place& place,
+                    int tap_plane = 0)
+      : s_(s), side_(side), plane_(side.first[0] + place.plane + tap_plane) {
     int sample = place.begin;
     within_ = s.period.take(sample);
     const int column = first_column(place.strip) + place.column;  // A line has only strip 0.
@@ -87,7 +91,8 @@ class Cursor {
     if constexpr (F::kIsLine) return columns_inside(first_column(within_));
     const bool is_inside =
         unsigned(side_.first[1] + within_ * kStep + row) < unsigned(side_.extent[1]) &&
-        (F::kPlanes == 1 || unsigned(plane_ + plane) < unsigned(side_.extent[0]));
+        ((F::kPlanes == 1 && !F::kSplitsPlanes) ||
+         unsigned(plane_ + plane) < unsigned(side_.extent[0]));
     return is_inside ? columns_ : 0;
   }
 
@@ -141,7 +146,7 @@ class Queue {
  public:
   __device__ Queue(const Task& task, const Schedule& s, const Place& place, Word* own_words)
       : own_words_(own_words),
-        sources_(s, s.source, task.source, place),
+        sources_(s, s.source, task.source, place, place.tap_plane),
         partners_(s, s.result, task.partner, place),
         source_steps_(
             place.units > 0 ? min(place.units + F::kAges - 1, s.segment_steps - place.begin) : 0),

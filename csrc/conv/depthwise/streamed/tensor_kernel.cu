@@ -108,7 +108,7 @@ class Gatherer : Team<T, F> {
     auto weight = [&](int row, int column) {
       const int distance = column - quad_;
       if (unsigned(distance) >= unsigned(s_.tap_columns)) return Pixel{};
-      const int tap = s_.stored_tap(F::kRows, row, distance);
+      const int tap = s_.stored_tap(F::kRows, 0, row, distance);
       return *reinterpret_cast<const Pixel*>(kernel + tap * this->channels());
     };
 #pragma unroll
@@ -177,15 +177,18 @@ class Correlator : Team<T, F> {
   __device__ explicit Correlator(const Launch& launch) : Base(launch), targets_(launch.sums) {}
 
   __device__ __forceinline__ void run() {
+    // One plane of taps starts at the first plane of dy, and does_job sees that it reaches the
+    // last.
+    const bool sums_bias = task_.bias_gradient && place_.tap_plane == -s_.source.first[0];
 #pragma unroll 1
     for (int step = 0; step < this->steps(); ++step) {
       const int offset = this->begin_step(step);
-      if (task_.bias_gradient && step < place_.units) add_to_bias_sum(offset);
+      if (sums_bias && step < place_.units) add_to_bias_sum(offset);
       multiply(offset);
     }
     cuda::wait_for_copies<0>();
     if (task_.kernel_gradient) write_tap_sums();
-    if (task_.bias_gradient) write_bias_sums();
+    if (sums_bias) write_bias_sums();
   }
 
  private:
@@ -232,7 +235,7 @@ class Correlator : Team<T, F> {
 
   __device__ __forceinline__ void write_tap_sums() const {
     const int own = pair_ / 2;
-    const int64_t first = s_.slabs.quotient(blockIdx.x) * task_.kernel_gradient.size + channel_;
+    const int64_t first = place_.row_of_sums * task_.kernel_gradient.size + channel_;
 #pragma unroll
     for (int row = 0; row < F::kRows; ++row) {
       float sum = 0;
@@ -241,7 +244,7 @@ class Correlator : Team<T, F> {
         if (const float total = diagonal(products_[row][c]); c == own) sum = total;
       }
       if (quad_ >= s_.tap_columns || channel_ >= this->channels()) continue;
-      const int tap = s_.stored_tap(F::kRows, row, quad_);
+      const int tap = s_.stored_tap(F::kRows, place_.tap_plane, row, quad_);
       cuda::store_element(targets_.kernel, first + tap * this->channels() + own, sum);
     }
   }
@@ -256,8 +259,8 @@ class Correlator : Team<T, F> {
     if (threadIdx.x >= kSlab || channel >= this->channels()) return;
     float total = 0;
     for (int i = 0; i < F::kThreads / F::kSlabWords; ++i) total += table[i * kSlab + threadIdx.x];
-    cuda::store_element(targets_.bias,
-                        s_.slabs.quotient(blockIdx.x) * task_.bias_gradient.size + channel, total);
+    cuda::store_element(targets_.bias, place_.row_of_sums * task_.bias_gradient.size + channel,
+                        total);
   }
 
   const SumTargets& targets_;
