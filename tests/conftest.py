@@ -9,7 +9,7 @@ import pytest
 from jaxconv._core import native
 
 jax.config.update("jax_num_cpu_devices", 4)
-pytest.register_assert_rewrite("support", "cases")
+pytest.register_assert_rewrite("support", "cases", "accelerated")
 
 
 def pytest_addoption(parser):

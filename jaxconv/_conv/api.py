@@ -53,7 +53,7 @@ def conv_general_dilated(
     window = hashable((window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers))
     rest = hashable((feature_group_count, batch_group_count, precision))
     arguments = (*window, *rest, preferred_element_type, out_sharding)
-    return _conv(lhs, rhs, bias, arguments, activation, current_options())
+    return convolve(lhs, rhs, bias, arguments, activation, current_options())
 
 
 def conv(
@@ -152,7 +152,7 @@ def _lax_equation(function: Callable[..., jax.Array], lhs: Any, rhs: Any) -> tup
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _conv(
+def convolve(
     lhs: Any,
     rhs: Any,
     bias: Any,
@@ -160,8 +160,11 @@ def _conv(
     activation: Activation,
     options: Options,
 ) -> jax.Array:
+    """`arguments` are those of lax's function that follow the arrays."""
     lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
     params, out = _lax_equation(lambda x, w: lax.conv_general_dilated(x, w, *arguments), lhs, rhs)
+    if options.note:
+        options.note.shapes = lhs.shape, rhs.shape, out.shape
     is_float = jnp.issubdtype(out.dtype, jnp.floating)
     if bias is not None:
         features = out.shape[params["dimension_numbers"].out_spec[1]]
@@ -214,7 +217,7 @@ def _conv_transpose(
         order = (*taps, in_axis, out_axis)
         rhs = swap_channels(rhs.transpose(order), groups).transpose(np.argsort(order))
     window = (params["window_strides"], pads, strides, dilation, params["dimension_numbers"])
-    return _conv(lhs, rhs, bias, (*window, groups, 1, precision, dtype), activation, options)
+    return convolve(lhs, rhs, bias, (*window, groups, 1, precision, dtype), activation, options)
 
 
 def _single_channel(lhs: jax.Array, rhs: jax.Array, numbers: DimensionNumbers) -> list[Any]:

@@ -16,6 +16,7 @@ _FUNCTIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     "gelu": jax.nn.gelu,
     "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
 }
+ACTIVATIONS = tuple(filter(None, _FUNCTIONS))
 
 
 def check_activation(activation: Any) -> None:

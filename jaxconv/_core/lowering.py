@@ -1,7 +1,7 @@
 """Lowers a forward or backward primitive to a custom call, or to plain JAX."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -24,7 +24,7 @@ def own_batch(batch: Shape, summed: tuple[int, ...]) -> Shape:
     return tuple(1 if i in summed else size for i, size in enumerate(batch))
 
 
-def select(
+def _select(
     target: str,
     platform: str,
     folding: Folding,
@@ -43,6 +43,28 @@ def select(
     return native.select(target, platform, buffers[0], buffers[1], problem.attributes())
 
 
+def _for_kernels(problem: Problem, operands: Collection[str], results: Results) -> Results:
+    names = [name for name, _ in results]
+    wanted = problem.kernel_gradients(names) if "dy" in operands else names
+    return tuple(result for result in results if result[0] in wanted)
+
+
+def selection_for(
+    target: str, platform: str, problem: Problem, types: Mapping[str, Any], results: Results
+) -> native.Selection | None:
+    """What would run a primitive on one device; None if it needs no kernel."""
+    operands = {name: problem.batch_shape(name, aval) for name, aval in types.items()}
+    batch = next(iter(operands.values()))
+    wanted = {
+        name: own_batch(batch, summed) for name, summed in _for_kernels(problem, types, results)
+    }
+    if not wanted or 0 in batch:
+        return None
+    return _select(
+        target, platform, Folding(problem.lowered_for(platform), batch, 1), operands, wanted
+    )
+
+
 def _call_kernels(
     target: str, platform: str, folding: Folding, arrays: Arrays, results: Results
 ) -> Arrays:
@@ -50,7 +72,7 @@ def _call_kernels(
     problem = folding.problem
     operands = {name: problem.batch_shape(name, array) for name, array in arrays.items()}
     wanted = {name: own_batch(folding.batch, summed) for name, summed in results}
-    selection = select(target, platform, folding, operands, wanted)
+    selection = _select(target, platform, folding, operands, wanted)
     if selection.reason and problem.options.implementation != "native":
         return {}
     if not selection.engines:
@@ -75,7 +97,6 @@ def lowering_rule(target: str, plain: PlainForm, platform: str) -> Callable[...,
         mesh = ctx.avals_in[0].sharding.mesh
         devices = sharding.automatic_devices(ctx.module_context.axis_context, mesh)
         names = [name for name, _ in results]
-        for_kernels = problem.kernel_gradients(names) if operands[0] == "dy" else names
 
         def compute(arrays: Arrays) -> Arrays:
             first = arrays[operands[0]]
@@ -91,7 +112,7 @@ def lowering_rule(target: str, plain: PlainForm, platform: str) -> Callable[...,
                     for name, summed in results
                 }
             outputs: Arrays = {}
-            if wanted := tuple(result for result in results if result[0] in for_kernels):
+            if wanted := _for_kernels(problem, operands, results):
                 lowered = problem.lowered_for(platform)
                 ordered = problem.converted({name: arrays[name] for name in operands}, lowered)
                 folding = Folding.over(lowered, batch, devices)

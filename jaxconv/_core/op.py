@@ -82,6 +82,8 @@ class Op(abc.ABC, Generic[P]):
     def tangent(self, problem: P, tangents: Arrays, arrays: Arrays, y_type: Any) -> jax.Array:
         operands = {**tangents, **pick(arrays, problem.saved(tangents))}
         if problem.data_name(operands) is None:  # A bias alone does not tell the batch's shape.
+            if problem.options.note:
+                problem.options.note.summed = tuple(map(problem.primal, operands))
             # Rounding comes last, so that the transpose sums in the accumulator's dtype.
             wide = dataclasses.replace(problem, dtype=accumulator(problem.dtype))
             return broadcast_like(self.expand_tangent(wide, operands), y_type).astype(problem.dtype)

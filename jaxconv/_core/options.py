@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 
+from jaxconv._core.notes import Note, new_note
+
 Implementation = Literal["auto", "native", "xla"]
 
 
@@ -13,14 +15,19 @@ class Options(NamedTuple):
     implementation: Implementation = "auto"
     deterministic: bool = False
     autotune: bool = True
+    note: Note | None = None
 
 
-_CONTEXTS = {name: jax.make_user_context(value) for name, value in Options()._asdict().items()}
+_CONTEXTS = {
+    name: jax.make_user_context(value)
+    for name, value in Options()._asdict().items()
+    if name != "note"
+}
 
 
 def current_options() -> Options:
     """Call this in a public function only: rules and lowerings run after a context has ended."""
-    return Options(*[context.value for context in _CONTEXTS.values()])
+    return Options._make([*[context.value for context in _CONTEXTS.values()], new_note()])
 
 
 def _checked(**values: Any) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from jaxconv._core import derivatives, sharding
 from jaxconv._core.activations import check_activation
 from jaxconv._core.arguments import as_array, check_parameter, is_static
 from jaxconv._core.lowering import refuse
+from jaxconv._core.notes import mark_plain_norm
 from jaxconv._core.options import Options, current_options
 from jaxconv._core.problem import KERNEL_DTYPES, Activation
 from jaxconv._norm import plain
@@ -121,6 +122,8 @@ def _group_norm(
 ) -> jax.Array:
     x = as_array("x", x)
     _check(x, groups, epsilon, axis, dtype)
+    if options.note:
+        options.note.shapes = (x.shape,)
     axis %= x.ndim
     channels, x_sharding = x.shape[axis], jax.typeof(x).sharding
     dtype = jax.dtypes.canonicalize_dtype(x.dtype if dtype is None else dtype)
@@ -169,6 +172,7 @@ def _group_norm(
         y = data["x"]
     elif refusal or options.implementation == "xla":
         y = plain.forward(problem, inputs, ())["y"]
+        y = mark_plain_norm(y, refusal or "implementation='xla'")
     else:
         y = derivatives.apply(GROUP_NORM, problem, inputs)
     return sharding.resharded(jnp.moveaxis(y, kernel_axis, axis).astype(dtype), x_sharding)

@@ -1,0 +1,1 @@
+"""Reads and rewrites jaxprs: `accelerate` and `explain`."""

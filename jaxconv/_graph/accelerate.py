@@ -1,0 +1,31 @@
+"""The public `accelerate`."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from jaxconv._graph.rewrite import run_rewritten
+from jaxconv._graph.state import as_call, run_with_state
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
+    """Returns the same function, with its convolutions and group norms on jaxconv's kernels.
+
+    It replaces lax's convolutions, and the stock group norms of linen, nnx and Equinox, and fuses
+    the pads, biases, residuals and activations around them. `fn` is traced at each call, so use
+    the result under `jax.jit`. The fast order is `jit(grad(accelerate(loss)))`.
+
+    Arguments and results may be anything. nnx objects that `fn` changes must be among its
+    arguments, or be `fn` itself, as for `nnx.jit`.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, got {fn!r}")
+
+    @functools.wraps(fn, updated=())
+    def accelerated(*args: P.args, **kwargs: P.kwargs) -> R:
+        return run_with_state(run_rewritten, as_call(fn, args, kwargs))
+
+    return accelerated

@@ -1,0 +1,147 @@
+"""The public `explain`, which reads a function's jaxpr and asks the engines' selection."""
+
+import dataclasses
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+from jax.interpreters import partial_eval
+
+from jaxconv._conv.rules import CONVOLUTION
+from jaxconv._core import lowering, native
+from jaxconv._core.notes import Note, explaining
+from jaxconv._graph.fusions import conv_refusal
+from jaxconv._graph.jaxprs import Equation, opened
+from jaxconv._graph.records import Explanation, Record
+from jaxconv._graph.state import as_call
+from jaxconv._layers.swap import marking_norms
+from jaxconv._norm.rules import GROUP_NORM
+
+_PLATFORMS = {"cuda": "cuda", "gpu": "cuda", "cpu": "cpu", "rocm": "rocm", "tpu": "tpu"}
+_FORWARD = (CONVOLUTION.forward_p, GROUP_NORM.forward_p)
+_BACKWARD = (CONVOLUTION.backward_p, GROUP_NORM.backward_p)
+
+
+def explain(fn: Callable[..., Any], platform: str | None = None) -> Callable[..., Explanation]:
+    """Returns a function that takes `fn`'s arguments, and lists its convolutions and group norms.
+
+    The list prints as a table. `fn` is traced as it is, and not run, so pass it with its `grad`
+    and its `accelerate`. Arrays may be given as `jax.ShapeDtypeStruct`.
+
+    Args:
+      platform: `"cuda"` (or `"gpu"`), `"cpu"`, `"rocm"` or `"tpu"`; JAX's default if None. The
+        device need not be present.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, got {fn!r}")
+    if not isinstance(platform, str | None) or platform not in (None, *_PLATFORMS):
+        raise ValueError(f"platform must be None or one of {list(_PLATFORMS)}, got {platform!r}")
+
+    def explained(*args: Any, **kwargs: Any) -> Explanation:
+        with explaining(object()), marking_norms():
+            jaxpr = _live_jaxpr(as_call(fn, args, kwargs))
+        default = "cuda" if platform is None and native.has_gpu() else jax.default_backend()
+        return _records(jaxpr, _PLATFORMS[platform] if platform else default)
+
+    return explained
+
+
+def _live_jaxpr(call: tuple[Any, ...]) -> Any:
+    """Without what no result needs. Flattening leaves the caller's nnx objects untouched."""
+    leaves, tree = jax.tree.flatten(call)
+    is_abstract = [isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) for leaf in leaves]
+
+    def traced_leaves(arrays: dict[int, Any]) -> list[Any]:
+        own = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
+        function, args, kwargs = own
+        result = function(*args, **kwargs)
+        # An nnx step's results may all be changes to its arguments.
+        kept = jax.tree.leaves((result, own if "flax.nnx" in sys.modules else None))
+        return [leaf for leaf in kept if isinstance(leaf, jax.core.Tracer)]
+
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if is_abstract[i]}
+    jaxpr = opened(jax.make_jaxpr(traced_leaves)(arrays))
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
+
+
+def _equations(
+    jaxpr: Any, scope: str = "", recomputed: bool = False
+) -> Iterator[tuple[Equation, str, bool]]:
+    for eqn in jaxpr.eqns:
+        names = f"{scope}/{eqn.source_info.name_stack}"
+        yield eqn, names, recomputed
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _equations(inner, names, recomputed or eqn.params.get("differentiated"))
+
+
+def _name(scope: str) -> str:
+    """Without the transformations that JAX writes into a name stack."""
+    return "/".join(filter(None, re.sub(r"\w+\(|\)|rematted_computation", "", scope).split("/")))
+
+
+def _records(jaxpr: Any, platform: str) -> Explanation:
+    calls: list[tuple[str, list[Equation]]] = []  # a name, and the passes of one op
+    by_note: dict[Note, list[list[Equation]]] = {}
+    for eqn, scope, recomputed in _equations(jaxpr):
+        if eqn.primitive in _FORWARD + _BACKWARD:
+            same = by_note.setdefault(eqn.params["problem"].options.note, [])
+            if same and eqn.primitive in _BACKWARD:
+                # Calls of one jitted function share a note. Their backward passes come in reverse.
+                next((call for call in reversed(same) if len(call) == 1), same[0]).append(eqn)
+            elif not (same and recomputed):
+                same.append([eqn])
+                calls.append((_name(scope), same[-1]))
+        elif not recomputed and (
+            eqn.primitive is jax.lax.conv_general_dilated_p
+            or isinstance(eqn.params.get("name"), Note)
+        ):
+            calls.append((_name(scope), [eqn]))
+    return Explanation(
+        _of_ours(name, eqns, platform) if "problem" in eqns[0].params else _of_xla(name, eqns[0])
+        for name, eqns in calls
+    )
+
+
+def _of_xla(name: str, eqn: Equation) -> Record:
+    out = eqn.outvars[0].aval
+    record = Record(name, "convolution", (), out.dtype.name, ("xla",))
+    if note := eqn.params.get("name"):
+        return dataclasses.replace(record, op="group norm", shapes=note.shapes, reason=note.reason)
+    reason = conv_refusal(eqn) or "it is lax's: not under accelerate, or implementation='xla'"
+    shapes = tuple(var.aval.shape for var in (*eqn.invars, *eqn.outvars))
+    return dataclasses.replace(record, shapes=shapes, reason=reason)
+
+
+def _of_ours(name: str, eqns: list[Equation], platform: str) -> Record:
+    problem = eqns[0].params["problem"]
+    note = problem.options.note or Note()
+    engines: list[str] = []
+    reasons, wanted = [], set(note.summed)
+    for eqn in eqns:
+        p = eqn.params
+        avals = {operand: var.aval for operand, var in zip(p["operands"], eqn.invars, strict=True)}
+        if eqn.primitive in _BACKWARD:
+            wanted.update(problem.primal(result) for result, _ in p["results"])
+        found = lowering.selection_for(
+            eqn.primitive.name, platform, p["problem"], avals, p["results"]
+        )
+        if found:
+            falls_back = found.reason and problem.options.implementation != "native"
+            engines += ["xla"] if falls_back else found.engines
+            reasons += [found.reason] * bool(found.reason)
+    own = ("x", "w") if "w" in problem.input_names else ("x", "scale", "bias")
+    fused = [*note.fused, *(name for name in problem.input_names if name not in own)]
+    return Record(
+        name,
+        problem.op,
+        note.shapes,
+        problem.dtype.name,
+        tuple(dict.fromkeys(engines)),
+        (*dict.fromkeys(fused), *filter(None, [problem.activation])),
+        tuple(name for name in problem.input_names if name in wanted),
+        tuple(name for name in problem.input_names if name not in wanted),
+        "; ".join(dict.fromkeys(reasons)),
+    )

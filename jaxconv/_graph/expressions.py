@@ -1,0 +1,103 @@
+"""Recognises constants and activations by what they compute, whatever their names."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, Var
+
+from jaxconv._core.activations import ACTIVATIONS, activate
+from jaxconv._core.problem import Activation
+from jaxconv._graph.jaxprs import Atom, Equation, Graph, as_function, opened, trace
+
+# A tree of operations on named leaves and scalars; None if it depends on anything else.
+Expression = Hashable
+
+_SPREADING = ("broadcast_in_dim", "convert_element_type", "pvary", "reshard")
+_COMMUTATIVE = ("add", "mul", "max")
+_OTHERS = ("neg", "integer_pow", "tanh", "logistic", "erfc", "gt", "select_n")
+_MOST_EQUATIONS = 10  # GELU has eight.
+
+
+def constant(graph: Graph, atom: Atom) -> float | None:
+    """The value of all of an array's elements, if the jaxpr fixes one."""
+    if isinstance(atom, Literal):
+        is_number = np.ndim(atom.val) == 0 and not np.iscomplexobj(atom.val)
+        return float(atom.val) if is_number else None
+    eqn = graph.producer(atom)
+    if eqn is None or eqn.primitive.name not in _SPREADING:
+        return None
+    value = constant(graph, eqn.invars[0])
+    return value if value == 0 or eqn.primitive.name != "convert_element_type" else None
+
+
+def _apply(eqn: Equation, operands: list[Expression]) -> Expression:
+    name = eqn.primitive.name
+    if None in operands or len(eqn.outvars) != 1:
+        return None
+    if name == "copy":
+        return operands[0]
+    if name == "custom_jvp_call" and operands == ["x"]:
+        return _custom_rule(eqn)
+    if name not in _COMMUTATIVE + _OTHERS:
+        return None
+    params = [(key, value) for key, value in eqn.params.items() if value is not None]
+    return (name, *params, *(sorted(operands, key=repr) if name in _COMMUTATIVE else operands))
+
+
+def _result(jaxpr: Any, *leaves: Expression) -> Expression:
+    graph = Graph(jaxpr)
+
+    def of(atom: Atom) -> Expression:
+        eqn = graph.producer(atom)
+        if (value := constant(graph, atom)) is not None or isinstance(atom, Literal):
+            return value
+        if eqn is None:
+            return dict(zip(opened(jaxpr).invars, leaves, strict=True)).get(atom)
+        return _apply(eqn, list(map(of, eqn.invars)))
+
+    return of(graph.outvars[0]) if len(graph.eqns) <= _MOST_EQUATIONS else None
+
+
+def _custom_rule(eqn: Equation) -> Expression:
+    """ReLU is `maximum(x, 0)` with another derivative at 0, so the rule is compared too."""
+    value = _result(eqn.params["call_jaxpr"], "x")
+    if value != ("max", *sorted(["x", 0.0], key=repr)):
+        return None
+    jvp = trace(lambda x, dx: jax.jvp(as_function(eqn), (x,), (dx,))[1], [*eqn.invars] * 2, eqn)
+    # Other names for the leaves keep a rule that calls its own function from being entered.
+    return "custom", value, _result(jvp, "z", "dz")
+
+
+@functools.cache
+def _activations(dtype: np.dtype) -> dict[Expression, Activation]:
+    x = jax.ShapeDtypeStruct((2,), dtype)
+    return {
+        _result(jax.make_jaxpr(functools.partial(activate, name))(x), "x"): name
+        for name in ACTIVATIONS
+    }
+
+
+def activation_of(graph: Graph, x: Atom) -> tuple[Activation, list[Equation]]:
+    """The activation that is the only use of `x`, if any, and its equations in order."""
+    known: dict[Var, Expression] = {x: "x"}
+    eqns: list[Equation] = []
+    waiting = set(graph.users(x))
+    while waiting and None not in waiting and len(eqns) < _MOST_EQUATIONS:
+        eqn = min(filter(None, waiting), key=graph.position.__getitem__)
+        operands = [
+            known[a] if isinstance(a, Var) and a in known else constant(graph, a)
+            for a in eqn.invars
+        ]
+        expression = None if eqn in graph.taken else _apply(eqn, operands)
+        if expression is None or eqn.outvars[0].aval.shape != x.aval.shape:
+            break
+        eqns.append(eqn)
+        waiting.remove(eqn)
+        if not waiting and (name := _activations(x.aval.dtype).get(expression)):
+            return name, eqns
+        known[eqn.outvars[0]] = expression
+        waiting.update(graph.users(eqn.outvars[0]))
+    return None, []

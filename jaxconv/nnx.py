@@ -1,0 +1,94 @@
+"""Drop-in layers for `flax.nnx`, with Flax's arguments, initial values and state.
+
+Each also takes `activation`, which is applied last. An option that the kernels lack takes Flax's
+own path.
+"""
+
+import functools as _functools
+import typing as _typing
+
+import jax as _jax
+from flax import nnx as _nnx
+
+from jaxconv._core.activations import activate as _activate
+from jaxconv._core.problem import Activation as _Activation
+from jaxconv._layers import convs as _convs
+from jaxconv._layers import norms as _norms
+from jaxconv._layers import swap as _swap
+from jaxconv._layers.construction import init_with_activation as _init
+
+__all__ = ["Conv", "ConvTranspose", "GroupNorm", "InstanceNorm", "convert"]
+
+_Model = _typing.TypeVar("_Model")
+
+
+def _operands(layer: "Conv | ConvTranspose", x: _jax.Array) -> _typing.Any:
+    bias = None if layer.bias is None else layer.bias[...]
+    return layer.promote_dtype(
+        (x, _convs.masked(layer, layer.kernel[...]), bias), dtype=layer.dtype
+    )
+
+
+class Conv(_nnx.Conv):
+    """`flax.nnx.Conv`, with its bias, causal padding and `activation` fused."""
+
+    activation: _Activation
+    __init__ = _init(_nnx.Conv)
+
+    def __call__(self, inputs: _jax.Array, out_sharding: _typing.Any = None) -> _jax.Array:
+        if not _convs.is_supported(self, inputs, self.kernel_shape, transposed=False):
+            return _activate(self.activation, super().__call__(inputs, out_sharding))
+        x, kernel, bias = _operands(self, inputs)
+        return _convs.convolve(self, x, kernel, bias, out_sharding)
+
+
+class ConvTranspose(_nnx.ConvTranspose):
+    """`flax.nnx.ConvTranspose`, with its bias and `activation` fused."""
+
+    activation: _Activation
+    __init__ = _init(_nnx.ConvTranspose)
+
+    def __call__(self, inputs: _jax.Array) -> _jax.Array:
+        if not _convs.is_supported(self, inputs, self.kernel_shape, transposed=True):
+            return _activate(self.activation, super().__call__(inputs))
+        return _convs.convolve_transposed(self, *_operands(self, inputs))
+
+
+class GroupNorm(_nnx.GroupNorm):
+    """`flax.nnx.GroupNorm`, with `activation` fused. On several batch axes it agrees with linen."""
+
+    activation: _Activation
+    __init__ = _init(_nnx.GroupNorm)
+
+    def __call__(self, x: _jax.Array, *, mask: _jax.Array | None = None) -> _jax.Array:
+        stock = _swap.unswapped(_functools.partial(super().__call__, x, mask=mask))
+        return _norms.nnx_norm(self, x, mask, stock, self.activation)
+
+
+class InstanceNorm(_nnx.InstanceNorm):
+    """`flax.nnx.InstanceNorm`, with `activation` fused."""
+
+    activation: _Activation
+    __init__ = _init(_nnx.InstanceNorm)
+
+    def __call__(self, x: _jax.Array, *, mask: _jax.Array | None = None) -> _jax.Array:
+        stock = _swap.unswapped(_functools.partial(super().__call__, x, mask=mask))
+        return _norms.nnx_norm(self, x, mask, stock, self.activation)
+
+
+_OURS = {layer.__base__: layer for layer in (Conv, ConvTranspose, GroupNorm, InstanceNorm)}
+
+
+def convert(model: _Model) -> _Model:
+    """Returns a copy of `model` with jaxconv's layers in place of Flax's, and the same state.
+
+    Subclasses of Flax's layers may compute anything, so they stay as they are.
+    """
+    if not any(isinstance(node, _nnx.Module) for _, node in _nnx.iter_graph(model)):
+        raise TypeError(f"model must be an nnx.Module, or hold one, got {type(model).__name__}")
+    model = _nnx.clone(model)
+    for _, node in list(_nnx.iter_graph(model)):
+        if ours := _OURS.get(type(node)):
+            object.__setattr__(node, "__class__", ours)
+            node.activation = None
+    return model

@@ -1,0 +1,135 @@
+"""What `accelerate` fuses, and what it must leave alone."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from accelerated import BIAS, DEPTHWISE, W, X, check, conv
+from cases import JAX_ACTIVATIONS
+from jax.nn import relu, silu
+from support import normal
+
+import jaxconv
+
+pytestmark = pytest.mark.host
+
+PER_SAMPLE = normal(4, (4, 8))
+EDGES = [(0, 0), (2, 0), (1, 1), (0, 0)]
+norm = functools.partial(jaxconv.group_norm, num_groups=2)
+
+
+def spread(per_sample):
+    return per_sample[:, None, None]
+
+
+def fused(function, *args):
+    return [record.fused for record in check(function, *args)]
+
+
+@jax.custom_jvp
+def straight_through(x):
+    return jnp.maximum(x, 0)
+
+
+straight_through.defjvps(lambda dx, y, x: dx)
+
+
+def named(name, function):
+    function.__name__ = name
+    return jax.jit(function)
+
+
+def twice(y, first, second):
+    return first(y), second(y)
+
+
+CONVS = {
+    "all": (lambda x, w, b: silu(conv(jnp.pad(x, EDGES), w) + b), ("pad", "bias", "silu")),
+    "bias-first": (lambda x, w, b: b + conv(x, w), ("bias",)),
+    "scalar-bias": (lambda x, w, b: relu(conv(x, w) + 0.5), ("bias", "relu")),
+    "written-out-silu": (lambda x, w, b: (lambda z: jax.nn.sigmoid(z) * z)(conv(x, w)), ("silu",)),
+    "transposed-between": (
+        lambda x, w, b: relu(conv(x, w).transpose(0, 3, 1, 2) + b[:, None, None]),
+        ("bias", "relu"),
+    ),
+    "pad-with-ones": (lambda x, w, b: conv(jnp.pad(x, EDGES, constant_values=1), w), ()),
+    "pad-of-the-batch": (lambda x, w, b: conv(jnp.pad(x, [(1, 0), *EDGES[1:]]), w), ()),
+    "pad-used-twice": (lambda x, w, b: twice(jnp.pad(x, EDGES), lambda p: conv(p, w), abs), ()),
+    "bias-along-a-position": (lambda x, w, b: conv(x, w) + b[:6, None], ()),
+    "bias-after-a-real-reshape": (lambda x, w, b: conv(x, w).reshape(4, 8, 36) + b[:, None], ()),
+    "result-used-twice": (lambda x, w, b: twice(conv(x, w), lambda z: z + b, relu), ()),
+    "preactivation-used-twice": (lambda x, w, b: twice(conv(x, w) + b, silu, abs), ("bias",)),
+    "sigmoid-used-twice": (
+        lambda x, w, b: (lambda z: twice(jax.nn.sigmoid(z), lambda s: s * z, abs))(conv(x, w)),
+        (),
+    ),
+    "maximum-is-no-relu": (lambda x, w, b: jnp.maximum(conv(x, w), 0), ()),
+    "another-rule": (lambda x, w, b: straight_through(conv(x, w)), ()),
+    "only-named-silu": (lambda x, w, b: named("silu", lambda z: z * jnp.tanh(z))(conv(x, w)), ()),
+}
+
+
+@pytest.mark.parametrize("name", CONVS)
+def test_around_a_conv(name):
+    function, expected = CONVS[name]
+    assert fused(function, X, DEPTHWISE, BIAS) == [expected]
+
+
+@pytest.mark.parametrize("activation", list(JAX_ACTIVATIONS)[1:])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_activations(activation, dtype):
+    function = lambda x, w, b: JAX_ACTIVATIONS[activation](conv(x, w) + b)
+    args = [a.astype(jnp.dtype(dtype)) for a in (X, W, BIAS)]
+    (record,) = check(function, *args, tolerance=3e-5 if dtype == "float32" else 0.05)
+    assert record.fused == ("bias", activation)
+
+
+def test_a_dense_bias_is_left_to_the_add_behind_it():
+    assert fused(lambda x, w, b: conv(x, w) + b + x, X, W, BIAS) == [()]
+
+
+NORMS = {
+    "all": (
+        lambda x, b, t: silu(norm(x + b + spread(t), b, b) * (1 + spread(t)) + spread(t) + x),
+        ("film", "input_bias", "residual", "silu"),
+    ),
+    "shift-then-scale": (lambda x, b, t: (norm(x) + b) * spread(t), ("film",)),
+    "full-broadcast": (lambda x, b, t: norm(x) + jnp.broadcast_to(b, x.shape), ("film",)),
+    "own-input-bias": (lambda x, b, t: norm(x + spread(t), input_bias=b), ("input_bias",)),
+    "own-activation": (lambda x, b, t: relu(norm(x, activation="silu") * b), ("silu",)),
+    "own-residual": (lambda x, b, t: norm(x, residual=x) * b, ("residual",)),
+    "channels-first": (
+        lambda x, b, t: relu(norm(x.transpose(0, 3, 1, 2), channel_axis=1) * t[..., None, None]),
+        ("film", "relu"),
+    ),
+    "mapped": (
+        lambda x, b, t: jax.vmap(lambda x, t: relu(norm((x + t)[None], b)[0] * t + x))(x, t),
+        ("film", "input_bias", "residual", "relu"),
+    ),
+    "gate": (lambda x, b, t: norm(x) * x, ()),
+    "add-along-a-position": (lambda x, b, t: norm(x + b[:6, None]) + b[:6, None], ()),
+    "input-used-twice": (lambda x, b, t: twice(x + b, norm, abs), ()),
+    "result-used-twice": (lambda x, b, t: twice(norm(x), relu, abs), ()),
+    "added-to-itself": (lambda x, b, t: (lambda y: y + y)(norm(x)), ()),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_around_a_norm(name):
+    function, expected = NORMS[name]
+    assert fused(function, X, BIAS, PER_SAMPLE) == [expected]
+
+
+def test_two_norms_share_one_add():
+    assert sorted(fused(lambda x: relu(norm(x) + norm(x * x)), X)) == [(), ("residual", "relu")]
+
+
+def test_a_bias_between_a_conv_and_a_norm_goes_to_the_norm():
+    assert fused(lambda x, w, b: norm(conv(x, w) + b), X, W, BIAS) == [(), ("input_bias",)]
+
+
+def test_axes_of_size_one():
+    x, w = X[:1, :1], W[..., :1]
+    assert fused(lambda x, w, b: relu(conv(x, w)[0] + b[:1]), x, w, BIAS) == [("bias", "relu")]
+    assert fused(lambda x, b: norm(x + b) * b + x, x, BIAS) == [("film", "input_bias", "residual")]
