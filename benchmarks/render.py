@@ -32,6 +32,7 @@ def with_tables(page: str) -> str:
             "setting": lambda: setting(results),
             "families": lambda: report.family_table(results["rows"]),
             "rows": lambda: report.row_table(results["rows"]),
+            "models": lambda: report.model_table(results["models"]),
             "overhead": lambda: report.overhead_table(results["overhead"]),
         }[match[2]]()
         return f"<!-- {match[1]} {match[2]} -->\n{text}\n<!-- end -->"

@@ -1,12 +1,13 @@
 """Turns results into Markdown tables, for the terminal and for the docs."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 PEERS = {"xla": "XLA", "torch": "PyTorch", "compile": "torch.compile"}
 
-Result = dict[str, Any]  # of one row
+Result = dict[str, Any]  # of one row or model
+Column = Callable[[Result], str]
 
 
 def time_of(result: Result, implementation: str) -> float | None:
@@ -35,25 +36,49 @@ def cell(value: float | None, form: str) -> str:
     return "" if value is None else form.format(value)
 
 
-def row_table(results: dict[str, Result]) -> str:
-    def first_call(result: Result, implementation: str) -> str:
-        return cell(result.get(implementation, {}).get("first_call_seconds"), "{:.2f}")
+def _figure(implementation: str, key: str, form: str, unit: float = 1) -> Column:
+    def column(result: Result) -> str:
+        value = result.get(implementation, {}).get(key)
+        return cell(value and value * unit, form)
 
-    columns: dict[str, Any] = {
+    return column
+
+
+def _table(subject: str, columns: dict[str, Column], results: dict[str, Result]) -> str:
+    """Without the columns that are empty."""
+    columns = {title: get for title, get in columns.items() if any(map(get, results.values()))}
+    rows = [[name, *(get(result) for get in columns.values())] for name, result in results.items()]
+    return markdown([subject, *columns], rows)
+
+
+def row_table(results: dict[str, Result]) -> str:
+    columns: dict[str, Column] = {
         "floor µs": lambda r: cell(r.get("floor"), "{:,.0f}"),
         **{
-            f"{title} µs": lambda r, key=key: cell(time_of(r, key), "{:,.0f}")
+            f"{title} µs": _figure(key, "microseconds", "{:,.0f}")
             for key, title in {"jaxconv": "jaxconv", **PEERS}.items()
         },
         "× XLA": lambda r: cell(speedup(r, ["xla"]), "{:.2f}"),
         "× best peer": lambda r: cell(speedup(r), "{:.2f}"),
-        "temporary": lambda r: cell(r.get("jaxconv", {}).get("temporary_fraction"), "{:.1%}"),
-        "first call s": lambda r: first_call(r, "jaxconv"),
-        "XLA's s": lambda r: first_call(r, "xla"),
+        "temporary": _figure("jaxconv", "temporary_fraction", "{:.1%}"),
+        "first call s": _figure("jaxconv", "first_call_seconds", "{:.2f}"),
+        "XLA's s": _figure("xla", "first_call_seconds", "{:.2f}"),
     }
-    columns = {title: get for title, get in columns.items() if any(map(get, results.values()))}
-    rows = [[name, *(get(result) for get in columns.values())] for name, result in results.items()]
-    return markdown(["row", *columns], rows)
+    return _table("row", columns, results)
+
+
+def model_table(results: dict[str, Result]) -> str:
+    columns = {
+        "jaxconv ms": _figure("jaxconv", "microseconds", "{:,.1f}", 1e-3),
+        "stock ms": _figure("xla", "microseconds", "{:,.1f}", 1e-3),
+        "× stock": lambda r: cell(speedup(r), "{:.2f}"),
+        "memory MB": _figure("jaxconv", "megabytes", "{:,.0f}"),
+        "stock's MB": _figure("xla", "megabytes", "{:,.0f}"),
+        "first step s": _figure("jaxconv", "first_call_seconds", "{:.1f}"),
+        "stock's s": _figure("xla", "first_call_seconds", "{:.1f}"),
+        "gradient gap": _figure("jaxconv", "gradient_gap", "{:.1%}"),
+    }
+    return _table("model", columns, results)
 
 
 def family_table(results: dict[str, Result]) -> str:

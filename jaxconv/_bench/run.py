@@ -35,9 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=pathlib.Path,
         help="where to save results; in an existing file, what is timed again is replaced",
     )
-    parser.add_argument(
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument(
         "--workloads", type=pathlib.Path, help="a list of rows to use instead of the built-in one"
     )
+    instead.add_argument("--models", action="store_true", help="time whole training steps instead")
 
 
 def _installed(on_gpu: bool) -> list[str]:
@@ -88,8 +90,20 @@ def _open_results(path: pathlib.Path | None) -> dict[str, Any]:
     return results
 
 
+def _save(results: dict[str, Any], path: pathlib.Path | None) -> None:
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(results, indent=1) + "\n")
+
+
 def _progress(text: str) -> None:
     print(text, end="", file=sys.stderr, flush=True)
+
+
+def _stamped(implementation: str, figures: dict[str, float]) -> dict[str, Any]:
+    _progress(f"  {implementation} {figures['microseconds']:,.0f} µs")
+    rounded = {key: round(value, 4) for key, value in figures.items()}
+    return rounded | {"date": datetime.date.today().isoformat()}
 
 
 def _run_row(row: Row, implementations: list[str], on_gpu: bool, result: dict[str, Any]) -> int:
@@ -100,20 +114,16 @@ def _run_row(row: Row, implementations: list[str], on_gpu: bool, result: dict[st
         if implementation == "compile" and not row.is_norm:
             continue  # It calls the same convolution kernels as eager PyTorch.
         try:
-            figures = _measure(row, implementation, on_gpu)
+            result[implementation] = _stamped(implementation, _measure(row, implementation, on_gpu))
         except Exception as error:  # One failure must not lose the other rows.
             failures += 1
             result.pop(implementation, None)
             _progress(f"  {implementation} failed: {error}")
-            continue
-        result[implementation] = {key: round(value, 4) for key, value in figures.items()}
-        result[implementation]["date"] = datetime.date.today().isoformat()
-        _progress(f"  {implementation} {figures['microseconds']:,.0f} µs")
     _progress("\n")
     return failures
 
 
-def main(arguments: argparse.Namespace) -> int:
+def _time_layers(arguments: argparse.Namespace, results: dict[str, Any]) -> int:
     on_gpu = jax.default_backend() == "gpu"
     try:
         rows = workloads.load(arguments.workloads)
@@ -121,18 +131,8 @@ def main(arguments: argparse.Namespace) -> int:
             rows = workloads.for_cpu(rows)
         patterns = [pattern for pattern in arguments.filter if pattern != "overhead"]
         rows = workloads.matching(rows, patterns) if patterns or not arguments.filter else []
-        results = _open_results(arguments.json)
     except (OSError, TypeError, ValueError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    for package in ("jax", "flax", "torch", "nvidia-cudnn-cu13"):
-        for found in importlib.metadata.distributions(name=package):
-            results["versions"][package] = found.version
-
-    def save() -> None:
-        if arguments.json:
-            arguments.json.parent.mkdir(parents=True, exist_ok=True)
-            arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+        return _refuse(error)
 
     failures = 0
     if rows:
@@ -140,16 +140,60 @@ def main(arguments: argparse.Namespace) -> int:
         _warm_up(rows, implementations)
         for index, row in enumerate(rows, 1):
             _progress(f"[{index}/{len(rows)}] {row.name}")
-            failures += _run_row(
-                row, implementations, on_gpu, results["rows"].setdefault(row.name, {})
-            )
-            save()
+            result = results["rows"].setdefault(row.name, {})
+            failures += _run_row(row, implementations, on_gpu, result)
+            _save(results, arguments.json)
         shown = {row.name: results["rows"][row.name] for row in rows}
         print(f"Forward plus backward on {results['device']}\n\n{report.row_table(shown)}\n")
         print(f"Geometric means (and the worst row)\n\n{report.family_table(shown)}\n")
     if "overhead" in arguments.filter or not (arguments.filter or arguments.workloads):
         _progress("overhead\n")
         results["overhead"] = overhead.measure()
-        save()
+        _save(results, arguments.json)
         print(report.overhead_table(results["overhead"]))
     return 1 if failures else 0
+
+
+def _time_models(arguments: argparse.Namespace, results: dict[str, Any]) -> int:
+    from jaxconv._bench import steps
+
+    for pattern in arguments.filter:
+        if not any(pattern in name for name in steps.MODELS):
+            return _refuse(f"no model matches {pattern!r}; there are {', '.join(steps.MODELS)}")
+    implementations = arguments.only or ["jaxconv", "xla"]
+    if not set(implementations) <= {"jaxconv", "xla"}:
+        return _refuse(f"with --models, --only takes jaxconv and xla, got {implementations}")
+    names = [name for name in steps.MODELS if any(p in name for p in arguments.filter or [""])]
+    small = workloads.matching(workloads.load(), ["gn-unet-8", "resnet-3-14"])
+    _warm_up(small, implementations)
+    failures, shown = 0, {}
+    for index, name in enumerate(names, 1):
+        _progress(f"[{index}/{len(names)}] {name}")
+        try:
+            measured = steps.measure(steps.MODELS[name], implementations)
+        except Exception as error:  # One failure must not lose the other models.
+            failures += 1
+            _progress(f"  failed: {error}\n")
+            continue
+        shown[name] = results.setdefault("models", {}).setdefault(name, {})
+        shown[name] |= {key: _stamped(key, figures) for key, figures in measured.items()}
+        _progress("\n")
+        _save(results, arguments.json)
+    print(f"Training steps on {results['device']}\n\n{report.model_table(shown)}")
+    return 1 if failures else 0
+
+
+def _refuse(error: Exception | str) -> int:
+    print(f"error: {error}", file=sys.stderr)
+    return 2
+
+
+def main(arguments: argparse.Namespace) -> int:
+    try:
+        results = _open_results(arguments.json)
+    except (OSError, ValueError) as error:
+        return _refuse(error)
+    for package in ("jax", "flax", "torch", "nvidia-cudnn-cu13"):
+        for found in importlib.metadata.distributions(name=package):
+            results["versions"][package] = found.version
+    return (_time_models if arguments.models else _time_layers)(arguments, results)

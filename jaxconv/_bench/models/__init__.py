@@ -1,0 +1,1 @@
+"""Whole models for the benchmark. They are stock framework code, and know nothing of jaxconv."""
