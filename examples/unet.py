@@ -1,7 +1,9 @@
-"""A small Flax U-Net that predicts a picture's noise, on jaxconv or on stock layers.
+"""A small Flax U-Net that predicts a picture's noise, on jaxconv's layers or on Flax's.
 
 Both versions have the same parameters and the same initial values.
 """
+
+import functools
 
 import flax.linen as nn
 import jax
@@ -14,42 +16,6 @@ GROUPS = 4
 LEVELS = 2  # Each halves the picture, so its sides must be multiples of 2**LEVELS.
 
 
-class Conv(nn.Module):
-    """A convolution with a bias."""
-
-    features: int
-    size: int
-    stride: int
-    transposed: bool
-    stock: bool
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        shape = (self.size, self.size, x.shape[-1], self.features)
-        w = self.param("kernel", nn.initializers.lecun_normal(), shape).astype(x.dtype)
-        bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        module = jax.lax if self.stock else jaxconv
-        conv = module.conv_transpose if self.transposed else module.conv_general_dilated
-        arguments = (x, w, (self.stride, self.stride), "SAME")
-        numbers = ("NHWC", "HWIO", "NHWC")
-        if self.stock:
-            return conv(*arguments, dimension_numbers=numbers) + bias.astype(x.dtype)
-        return conv(*arguments, dimension_numbers=numbers, bias=bias)
-
-
-class NormSilu(nn.Module):
-    stock: bool
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
-        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
-        if self.stock:
-            norm = nn.GroupNorm(GROUPS, epsilon=1e-5, dtype=x.dtype, parent=None)
-            return nn.silu(norm.apply({"params": {"scale": scale, "bias": bias}}, x))
-        return jaxconv.group_norm(x, scale, bias, num_groups=GROUPS, activation="silu")
-
-
 class UNet(nn.Module):
     width: int
     dtype: DTypeLike
@@ -57,20 +23,23 @@ class UNet(nn.Module):
 
     @nn.compact
     def __call__(self, noisy: jax.Array) -> jax.Array:
-        def conv(
-            x: jax.Array, features: int, size: int = 3, stride: int = 1, up: bool = False
-        ) -> jax.Array:
-            return Conv(features, size, stride, up, self.stock)(x)
+        layers = nn if self.stock else jaxconv.linen
+        conv = functools.partial(layers.Conv, kernel_size=(3, 3), dtype=self.dtype)
+        up = functools.partial(layers.ConvTranspose, kernel_size=(4, 4), dtype=self.dtype)
+        norm = functools.partial(layers.GroupNorm, GROUPS, dtype=self.dtype)
+
+        def norm_silu(x: jax.Array) -> jax.Array:
+            return nn.silu(norm()(x)) if self.stock else norm(activation="silu")(x)
 
         def block(x: jax.Array) -> jax.Array:
-            return x + conv(NormSilu(self.stock)(x), x.shape[-1])
+            return x + conv(x.shape[-1])(norm_silu(x))
 
-        x = conv((noisy - 0.5).astype(self.dtype), self.width)
+        x = conv(self.width)(noisy - 0.5)
         skips = []
         for _ in range(LEVELS):
             skips.append(block(x))
-            x = conv(skips[-1], 2 * x.shape[-1], stride=2)
+            x = conv(2 * x.shape[-1], strides=2)(skips[-1])
         x = block(x)
         for skip in reversed(skips):
-            x = block(skip + conv(NormSilu(self.stock)(x), skip.shape[-1], 4, 2, up=True))
-        return noisy - 0.1 * conv(x, 3).astype(jnp.float32)
+            x = block(skip + up(skip.shape[-1], strides=(2, 2))(norm_silu(x)))
+        return noisy - 0.1 * conv(3)(x).astype(jnp.float32)
