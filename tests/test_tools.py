@@ -101,7 +101,7 @@ def test_the_example_trains_on_a_folder(tmp_path):
     assert Image.open(output).size == (2 * 38, 45)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/models.md"])
 def test_the_docs_code_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
