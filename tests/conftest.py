@@ -1,7 +1,9 @@
+import gc
 import os
 
-# Test processes share one GPU.
+# Test processes share one GPU, and have a core each.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from jaxconv._core import native
 
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(200_000)  # Tracing makes many objects, and JAX's caches keep them.
 pytest.register_assert_rewrite("support", "cases", "accelerated")
 
 
@@ -17,8 +20,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if config.getoption("--require-gpu") and jax.default_backend() != "gpu":
+    if jax.default_backend() == "gpu":
+        return
+    if config.getoption("--require-gpu"):
         raise pytest.UsageError("--require-gpu: JAX found no GPU")
+    jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of the time.
 
 
 def pytest_runtest_setup(item):

@@ -98,9 +98,9 @@ def test_while_loop():
 
 def test_an_explicit_mesh():
     with jax.set_mesh(jax.make_mesh((4,), ("d",), (EXPLICIT,), devices=jax.devices("cpu"))):
-        x = jax.device_put(X, jax.P("d"))
-        function = lambda x, w: jax.nn.relu(jaxconv.group_norm(conv(x, w), num_groups=2) + x)
-        assert check(function, x, DEPTHWISE)[1].fused == ("residual", "relu")
+        x, w = jax.device_put((X, DEPTHWISE), (jax.P("d"), jax.P()))
+        function = lambda x, w: nn.relu(jaxconv.group_norm(conv(x, w), num_groups=2) + x)
+        assert check(function, x, w)[1].fused == ("residual", "relu")
 
 
 @pytest.mark.parametrize("w", [W, DEPTHWISE], ids=["dense", "depthwise"])

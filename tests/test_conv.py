@@ -111,6 +111,7 @@ def test_precision_is_honoured():
         assert error() < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("input_gradient", [False, True])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_two_wide_stacked_convs(dtype, input_gradient):

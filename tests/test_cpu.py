@@ -90,6 +90,7 @@ def run_child(threads, isa=""):
 
 @pytest.mark.host
 @pytest.mark.skipif(sys.platform != "linux", reason="limits threads through the CPU affinity")
+@pytest.mark.slow
 class TestInAnotherProcess:
     def test_results_do_not_depend_on_the_threads(self):
         assert run_child(1) == run_child(64)

@@ -80,7 +80,7 @@ def test_the_example_trains_on_a_folder(tmp_path):
     Image.fromarray(np.dstack([ramp] * 4)[:5, :9]).save(tmp_path / "b-tiny-rgba.png")
     Image.fromarray(ramp.astype(np.uint16) * 257).save(tmp_path / "c-16-bit.TIF")
     (tmp_path / "notes.txt").write_text("no picture")
-    (tmp_path / "truncated.png").write_bytes((tmp_path / "b-tiny-rgba.png").read_bytes()[:60])
+    (tmp_path / "truncated.png").write_bytes((tmp_path / "b-tiny-rgba.png").read_bytes()[:45])
     output = tmp_path / "out" / "result.png"
     sizes = ["--steps", "60", "--plain-steps", "5", "--crop", "16", "--width", "8"]
     command = [

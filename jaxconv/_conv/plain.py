@@ -5,6 +5,7 @@ None of them gives XLA a negative padding, for which its CPU backend can return 
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,37 +46,25 @@ class _Passes:
     def _as_kio(self, w: jax.Array) -> jax.Array:
         return w if self.g.kernel_layout == "kio" else jnp.moveaxis(w, 0, -1)
 
+    def _convolve(self, data: jax.Array, w: jax.Array, *window: Any) -> jax.Array:
+        """`window` is the strides, the padding and the data's dilation."""
+        numbers = lax.ConvDimensionNumbers(self.data, self.kio, self.data)
+        groups = data.shape[-1] // w.shape[-2]
+        arguments: Any = (*window, self.g.each("dilation"), numbers, groups, 1, self.precision)
+        return lax.conv_general_dilated(data, w, *arguments)
+
     def output(self, input: jax.Array, w: jax.Array) -> jax.Array:
-        g, numbers = self.g, lax.ConvDimensionNumbers(self.data, self.kio, self.data)
-        padding = [(a.low, a.high) for a in g.axes]
-        return lax.conv_general_dilated(
-            input,
-            self._as_kio(w),
-            g.each("stride"),
-            padding,
-            None,
-            g.each("dilation"),
-            numbers,
-            g.groups,
-            precision=self.precision,
-        )
+        padding = [(a.low, a.high) for a in self.g.axes]
+        return self._convolve(input, self._as_kio(w), self.g.each("stride"), padding, None)
 
     def input(self, output: jax.Array, w: jax.Array) -> jax.Array:
-        g, numbers = self.g, lax.ConvDimensionNumbers(self.data, self.kio, self.data)
+        g = self.g
         padding = [
             (a.reach - a.low, a.input + a.low - 1 - (a.output - 1) * a.stride) for a in g.axes
         ]
-        result = lax.conv_general_dilated(
-            output,
-            swap_channels(self._as_kio(w), g.groups),
-            self.ones,
-            [(max(low, 0), max(high, 0)) for low, high in padding],
-            g.each("stride"),
-            g.each("dilation"),
-            numbers,
-            g.groups,
-            precision=self.precision,
-        )
+        positive = [(max(low, 0), max(high, 0)) for low, high in padding]
+        w = swap_channels(self._as_kio(w), g.groups)
+        result = self._convolve(output, w, self.ones, positive, g.each("stride"))
         return crop(result, self.spatial, padding)
 
     def kernel(self, input: jax.Array, output: jax.Array) -> jax.Array:
@@ -99,8 +88,23 @@ class _Passes:
         dw = dw[tuple(slice(a.kernel) for a in g.axes)]  # There is more if all windows miss x.
         return dw if g.kernel_layout == "kio" else jnp.moveaxis(dw, -1, 0)
 
-    def kernel_by_taps(self, input: jax.Array, output: jax.Array) -> jax.Array:
-        """`kernel` as one batched matrix product per tap."""
+
+class _UngroupedPasses(_Passes):
+    """Without groups, which XLA's CPU backend makes dense, and for which it gathers sharded data.
+
+    A grouped kernel gradient over several devices can even get wrong sums there.
+    """
+
+    def _convolve(self, data: jax.Array, w: jax.Array, *window: Any) -> jax.Array:
+        convolve, groups = super()._convolve, self.g.groups
+        if groups == 1 or self.g.is_depthwise:
+            return convolve(data, w, *window)
+        split = [a.reshape(*a.shape[:-1], groups, a.shape[-1] // groups) for a in (data, w)]
+        y = lax.map(lambda pair: convolve(*pair, *window), [jnp.moveaxis(a, -2, 0) for a in split])
+        return jnp.moveaxis(y, 0, -2).reshape(*y.shape[1:-1], w.shape[-1])
+
+    def kernel(self, input: jax.Array, output: jax.Array) -> jax.Array:
+        """One batched matrix product per tap."""
         g = self.g
         input = jnp.pad(input, [(0, 0), *((a.low, a.high) for a in g.axes), (0, 0)])
         input, output = (
@@ -144,9 +148,10 @@ class _Instances:
         return jax.vmap(function)(*args) if self.own else function(*(a[0] for a in args))[None]
 
 
-def _convolve(problem: ConvProblem, name: str, arrays: Arrays) -> jax.Array:
+def _convolve(problem: ConvProblem, name: str, arrays: Arrays, on_cpu: bool) -> jax.Array:
     """y from `x`, or dx from `dy`."""
-    data, w, passes = arrays[name], arrays["w"], _Passes(problem)
+    data, w = arrays[name], arrays["w"]
+    passes = (_UngroupedPasses if on_cpu else _Passes)(problem)
     own = [i for i, size in enumerate(problem.batch_shape("w", w)) if size != 1]
     instances = _Instances(problem.batch_shape(name, data), own)
     function = passes.output if (name == "x") != problem.transposed else passes.input
@@ -160,14 +165,9 @@ def _kernel_gradient(
     batch = problem.batch_shape("x", x)
     instances = _Instances(batch, [i for i in range(len(batch)) if i not in summed])
     sides = (dz, x) if problem.transposed else (x, dz)
-    # Instances become groups too. XLA's CPU backend makes a grouped kernel gradient dense, and over
-    # several devices it gathers the data or gets wrong sums.
-    grouped = problem.geometry.groups > 1 or instances.own
-    passes = _Passes(problem)
-    dw = instances.map(
-        passes.kernel_by_taps if on_cpu and grouped else passes.kernel,
-        *map(instances.gather, sides),
-    )
+    grouped = problem.geometry.groups > 1 or instances.own  # Instances become groups too.
+    passes = (_UngroupedPasses if on_cpu and grouped else _Passes)(problem)
+    dw = instances.map(passes.kernel, *map(instances.gather, sides))
     return jnp.expand_dims(dw.reshape(*(batch[i] for i in instances.own), *dw.shape[1:]), summed)
 
 
@@ -182,29 +182,28 @@ def through_activation(problem: ConvProblem, z: jax.Array, value: jax.Array) -> 
     return times_derivative(problem.activation, z.astype(wide), value.astype(wide))
 
 
-def _preactivation(problem: ConvProblem, arrays: Arrays) -> jax.Array:
-    z = _convolve(problem, "x", arrays).astype(accumulator(problem.dtype))
+def _preactivation(problem: ConvProblem, arrays: Arrays, on_cpu: bool) -> jax.Array:
+    z = _convolve(problem, "x", arrays, on_cpu).astype(accumulator(problem.dtype))
     return z + spread_bias(problem, arrays["bias"]) if "bias" in arrays else z
 
 
-def forward(problem: ConvProblem, arrays: Arrays, results: Results) -> Arrays:
-    z = _preactivation(problem, arrays)
+def forward(problem: ConvProblem, arrays: Arrays, results: Results, on_cpu: bool) -> Arrays:
+    z = _preactivation(problem, arrays, on_cpu)
     outputs = {"y": activate(problem.activation, z), "preactivation": z}
     return {name: outputs[name].astype(problem.dtype) for name, _ in results}
 
 
-def backward(
-    problem: ConvProblem, arrays: Arrays, results: Results, on_cpu: bool = False
-) -> Arrays:
+def backward(problem: ConvProblem, arrays: Arrays, results: Results, on_cpu: bool) -> Arrays:
     dz = arrays["dy"].astype(accumulator(problem.dtype))
     if problem.activation:
         z = arrays.get("y", arrays.get("preactivation"))
-        dz = through_activation(problem, _preactivation(problem, arrays) if z is None else z, dz)
+        z = _preactivation(problem, arrays, on_cpu) if z is None else z
+        dz = through_activation(problem, z, dz)
     rounded = dz.astype(problem.dtype) if problem.activation else arrays["dy"]
     outputs = {}
     for name, summed in results:
         if name == "dx":
-            outputs[name] = _convolve(problem, "dy", {**arrays, "dy": rounded})
+            outputs[name] = _convolve(problem, "dy", {**arrays, "dy": rounded}, on_cpu)
         elif name == "dw":
             outputs[name] = _kernel_gradient(problem, arrays["x"], rounded, summed, on_cpu)
         else:

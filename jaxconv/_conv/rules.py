@@ -32,7 +32,11 @@ class _Convolution(Op[ConvProblem]):
         return plain.through_activation(problem, z, value).astype(problem.dtype)
 
     def plain_forms(self, platform: str | None) -> tuple[PlainForm, PlainForm]:
-        return plain.forward, functools.partial(plain.backward, on_cpu=platform == "cpu")
+        on_cpu = platform == "cpu"
+        return (
+            functools.partial(plain.forward, on_cpu=on_cpu),
+            functools.partial(plain.backward, on_cpu=on_cpu),
+        )
 
     def expand_tangent(self, problem: ConvProblem, arrays: Arrays) -> jax.Array:
         terms = [
