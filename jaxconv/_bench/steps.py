@@ -53,20 +53,20 @@ def _equinox_unet(image: Any, time: Any) -> Network:
     return Network(apply, shapes, {})
 
 
-def _of(module: Any, *shapes: Shape) -> Model:
+def from_linen(module: Any, *shapes: Shape) -> Model:
     return Model(functools.partial(_linen, module), shapes)
 
 
 _PHOTOS = (128, 224, 224, 3)
 MODELS = {
-    "diffusion-unet": _of(unets.DiffusionUNet(), (64, 64, 64, 3), (64, 128)),
+    "diffusion-unet": from_linen(unets.DiffusionUNet(), (64, 64, 64, 3), (64, 128)),
     "diffusion-unet-equinox": Model(_equinox_unet, ((64, 3, 64, 64), (64, 128))),
-    "resnet-50-group-norm": _of(classifiers.ResNet50(layers.GroupNorm), _PHOTOS),
-    "resnet-50-batch-norm": _of(classifiers.ResNet50(layers.BatchNorm), _PHOTOS),
-    "convnext-t": _of(classifiers.ConvNeXtTiny(), _PHOTOS),
-    "conformer": _of(audio.Conformer(), (32, 1024, 512)),
-    "hifi-gan": _of(audio.HifiGan(), (16, 32, 80)),
-    "unet-3d": _of(unets.UNet3d(), (2, 64, 64, 64, 1)),
+    "resnet-50-group-norm": from_linen(classifiers.ResNet50(layers.GroupNorm), _PHOTOS),
+    "resnet-50-batch-norm": from_linen(classifiers.ResNet50(layers.BatchNorm), _PHOTOS),
+    "convnext-t": from_linen(classifiers.ConvNeXtTiny(), _PHOTOS),
+    "conformer": from_linen(audio.Conformer(), (32, 1024, 512)),
+    "hifi-gan": from_linen(audio.HifiGan(), (16, 32, 80)),
+    "unet-3d": from_linen(unets.UNet3d(), (2, 64, 64, 64, 1)),
 }
 
 

@@ -1,0 +1,91 @@
+"""`python -m jaxconv`: the installation check and the benchmark."""
+
+import json
+
+import flax.linen as nn
+import pytest
+
+import jaxconv
+from jaxconv.__main__ import main
+from jaxconv._bench import report, steps, workloads
+from jaxconv._bench.models.layers import Conv, GroupNorm
+
+pytestmark = pytest.mark.host
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    assert capsys.readouterr().out.count(": ok") == 3
+
+
+def test_floors():
+    floors = {row.name: round(row.floor) for row in workloads.load()}
+    assert len(floors) == 52
+    assert [floors[name] for name in ("gn-unet-64", "stem-7s2", "up-dcgan", "dp-wrn-32")] == [
+        70,
+        163,
+        522,
+        73,
+    ]
+
+
+def test_bench_keeps_what_it_does_not_time_again(tmp_path, capsys):
+    common = {"dtype": "float32", "channels": "last", "batch": 2, "spatial": [8], "features": 8}
+    rows = [
+        common | {"name": "norm", "family": "group_norm", "groups": 2},
+        common
+        | {
+            "name": "conv",
+            "family": "per_example",
+            "groups": 8,
+            "kernel": [3],
+            "stride": [1],
+            "dilation": [1],
+            "per_example": True,
+        },
+    ]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    command = [
+        "bench",
+        "--workloads",
+        str(tmp_path / "rows.json"),
+        "--json",
+        str(tmp_path / "out.json"),
+    ]
+    assert main([*command, "--only", "jaxconv"]) == 0
+    assert main([*command, "conv", "--only", "xla"]) == 0
+    results = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert ["xla" in results[name] for name in ("norm", "conv")] == [False, True]
+    assert all(row["jaxconv"]["microseconds"] > 0 for row in results.values())
+    assert "× XLA" in capsys.readouterr().out
+
+
+def test_bench_refuses_bad_arguments(tmp_path, capsys):
+    assert main(["bench", "no-such-row"]) == 2
+    assert "no row matches 'no-such-row'" in capsys.readouterr().err
+    (tmp_path / "notes.json").write_text("[1]")
+    assert main(["bench", "--json", str(tmp_path / "notes.json")]) == 2
+    assert (tmp_path / "notes.json").read_text() == "[1]"
+    assert main(["bench", "--models", "no-such-model"]) == 2
+    assert "no model matches 'no-such-model'" in capsys.readouterr().err
+    assert main(["bench", "--models", "--only", "torch"]) == 2
+    assert "got ['torch']" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.cuda_build
+@pytest.mark.parametrize("name", steps.MODELS)
+def test_a_gpu_would_run_every_layer_of_the_models(name):
+    network, carried, batch = steps.prepare(steps.MODELS[name])
+    records = jaxconv.explain(steps.training_step(network, ours=True), "cuda")(carried, *batch)
+    assert records and not [record for record in records if record.reason or not record.gradients]
+    assert {record.skipped for record in records[1:]} == {()}
+
+
+def test_a_timed_training_step_agrees_with_stock():
+    layers = [Conv(8, (3,), feature_group_count=8), GroupNorm(2), nn.silu]
+    results = steps.measure(steps.from_linen(nn.Sequential(layers), (4, 32, 8)), ["jaxconv", "xla"])
+    ours, stock = results["jaxconv"], results["xla"]
+    assert ours["loss"] == pytest.approx(stock["loss"], rel=0.01)
+    assert 0 < ours["gradient_gap"] < 0.05
+    assert "× stock" in report.model_table({"tiny": results})

@@ -1,0 +1,32 @@
+"""The docs' code runs, and their tables are true."""
+
+import pathlib
+import re
+import runpy
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+pytestmark = pytest.mark.host
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/models.md"])
+def test_the_docs_code_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})
+
+
+def test_the_docs_tables_are_current():
+    render = runpy.run_path(str(ROOT / "benchmarks/render.py"))
+    for page in render["PAGES"]:
+        assert render["with_tables"](page.read_text()) == page.read_text(), (
+            "run benchmarks/render.py"
+        )
+
+
+def test_the_support_table_names_real_tests():
+    cited = re.findall(r"`(test_\w+\.py)(?:::(\w+))?`", (ROOT / "docs/support.md").read_text())
+    assert cited
+    for file, test in cited:
+        assert f"def {test}" in (ROOT / "tests" / file).read_text()

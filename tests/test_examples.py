@@ -1,0 +1,57 @@
+"""The examples, run as a user would."""
+
+import pathlib
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from huggingface_hub import hf_hub_download
+from PIL import Image
+from safetensors.numpy import save_file
+from support import child_environment
+
+EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
+pytestmark = [pytest.mark.host, pytest.mark.slow]
+
+
+def run_example(name, *arguments):
+    command = [sys.executable, EXAMPLES / name, *arguments]
+    return subprocess.run(command, env=child_environment(), capture_output=True, text=True)
+
+
+def test_the_denoiser_trains_on_a_folder(tmp_path):
+    ramp = np.add.outer(np.arange(45), np.arange(38)).astype(np.uint8) * 3
+    Image.fromarray(ramp).save(tmp_path / "a-grey.JPG")
+    Image.fromarray(np.dstack([ramp] * 4)[:5, :9]).save(tmp_path / "b-tiny-rgba.png")
+    Image.fromarray(ramp.astype(np.uint16) * 257).save(tmp_path / "c-16-bit.TIF")
+    (tmp_path / "notes.txt").write_text("no picture")
+    (tmp_path / "truncated.png").write_bytes((tmp_path / "b-tiny-rgba.png").read_bytes()[:45])
+    output = tmp_path / "out" / "result.png"
+    sizes = ["--steps", "60", "--plain-steps", "5", "--crop", "16", "--width", "8"]
+    run = run_example("denoise.py", "--images", tmp_path, "--output", output, *sizes)
+    assert run.returncode == 0, run.stderr
+    assert re.findall(r"Skipping .*?([\w.]+):", run.stderr) == ["notes.txt", "truncated.png"]
+    assert float(re.search(r"\(\+([\d.]+) dB", run.stdout)[1]) > 2
+    assert float(re.search(r"([\d.]+)% at most", run.stdout)[1]) < 1
+    assert Image.open(output).size == (2 * 38, 45)
+
+
+def test_the_pretrained_resnet_sees_a_cat_and_skips_frozen_gradients():
+    try:
+        hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"needs the weights from Hugging Face: {error}")
+    run = run_example("finetune.py", "--steps", "1")
+    assert run.returncode == 0, run.stderr
+    assert re.search(r"classified as:\n +9\d\.\d% +Egyptian cat", run.stdout)
+    assert float(re.search(r"within (\S+) of", run.stdout)[1]) < 1e-4
+    assert len(re.findall(r"^(?:stem|layer[123]).* x, w$", run.stdout, re.MULTILINE)) == 15
+
+
+def test_other_weights_are_refused(tmp_path):
+    save_file({"other": np.zeros(1, np.float32)}, tmp_path / "other.safetensors")
+    run = run_example("finetune.py", "--weights", tmp_path / "other.safetensors")
+    assert run.returncode == 2
+    assert "other.safetensors holds no ResNet-18" in run.stderr
