@@ -54,7 +54,8 @@ def main() -> int:
     else:
         print("CPU kernels:", native.module.cpu_isa())
         print("built with CUDA:", "yes" if native.module.built_with_cuda else "no")
-        print("cuDNN:", native.load_cudnn() or "not found")
+        if native.has_gpu():
+            print("cuDNN:", native.load_cudnn() or "not found")
     outcomes = {name: _self_check(layer) for name, layer in _CHECKS.items()}
     for name, outcome in outcomes.items():
         print(f"{name}: {outcome}")

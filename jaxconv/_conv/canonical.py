@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxconv._conv import rewrites
+from jaxconv._conv.plain import move_axis
 from jaxconv._conv.problem import Axis, ConvProblem, Geometry
 from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._core import derivatives, sharding
@@ -110,7 +111,7 @@ def _apply(
     channels_first: bool,
     options: Options,
 ) -> jax.Array:
-    w = conv.w if conv.geometry.kernel_layout == "kio" else jnp.moveaxis(conv.w, -1, 0)
+    w = conv.w if conv.geometry.kernel_layout == "kio" else move_axis(conv.w, -1, 0)
     inputs = {"x": conv.x, "w": w[None]}
     if conv.bias is not None:
         inputs["bias"] = conv.bias[None]

@@ -14,23 +14,33 @@ from jax import lax
 
 from jaxconv._conv.problem import ConvProblem
 from jaxconv._core.activations import activate, times_derivative
+from jaxconv._core.lowering import own_batch
 from jaxconv._core.problem import Arrays, Results, accumulator
 
 
 def crop(array: jax.Array, axes: Sequence[int], padding: Sequence[tuple[int, int]]) -> jax.Array:
     """Applies the negative entries of `padding`."""
-    index = [slice(None)] * array.ndim
     for axis, (low, high) in zip(axes, padding, strict=True):
         if min(low, high) < 0:
-            index[axis] = slice(max(-low, 0), high if high < 0 else None)
-    return array[tuple(index)]
+            array = array[*[slice(None)] * axis, max(-low, 0) : high if high < 0 else None]
+    return array
+
+
+def move_axis(array: jax.Array, source: int, destination: int) -> jax.Array:
+    """`jnp.moveaxis` without its `jit`, which takes as long to trace as a convolution."""
+    order = list(range(array.ndim))
+    order.insert(destination % array.ndim, order.pop(source))
+    return lax.transpose(array, order)
 
 
 def swap_channels(w: jax.Array, groups: int) -> jax.Array:
     """The `[*taps, in / groups, out]` kernel of the transposed convolution."""
     *taps, inputs, outputs = w.shape
-    w = lax.rev(w, range(len(taps))).reshape(*taps, inputs, groups, outputs // groups)
-    return w.swapaxes(-1, -3).reshape(*taps, outputs // groups, groups * inputs)
+    w, n = lax.rev(w, range(len(taps))), len(taps)
+    if groups == 1:
+        return move_axis(w, -1, -2)
+    w = w.reshape(*taps, inputs, groups, outputs // groups).transpose(*range(n), n + 2, n + 1, n)
+    return w.reshape(*taps, outputs // groups, groups * inputs)
 
 
 class _Passes:
@@ -44,7 +54,7 @@ class _Passes:
         self.kio = (rank + 1, rank, *range(rank))
 
     def _as_kio(self, w: jax.Array) -> jax.Array:
-        return w if self.g.kernel_layout == "kio" else jnp.moveaxis(w, 0, -1)
+        return w if self.g.kernel_layout == "kio" else move_axis(w, 0, -1)
 
     def _convolve(self, data: jax.Array, w: jax.Array, *window: Any) -> jax.Array:
         """`window` is the strides, the padding and the data's dilation."""
@@ -86,7 +96,7 @@ class _Passes:
             precision=self.precision,
         )
         dw = dw[tuple(slice(a.kernel) for a in g.axes)]  # There is more if all windows miss x.
-        return dw if g.kernel_layout == "kio" else jnp.moveaxis(dw, -1, 0)
+        return dw if g.kernel_layout == "kio" else move_axis(dw, -1, 0)
 
 
 class _UngroupedPasses(_Passes):
@@ -100,8 +110,8 @@ class _UngroupedPasses(_Passes):
         if groups == 1 or self.g.is_depthwise:
             return convolve(data, w, *window)
         split = [a.reshape(*a.shape[:-1], groups, a.shape[-1] // groups) for a in (data, w)]
-        y = lax.map(lambda pair: convolve(*pair, *window), [jnp.moveaxis(a, -2, 0) for a in split])
-        return jnp.moveaxis(y, 0, -2).reshape(*y.shape[1:-1], w.shape[-1])
+        y = lax.map(lambda pair: convolve(*pair, *window), [move_axis(a, -2, 0) for a in split])
+        return move_axis(y, 0, -2).reshape(*y.shape[1:-1], w.shape[-1])
 
     def kernel(self, input: jax.Array, output: jax.Array) -> jax.Array:
         """One batched matrix product per tap."""
@@ -123,29 +133,34 @@ class _UngroupedPasses(_Passes):
 
         dw = jnp.stack([product(tap) for tap in np.ndindex(g.each("kernel"))], 2)
         dw = dw.reshape(g.out_channels, *g.each("kernel"), g.in_channels // g.groups)
-        return jnp.moveaxis(dw, 0, -1) if g.kernel_layout == "kio" else dw
+        return move_axis(dw, 0, -1) if g.kernel_layout == "kio" else dw
 
 
 class _Instances:
-    """Rearranges batch axes into `[instances, samples]`, where `own` lists the instances' axes."""
+    """Rearranges batch axes into `[instances, samples]`, where `own` lists the instances' axes.
+
+    Without any, only the samples' axis is left.
+    """
 
     def __init__(self, batch: tuple[int, ...], own: list[int]) -> None:
         self.batch, self.own = batch, own
         self.order = own + [i for i in range(len(batch)) if i not in own]
-        self.count = math.prod(batch[i] for i in own)
+        self.shape = (math.prod(batch[i] for i in own),) if own else ()
 
     def gather(self, data: jax.Array) -> jax.Array:
-        data = jnp.moveaxis(data, self.order, range(len(self.batch)))
-        return data.reshape(
-            self.count, math.prod(self.batch) // self.count, *data.shape[len(self.batch) :]
+        item = range(len(self.batch), data.ndim)
+        samples = math.prod(self.batch) // math.prod(self.shape)
+        return data.transpose(*self.order, *item).reshape(
+            *self.shape, samples, *data.shape[item.start :]
         )
 
     def scatter(self, data: jax.Array) -> jax.Array:
-        data = data.reshape(*(self.batch[i] for i in self.order), *data.shape[2:])
-        return jnp.moveaxis(data, range(len(self.batch)), self.order)
+        item = data.shape[len(self.shape) + 1 :]
+        data = data.reshape(*(self.batch[i] for i in self.order), *item)
+        return data.transpose(*np.argsort(self.order), *range(len(self.batch), data.ndim))
 
     def map(self, function: Callable[..., jax.Array], *args: jax.Array) -> jax.Array:
-        return jax.vmap(function)(*args) if self.own else function(*(a[0] for a in args))[None]
+        return (jax.vmap(function) if self.own else function)(*args)
 
 
 def _convolve(problem: ConvProblem, name: str, arrays: Arrays, on_cpu: bool) -> jax.Array:
@@ -155,7 +170,7 @@ def _convolve(problem: ConvProblem, name: str, arrays: Arrays, on_cpu: bool) -> 
     own = [i for i, size in enumerate(problem.batch_shape("w", w)) if size != 1]
     instances = _Instances(problem.batch_shape(name, data), own)
     function = passes.output if (name == "x") != problem.transposed else passes.input
-    w = w.reshape(instances.count, *problem.item_shape("w"))
+    w = w.reshape(*instances.shape, *problem.item_shape("w"))
     return instances.scatter(instances.map(function, instances.gather(data), w))
 
 
@@ -168,7 +183,7 @@ def _kernel_gradient(
     grouped = problem.geometry.groups > 1 or instances.own  # Instances become groups too.
     passes = (_UngroupedPasses if on_cpu and grouped else _Passes)(problem)
     dw = instances.map(passes.kernel, *map(instances.gather, sides))
-    return jnp.expand_dims(dw.reshape(*(batch[i] for i in instances.own), *dw.shape[1:]), summed)
+    return dw.reshape(*own_batch(batch, summed), *problem.item_shape("w"))
 
 
 def spread_bias(problem: ConvProblem, bias: jax.Array) -> jax.Array:
