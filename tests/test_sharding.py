@@ -182,6 +182,8 @@ def test_grad_inside_a_partly_manual_shard_map(kind, layer):
     )
     mesh = make_mesh(kind, (2, 2))
     collectives, _ = run_sharded(transform, layer, mesh, (P(("d", "m")), P(), P()), plain=grad_of)
+    if kind == AxisType.Explicit and jax.__version_info__ < (0, 11):
+        del collectives["all-gather"]  # shard_map's own, whatever the function
     assert set(collectives) == {"all-reduce"}
 
 
