@@ -40,6 +40,7 @@ TENSOR = {
 TILED = {
     "even-non-square": depthwise((2, 12, 17, 16), (2, 6)),
     "three-channels": depthwise((2, 11, 12, 3), (3, 3)),
+    "odd-channels-tall": depthwise((40, 61, 45, 17), (3, 2)),
     "stride-past-the-kernel": depthwise((2, 11, 23, 8), (2, 3), stride=(3, 5)),
     "dilated": depthwise((2, 14, 20, 16), (3, 3), rhs_dilation=(2, 3)),
     "strided-and-dilated": depthwise((2, 50, 8), (4,), stride=4, rhs_dilation=6),

@@ -124,8 +124,10 @@ def _apply(
         transposed=conv.transposed,
         precision=precision,
     )
-    # XLA cancels these transposes against those that made the call channels-last.
-    final = dataclasses.replace(problem, planar=channels_first and problem.can_be_planar)
+    # XLA cancels these transposes against those that made the call channels-last. Either form runs
+    # anywhere, but a GPU would transpose a planar x once more for the backward pass.
+    planar = channels_first and problem.can_be_planar and jax.default_backend() == "cpu"
+    final = dataclasses.replace(problem, planar=planar)
     y = derivatives.apply(CONVOLUTION, final, problem.converted(inputs, final))
     return final.converted({"y": y}, problem)["y"]
 
