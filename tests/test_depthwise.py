@@ -27,6 +27,9 @@ SCALAR = {
     "stride-2-5x5": depthwise((2, 15, 14, 8), (5, 5), stride=2, padding=((2, 2), (2, 2))),
     "causal": depthwise((2, 300, 72), (4,), padding=((3, 0),)),
     "3-taps": depthwise((3, 37, 20), (3,)),
+    "5-taps": depthwise((2, 77, 12), (5,)),
+    "dilated-line": depthwise((2, 144, 6), (5,), rhs_dilation=8),
+    "dilated-causal": depthwise((3, 60, 10), (3,), rhs_dilation=3, padding=((6, 0),)),
     "31-taps": depthwise((2, 150, 16), (31,)),
     "3d": depthwise((2, 5, 9, 10, 22), (3, 3, 3)),
     "multiplier": Conv((2, 9, 9, 6), (3, 3, 1, 18)),
@@ -92,6 +95,7 @@ def test_geometries(name, dtype):
     "name",
     [
         "causal",
+        "dilated-line",
         "31-taps",
         "stride-2",
         "transposed-3x3",

@@ -112,7 +112,7 @@ def _apply(
     options: Options,
 ) -> jax.Array:
     w = conv.w if conv.geometry.kernel_layout == "kio" else move_axis(conv.w, -1, 0)
-    inputs = {"x": conv.x, "w": w[None]}
+    inputs = {"x": conv.x, "w": w.reshape(1, *w.shape)}
     if conv.bias is not None:
         inputs["bias"] = conv.bias[None]
     problem = ConvProblem(

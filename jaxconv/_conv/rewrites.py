@@ -13,11 +13,14 @@ import jax.numpy as jnp
 
 from jaxconv._conv.plain import crop, swap_channels
 from jaxconv._conv.problem import Axis, Geometry
+from jaxconv._core.problem import accumulator
 
 # Tensor cores take channels in multiples of this. Fewer leave them mostly idle.
 _CHANNEL_TILE = 8
 # From this many positions per stride, cuDNN's strided kernels lose to a copy and a dense one.
 _LARGE_STRIDE = 16
+# The depthwise kernels take this many positions of a line at once.
+_LEAST_LINE = 16
 
 
 class Conv(NamedTuple):
@@ -39,7 +42,7 @@ def convolve(conv: Conv, input_dilation: tuple[int, ...], run: Run) -> jax.Array
         g = g._replace(in_channels=g.out_channels, groups=g.out_channels)
         conv = conv._replace(x=jnp.repeat(conv.x, g.groups // conv.x.shape[-1], -1), geometry=g)
     if max(input_dilation) == 1:
-        return _fold_strides(conv, run)
+        return _fold_dilation(conv, run) if _is_dilated_line(g) else _fold_strides(conv, run)
     # Dilating the input makes it the input gradient of a strided conv, so no zeros are inserted.
     axes = tuple(
         Axis(
@@ -55,6 +58,30 @@ def convolve(conv: Conv, input_dilation: tuple[int, ...], run: Run) -> jax.Array
     geometry = Geometry(axes, g.out_channels, g.in_channels, g.groups)
     y = _fold_strides(Conv(conv.x, swap_channels(conv.w, g.groups), conv.bias, geometry, True), run)
     return y[:, *(slice(None, None, a.stride) for a in g.axes)]
+
+
+def _is_dilated_line(g: Geometry) -> bool:
+    if not g.is_depthwise or len(g.axes) > 1:
+        return False
+    (a,) = g.axes
+    is_aligned = not any(n % a.dilation or n < 0 for n in (a.input, a.low, a.high))
+    return a.stride == 1 < a.dilation and is_aligned and a.input >= _LEAST_LINE * a.dilation
+
+
+def _fold_dilation(conv: Conv, run: Run) -> jax.Array:
+    """The positions from one tap to the next become channels, which is a free reshape."""
+    (a,), channels = conv.geometry.axes, conv.geometry.groups
+    d, batch = a.dilation, conv.x.shape[0]
+
+    def tiled(parameter: jax.Array) -> jax.Array:
+        wide = parameter.astype(accumulator(parameter.dtype))  # for its gradient's sum
+        return jnp.tile(wide, d).astype(parameter.dtype)
+
+    axis = Axis(a.input // d, a.kernel, 1, 1, a.low // d, a.high // d)
+    x, bias = conv.x.reshape(batch, axis.input, d * channels), conv.bias
+    geometry = Geometry((axis,), *[d * channels] * 3)
+    y = run(Conv(x, tiled(conv.w), None if bias is None else tiled(bias), geometry, False))
+    return y.reshape(batch, a.output, channels)
 
 
 def _blocks(g: Geometry) -> tuple[int, ...]:
