@@ -31,7 +31,7 @@ def subsets(names):
 def child_environment(**more):
     """For a Python process on the CPU that imports jaxconv and these helpers."""
     folders = [pathlib.Path(__file__).parent, pathlib.Path(jaxconv.__file__).parents[1]]
-    path = os.pathsep.join(map(str, folders))
+    path = os.pathsep.join(filter(None, [*map(str, folders), os.getenv("PYTHONPATH")]))
     return os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": path} | more
 
 

@@ -35,6 +35,7 @@ def on_cpu():
     ],
     ids=["conv", "depthwise", "norm", "norm-first"],
 )
+@pytest.mark.slow
 def test_float64_is_exact(on_cpu, case, activation):
     with jax.enable_x64():
         case = case(activation)

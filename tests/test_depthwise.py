@@ -86,6 +86,7 @@ def check(case):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_geometries(name, dtype):
     check(dataclasses.replace(CASES[name], dtype=dtype))
 
@@ -108,6 +109,7 @@ def test_geometries(name, dtype):
         "channels-first",
     ],
 )
+@pytest.mark.slow
 def test_bias_and_activation(name, activation):
     check(dataclasses.replace(CASES[name], dtype="bfloat16", bias="float32", activation=activation))
 

@@ -32,6 +32,7 @@ SHAPES = {
 @LAYOUTS
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.slow
 def test_shapes(name, dtype, axis):
     Norm(*SHAPES[name], axis, dtype, "silu", EVERYTHING).check()
 
