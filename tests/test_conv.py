@@ -59,6 +59,7 @@ GEOMETRIES = {
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", GEOMETRIES)
+@pytest.mark.slow
 def test_geometries(name, dtype):
     dataclasses.replace(GEOMETRIES[name], dtype=dtype, bias=dtype).check()
 
@@ -76,6 +77,7 @@ def test_dimension_numbers(layout):
 
 @pytest.mark.parametrize("name", ["2d", "depthwise", "transposed-rgb"])
 @pytest.mark.parametrize("activation", ACTIVATIONS[1:])
+@pytest.mark.slow
 def test_activations(name, activation):
     dataclasses.replace(GEOMETRIES[name], bias="float32", activation=activation).check()
 

@@ -60,6 +60,7 @@ def test_more_elements_than_32_bits_index():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.slow
 def test_activations(activation, dtype):
     Norm((2, 10, 10, 40), 10, dtype=dtype, activation=activation, parameter_dtype=dtype).check()
 

@@ -62,7 +62,12 @@ def wanted_of(case, rng):
     return options[rng.integers(len(options))] if rng.random() < 0.4 else None
 
 
-@pytest.mark.parametrize("seed", range(100))
+def seeds(count):
+    slow = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(count // 3, count)]
+    return pytest.mark.parametrize("seed", [*range(count // 3), *slow])
+
+
+@seeds(100)
 def test_conv(seed):
     rng = np.random.default_rng(seed)
     case = draw_conv(rng)
@@ -80,7 +85,7 @@ def test_conv(seed):
         case.check(implementation="auto")
 
 
-@pytest.mark.parametrize("seed", range(30))
+@seeds(30)
 def test_group_norm(seed):
     rng = np.random.default_rng(seed)
     case = draw_norm(rng)
