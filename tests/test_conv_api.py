@@ -173,6 +173,7 @@ def test_bad_extras_are_named(extras, error, message):
 
 
 @pytest.mark.host
+@pytest.mark.cuda_build
 def test_rewrites_leave_no_zeros_or_padded_copies():
     numbers = ("NHWC", "HWIO", "NHWC")
     x = normal(0, (2, 16, 16, 16))
