@@ -47,7 +47,9 @@ def test_the_pretrained_resnet_sees_a_cat_and_skips_frozen_gradients():
     assert run.returncode == 0, run.stderr
     assert re.search(r"classified as:\n +9\d\.\d% +Egyptian cat", run.stdout)
     assert float(re.search(r"within (\S+) of", run.stdout)[1]) < 1e-4
-    assert len(re.findall(r"^(?:stem|layer[123]).* x, w$", run.stdout, re.MULTILINE)) == 15
+    header, *frozen = re.findall(r"^(?:name|stem|layer[123]).*", run.stdout, re.MULTILINE)
+    column = header.index("skipped")
+    assert [line[column : column + 4] for line in frozen] == ["x, w"] * 15
 
 
 def test_other_weights_are_refused(tmp_path):
