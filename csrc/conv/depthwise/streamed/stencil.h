@@ -96,6 +96,7 @@ inline constexpr Stencil kStencils[] = {
     {3, 3,  3, 1, Job::kGather,  7, 3},    {3, 3,  3, 1, Job::kBoth,       7, 2},
     {1, 1,  3, 1, Job::kGather, 16, 4},    {1, 1,  3, 1, Job::kBoth,      16, 2},
     {1, 1,  4, 1, Job::kGather, 16, 4},    {1, 1,  4, 1, Job::kBoth,      16, 2},
+    {1, 1,  5, 1, Job::kGather, 16, 4},    {1, 1,  5, 1, Job::kBoth,      16, 2},
     {1, 1, 31, 1, Job::kGather, 16, 3},    {1, 1, 31, 1, Job::kCorrelate, 16, 2},
 };
 // clang-format on

@@ -109,12 +109,24 @@ __device__ __forceinline__ void copy_box(const Box& box, const View& view, T* to
                  lane * box.lane_pitch + within) *
                     kSlab +
                 channel;
+      if constexpr (kBytes < 4) {
+        // Too narrow for an asynchronous copy, so a batch of loads shares one wait.
+        constexpr int kBatch = 12;
+#pragma unroll 1
+        for (int left = rows.end - rows.begin - turn; left > 0; left -= kBatch * turns) {
+          T values[kBatch];
+#pragma unroll
+          for (int j = 0; j < kBatch; ++j, from += from_step)
+            values[j] = inside && j * turns < left ? *from : T(0.f);
+#pragma unroll
+          for (int j = 0; j < kBatch; ++j, slot += to_step) {
+            if (j * turns < left) *slot = values[j];
+          }
+        }
+      } else {
 #pragma unroll 2
-      for (int row = rows.begin + turn; row < rows.end;
-           row += turns, from += from_step, slot += to_step) {
-        if constexpr (kBytes < 4)
-          *slot = inside ? *from : T(0.f);
-        else
+        for (int row = rows.begin + turn; row < rows.end;
+             row += turns, from += from_step, slot += to_step)
           cuda::copy_async<kBytes>(slot, from, inside ? kBytes : 0);
       }
     }
