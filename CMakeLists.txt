@@ -74,6 +74,11 @@ if(JAXCONV_CUDA)
     csrc/conv/depthwise/tiled/kernel.cu
     csrc/conv/depthwise/tiled/tiling.cc
     csrc/conv/direct/cuda.cu
+    csrc/conv/narrow/candidates.cc
+    csrc/conv/narrow/correlate.cu
+    csrc/conv/narrow/engine.cc
+    csrc/conv/narrow/gather.cu
+    csrc/conv/narrow/tiling.cc
     csrc/norm/cuda/backward.cu
     csrc/norm/cuda/engine.cc
     csrc/norm/cuda/forward.cu
@@ -91,11 +96,11 @@ install(TARGETS _native LIBRARY DESTINATION jaxconv)
 option(JAXCONV_SWEEPS "Build the programs that time bare CUDA kernels" OFF)
 if(JAXCONV_SWEEPS)
   get_target_property(sources _native SOURCES)
-  list(FILTER sources INCLUDE REGEX "common/c(all|uda)|norm/(cuda|problem)|depthwise/(streamed|task|tiled)")
+  list(FILTER sources INCLUDE REGEX "common/c(all|uda)|norm/(cuda|problem)|depthwise/(streamed|task|tiled)|narrow")
   add_library(kernels STATIC ${sources})
   target_include_directories(kernels PUBLIC csrc)
   use_cuda(kernels)
-  foreach(sweep sweep_depthwise sweep_group_norm)
+  foreach(sweep sweep_depthwise sweep_group_norm sweep_narrow)
     add_executable(${sweep} benchmarks/${sweep}.cc)
     target_link_libraries(${sweep} PRIVATE kernels)
     use_cuda(${sweep})

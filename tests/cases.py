@@ -200,3 +200,20 @@ class Norm(Case):
         return oracle.group_norm(
             **inputs, groups=self.groups, epsilon=self.epsilon, activation=self.activation
         )
+
+
+def check_instances(case, shared):
+    """A conv's per-example gradients, with a shared kernel or with one for each example."""
+    x, w = case.inputs().values()
+    ws = [w * (1 if shared else 2 ** (i % 4)) for i in range(len(x))]
+    dy = normal(5, case.exact(x=x, w=w)[0].shape, case.dtype)
+    one = lambda x, w, dy: with_gradients(case.ours, ("x", "w"))({"x": x, "w": w}, dy)
+    mapped = jax.vmap(one, (0, None if shared else 0, 0))
+    ours = run_ours(mapped, x[:, None], w if shared else np.stack(ws).astype(w.dtype), dy[:, None])
+    for i in range(len(x)):
+        y, pullback = case.exact(x=x[i : i + 1], w=ws[i])
+        assert_accurate(
+            {name: value[i] for name, value in ours.items()},
+            {"y": y, **pullback(dy[i : i + 1])},
+            rounding=case.rounding,
+        )

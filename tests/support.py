@@ -1,10 +1,12 @@
 """What the tests share: random data, reading lowered programs, and the accuracy rule."""
 
+import contextlib
 import itertools
 import os
 import pathlib
 import re
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +58,34 @@ def custom_calls(lowered):
 
 def lower_for_cuda(function, *args):
     return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",))
+
+
+def selections_for_cuda(case):
+    """The engines that a GPU would choose from, forward and then backward."""
+    selections, select = [], native.select
+    jax.clear_caches()
+    with mock.patch.object(
+        native, "select", lambda *call: selections.append(select(*call)) or selections[-1]
+    ):
+        lower_for_cuda(jax.value_and_grad(lambda inputs: case.ours(**inputs).sum()), case.inputs())
+    return [selection.engines for selection in selections]
+
+
+_OVERRIDES = itertools.count()
+
+
+@contextlib.contextmanager
+def forced(engine, rank=0, passes=1):
+    """Runs the engine's plan of that rank, and checks that at least so many passes took one."""
+    known = len(native.module.conv_plans())
+    # Every count of plans divides 2520, so this only keeps cached choices from being reused.
+    native.module.override_plans(engine, rank + 2520 * next(_OVERRIDES))
+    try:
+        yield
+    finally:
+        native.module.override_plans("", 0)
+    chosen = [plan[1] for plan in native.module.conv_plans()[known:]]
+    assert sum(name.startswith(engine) for name in chosen) >= passes, chosen
 
 
 def with_gradients(function, wanted):

@@ -5,9 +5,9 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from cases import Conv
+from cases import Conv, check_instances
 from oracle import wide
-from support import DTYPES, assert_accurate, lower_for_cuda, normal, run_ours, with_gradients
+from support import DTYPES, run_ours, selections_for_cuda
 
 from jaxconv._core import native
 
@@ -117,22 +117,9 @@ def test_bias_and_activation(name, activation):
 @pytest.mark.parametrize(
     "name", ["3x3", "5x5", "stride-2", "causal", "larger-than-the-map", "planar"]
 )
-@pytest.mark.parametrize("kernels", [None, 0], ids=["per-example", "ensemble"])
-def test_parameter_instances(name, kernels):
-    case = dataclasses.replace(CASES[name], dtype="bfloat16")
-    x, w = case.inputs().values()
-    ws = [w * (1 if kernels is None else 2**i) for i in range(len(x))]
-    dy = normal(5, case.exact(x=x, w=w)[0].shape, case.dtype)
-    one = lambda x, w, dy: with_gradients(case.ours, ("x", "w"))({"x": x, "w": w}, dy)
-    mapped = jax.vmap(one, (0, kernels, 0))
-    ours = run_ours(
-        mapped, x[:, None], w if kernels is None else np.stack(ws).astype(w.dtype), dy[:, None]
-    )
-    for i in range(len(x)):
-        y, pullback = case.exact(x=x[i : i + 1], w=ws[i])
-        assert_accurate(
-            {name: value[i] for name, value in ours.items()}, {"y": y, **pullback(dy[i : i + 1])}
-        )
+@pytest.mark.parametrize("shared", [True, False], ids=["per-example", "ensemble"])
+def test_parameter_instances(name, shared):
+    check_instances(dataclasses.replace(CASES[name], dtype="bfloat16"), shared)
 
 
 @pytest.mark.parametrize("name", ["3x3", "5x5", "larger-than-the-map"])
@@ -158,12 +145,5 @@ def test_results_are_bit_identical(name):
     ("name", "engine"),
     [(name, engine) for engine, cases in ENGINES.items() for name in cases],
 )
-def test_which_engine_a_gpu_would_run(name, engine, monkeypatch):
-    selections, select = [], native.select
-    monkeypatch.setattr(
-        native, "select", lambda *call: selections.append(select(*call)) or selections[-1]
-    )
-    case = dataclasses.replace(CASES[name], dtype="bfloat16")
-    jax.clear_caches()
-    lower_for_cuda(jax.value_and_grad(lambda inputs: case.ours(**inputs).sum()), case.inputs())
-    assert [selection.engines for selection in selections] == [[engine]] * 2
+def test_which_engine_a_gpu_would_run(name, engine):
+    assert selections_for_cuda(dataclasses.replace(CASES[name], dtype="bfloat16")) == [[engine]] * 2

@@ -2,6 +2,7 @@
 
 #include <ostream>
 #include <string_view>
+#include <type_traits>
 
 #include "common/arithmetic.h"
 #include "common/error.h"
@@ -41,5 +42,12 @@ template <class T>
 struct Tag {
   using Type = T;
 };
+
+// Calls `body` with an index from [kBegin, kEnd) as a constant.
+template <int kBegin, int kEnd, class Body>
+void with_index(int index, Body&& body) {
+  if (index == kBegin) return body(std::integral_constant<int, kBegin>{});
+  if constexpr (kBegin + 1 < kEnd) with_index<kBegin + 1, kEnd>(index, body);
+}
 
 }  // namespace jaxconv

@@ -1,7 +1,8 @@
 // The only file that knows XLA's types.
 //
-// The attributes `operands` and `results` name a call's buffers in order. Every buffer has a
-// leading shard axis, along which XLA may partition the call. Shards are independent problems.
+// The attributes `operands` and `results` name a call's buffers in order. Unless `shard_axis` is 0,
+// every buffer has a leading axis along which XLA may partition the call. Shards are independent
+// problems.
 #include "common/ffi.h"
 
 #include "common/cpu/pages.h"
@@ -40,6 +41,7 @@ Attribute to_attribute(const ffi::Dictionary& attributes, std::string_view name)
 struct ShardedCall {
   Call call;
   int64_t shards = -1;
+  bool has_shard_axis = true;
 
   void add_buffers(const char* attribute, bool is_result, const std::vector<ffi::AnyBuffer>& all) {
     std::istringstream names(call.attribute<std::string>(attribute));
@@ -47,11 +49,11 @@ struct ShardedCall {
     for (const ffi::AnyBuffer& buffer : all) {
       require(bool(names >> name), "'", attribute, "' names fewer than ", all.size(), " buffers");
       const auto dims = buffer.dimensions();
-      require(dims.size() > 0 && (shards < 0 || dims[0] == shards), "'", name,
+      require(!has_shard_axis || (dims.size() > 0 && (shards < 0 || dims[0] == shards)), "'", name,
               "' lacks the common leading shard axis");
-      shards = dims[0];
+      shards = has_shard_axis ? dims[0] : 1;
       call.buffers.push_back({name, to_dtype(buffer.element_type(), name),
-                              Shape(dims.begin() + 1, dims.end()), is_result,
+                              Shape(dims.begin() + has_shard_axis, dims.end()), is_result,
                               buffer.untyped_data()});
     }
     require(!(names >> name), "'", attribute, "' names more than ", all.size(), " buffers");
@@ -71,6 +73,7 @@ ShardedCall decode(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictio
   for (std::string_view name : attributes) {
     sharded.call.attributes.emplace_back(name, to_attribute(attributes, name));
   }
+  if (attributes.contains("shard_axis")) sharded.has_shard_axis = sharded.call.flag("shard_axis");
   std::vector<ffi::AnyBuffer> operands, results;
   for (size_t i = 0; i < args.size(); ++i) operands.push_back(*args.get<ffi::AnyBuffer>(i));
   for (size_t i = 0; i < rets.size(); ++i) results.push_back(**rets.get<ffi::AnyBuffer>(i));
@@ -117,7 +120,9 @@ XLA_FFI_Error* cuda_handler(XLA_FFI_CallFrame* frame) {
                 return invoke(kTarget, kStage == ffi::ExecutionStage::kExecute,
                               {Platform::kCuda, stream}, args, rets, attributes);
               },
-              {ffi::Traits::kCmdBufferCompatible})
+              getenv("NOGRAPH")
+                  ? std::initializer_list<ffi::Traits>{}
+                  : std::initializer_list<ffi::Traits>{ffi::Traits::kCmdBufferCompatible})
           .release();
   return handler->Call(frame);
 }

@@ -21,6 +21,7 @@ struct Pass {
   int64_t batch;
   int64_t instances;  // of the kernel, or of its gradient
   Numerics numerics;
+  bool wants_finish = false;  // so a plan that can do it saves a pass over the result
 
   JAXCONV_INLINE int64_t samples_per_instance() const { return batch / instances; }
 
@@ -30,15 +31,25 @@ struct Pass {
   }
 };
 
+// The end of a forward call: add the bias to what the pass writes, and activate that into `result`,
+// which may be the same tensor. The bias has one instance, or the kernel's.
+struct Finish {
+  void* result = nullptr;
+  Parameter bias;
+  Activation activation = Activation::kNone;
+};
+
 // The three tensors of the geometry, or their gradients.
 struct Tensors {
   void *input, *kernel, *output;
+  Finish finish = {};
 };
 
 // One way to run a pass on one device.
 struct Plan {
   std::string name;
   std::function<void(const Tensors&, Workspace, const Context&)> launch;
+  bool finishes = false;  // or else it ignores the Finish
 };
 
 // For an engine that can do a whole call at once: all passes, with the bias and the activation.
@@ -59,6 +70,8 @@ struct Engine {
   // If it takes a pass, the engines after it are not worth timing.
   bool unrivalled = false;
   const Fusion* fusion = nullptr;
+  // Whether, with no timing to go by, it keeps its place before the engines after it. Null for yes.
+  bool (*leads)(const Pass&) = nullptr;
 };
 
 }  // namespace jaxconv::conv

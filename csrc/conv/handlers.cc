@@ -30,11 +30,18 @@ Step make_step(const Problem& p, const char* name, Writes writes, const void* x,
   return step;
 }
 
+bool needs_finish(const Problem& p) {
+  return !p.backward && (p.bias || p.activation != Activation::kNone || p.has_saved);
+}
+
 // The convolution of x comes first, if there is one.
 std::vector<Step> steps_of(const Problem& p, const void* z) {
   std::vector<Step> steps;
   if (!p.backward || p.recomputes_activation()) {
-    steps.push_back(make_step(p, "forward", Writes::kOutput, p.x, p.w, z));
+    Step& step = steps.emplace_back(make_step(p, "forward", Writes::kOutput, p.x, p.w, z));
+    step.pass.wants_finish =
+        needs_finish(p) && (p.bias.instances <= 1 || p.bias.instances == p.w.instances);
+    if (step.pass.wants_finish) step.tensors.finish = {p.y, p.bias, p.activation};
   }
   if (p.wants_dx) steps.push_back(make_step(p, "input-gradient", Writes::kInput, p.dx, p.w, z));
   if (p.dw) steps.push_back(make_step(p, "kernel-gradient", Writes::kKernel, p.x, p.dw, z));
@@ -118,10 +125,12 @@ bool run_fused(const Problem& p, Workspace workspace, const Context& context) {
                                       [&] { return engine->fusion->run(p, workspace, context); });
 }
 
-void run_step(const Problem& p, const Step& step, Workspace workspace, const Context& context) {
-  explaining_failure(p, step.name, [&] {
-    plan_for(step.pass, workspace.bytes(), context, false)
-        ->launch(step.tensors, workspace, context);
+// Returns whether the step also added the bias and applied the activation.
+bool run_step(const Problem& p, const Step& step, Workspace workspace, const Context& context) {
+  return explaining_failure(p, step.name, [&] {
+    const auto plan = plan_for(step.pass, workspace.bytes(), context, false);
+    plan->launch(step.tensors, workspace, context);
+    return step.pass.wants_finish && plan->finishes;
   });
 }
 
@@ -129,8 +138,7 @@ void run_forward(const Call& call, const Context& context) {
   const Problem p = parse_problem(call, false);
   if (run_fused(p, call.workspace(), context)) return;
   void* z = p.has_saved ? p.saved : p.y;
-  run_step(p, steps_of(p, z).front(), call.workspace(), context);
-  if (!p.bias && p.activation == Activation::kNone && !p.has_saved) return;
+  if (run_step(p, steps_of(p, z).front(), call.workspace(), context) || !needs_finish(p)) return;
   explaining_failure(p, "forward",
                      [&] { backend_for(context.platform).finish_forward(p, z, context); });
 }

@@ -25,6 +25,7 @@ struct Cache {
   std::mutex mutex;
   std::map<Key, Entry> entries;
   std::vector<PlanRecord> records;
+  PlanOverride override;
 };
 
 // Never destroyed: plans must not outlive the libraries that made them, which may unload first.
@@ -35,9 +36,10 @@ Cache& cache() {
 
 Key key_of(const Pass& pass, int64_t workspace_bytes, Platform platform) {
   Key key = pass.geometry.key();
-  key.insert(key.end(), {int(platform), backend_for(platform).current_device(), workspace_bytes,
-                         int(pass.writes), int(pass.dtype), pass.batch, pass.instances,
-                         pass.numerics.tf32, pass.numerics.deterministic, pass.numerics.autotune});
+  key.insert(key.end(),
+             {int(platform), backend_for(platform).current_device(), workspace_bytes,
+              int(pass.writes), int(pass.dtype), pass.batch, pass.instances, pass.wants_finish,
+              pass.numerics.tf32, pass.numerics.deterministic, pass.numerics.autotune});
   return key;
 }
 
@@ -49,6 +51,19 @@ std::string describe(const Pass& pass) {
                 g.out_channels, " groups=", g.groups,
                 " kernel=", to_tuple(g.per_axis(&Axis::kernel)),
                 " stride=", to_tuple(g.per_axis(&Axis::stride)), " instances=", pass.instances);
+}
+
+// The overriding engine's plan, if it has any.
+std::optional<Plan> overridden(const Pass& pass, int64_t workspace_bytes, Platform platform,
+                               const PlanOverride& override) {
+  Candidates candidates = candidates_for(pass, platform);
+  candidates.tuned.push_back(candidates.last_resort);
+  for (const Engine* engine : candidates.tuned) {
+    if (!engine || engine->name != override.engine) continue;
+    const std::vector<Plan> plans = engine->plans(pass, workspace_bytes, kPlansToTime);
+    if (!plans.empty()) return plans[override.rank % plans.size()];
+  }
+  return {};
 }
 
 Plan choose(const Pass& pass, int64_t workspace_bytes, const Context& context, bool tune,
@@ -84,20 +99,31 @@ std::shared_ptr<const Plan> plan_for(const Pass& pass, int64_t workspace_bytes,
                                      const Context& context, bool may_tune) {
   Key key = key_of(pass, workspace_bytes, context.platform);
   Entry* entry;
+  PlanOverride override;
   {
     const std::lock_guard lock(cache().mutex);
+    override = cache().override;
+    key.push_back(override.rank);
+    key.insert(key.end(), override.engine.begin(), override.engine.end());
     entry = &cache().entries[std::move(key)];
   }
   const std::lock_guard choosing(entry->mutex);
   if (!entry->plan) {
     const bool tune = may_tune && pass.numerics.autotune && !pass.numerics.deterministic;
     PlanRecord record{describe(pass), "", {}};
-    entry->plan = std::make_shared<Plan>(choose(pass, workspace_bytes, context, tune, record));
+    const auto forced = overridden(pass, workspace_bytes, context.platform, override);
+    entry->plan = std::make_shared<Plan>(
+        forced ? *forced : choose(pass, workspace_bytes, context, tune, record));
     record.chosen = entry->plan->name;
     const std::lock_guard lock(cache().mutex);
     cache().records.push_back(std::move(record));
   }
   return entry->plan;
+}
+
+void override_plans(const PlanOverride& override) {
+  const std::lock_guard lock(cache().mutex);
+  cache().override = override;
 }
 
 std::vector<PlanRecord> plan_records() {

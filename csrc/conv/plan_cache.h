@@ -19,4 +19,12 @@ struct PlanRecord {
 // The cached choices, oldest first.
 std::vector<PlanRecord> plan_records();
 
+// For tests: until the next call, run this plan of this engine wherever it has one, untimed.
+struct PlanOverride {
+  std::string engine;  // empty for none
+  unsigned rank = 0;   // modulo the number of its plans
+};
+
+void override_plans(const PlanOverride& override);
+
 }  // namespace jaxconv::conv

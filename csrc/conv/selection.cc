@@ -2,12 +2,12 @@
 
 namespace jaxconv::conv {
 
-extern const Engine kBandedEngine, kDepthwiseEngine, kCudnnEngine, kCudaDirectEngine;
+extern const Engine kBandedEngine, kDepthwiseEngine, kNarrowEngine, kCudnnEngine, kCudaDirectEngine;
 extern const Engine kCpuDepthwiseEngine, kCpuPlanarEngine, kCpuDirectEngine;
 
 static const std::vector<const Engine*>& tuned_engines(Platform platform) {
   static const std::vector<const Engine*> kCuda = {&kBandedEngine, &kDepthwiseEngine,
-                                                   &kCudnnEngine};
+                                                   &kNarrowEngine, &kCudnnEngine};
   static const std::vector<const Engine*> kCpu = {&kCpuDepthwiseEngine};
   return platform == Platform::kCuda ? kCuda : kCpu;
 }
@@ -38,6 +38,9 @@ Candidates candidates_for(const Pass& pass, Platform platform) {
     candidates.tuned.push_back(engine);
     if (engine->unrivalled) break;
   }
+  std::stable_partition(
+      candidates.tuned.begin(), candidates.tuned.end(),
+      [&](const Engine* engine) { return !engine->leads || engine->leads(pass); });
   const Engine* direct = platform == Platform::kCuda ? &kCudaDirectEngine : &kCpuDirectEngine;
   if (takes(direct)) candidates.last_resort = direct;
   return candidates;

@@ -20,6 +20,7 @@ Problem parse_problem(const Call& call, bool backward) {
                        {"bias", false},
                        {"input_bias", false},
                        {"residual", false},
+                       {"y", false},
                        {"statistics", false},
                        {"dx", true},
                        {"dscale", true},
@@ -41,28 +42,32 @@ Problem parse_problem(const Call& call, bool backward) {
     call.get("y");
   }
 
-  const Buffer& x = call.either("x", "x", 3);
+  const Buffer& x = call.either("x", "x", greater(call.get("x").shape.size(), 2u));
   require(x.dtype != DType::kByte, "'x' must be a float array, got ", x.dtype);
   Problem p{};
   p.backward = backward;
   p.dtype = x.dtype;
   p.channels_last = call.flag("channels_last");
   p.batch = x.shape[0];
-  p.positions = x.shape[p.channels_last ? 1 : 2];
-  p.channels = x.shape[p.channels_last ? 2 : 1];
+  p.channels = p.channels_last ? x.shape.back() : x.shape[1];
+  p.positions = x.elements() / p.batch / p.channels;
   p.groups = call.attribute<int64_t>("groups");
   require(p.groups > 0 && p.channels % p.groups == 0, "groups=", p.groups, " does not divide ",
           p.channels, " channels");
   p.epsilon = call.attribute<double>("epsilon");
   p.activation = parse_activation(call.attribute<std::string>("activation"));
-  p.has_residual = call.find("residual");
+  const bool reads_output = backward && call.find("y");
+  require(!reads_output || (p.activation == Activation::kRelu && !call.find("residual")),
+          "'y' can only replace the residual of a ReLU");
+  p.affine_weight = !reads_output;
+  p.has_residual = reads_output || call.find("residual");
   p.wants_dx = call.find("dx");
 
   auto like_x = [&](const char* name) { return call.data(name, x.dtype, x.shape); };
   p.x = like_x("x");
-  p.residual = like_x("residual");
+  p.residual = like_x(reads_output ? "y" : "residual");
   p.dy = like_x("dy");
-  p.y = like_x("y");
+  p.y = backward ? nullptr : like_x("y");
   p.dx = like_x("dx");
   p.dresidual = like_x("dresidual");
   p.statistics = call.data("statistics", accumulator_of(x.dtype), {p.batch, p.groups, 2});

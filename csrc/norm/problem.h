@@ -6,7 +6,8 @@
 
 namespace jaxconv::norm {
 
-// Data is [batch][positions][channels], or [batch][channels][positions].
+// Data is [batch][positions][channels], or [batch][channels][positions], with any number of axes of
+// positions.
 struct Problem {
   bool backward;
   DType dtype;
@@ -17,6 +18,9 @@ struct Problem {
 
   // What the call has. While lowering, the addresses below are all null and cannot tell.
   bool has_residual, wants_dx;
+  // The activation's input is this times the affine result, plus `residual`. It is 0 where the
+  // backward pass of a ReLU has y in the residual's place, since y has the same sign.
+  float affine_weight;
 
   const void *x, *residual, *dy;
   Parameter scale, bias, input_bias;

@@ -1,4 +1,4 @@
-"""The primitive that is one custom call. XLA may partition it along every buffer's first axis."""
+"""The primitive that is one custom call. XLA may partition it along its buffers' shard axis."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -66,7 +66,7 @@ def _encoded(value: Any) -> Any:
 
 def _lower(ctx: Any, *operands: Any, target: str, attributes: Sequence[Any], **_: Any) -> Any:
     extra = {}
-    if ctx.avals_in[0].shape[0] > 1:
+    if dict(attributes)["shard_axis"]:
         extra = {
             "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": "1"}),
             "sdy.sharding_rule": mlir.ir.Attribute.parse(

@@ -24,6 +24,11 @@ class Folding:
         samples = math.prod(batch)
         return cls(problem, batch, math.gcd(devices, samples) if isinstance(samples, int) else 1)
 
+    @property
+    def shard_axis(self) -> Shape:
+        """None for one shard: XLA would fuse the reshape into a producer, and run that twice."""
+        return (self.shards,) if self.shards > 1 else ()
+
     def _instances(self, own: Shape) -> tuple[Shape, int]:
         """The instances' batch axes, and how many copies of each divide evenly among shards."""
         last = max((i for i, size in enumerate(own) if size != 1), default=-1)
@@ -35,7 +40,7 @@ class Folding:
         """The buffer of an array whose own batch axes are `own`."""
         prefix, copies = self._instances(own)
         count = math.prod(prefix) * copies // self.shards
-        return (self.shards, count, *self.problem.handler_shape(name))
+        return (*self.shard_axis, count, *self.problem.item_shape(name))
 
     def fold(self, name: str, array: jax.Array) -> jax.Array:
         own, item = self.problem.batch_shape(name, array), self.problem.item_shape(name)

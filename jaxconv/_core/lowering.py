@@ -36,7 +36,7 @@ def _select(
     symbolic = not isinstance(math.prod(folding.batch), int)
 
     def buffer(name: str, own: Shape) -> tuple[str, str, Shape]:
-        _, count, *item = folding.shape(name, own)
+        count, *item = folding.shape(name, own)[len(folding.shard_axis) :]
         return name, problem.item_dtype(name).name, (1 if symbolic else count, *item)
 
     buffers = [[buffer(*entry) for entry in side.items()] for side in (operands, results)]
@@ -84,9 +84,10 @@ def _call_kernels(
     if selection.fixed_bytes or selection.bytes_per_sample:
         samples = math.prod(folding.batch) // folding.shards
         size = selection.fixed_bytes + selection.bytes_per_sample * samples
-        types["workspace"] = (folding.shards, size), np.dtype(np.uint8)
+        types["workspace"] = (*folding.shard_axis, size), np.dtype(np.uint8)
     buffers = {name: folding.fold(name, array) for name, array in arrays.items()}
-    outputs = custom_call(target, buffers, types, problem.attributes())
+    attributes = problem.attributes() | {"shard_axis": len(folding.shard_axis)}
+    outputs = custom_call(target, buffers, types, attributes)
     return {name: folding.unfold(name, outputs[name], own) for name, own in wanted.items()}
 
 

@@ -76,10 +76,6 @@ class Problem(abc.ABC):
         """This problem's arrays as those of `to`, which differs by `lowered_for` at most."""
         return arrays
 
-    def handler_shape(self, name: str) -> Shape:
-        """The item shape as the handlers take it."""
-        return self.item_shape(name)
-
     @abc.abstractmethod
     def saved(self, gradients: Collection[str]) -> tuple[str, ...]:
         """What these gradients need besides `dy`."""

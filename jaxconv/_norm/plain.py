@@ -61,7 +61,7 @@ class _Grouped:
     def through_activation(self, value: jax.Array) -> jax.Array:
         if not self.problem.activation:
             return value
-        z = self.preactivation()
+        z = self["y"] if "y" in self.arrays else self.preactivation()
         return times_derivative(self.problem.activation, z, value)
 
     def through_normalisation(self, value: jax.Array) -> jax.Array:

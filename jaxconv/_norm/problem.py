@@ -1,7 +1,6 @@
 """The static description of a group norm."""
 
 import dataclasses
-import math
 from collections.abc import Collection
 from typing import Any
 
@@ -29,11 +28,6 @@ class NormProblem(Problem):
             return (self.groups, 2)  # the mean, and 1 / deviation
         return (self.channels,) if self.is_parameter(name) else self.data_shape(self.spatial)
 
-    def handler_shape(self, name: str) -> Shape:
-        if name == "statistics" or self.is_parameter(name):
-            return self.item_shape(name)
-        return self.data_shape((math.prod(self.spatial),))
-
     def item_dtype(self, name: str) -> np.dtype:
         return accumulator(self.dtype) if name == "statistics" else super().item_dtype(name)
 
@@ -41,11 +35,14 @@ class NormProblem(Problem):
         if not self.kernel_gradients(gradients):
             return ()
         needed = {"x", "input_bias"}
-        if self.activation:
+        # The next layer keeps y anyway, but often not the residual.
+        reads_output = self.activation == "relu" and "residual" in self.input_names
+        if self.activation and not reads_output:
             needed |= {"scale", "bias", "residual"}
         if "dx" in gradients or "dinput_bias" in gradients:
             needed.add("scale")
-        return (*(name for name in self.input_names if name in needed), "statistics")
+        inputs = (name for name in self.input_names if name in needed)
+        return (*inputs, *["y"] * reads_output, "statistics")
 
     def kernel_gradients(self, gradients: Collection[str]) -> tuple[str, ...]:
         if self.activation:

@@ -14,6 +14,11 @@ inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xffffffff;
 inline constexpr int kVectorBytes = 16;
 
+// The shuffle tells the compiler that all lanes agree, so that loops over it need not reconverge.
+__device__ __forceinline__ int warp_index() {
+  return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+}
+
 // Calls `body` with the Tag of a 16- or 32-bit float type.
 template <class Body>
 void with_dtype(DType dtype, Body&& body) {

@@ -36,11 +36,16 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, int
 // Copies all kBytes, or without touching `global`, writes zeros.
 template <int kBytes>
 __device__ __forceinline__ void copy_async_or_clear(void* shared, const void* global, bool copies) {
-  asm volatile(
-      "{ .reg .pred clears; setp.eq.b32 clears, %3, 0;"
-      " cp.async.ca.shared.global [%0], [%1], %2, clears; }" ::"r"(shared_address(shared)),
-      "l"(global), "n"(kBytes), "r"(int(copies))
-      : "memory");
+#define JAXCONV_COPY(cache)                                                              \
+  asm volatile("{ .reg .pred clears; setp.eq.b32 clears, %3, 0; cp.async." cache         \
+               ".shared.global [%0], [%1], %2, clears; }" ::"r"(shared_address(shared)), \
+               "l"(global), "n"(kBytes), "r"(int(copies))                                \
+               : "memory")
+  if constexpr (kBytes == 16)
+    JAXCONV_COPY("cg");  // which leaves L1 alone
+  else
+    JAXCONV_COPY("ca");
+#undef JAXCONV_COPY
 }
 
 // `global + count * bytes` in one instruction. The compiler would make it two additions.
@@ -117,22 +122,41 @@ __device__ __forceinline__ uint4 load_matrix(const void* shared) {
   return a;
 }
 
+// The same with each 8 x 8 block transposed.
+__device__ __forceinline__ uint4 load_transposed_matrix(const void* shared) {
+  uint4 a;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w)
+               : "r"(shared_address(shared))
+               : "memory");
+  return a;
+}
+
+// Rounds to nearest. The tensor cores would truncate.
+__device__ __forceinline__ uint32_t to_tf32(float value) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
 // a (16 x 16) * b (16 x 8) + c, on a warp's tensor core. Each register of `a` and `b` is a pair
 // from an 8 x 8 block, down the blocks and then across; `c` has a pair from its upper and lower
-// half.
+// half. TF32 has half the depth, and one value where the others have a pair.
 template <class T>
 __device__ __forceinline__ float4 multiply_add(uint4 a, uint2 b, float4 c) {
   float4 d;
-#define JAXCONV_MMA(type)                                                                        \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
+#define JAXCONV_MMA(shape, type)                                                                 \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                           \
                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};"        \
                : "=f"(d.x), "=f"(d.y), "=f"(d.z), "=f"(d.w)                                      \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "f"(c.x), "f"(c.y), \
                  "f"(c.z), "f"(c.w))
   if constexpr (std::is_same_v<T, __half>)
-    JAXCONV_MMA("f16");
+    JAXCONV_MMA("m16n8k16", "f16");
+  else if constexpr (std::is_same_v<T, float>)
+    JAXCONV_MMA("m16n8k8", "tf32");
   else
-    JAXCONV_MMA("bf16");
+    JAXCONV_MMA("m16n8k16", "bf16");
 #undef JAXCONV_MMA
   return d;
 }

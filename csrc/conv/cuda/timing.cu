@@ -19,6 +19,9 @@ constexpr int kMaxLaunchesPerRound = 8;
 // The host needs about this long to issue a launch.
 constexpr int kNanosecondsPerLaunch = 30000;
 
+// What a separate kernel for the bias and the activation adds to a plan that cannot finish.
+constexpr float kFinishMicroseconds = 2, kFinishBytesPerMicrosecond = 1.4e6;
+
 struct Noise {
   Parameter array;
 };
@@ -91,11 +94,16 @@ std::vector<float> time_plans_on_cuda(const Pass& pass, const std::vector<Plan>&
   const Tensors tensors{scratch, scratch + input, scratch + input + kernel};
   const Workspace workspace(scratch + tensor_bytes, workspace_bytes);
 
+  const int64_t written = pass.writes == Writes::kInput ? input : tensor_bytes - input - kernel;
+  const float finish =
+      pass.wants_finish ? kFinishMicroseconds + written / kFinishBytesPerMicrosecond : 0;
+
   const Stopwatch stopwatch(context);
   auto measure = [&](const Plan& plan, int launches) {
     try {
-      return stopwatch.microseconds_each(launches,
-                                         [&] { plan.launch(tensors, workspace, context); });
+      return (plan.finishes ? 0 : finish) + stopwatch.microseconds_each(launches, [&] {
+        plan.launch(tensors, workspace, context);
+      });
     } catch (const std::exception&) {
       return INFINITY;
     }

@@ -45,7 +45,7 @@ class Column {
       return;
     }
     V z = d * gain_ + bias_;
-    if (p_.residual) z += load(p_.residual);
+    if (p_.residual) z = z * typename Data::Real(p_.affine_weight) + load(p_.residual);
     if constexpr (kSweep == Sweep::kOutput) return store(p_.y, Activator::value(z));
     const V dz = Activator::gradient(z, load(p_.dy));
     if constexpr (kSweep == Sweep::kProducts) {

@@ -29,7 +29,11 @@ __device__ __forceinline__ Recomputed<kVector> recompute(const Problem& p, const
   for (int i = 0; i < kVector; ++i) {
     z[i] = fmaf(r.d[i], affine[i % kChannels].y, affine[i % kChannels].z);
   }
-  if (p.residual) z += row[kResidual];
+  if (p.residual) {
+    const cuda::Floats<kVector> residual = row[kResidual];
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) z[i] = fmaf(z[i], p.affine_weight, residual[i]);
+  }
   r.dz = cuda::activation_gradient(activator, z, r.dz);
   return r;
 }

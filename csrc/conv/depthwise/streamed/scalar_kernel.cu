@@ -254,7 +254,7 @@ __global__ void __launch_bounds__(Fixed<kIndex>::kThreads, Fixed<kIndex>::kBlock
 }  // namespace
 
 void launch_scalar(const Launch& launch, const Context& context) {
-  with_stencil<kTensorStencils, kStencilCount>(launch.schedule.stencil, [&](auto index) {
+  with_index<kTensorStencils, kStencilCount>(launch.schedule.stencil, [&](auto index) {
     cuda::with_dtype(launch.task.dtype, [&](auto tag) {
       cuda::launch(scalar_kernel<typename decltype(tag)::Type, decltype(index)::value>,
                    launch.schedule.grid(), context, launch);

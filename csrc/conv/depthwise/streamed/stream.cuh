@@ -28,13 +28,6 @@ struct Fixed {
   static constexpr bool kSplitsPlanes = s.splits_planes();
 };
 
-// Calls `body` with an index from [kBegin, kEnd) as a constant.
-template <int kBegin, int kEnd, class Body>
-void with_stencil(int index, Body&& body) {
-  if (index == kBegin) return body(std::integral_constant<int, kBegin>{});
-  if constexpr (kBegin + 1 < kEnd) with_stencil<kBegin + 1, kEnd>(index, body);
-}
-
 struct Place {
   int first_sample, slab, tap_plane, row_of_sums, channel, strip, plane;
   int column;        // its first within the strip

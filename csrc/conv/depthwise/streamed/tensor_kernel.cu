@@ -279,7 +279,7 @@ __global__ void __launch_bounds__(Fixed<kIndex>::kThreads, Fixed<kIndex>::kBlock
 }  // namespace
 
 void launch_tensor(const Launch& launch, const Context& context) {
-  with_stencil<0, kTensorStencils>(launch.schedule.stencil, [&](auto index) {
+  with_index<0, kTensorStencils>(launch.schedule.stencil, [&](auto index) {
     constexpr int kIndex = decltype(index)::value;
     cuda::launch(launch.task.dtype == DType::kFloat16 ? tensor_kernel<__half, kIndex>
                                                       : tensor_kernel<__nv_bfloat16, kIndex>,

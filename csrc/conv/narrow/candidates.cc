@@ -1,0 +1,220 @@
+// Lists the ways in which the narrow kernels can run a pass, each with an estimate of its time.
+// The rates are an H100's, per multiprocessor. benchmarks/sweep_narrow.cc checks the estimates.
+#include <cmath>
+
+#include "conv/narrow/correlate.h"
+#include "conv/narrow/gather.h"
+
+namespace jaxconv::conv::narrow {
+namespace {
+
+constexpr int kSchedulers = 4;
+constexpr double kCyclesPerProduct = 1.6;  // one matrix instruction
+constexpr double kCyclesPerMatrixLoad = 4;
+constexpr double kSharedBytesPerCycle = 128, kL2BytesPerCycle = 24, kDramBytesPerCycle = 12.5;
+constexpr double kInstructionsPerBox = 80, kInstructionsPerChunk = 0.4;  // of a warp
+constexpr double kLatencyPerTile = 1200, kLatencyPerStep = 60;
+
+// How much longer rows of `bytes` take than their size says: memory serves 64 bytes at a time.
+double access_penalty(const Box& box, DType dtype) {
+  const int bytes = box.chunks.value * kChunkBytes;
+  return bytes >= box.channels * size_of(dtype) ? 1 : 1 + 16.0 / bytes;
+}
+
+double chunks_in(const Box& box) { return double(box.pixels) * box.chunks.value; }
+
+// What moving one box costs.
+void add_traffic(Load& load, const Box& box, DType dtype, int warps) {
+  const double bytes = chunks_in(box) * kChunkBytes;
+  load.shared_memory += bytes / kSharedBytesPerCycle;
+  load.l2 += bytes * access_penalty(box, dtype) / kL2BytesPerCycle;
+  const double instructions = warps * kInstructionsPerBox + chunks_in(box) * kInstructionsPerChunk;
+  load.instructions += instructions / kSchedulers;
+  load.latency += 3 * instructions / warps;
+}
+
+// And what `steps` of each warp cost, with that many matrix loads in each.
+void add_products(Load& load, WarpTile tile, double steps, double loads, int warps) {
+  load.tensor_cores += warps * steps * tile.matrices() * kCyclesPerProduct;
+  load.shared_memory += warps * steps * loads * kCyclesPerMatrixLoad;
+  load.instructions += warps * steps * (tile.matrices() + 2 * loads + 6) / kSchedulers;
+  load.latency += kLatencyPerTile +
+                  steps * (kLatencyPerStep + tile.matrices() * kCyclesPerProduct * kSchedulers);
+}
+
+// What a tile's share of the tensors costs, each read or written once.
+double dram_cycles(const Pass& pass, double shares) {
+  const double elements = pass.batch * (pass.geometry.input_size() + pass.geometry.output_size());
+  return elements * size_of(pass.dtype) / shares / kDramBytesPerCycle;
+}
+
+std::string name_of(WarpTile tile, const Tiling& t, int warps) {
+  const Divisor* size = t.target.size;
+  return concat("narrow warps=", warps, "x", tile.rows, "x", tile.columns, " tile=", size[0].value,
+                "x", size[1].value, "x", size[2].value, "x", size[3].value,
+                " bands=", t.bands.per_slab, " slices=", t.bands.slices.value);
+}
+
+// Counts of slices that leave each 8 to 256 channels.
+std::vector<int> slice_counts(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  const int64_t sources = pass.writes == Writes::kInput ? g.group_outputs() : g.group_inputs();
+  std::vector<int> counts;
+  for (int channels : {256, 128, 64, 32, 16, 8}) {
+    const int count = int(ceil_div(sources, channels));
+    if (counts.empty() || counts.back() != count) counts.push_back(count);
+  }
+  return counts;
+}
+
+// A band of twice the channels that a group has would mostly multiply zeros.
+bool is_wasteful(int band_width, int narrowest, const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  const int64_t targets = pass.writes == Writes::kInput ? g.group_inputs() : g.group_outputs();
+  return band_width > narrowest && band_width >= 2 * targets;
+}
+
+void add_phases(Gather& gather, const Geometry& g) {
+  const Tiling& t = gather.tiling;
+  gather.phase_count = t.target.scale[1] * t.target.scale[2] * t.target.scale[3];
+  for (int index = 0; index < gather.phase_count; ++index) {
+    Phase& phase = gather.phases[index];
+    phase.units = t.bands.slice / kUnit;
+    for (int i = kMaxRank - 1, rest = index; i >= 0; rest /= t.target.scale[1 + i--]) {
+      const Axis& a = g.axes[i];
+      const int kernel = gather.kernel_extent[i] = int(a.kernel), dilation = int(a.dilation);
+      Phase::Taps& taps = phase.taps[i] = {0, 1, 0, dilation, kernel};
+      if (gather.transposed) {
+        const int stride = int(a.stride), padded = (phase.shift[1 + i] = rest % stride) + a.pad_low;
+        taps = {padded % stride, stride, padded / stride - t.source.start[1 + i], -dilation,
+                ceil_div(kernel - padded % stride, stride)};
+      }
+      phase.units *= taps.count;
+    }
+    phase.steps = ceil_div(phase.units, 2);
+    gather.most_steps = greater(gather.most_steps, greater(phase.steps, 1));
+  }
+}
+
+std::optional<Rated<Gather>> rate_gather(const Pass& pass, const Tiling& t, int index, int warps,
+                                         const cuda::Device& device) {
+  const WarpTile tile = kGatherTiles[index];
+  Gather g{pass.dtype, index, t, pass.writes == Writes::kInput};
+  g.instances = int(pass.instances), g.warps = warps;
+  g.buffer_bytes = greater(t.source.bytes, t.target.bytes);
+  const int resident = resident_blocks(tile, warps, 2 * g.buffer_bytes, device);
+  if (!resident) return {};
+  add_phases(g, pass.geometry);
+  g.jobs = g.instances * t.tiles_per_instance() * t.bands.slabs.value;
+  g.blocks = lesser(g.jobs, resident * device.multiprocessors);
+
+  Load load{};
+  for (int phase = 0; phase < g.phase_count; ++phase) {
+    for (int slice = 0; slice < t.bands.slices.value; ++slice) {
+      add_traffic(load, t.source, pass.dtype, warps);
+      add_products(load, tile, g.phases[phase].steps, tile.rows + tile.columns / 2.0 + 0.25, warps);
+    }
+    add_traffic(load, t.target, pass.dtype, warps);
+  }
+  load.dram = dram_cycles(pass, g.jobs);
+  const int jobs = ceil_div(g.jobs, device.multiprocessors);
+  const double cycles = jobs / resident * load.cycles(resident) +
+                        (jobs % resident ? load.cycles(jobs % resident) : 0);
+  return Rated<Gather>{g, cycles, name_of(tile, t, warps)};
+}
+
+std::optional<Rated<Correlate>> rate_correlate(const Pass& pass, Correlate c, int64_t workspace,
+                                               const cuda::Device& device) {
+  const WarpTile tile = kCorrelateTiles[c.warp_tile];
+  const Tiling& t = c.tiling;
+  for (int i = 0; i < kMaxRank; ++i) {
+    c.kernel_extent[i] = int(pass.geometry.axes[i].kernel);
+    c.dilation[i] = int(pass.geometry.axes[i].dilation);
+  }
+  c.taps = int(pass.geometry.taps()), c.instances = int(pass.instances);
+  c.slice_units = t.bands.slice / kUnit;
+  c.pieces = ceil_div(c.units(), c.runs * tile.columns), c.parts = 1;
+  const bool has_idle_warps = c.runs > 1 && c.runs * tile.columns >= 2 * c.units();
+  if (has_idle_warps || c.splits * kStep > t.target.pixels) return {};
+
+  const int warps = c.warps(), tiles = t.tiles_per_instance();
+  const int exit_bytes = warps * kStep * exit_pitch(tile) * sizeof(float);
+  c.table_bytes = round_up(t.target.pixels * sizeof(int), 128);
+  c.buffer_bytes = t.source.bytes + t.target.bytes;
+  c.shared_bytes = greater(c.table_bytes + lesser(tiles, 2) * c.buffer_bytes, exit_bytes);
+  const int resident = resident_blocks(tile, warps, c.shared_bytes, device);
+  if (!resident) return {};
+  const int64_t row_bytes = c.kernel_size() * c.instances * sizeof(float);
+  const int64_t parts =
+      lesser(resident * device.multiprocessors / c.blocks(), workspace / row_bytes);
+  c.parts = ceil_div(tiles, ceil_div(tiles, greater(parts, 1)));
+
+  Load load{};
+  add_traffic(load, t.source, pass.dtype, warps);
+  add_traffic(load, t.target, pass.dtype, warps);
+  const int halves = size_of(pass.dtype) / 2, steps = ceil_div(t.target.pixels / kStep, c.splits);
+  add_products(load, tile, halves * steps, tile.rows + tile.columns / 2.0 + 0.25, warps);
+  load.dram = dram_cycles(pass, double(c.blocks()) / c.parts * tiles);
+
+  const double sums = c.parts > 1 ? 2.0 * c.workspace_bytes() : row_bytes / 2 * halves;
+  Load exit{};
+  exit.instructions = 60.0 * tile.matrices() * warps / c.splits / kSchedulers;
+  exit.latency = 2 * kLatencyPerTile + 200.0 * tile.matrices() / c.splits;
+  exit.dram = sums / c.blocks() / (c.parts > 1 ? kL2BytesPerCycle : kDramBytesPerCycle);
+  auto wave = [&](int blocks) {
+    return blocks ? ceil_div(tiles, c.parts) * load.cycles(blocks) + exit.cycles(blocks) : 0;
+  };
+  const int64_t blocks = ceil_div(c.blocks(), device.multiprocessors);
+  return Rated<Correlate>{c, blocks / resident * wave(resident) + wave(blocks % resident),
+                          concat(name_of(tile, t, warps), " runs=", c.runs, " parts=", c.parts)};
+}
+
+}  // namespace
+
+std::vector<Rated<Gather>> gathers_for(const Pass& pass, const cuda::Device& device) {
+  std::vector<Rated<Gather>> all;
+  for (int index = 0; index < int(std::size(kGatherTiles)); ++index) {
+    const WarpTile tile = kGatherTiles[index];
+    if (is_wasteful(tile.columns * kUnit, kUnit, pass)) continue;
+    for (int warps : {4, 8}) {
+      for (int bands = 1; bands <= warps; bands *= 2) {
+        for (int slices : slice_counts(pass)) {
+          const int pixels = warps / bands * tile.rows * kStep;
+          const auto t = narrow::tile(pass, {pixels, kUnit, tile.columns * kUnit, bands, slices});
+          if (auto rated = t ? rate_gather(pass, *t, index, warps, device) : std::nullopt)
+            all.push_back(*rated);
+        }
+      }
+    }
+  }
+  return all;
+}
+
+std::vector<Rated<Correlate>> correlations_for(const Pass& pass, const cuda::Device& device,
+                                               int64_t workspace_bytes) {
+  std::vector<Rated<Correlate>> all;
+  const int tiles = pass.dtype == DType::kFloat32 ? kFloatTiles : std::size(kCorrelateTiles);
+  for (int index = 0; index < tiles; ++index) {
+    const int width = kCorrelateTiles[index].rows * kStep;
+    if (is_wasteful(width, kStep, pass)) continue;
+    for (int pixels : {64, 128, 256, 512}) {
+      for (int bands = 1; bands <= kMaxWarps; bands *= 2) {
+        for (int slices : slice_counts(pass)) {
+          const auto t = tile(pass, {pixels, kStep, width, bands, slices});
+          if (!t || (pixels > 64 && t->target.pixels <= pixels / 2)) continue;
+          for (int warps : {4, 8}) {
+            for (int runs = 1; runs * bands <= warps; runs *= 2) {
+              Correlate c{pass.dtype, index, *t};
+              c.runs = runs, c.splits = warps / runs / bands;
+              if (auto rated = rate_correlate(pass, c, workspace_bytes, device))
+                all.push_back(*rated);
+            }
+          }
+        }
+      }
+    }
+  }
+  return all;
+}
+
+}  // namespace jaxconv::conv::narrow

@@ -1,0 +1,109 @@
+// The tensor-core engine for few channels per group, and for kernels with many instances.
+#include <algorithm>
+#include <climits>
+#include <map>
+
+#include "conv/narrow/correlate.h"
+#include "conv/narrow/gather.h"
+
+namespace jaxconv::conv {
+namespace narrow {
+namespace {
+
+// With more channels on both sides of a group, cuDNN is near the hardware's limit.
+constexpr int kMaxNarrowChannels = 64;
+constexpr int kMaxReach = 1024;
+constexpr int64_t kMaxKernelElements = 1 << 27;
+constexpr int64_t kMaxPartialSumBytes = 32 << 20;
+constexpr int kMaxParts = 4 * cuda::kNominalDevice.multiprocessors;
+// Padding bands, slices and phases may make a packed kernel this much larger.
+constexpr int kPackingSlack = 6;
+// Estimates rank the candidates of one warp tile better than they rank the warp tiles.
+constexpr int kPlansPerWarpTile = 4;
+constexpr double kSlowestWorthTiming = 1.5;
+
+int64_t narrower_side(const Geometry& g) { return lesser(g.group_inputs(), g.group_outputs()); }
+
+std::string refusal(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  const bool gathers = pass.writes != Writes::kKernel;
+  if (size_of(pass.dtype) != 2 && (gathers || pass.dtype != DType::kFloat32 || !pass.numerics.tf32))
+    return "takes 16-bit floats, and TF32 for a kernel's gradient";
+  if (g.layout != KernelLayout::kOki) return "takes output channels first";
+  if (narrower_side(g) > kMaxNarrowChannels && pass.instances == 1)
+    return concat("takes up to ", kMaxNarrowChannels, " channels into or out of a group");
+  const int64_t in = g.group_inputs(), out = g.group_outputs();
+  if (g.groups > 1 && (in % kUnit || out % kUnit) && (in != out || (in != 2 && in != 4)))
+    return concat("takes groups of 2, 4 or a multiple of ", kUnit, " channels");
+  int64_t phases = 1;
+  for (const Axis& a : g.axes) {
+    phases *= a.stride;
+    if (a.stride > 1 && a.dilation > 1) return "takes a stride or a dilation on an axis, not both";
+    if (std::max({a.kernel * a.dilation, a.stride, a.pad_low}) > kMaxReach)
+      return concat("takes windows and paddings of up to ", kMaxReach, " positions");
+  }
+  if (phases > kMaxPhases) return concat("takes strides whose product is at most ", kMaxPhases);
+  const int64_t pixels = pass.batch * greater(g.input_positions(), g.output_positions());
+  const int64_t units = ceil_div(greater(g.in_channels, g.out_channels), kUnit);
+  const bool fits = pixels * units < INT_MAX / 2 &&
+                    g.kernel_size() * (gathers ? pass.instances : 1) <= kMaxKernelElements;
+  return fits ? "" : "the tensors are too large";
+}
+
+bool leads(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  if (pass.instances > 1 || g.groups > 1) return true;
+  for (const Axis& a : g.axes) {
+    if (a.dilation > 1 && g.rank > 1) return false;  // The halo outgrows the tile.
+  }
+  return g.taps() > 1 && size_of(pass.dtype) == 2 && narrower_side(g) <= kMaxNarrowChannels / 2;
+}
+
+WorkspaceSize workspace(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  if (pass.writes == Writes::kKernel) {
+    const int64_t row_bytes = g.kernel_size() * sizeof(float);
+    return {lesser(row_bytes * kMaxParts, kMaxPartialSumBytes), 0};
+  }
+  const int64_t padded = g.groups * round_up(g.group_outputs(), kUnit) * (g.taps() + kMaxPhases) *
+                         round_up(g.group_inputs(), kUnit);
+  return {kPackingSlack * pass.instances * padded * size_of(pass.dtype), 0};
+}
+
+template <class Launch>
+std::vector<Plan> best_of(std::vector<Rated<Launch>> all, int64_t workspace_bytes, int limit) {
+  std::stable_sort(all.begin(), all.end(), [](auto& a, auto& b) { return a.cycles < b.cycles; });
+  std::vector<Plan> plans;
+  std::map<int, int> taken;
+  double least = 0;
+  for (const Rated<Launch>& one : all) {
+    if (one.launch.workspace_bytes() > workspace_bytes) continue;
+    if (plans.empty()) least = one.cycles;
+    if (int(plans.size()) == limit || one.cycles > kSlowestWorthTiming * least) break;
+    if (taken[one.launch.warp_tile]++ >= kPlansPerWarpTile) continue;
+    plans.push_back({one.name,
+                     [launch = one.launch](auto&&... arguments) { run(launch, arguments...); },
+                     std::is_same_v<Launch, Gather>});
+  }
+  return plans;
+}
+
+std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
+  const cuda::Device device = cuda::current_device();
+  if (pass.writes == Writes::kKernel)
+    return best_of(correlations_for(pass, device, workspace_bytes), workspace_bytes, limit);
+  return best_of(gathers_for(pass, device), workspace_bytes, limit);
+}
+
+}  // namespace
+}  // namespace narrow
+
+extern const Engine kNarrowEngine{"narrow",
+                                  narrow::refusal,
+                                  narrow::workspace,
+                                  narrow::plans,
+                                  /*unrivalled=*/false,
+                                  /*fusion=*/nullptr,
+                                  narrow::leads};
+
+}  // namespace jaxconv::conv
