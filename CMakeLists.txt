@@ -58,6 +58,7 @@ if(JAXCONV_CUDA)
   target_sources(_native PRIVATE
     csrc/common/cuda/device.cc
     csrc/common/cuda/partial_sums.cu
+    csrc/common/cuda/tensor_map.cc
     csrc/conv/banded/engine.cc
     csrc/conv/banded/kernel.cu
     csrc/conv/cuda/backend.cc
@@ -85,6 +86,7 @@ if(JAXCONV_CUDA)
     csrc/norm/cuda/tiling.cc
   )
   use_cuda(_native)
+  generate_code_for(_native NEWER_THAN_SM80 "narrow/")
   # cudnn-frontend is large, and none of it is on a hot path.
   set_source_files_properties(csrc/conv/cudnn/graph.cc PROPERTIES COMPILE_OPTIONS -O1)
 else()
@@ -95,14 +97,12 @@ install(TARGETS _native LIBRARY DESTINATION jaxconv)
 
 option(JAXCONV_SWEEPS "Build the programs that time bare CUDA kernels" OFF)
 if(JAXCONV_SWEEPS)
-  get_target_property(sources _native SOURCES)
-  list(FILTER sources INCLUDE REGEX "common/c(all|uda)|norm/(cuda|problem)|depthwise/(streamed|task|tiled)|narrow")
-  add_library(kernels STATIC ${sources})
-  target_include_directories(kernels PUBLIC csrc)
-  use_cuda(kernels)
+  set(kernels "common/c(all|uda)|norm/(cuda|problem)|depthwise/(streamed|task|tiled)|narrow")
   foreach(sweep sweep_depthwise sweep_group_norm sweep_narrow)
-    add_executable(${sweep} benchmarks/${sweep}.cc)
-    target_link_libraries(${sweep} PRIVATE kernels)
+    add_executable(${sweep} benchmarks/${sweep}.cc
+                   "$<FILTER:$<TARGET_OBJECTS:_native>,INCLUDE,${kernels}>")
+    target_include_directories(${sweep} PRIVATE csrc)
+    set_target_properties(${sweep} PROPERTIES LINKER_LANGUAGE CUDA)
     use_cuda(${sweep})
   endforeach()
 endif()

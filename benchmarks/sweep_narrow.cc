@@ -35,7 +35,7 @@ void report(Sweep& sweep, const std::string& name, const Pass& pass,
       run(one.launch, tensors, workspace, context);
     };
     std::cout << name << " " << one.name << " cycles=" << int64_t(one.cycles)
-              << " us=" << sweep.microseconds(bytes, 3, launch) << std::endl;
+              << " us=" << sweep.microseconds(bytes, 5, launch) << std::endl;
     if (sweep.rules_only) return;
   }
 }

@@ -22,19 +22,32 @@ find_in_python_packages(cudnn_include nvidia/cudnn/include nvidia-cudnn-cu13)
 find_in_python_packages(frontend_header include/cudnn_frontend.h nvidia-cudnn-frontend==1.18.0)
 cmake_path(GET frontend_header PARENT_PATH frontend_include)
 
-function(use_cuda target)
-  # The kernels use nothing newer than sm_80, so one pass of the front end serves every GPU.
-  set(gencode --generate-code=arch=compute_80,code=compute_80)
-  foreach(architecture IN LISTS JAXCONV_CUDA_ARCHITECTURES)
-    list(APPEND gencode --generate-code=arch=compute_80,code=sm_${architecture})
+# One pass of the front end serves every GPU, except in the sources that match NEWER_THAN_SM80.
+function(generate_code_for target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" NEWER_THAN_SM80 "")
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.cu$")
+  foreach(source IN LISTS sources)
+    set(options --generate-code=arch=compute_80,code=compute_80)
+    foreach(architecture IN LISTS JAXCONV_CUDA_ARCHITECTURES)
+      set(virtual 80)
+      if(architecture STREQUAL 90 AND source MATCHES "${arg_NEWER_THAN_SM80}")
+        set(virtual 90)
+      endif()
+      list(APPEND options --generate-code=arch=compute_${virtual},code=sm_${architecture})
+    endforeach()
+    set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${options}")
   endforeach()
+endfunction()
+
+function(use_cuda target)
   set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Static
                                              CUDA_VISIBILITY_PRESET hidden)
-  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${gencode}>")
   target_include_directories(${target} SYSTEM PRIVATE
     ${cudnn_include} ${frontend_include} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_definitions(${target} PRIVATE
-    NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING CUDNN_FRONTEND_SKIP_JSON_LIB)
+    NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING CUDNN_FRONTEND_SKIP_JSON_LIB
+    "JAXCONV_HAS_SM90=$<IN_LIST:90,${JAXCONV_CUDA_ARCHITECTURES}>")
   target_link_libraries(${target} PRIVATE ${CMAKE_DL_LIBS})
   # Keeps the static CUDA runtime private, since JAX loads a copy of its own.
   target_link_options(${target} PRIVATE LINKER:--exclude-libs,ALL)

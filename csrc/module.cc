@@ -28,7 +28,7 @@ nb::dict handlers() {
     cpu["execute"] = nb::capsule(one.cpu_execute);
     platforms["CUDA"] = cuda;
     platforms["cpu"] = cpu;
-    all[one.target->name] = platforms;
+    all[one.name.c_str()] = platforms;
   }
   return all;
 }
@@ -42,7 +42,7 @@ auto select(const std::string& target, const std::string& platform, const Buffer
     }
   }
   for (const Handlers& one : all_handlers()) {
-    if (target != one.target->name) continue;
+    if (target != one.name) continue;
     const Selection s =
         one.target->select(call, platform == "cuda" ? Platform::kCuda : Platform::kCpu);
     return std::tuple(s.engines, s.reason, s.workspace.fixed, s.workspace.per_sample);

@@ -107,7 +107,7 @@ ffi::Error invoke(const Target& target, bool execute, const Context& context,
   }
 }
 
-template <const Target& kTarget, ffi::ExecutionStage kStage>
+template <const Target& kTarget, ffi::ExecutionStage kStage, ffi::Traits... kTraits>
 XLA_FFI_Error* cuda_handler(XLA_FFI_CallFrame* frame) {
   static auto* handler =
       ffi::Ffi::Bind<kStage>()
@@ -120,9 +120,7 @@ XLA_FFI_Error* cuda_handler(XLA_FFI_CallFrame* frame) {
                 return invoke(kTarget, kStage == ffi::ExecutionStage::kExecute,
                               {Platform::kCuda, stream}, args, rets, attributes);
               },
-              getenv("NOGRAPH")
-                  ? std::initializer_list<ffi::Traits>{}
-                  : std::initializer_list<ffi::Traits>{ffi::Traits::kCmdBufferCompatible})
+              {kTraits...})
           .release();
   return handler->Call(frame);
 }
@@ -145,20 +143,23 @@ XLA_FFI_Error* cpu_handler(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
-template <const Target& kTarget>
-Handlers handlers_of() {
-  return {&kTarget,
-          reinterpret_cast<void*>(cuda_handler<kTarget, ffi::ExecutionStage::kInitialize>),
-          reinterpret_cast<void*>(cuda_handler<kTarget, ffi::ExecutionStage::kExecute>),
-          reinterpret_cast<void*>(cpu_handler<kTarget>)};
+template <const Target& kTarget, ffi::Traits... kTraits>
+Handlers handlers_of(const char* suffix = "") {
+  return {
+      concat(kTarget.name, suffix), &kTarget,
+      reinterpret_cast<void*>(cuda_handler<kTarget, ffi::ExecutionStage::kInitialize, kTraits...>),
+      reinterpret_cast<void*>(cuda_handler<kTarget, ffi::ExecutionStage::kExecute, kTraits...>),
+      reinterpret_cast<void*>(cpu_handler<kTarget>)};
 }
 
 }  // namespace
 
 const std::vector<Handlers>& all_handlers() {
+  constexpr ffi::Traits kCaptured = ffi::Traits::kCmdBufferCompatible;
   static const std::vector<Handlers> all = {
-      handlers_of<conv::kForward>(), handlers_of<conv::kBackward>(), handlers_of<norm::kForward>(),
-      handlers_of<norm::kBackward>()};
+      handlers_of<conv::kForward, kCaptured>(),   handlers_of<conv::kBackward, kCaptured>(),
+      handlers_of<conv::kForward>("_uncaptured"), handlers_of<conv::kBackward>("_uncaptured"),
+      handlers_of<norm::kForward, kCaptured>(),   handlers_of<norm::kBackward, kCaptured>()};
   return all;
 }
 

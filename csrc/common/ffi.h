@@ -10,6 +10,7 @@
 namespace jaxconv {
 
 struct Handlers {
+  std::string name;  // of the custom call
   const Target* target;
   void* cuda_initialize;
   void* cuda_execute;

@@ -1,6 +1,8 @@
 """The static description of a convolution."""
 
 import dataclasses
+import math
+import os
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -8,6 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxconv._core.problem import Arrays, Problem, Shape
+
+# XLA updates a whole graph on the host, whenever a buffer has moved, before any of it runs. Its own
+# convolutions cut a step into short graphs, which hides that, and so do ours from this size on.
+_MOST_CAPTURED_BYTES = int(os.getenv("CAPTURE", 4 << 20))
 
 
 class Axis(NamedTuple):
@@ -102,6 +108,10 @@ class ConvProblem(Problem):
         if name == "bias":
             return shape[-1:]
         return (shape[-1], *shape[:-1]) if self.planar else shape
+
+    def is_captured(self, samples: int) -> bool:
+        size = sum(math.prod(self.item_shape(name)) for name in "xy") * self.dtype.itemsize
+        return samples * size < _MOST_CAPTURED_BYTES
 
     def saved(self, gradients: Collection[str]) -> tuple[str, ...]:
         needed = {"w"} if "dx" in gradients else set()

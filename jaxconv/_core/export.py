@@ -3,8 +3,8 @@
 import jax
 
 _TARGETS = [
-    f"jaxconv_{op}_{direction}"
-    for op in ("conv", "group_norm")
+    f"jaxconv_{op}_{direction}{suffix}"
+    for op, suffix in (("conv", ""), ("conv", "_uncaptured"), ("group_norm", ""))
     for direction in ("forward", "backward")
 ]
 

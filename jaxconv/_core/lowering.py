@@ -81,8 +81,10 @@ def _call_kernels(
     types = {
         name: (folding.shape(name, own), problem.item_dtype(name)) for name, own in wanted.items()
     }
+    samples = math.prod(folding.batch) // folding.shards
+    if platform == "cuda" and isinstance(samples, int) and not problem.is_captured(samples):
+        target += "_uncaptured"
     if selection.fixed_bytes or selection.bytes_per_sample:
-        samples = math.prod(folding.batch) // folding.shards
         size = selection.fixed_bytes + selection.bytes_per_sample * samples
         types["workspace"] = (*folding.shard_axis, size), np.dtype(np.uint8)
     buffers = {name: folding.fold(name, array) for name, array in arrays.items()}

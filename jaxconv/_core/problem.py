@@ -76,6 +76,10 @@ class Problem(abc.ABC):
         """This problem's arrays as those of `to`, which differs by `lowered_for` at most."""
         return arrays
 
+    def is_captured(self, samples: int) -> bool:
+        """Whether XLA may put a call on so many samples into a CUDA graph."""
+        return True
+
     @abc.abstractmethod
     def saved(self, gradients: Collection[str]) -> tuple[str, ...]:
         """What these gradients need besides `dy`."""

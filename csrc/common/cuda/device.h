@@ -35,6 +35,7 @@ struct Device {
 // makes do with that workspace.
 inline constexpr Device kNominalDevice{0, 132, 228 * 1024, 90};
 
+// JAXCONV_GPU_CAPABILITY=80 or 86 makes it report that GPU's limits, to test their code paths.
 Device current_device();
 
 struct Grid {
@@ -42,13 +43,16 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   bool cooperative = false;  // all blocks are resident at once, so they may wait for each other
+  bool overlaps = false;     // sm_90: it may start early, and itself waits for the kernel before it
 };
 
 void launch_untyped(const void* kernel, const Grid& grid, const Context& context, void* argument);
 
 template <class Argument>
-void launch(void (*kernel)(Argument), const Grid& grid, const Context& context, Argument argument) {
-  launch_untyped(reinterpret_cast<const void*>(kernel), grid, context, &argument);
+void launch(void (*kernel)(Argument), const Grid& grid, const Context& context,
+            const Argument& argument) {
+  launch_untyped(reinterpret_cast<const void*>(kernel), grid, context,
+                 const_cast<Argument*>(&argument));
 }
 
 }  // namespace jaxconv::cuda

@@ -10,7 +10,7 @@
 namespace jaxconv::cuda {
 
 __device__ __forceinline__ char* dynamic_shared_memory() {
-  extern __shared__ __align__(128) char memory[];
+  extern __shared__ __align__(1024) char memory[];
   return memory;
 }
 
@@ -82,6 +82,21 @@ __device__ __forceinline__ void store_global(void* global, uint32_t value) {
 
 __device__ __forceinline__ void store_global(void* global, uint2 value) {
   asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(global), "r"(value.x), "r"(value.y));
+}
+
+// A load through L1 that stays where it is written. The compiler would move it to its first use.
+__device__ __forceinline__ uint2 load_early(const uint2* global) {
+  uint2 value;
+  asm volatile("ld.relaxed.cta.global.v2.b32 {%0, %1}, [%2];"
+               : "=r"(value.x), "=r"(value.y)
+               : "l"(global));
+  return value;
+}
+
+__device__ __forceinline__ int load_early(const int* global) {
+  int value;
+  asm volatile("ld.relaxed.cta.global.b32 %0, [%1];" : "=r"(value) : "l"(global));
+  return value;
 }
 
 // A load and a store that other blocks see without a fence. Each half is atomic.

@@ -12,8 +12,8 @@ constexpr int kSchedulers = 4;
 constexpr double kCyclesPerProduct = 1.6;  // one matrix instruction
 constexpr double kCyclesPerMatrixLoad = 4;
 constexpr double kSharedBytesPerCycle = 128, kL2BytesPerCycle = 24, kDramBytesPerCycle = 12.5;
-constexpr double kInstructionsPerBox = 80, kInstructionsPerChunk = 0.4;  // of a warp
-constexpr double kLatencyPerTile = 1200, kLatencyPerStep = 60;
+constexpr double kInstructionsPerBox = 150, kInstructionsPerChunk = 0.6;  // of a warp
+constexpr double kLatencyPerTile = 800, kLatencyPerStep = 60;
 
 // How much longer rows of `bytes` take than their size says: memory serves 64 bytes at a time.
 double access_penalty(const Box& box, DType dtype) {
@@ -28,6 +28,7 @@ void add_traffic(Load& load, const Box& box, DType dtype, int warps) {
   const double bytes = chunks_in(box) * kChunkBytes;
   load.shared_memory += bytes / kSharedBytesPerCycle;
   load.l2 += bytes * access_penalty(box, dtype) / kL2BytesPerCycle;
+  if (box.mapped_bytes) return;
   const double instructions = warps * kInstructionsPerBox + chunks_in(box) * kInstructionsPerChunk;
   load.instructions += instructions / kSchedulers;
   load.latency += 3 * instructions / warps;
@@ -37,7 +38,7 @@ void add_traffic(Load& load, const Box& box, DType dtype, int warps) {
 void add_products(Load& load, WarpTile tile, double steps, double loads, int warps) {
   load.tensor_cores += warps * steps * tile.matrices() * kCyclesPerProduct;
   load.shared_memory += warps * steps * loads * kCyclesPerMatrixLoad;
-  load.instructions += warps * steps * (tile.matrices() + 2 * loads + 6) / kSchedulers;
+  load.instructions += warps * steps * (tile.matrices() + 4 * loads + 6) / kSchedulers;
   load.latency += kLatencyPerTile +
                   steps * (kLatencyPerStep + tile.matrices() * kCyclesPerProduct * kSchedulers);
 }
@@ -101,11 +102,11 @@ std::optional<Rated<Gather>> rate_gather(const Pass& pass, const Tiling& t, int 
   const WarpTile tile = kGatherTiles[index];
   Gather g{pass.dtype, index, t, pass.writes == Writes::kInput};
   g.instances = int(pass.instances), g.warps = warps;
-  g.buffer_bytes = greater(t.source.bytes, t.target.bytes);
-  const int resident = resident_blocks(tile, warps, 2 * g.buffer_bytes, device);
+  const int resident = resident_blocks(tile, warps, g.shared_bytes(), device);
   if (!resident) return {};
   add_phases(g, pass.geometry);
-  g.jobs = g.instances * t.tiles_per_instance() * t.bands.slabs.value;
+  g.jobs_per_instance = t.tiles_per_instance() * t.bands.slabs.value;
+  g.jobs = g.instances * g.jobs_per_instance.value;
   g.blocks = lesser(g.jobs, resident * device.multiprocessors);
 
   Load load{};
@@ -123,8 +124,9 @@ std::optional<Rated<Gather>> rate_gather(const Pass& pass, const Tiling& t, int 
   return Rated<Gather>{g, cycles, name_of(tile, t, warps)};
 }
 
-std::optional<Rated<Correlate>> rate_correlate(const Pass& pass, Correlate c, int64_t workspace,
-                                               const cuda::Device& device) {
+std::optional<Rated<Correlate>> rate_correlate(const Pass& pass, const Correlate& asked,
+                                               int64_t workspace, const cuda::Device& device) {
+  Correlate c = asked;
   const WarpTile tile = kCorrelateTiles[c.warp_tile];
   const Tiling& t = c.tiling;
   for (int i = 0; i < kMaxRank; ++i) {
@@ -139,10 +141,10 @@ std::optional<Rated<Correlate>> rate_correlate(const Pass& pass, Correlate c, in
 
   const int warps = c.warps(), tiles = t.tiles_per_instance();
   const int exit_bytes = warps * kStep * exit_pitch(tile) * sizeof(float);
-  c.table_bytes = round_up(t.target.pixels * sizeof(int), 128);
   c.buffer_bytes = t.source.bytes + t.target.bytes;
-  c.shared_bytes = greater(c.table_bytes + lesser(tiles, 2) * c.buffer_bytes, exit_bytes);
-  const int resident = resident_blocks(tile, warps, c.shared_bytes, device);
+  c.table_start = lesser(tiles, kBuffers) * c.buffer_bytes;
+  c.arrivals_start = greater(c.table_start + t.target.pixels * int(sizeof(int)), exit_bytes);
+  const int resident = resident_blocks(tile, warps, c.arrivals_start + kArrivalBytes, device);
   if (!resident) return {};
   const int64_t row_bytes = c.kernel_size() * c.instances * sizeof(float);
   const int64_t parts =
@@ -180,7 +182,8 @@ std::vector<Rated<Gather>> gathers_for(const Pass& pass, const cuda::Device& dev
       for (int bands = 1; bands <= warps; bands *= 2) {
         for (int slices : slice_counts(pass)) {
           const int pixels = warps / bands * tile.rows * kStep;
-          const auto t = narrow::tile(pass, {pixels, kUnit, tile.columns * kUnit, bands, slices});
+          const auto t =
+              narrow::tile(pass, {pixels, kUnit, tile.columns * kUnit, bands, slices}, device);
           if (auto rated = t ? rate_gather(pass, *t, index, warps, device) : std::nullopt)
             all.push_back(*rated);
         }
@@ -200,7 +203,7 @@ std::vector<Rated<Correlate>> correlations_for(const Pass& pass, const cuda::Dev
     for (int pixels : {64, 128, 256, 512}) {
       for (int bands = 1; bands <= kMaxWarps; bands *= 2) {
         for (int slices : slice_counts(pass)) {
-          const auto t = tile(pass, {pixels, kStep, width, bands, slices});
+          const auto t = tile(pass, {pixels, kStep, width, bands, slices}, device);
           if (!t || (pixels > 64 && t->target.pixels <= pixels / 2)) continue;
           for (int warps : {4, 8}) {
             for (int runs = 1; runs * bands <= warps; runs *= 2) {

@@ -29,31 +29,42 @@ class Correlator {
 #pragma unroll
     for (int j = 0; j < kUnitOffsets; ++j)
       units_[j] = unit_offset(first_unit_ + (kIsFloat ? j : 2 * j + lane_ / kStep));
+#pragma unroll
+    for (int j = 0; j < kRowOffsets; ++j) rows_[j] = row_offset(j);
   }
 
   __device__ __forceinline__ void run() {
-    int* windows = reinterpret_cast<int*>(cuda::dynamic_shared_memory());
-    for (int pixel = threadIdx.x; pixel < t_.target.pixels; pixel += blockDim.x)
+    char* const shared = cuda::dynamic_shared_memory();
+    const Box &source = t_.source, &target = t_.target;
+    int* windows = reinterpret_cast<int*>(shared + c_.table_start);
+    for (int pixel = threadIdx.x; pixel < target.pixels; pixel += blockDim.x)
       windows[pixel] = t_.window_offset(pixel);
+    if (is_mapped(target) &&
+        target.mapped_bytes < target.pixels * target.chunks.value * kChunkBytes) {
+      // No bulk copy writes the pixels that round the box up.
+      for (int at = threadIdx.x * kChunkBytes; at < c_.table_start; at += blockDim.x * kChunkBytes)
+        *reinterpret_cast<uint4*>(shared + at) = {};
+    }
+    const Feeder<T> feeder(shared + c_.arrivals_start, source.mapped_bytes + target.mapped_bytes,
+                           !is_mapped(source) || !is_mapped(target));
 
     const int tiles = t_.tiles_per_instance(), end = (row_ / c_.parts + 1) * tiles;
-    const int first = end - tiles + row_ % c_.parts;
-    char* buffers = cuda::dynamic_shared_memory() + c_.table_bytes;
-    // The first round only fetches.
-    for (int next = first, buffer = c_.buffer_bytes; next - c_.parts < end; next += c_.parts) {
-      const char* shared = buffers + buffer;
-      buffer = c_.buffer_bytes - buffer;
-      cuda::wait_for_copies<0>();
-      __syncthreads();
-      // Two warps share a scheduler. While one fetches, the other keeps the tensor core busy.
-      const bool fetches_late = c_.staggers && cuda::warp_index() >= kMaxWarps / 2;
-      const int pixels = next == first ? 0 : t_.target.pixels;
-      int pixel = split_ * kStep;
-#pragma unroll 1
-      for (int part = 0; part < 2; ++part) {
-        if (part == fetches_late && next < end) fetch(TileIndex(t_, next), buffers + buffer);
-        multiply(shared, windows, pixel, part ? pixels : pixels / 4);
+    int coming = end - tiles + row_ % c_.parts;
+    // The first rounds only fetch.
+    for (unsigned round = 0; coming - kBuffers * c_.parts < end; ++round, coming += c_.parts) {
+      char* const buffer = shared + round % kBuffers * c_.buffer_bytes;
+      if (round >= kBuffers) {
+        feeder.wait(round - kBuffers);
+        multiply(buffer, windows);
+        __syncthreads();
       }
+      feeder.start(round, coming < end, [&] {
+        const TileIndex tile(t_, coming);
+        feeder.fetch(round, source, c_.source, c_.source_map, tile,
+                     t_.source_channels(slab_, slice_), buffer);
+        feeder.fetch(round, target, c_.target, c_.target_map, tile, t_.target_channels(slab_),
+                     buffer + source.bytes);
+      });
     }
 #pragma unroll
     for (int m = 0; m < kRows; ++m) leave(m);
@@ -63,100 +74,95 @@ class Correlator {
   static constexpr bool kIsFloat = sizeof(T) == 4;
   // With ldmatrix, each half of a warp names the rows of one unit.
   static constexpr int kUnitOffsets = kIsFloat ? kColumns : (kColumns + 1) / 2;
+  static constexpr int kRowOffsets = kIsFloat ? 4 * kRows : kRows;
+  static constexpr int kDepth = kIsFloat ? kStep / 2 : kStep;  // pixels in one instruction
   static constexpr int kExitPitch = exit_pitch({kRows, kColumns});
 
-  static __device__ __forceinline__ int chunk_of(int channel) {
-    return channel / (kChunkBytes / sizeof(T));
+  struct Operands {
+    uint4 rows[kRows];
+    uint2 units[kColumns + 1];
+  };
+
+  // Of this lane's part of the 8 channels from `channel` on. ldmatrix cannot transpose 32-bit
+  // values, so there each lane loads its own: channel lane / 4, in two neighbouring pixels.
+  __device__ __forceinline__ int channel_offset(const Box& box, int channel) const {
+    const int bytes = (channel + (kIsFloat ? lane_ / 4 : 0)) * sizeof(T);
+    return box.chunk_offset(lesser(bytes / kChunkBytes, box.chunks.value - 1)) +
+           bytes % kChunkBytes;
+  }
+
+  // In the target's first step. The swizzle repeats every 8 pixels.
+  __device__ __forceinline__ int row_offset(int j) const {
+    const int pixel = kIsFloat ? lane_ % 4 * 2 + j / 2 % 2 : lane_ / 16 * 8 + lane_ % 8;
+    const int row = kIsFloat ? j / 4 * kStep + j % 2 * kUnit : j * kStep + lane_ / 8 % 2 * kUnit;
+    const Box& box = t_.target;
+    return box.swizzled(pixel * box.pixel_pitch +
+                        channel_offset(box, band_ * t_.bands.target_step + row));
   }
 
   // Units past the last are computed like the first, and dropped.
   __device__ __forceinline__ int unit_offset(int unit) const {
     if (unit >= c_.units()) unit = 0;
     const int channel = band_ * t_.bands.source_step + c_.slice_units.take(unit) * kUnit;
-    int offset = chunk_of(channel) * t_.source.chunk_pitch;
+    int offset = channel_offset(t_.source, channel);
 #pragma unroll
     for (int i = kMaxRank - 1; i >= 0; --i)
       offset += c_.kernel_extent[i].take(unit) * c_.dilation[i] * t_.source.pitch(1 + i);
     return offset;
   }
 
-  __device__ __forceinline__ void fetch(const TileIndex& tile, char* shared) const {
-    fetch_box<T>(t_.source, c_.source, tile, t_.source_channels(slab_, slice_), shared);
-    fetch_box<T>(t_.target, c_.target, tile, t_.target_channels(slab_), shared + t_.source.bytes);
-    cuda::commit_copies();
-  }
+  __device__ __forceinline__ void multiply(const char* buffer, const int* windows) {
+    const Box &source = t_.source, &target = t_.target;
+    const int stride = c_.splits * kDepth, last = target.pixels - kDepth;
+    int pixel = split_ * kDepth;
+    auto windows_at = [&](int first) -> int2 {
+      if constexpr (kIsFloat)
+        return *reinterpret_cast<const int2*>(windows + first + lane_ % 4 * 2);
+      else
+        return {windows[first + lane_ % kStep], 0};
+    };
+    int2 window = windows_at(pixel);
 
-  // Advances `pixel` in steps, up to `end`.
-  __device__ __forceinline__ void multiply(const char* shared, const int* windows, int& pixel,
-                                           int end) {
-    const Box& box = t_.target;
-    const char* targets =
-        shared + t_.source.bytes + chunk_of(band_ * t_.bands.target_step) * box.chunk_pitch;
-    int window = pixel < end ? windows[pixel + lane_ % kStep] : 0;
-#pragma unroll 1
-    while (pixel < end) {
-      const char *step = targets + pixel * box.pixel_pitch, *sources = shared + window;
-      const int* step_windows = windows + pixel;
-      pixel += c_.splits * kStep;
+    // Past the last step, this loads that one's operands again.
+    auto load = [&] {
+      Operands o;
+      const char* targets = buffer + source.bytes + pixel * target.pixel_pitch;
+      auto unit = [&](int window, int j) { return buffer + source.swizzled(window + units_[j]); };
       if constexpr (kIsFloat) {
-        for (int half = 0; half < kStep; half += kStep / 2)
-          multiply_floats(shared, step_windows + half, step + half * box.pixel_pitch);
+        auto get = [](const char* at) {
+          return cuda::to_tf32(*reinterpret_cast<const float*>(at));
+        };
+        auto row = [&](int j) { return get(targets + rows_[j]); };
+#pragma unroll
+        for (int m = 0; m < kRows; ++m)
+          o.rows[m] = {row(4 * m), row(4 * m + 1), row(4 * m + 2), row(4 * m + 3)};
+#pragma unroll
+        for (int n = 0; n < kColumns; ++n)
+          o.units[n] = {get(unit(window.x, n)), get(unit(window.y, n))};
       } else {
-        if (pixel < end) window = windows[pixel + lane_ % kStep];
-        multiply_halves(sources, step);
+#pragma unroll
+        for (int m = 0; m < kRows; ++m)
+          o.rows[m] = cuda::load_transposed_matrix(targets + rows_[m]);
+#pragma unroll
+        for (int n = 0; n < kColumns; n += 2) {
+          const uint4 two = cuda::load_transposed_matrix(unit(window.x, n / 2));
+          o.units[n] = {two.x, two.y}, o.units[n + 1] = {two.z, two.w};
+        }
       }
-    }
-  }
-
-  // One step. `sources` is the window of pixel lane % 16.
-  __device__ __forceinline__ void multiply_halves(const char* sources, const char* targets) {
-    const Box& box = t_.target;
-    targets += (lane_ / 16 * 8 + lane_ % 8) * box.pixel_pitch + lane_ / 8 % 2 * box.chunk_pitch;
-    uint4 rows[kRows];
+      pixel = lesser(pixel + stride, last);
+      window = windows_at(pixel);
+      return o;
+    };
+    auto add = [&](const Operands& o) {
 #pragma unroll
-    for (int m = 0; m < kRows; ++m)
-      rows[m] = cuda::load_transposed_matrix(targets + 2 * m * box.chunk_pitch);
+      for (int n = 0; n < kColumns; ++n) {
 #pragma unroll
-    for (int n = 0; n < kColumns; n += 2) {
-      const uint4 two = cuda::load_transposed_matrix(sources + units_[n / 2]);
-#pragma unroll
-      for (int m = 0; m < kRows; ++m) {
-        sums_[m][n] = cuda::multiply_add<T>(rows[m], {two.x, two.y}, sums_[m][n]);
-        if (n + 1 < kColumns)
-          sums_[m][n + 1] = cuda::multiply_add<T>(rows[m], {two.z, two.w}, sums_[m][n + 1]);
+        for (int m = 0; m < kRows; ++m)
+          sums_[m][n] = cuda::multiply_add<T>(o.rows[m], o.units[n], sums_[m][n]);
       }
-    }
-  }
-
-  // Half a step. ldmatrix cannot transpose 32-bit values, so each lane loads its own: channel
-  // lane / 4 of each unit, in two neighbouring pixels.
-  __device__ __forceinline__ void multiply_floats(const char* sources, const int* windows,
-                                                  const char* targets) {
-    auto channel_in = [&](const Box& box) {
-      return lane_ / 16 * box.chunk_pitch + lane_ / 4 % 4 * 4;
     };
-    auto load = [](const char* from) {
-      return cuda::to_tf32(*reinterpret_cast<const float*>(from));
-    };
-    const Box& box = t_.target;
-    const int pixel = lane_ % 4 * 2;
-    targets += pixel * box.pixel_pitch + channel_in(box);
-    uint4 rows[kRows];
-#pragma unroll
-    for (int m = 0; m < kRows; ++m) {
-      const char *upper = targets + 4 * m * box.chunk_pitch, *lower = upper + 2 * box.chunk_pitch;
-      rows[m] = {load(upper), load(lower), load(upper + box.pixel_pitch),
-                 load(lower + box.pixel_pitch)};
-    }
-    const char* even = sources + windows[pixel] + channel_in(t_.source);
-    const char* odd = sources + windows[pixel + 1] + channel_in(t_.source);
-#pragma unroll
-    for (int n = 0; n < kColumns; ++n) {
-      const uint2 unit{load(even + units_[n]), load(odd + units_[n])};
-#pragma unroll
-      for (int m = 0; m < kRows; ++m)
-        sums_[m][n] = cuda::multiply_add<float>(rows[m], unit, sums_[m][n]);
-    }
+    const int steps = ((last - pixel) >> (__ffs(stride) - 1)) + 1;
+    for_steps<!kIsFloat && WarpTile{kRows, kColumns}.blocks() == 1>(steps, load, add);
   }
 
   // The splits add up their sums of row `m` of matrices, and store them.
@@ -214,7 +220,7 @@ class Correlator {
   const int lane_;
   int row_, slab_, slice_;  // the block's; a row is one part of one instance
   int split_, band_, first_unit_;
-  int units_[kUnitOffsets];
+  int units_[kUnitOffsets], rows_[kRowOffsets];
   float4 sums_[kRows][kColumns] = {};
 };
 
@@ -226,11 +232,16 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, (WarpTile{kRows, kColumns}.b
 
 }  // namespace
 
-void run(Correlate c, const Tensors& tensors, Workspace workspace, const Context& context) {
+void run(const Correlate& planned, const Tensors& tensors, Workspace workspace,
+         const Context& context) {
+  Correlate c = planned;
   const Parameter gradient{tensors.kernel, c.dtype, c.instances, 1, c.kernel_size()};
   const int64_t rows = int64_t(c.instances) * c.parts;
   float* partial = c.parts > 1 ? workspace.take<float>(rows * gradient.size) : nullptr;
   c.source = tensors.input, c.target = tensors.output;
+  const Tiling& t = c.tiling;
+  if (t.source.mapped_bytes) c.source_map = map_of(t.source, c.source, c.dtype, c.instances);
+  if (t.target.mapped_bytes) c.target_map = map_of(t.target, c.target, c.dtype, c.instances);
   c.sums = partial ? Parameter{partial, DType::kFloat32, rows, 1, gradient.size} : gradient;
   cuda::with_dtype(c.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
@@ -238,7 +249,7 @@ void run(Correlate c, const Tensors& tensors, Workspace workspace, const Context
     with_index<0, kTiles>(c.warp_tile, [&](auto index) {
       constexpr WarpTile kTile = kCorrelateTiles[decltype(index)::value];
       cuda::launch(correlate<T, kTile.rows, kTile.columns>,
-                   {c.blocks(), c.warps() * kWarp, c.shared_bytes}, context, c);
+                   {c.blocks(), c.warps() * kWarp, c.arrivals_start + kArrivalBytes}, context, c);
     });
   });
   if (partial) cuda::finish_sums({{partial, rows, gradient}}, context);

@@ -7,8 +7,9 @@ namespace jaxconv::conv::narrow {
 
 // Rows are output channels, and a column is a unit. Nine units are a 3 x 3 window, 14 half of a
 // 3 x 3 x 3 one. Float32 has the first kFloatTiles.
-inline constexpr WarpTile kCorrelateTiles[] = {{1, 18}, {2, 9}, {4, 9}, {2, 14}, {3, 12}, {4, 8}};
-inline constexpr int kFloatTiles = 3;
+inline constexpr WarpTile kCorrelateTiles[] = {{1, 9},  {2, 9},  {1, 18}, {4, 9},
+                                               {2, 14}, {3, 12}, {4, 8}};
+inline constexpr int kFloatTiles = 2;
 
 struct Correlate {
   DType dtype;
@@ -19,13 +20,14 @@ struct Correlate {
   // A block's warps are [split][band][run]. Each has a run of a slice's units, and splits take
   // turns at the pixels.
   int runs, splits;
-  bool staggers = !getenv("NOSTAGGER");
   // Blocks are [instance][part][slab][slice][piece]. Each has a piece of a slice's units, and parts
   // take turns at the tiles.
   int pieces, parts;
-  int table_bytes, buffer_bytes, shared_bytes;
+  // Shared memory holds the buffers and then each pixel's window, and in the end the results.
+  int buffer_bytes, table_start, arrivals_start;
 
   const void *source, *target;
+  cuda::TensorMap source_map, target_map;
   Parameter sums;  // the gradient, or a float32 row for each part
 
   JAXCONV_INLINE int units() const { return taps * slice_units.value; }
@@ -50,6 +52,7 @@ JAXCONV_INLINE constexpr int exit_pitch(WarpTile tile) { return (tile.columns | 
 std::vector<Rated<Correlate>> correlations_for(const Pass& pass, const cuda::Device& device,
                                                int64_t workspace_bytes);
 
-void run(Correlate correlate, const Tensors& tensors, Workspace workspace, const Context& context);
+void run(const Correlate& correlate, const Tensors& tensors, Workspace workspace,
+         const Context& context);
 
 }  // namespace jaxconv::conv::narrow

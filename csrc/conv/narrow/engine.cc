@@ -65,8 +65,8 @@ WorkspaceSize workspace(const Pass& pass) {
     const int64_t row_bytes = g.kernel_size() * sizeof(float);
     return {lesser(row_bytes * kMaxParts, kMaxPartialSumBytes), 0};
   }
-  const int64_t padded = g.groups * round_up(g.group_outputs(), kUnit) * (g.taps() + kMaxPhases) *
-                         round_up(g.group_inputs(), kUnit);
+  const int64_t padded = g.groups * round_up(g.group_outputs(), kUnit) *
+                         (g.taps() + 4 * kMaxPhases) * round_up(g.group_inputs(), kUnit);
   return {kPackingSlack * pass.instances * padded * size_of(pass.dtype), 0};
 }
 

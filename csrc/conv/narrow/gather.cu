@@ -1,11 +1,10 @@
 // target[pixel, channel] = sum over units of source[pixel's window + unit] * kernel[unit, channel].
 //
-// A block stays on its multiprocessor and takes one slab of one tile after another. While it
-// multiplies one buffer of source pixels it fetches the next. A warp owns some of the tile's pixels
-// and one band, in registers. It reads the source with ldmatrix, where each lane names the row of
-// its own pixel, and the kernel through L1, in an order that `pack` prepares. Results leave through
-// the spent buffer, so that stores are coalesced. Groups and thin layers are bound by memory; from
-// 32 x 32 channels on, the tensor cores and shared memory bound it about equally.
+// A block stays on its multiprocessor and takes one slab of one tile after another, fetching ahead.
+// A warp owns some of the tile's pixels and one band, in registers. It reads the source with
+// ldmatrix, where each lane names the row of its own pixel, and the kernel through L1, in an order
+// that `pack` prepares. Results leave through shared memory, so that stores are coalesced. Groups
+// and thin layers are bound by memory; from 32 x 32 channels on, the tensor cores bound it.
 #include "conv/narrow/gather.h"
 
 #include "conv/narrow/staging.cuh"
@@ -28,7 +27,7 @@ struct Unit {
   __device__ __forceinline__ Unit(const Gather& g, const Phase& phase, unsigned unit) {
     const Box& box = g.tiling.source;
     channel = take(unit, g.tiling.bands.slice / kUnit) * kUnit;
-    tap = 0, offset = channel / kUnit * box.chunk_pitch;
+    tap = 0, offset = box.chunk_offset(channel / kUnit);
     for (int i = kMaxRank - 1, taps = 1; i >= 0; taps *= g.kernel_extent[i--]) {
       const Phase::Taps& t = phase.taps[i];
       const int j = take(unit, t.count);
@@ -41,6 +40,7 @@ struct Unit {
 // A thread writes one pair of weights. What pads a band, a slice or a merged group is zero.
 __global__ void __launch_bounds__(kPackThreads) pack(const __grid_constant__ Gather g) {
   const Tiling& t = g.tiling;
+  cuda::let_next_kernel_start();
   const unsigned thread = blockIdx.x * kPackThreads + threadIdx.x;
   if (unsigned rest = thread; thread < g.unit_offset_count()) {
     const int unit = take(rest, 2 * g.most_steps);
@@ -109,34 +109,42 @@ class Gatherer {
 #pragma unroll
     for (int m = 0; m < kRows; ++m) {
       windows_[m] = t_.window_offset(first_pixel_ + m * kStep + lane_ % kStep) +
-                    band_ * t_.bands.source_step / kUnit * t_.source.chunk_pitch;
+                    t_.source.chunk_offset(band_ * t_.bands.source_step / kUnit);
     }
   }
 
   __device__ __forceinline__ void run() {
-    // The first round only fetches.
-    Stage stage{-1, 0, 0}, next{int(blockIdx.x), 0, 0};
-    for (int buffer = 0; stage.job < g_.jobs; stage = next, next = next.next(g_)) {
-      char* shared = cuda::dynamic_shared_memory() + buffer;
-      buffer = g_.buffer_bytes - buffer;
-      cuda::wait_for_copies<0>();
-      __syncthreads();
-      if (next.job < g_.jobs) {
-        fetch_box<T>(t_.source, g_.source, next.tile(t_),
-                     t_.source_channels(next.slab(t_), next.slice),
-                     cuda::dynamic_shared_memory() + buffer);
-        cuda::commit_copies();
+    char* const shared = cuda::dynamic_shared_memory();
+    char* const results = shared + kBuffers * t_.source.bytes;
+    const Feeder<T> feeder(shared + g_.buffer_bytes(), t_.source.mapped_bytes,
+                           !is_mapped(t_.source));
+    Stage stage{int(blockIdx.x), 0, 0}, coming = stage;
+    // The first rounds only fetch.
+    for (unsigned round = 0; stage.job < g_.jobs; ++round, coming = coming.next(g_)) {
+      char* const buffer = shared + round % kBuffers * t_.source.bytes;
+      if (round == kBuffers) cuda::wait_for_previous_kernel();
+      if (round >= kBuffers) {
+        if (stage.slice == 0) clear();
+        feeder.wait(round - kBuffers);
+        multiply<false>(stage, buffer);
+        if constexpr (kColumns == 1) contain_non_finite(stage, buffer);
+        if (threadIdx.x == 0) cuda::wait_for_stored_boxes();
+        __syncthreads();
       }
-      if (stage.job < 0) continue;
-      if (stage.slice == 0) clear();
-      multiply<false>(stage, shared);
-      if constexpr (kColumns == 1) contain_non_finite(stage, shared);
-      if (next.slice != 0) continue;
-      __syncthreads();
-      round_into(shared, stage);
-      __syncthreads();
-      store(shared, stage);
+      feeder.start(round, coming.job < g_.jobs, [&] {
+        feeder.fetch(round, t_.source, g_.source, g_.source_map, coming.tile(t_),
+                     t_.source_channels(coming.slab(t_), coming.slice), buffer);
+      });
+      if (round < kBuffers) continue;
+      if (stage.slice + 1 == t_.bands.slices.value) {
+        round_into(results, stage);
+        cuda::publish_to_bulk_copies();
+        __syncthreads();
+        store(results, stage);
+      }
+      stage = stage.next(g_);
     }
+    if (threadIdx.x == 0) cuda::wait_for_stored_boxes();
   }
 
  private:
@@ -154,26 +162,26 @@ class Gatherer {
   template <bool kMasked>
   __device__ __forceinline__ void multiply(Stage stage, const char* shared, bool chosen = true) {
     const Bands& b = t_.bands;
-    const int slab = stage.tile(t_).instance * b.slabs.value + stage.slab(t_);
+    const int slab = g_.jobs_per_instance.quotient(stage.job) * b.slabs.value + stage.slab(t_);
     const int run = ((slab * b.per_slab + band_) * g_.phase_count + stage.phase) * b.slices.value;
     const uint2* weights = reinterpret_cast<const uint2*>(g_.weights) + lane_ +
                            (run + stage.slice) * g_.most_steps * kColumns * kWarp;
     const int* offsets = g_.unit_offsets + stage.phase * g_.most_steps * 2 + lane_ / kStep;
 
     // Loads one step's operands. Past the last step, it loads that one's again.
-    int steps = g_.phases[stage.phase].steps, offset = __ldg(offsets);
+    int steps = g_.phases[stage.phase].steps, offset = *offsets;
     unsigned step = 0;
     const unsigned last = greater(steps - 1, 0);
     auto load = [&] {
       Operands operands;
       const uint2* kernel = weights + uint64_t(step) * kColumns * kWarp;
 #pragma unroll
-      for (int n = 0; n < kColumns; ++n) operands.kernel[n] = __ldg(kernel + n * kWarp);
+      for (int n = 0; n < kColumns; ++n) operands.kernel[n] = cuda::load_early(kernel + n * kWarp);
 #pragma unroll
       for (int m = 0; m < kRows; ++m)
-        operands.pixels[m] = cuda::load_matrix(shared + windows_[m] + offset);
+        operands.pixels[m] = cuda::load_matrix(shared + t_.source.swizzled(windows_[m] + offset));
       step = lesser(step + 1, last);
-      offset = __ldg(offsets + uint64_t(step) * 2);
+      offset = cuda::load_early(offsets + uint64_t(step) * 2);
       return operands;
     };
     auto add = [&](const Operands& operands) {
@@ -189,20 +197,7 @@ class Gatherer {
       }
     };
 
-    if constexpr (WarpTile{kRows, kColumns}.blocks() > 1) {
-#pragma unroll 1
-      for (; steps > 0; --steps) add(load());
-    } else {  // With so few warps, each has to hide its own loads.
-      Operands even = load();
-#pragma unroll 1
-      for (; steps > 1; steps -= 2) {
-        const Operands odd = load();
-        add(even);
-        even = load();
-        add(odd);
-      }
-      if (steps) add(even);
-    }
+    for_steps<WarpTile{kRows, kColumns}.blocks() == 1>(steps, load, add);
   }
 
   // The zeros between merged groups turn one group's infinity or NaN into the others'. If there is
@@ -225,7 +220,7 @@ class Gatherer {
               pixel = first_pixel_ + lane_ / 4;
     if (const Parameter& bias = g_.finish.bias) {
       const Span channels = t_.target_channels(stage.slab(t_));
-      const int sample = stage.tile(t_).instance * box.extent[0];
+      const int sample = g_.jobs_per_instance.quotient(stage.job) * box.extent[0];
       auto bias_of = [&](int column) {
         return cuda::load_bias<1>(bias, sample,
                                   lesser(channels.first + column, channels.end - 1))[0];
@@ -240,15 +235,25 @@ class Gatherer {
         }
       }
     }
-    shared += first / kUnit * box.chunk_pitch + first % kUnit * sizeof(T) + pixel * box.pixel_pitch;
+    if (g_.finish.activation == Activation::kRelu && g_.finish.result == g_.target) {
+#pragma unroll
+      for (int i = 0; i < kRows * kColumns; ++i) {
+        constexpr auto relu = cuda::Math<T>::relu;
+        float4& sum = sums_[i / kColumns][i % kColumns];
+        sum = {relu(sum.x), relu(sum.y), relu(sum.z), relu(sum.w)};
+      }
+    }
+    const int row = pixel * box.pixel_pitch + first % kUnit * sizeof(T);
 #pragma unroll
     for (int n = 0; n < kColumns; ++n) {
       if (n * kUnit >= t_.bands.target_step) break;
+      // The swizzle repeats every 8 pixels.
+      char* column = shared + box.swizzled(row + box.chunk_offset(first / kUnit + n));
 #pragma unroll
       for (int m = 0; m < kRows; ++m) {
         if (first_pixel_ + m * kStep >= box.pixels) break;
         const float4 sum = sums_[m][n];
-        char* to = shared + n * box.chunk_pitch + m * kStep * box.pixel_pitch;
+        char* to = column + m * kStep * box.pixel_pitch;
         put_pair(to, sum.x, sum.y);
         put_pair(to + kStep / 2 * box.pixel_pitch, sum.z, sum.w);
       }
@@ -268,7 +273,14 @@ class Gatherer {
     const Span channels = t_.target_channels(stage.slab(t_));
     T *target = static_cast<T*>(g_.target), *finished = static_cast<T*>(g_.finish.result);
     const bool whole = has_whole_chunks<T>(t_.target);
-    if (whole && target == finished && g_.finish.activation == Activation::kNone) {
+    const bool is_finished = target == finished && g_.finish.activation <= Activation::kRelu;
+    if (is_finished && is_mapped(t_.target)) {
+      if (threadIdx.x != 0) return;
+      return for_each_panel<T>(
+          t_.target, tile, shift, channels.first, shared,
+          [&](char* from, const auto& at) { cuda::store_box(from, g_.target_map, at); });
+    }
+    if (is_finished && whole) {
       return for_each_chunk<4>(t_.target, tile, shift, channels, shared, target,
                                [](char* from, T* at, int elements) {
                                  if (elements > 0)
@@ -310,11 +322,18 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, (WarpTile{kRows, kColumns}.b
 
 }  // namespace
 
-void run(Gather g, const Tensors& tensors, Workspace workspace, const Context& context) {
+void run(const Gather& planned, const Tensors& tensors, Workspace workspace,
+         const Context& context) {
+  Gather g = planned;
   g.source = g.transposed ? tensors.output : tensors.input;
   g.target = g.transposed ? tensors.input : tensors.output;
   g.kernel = tensors.kernel;
   g.finish = tensors.finish.result ? tensors.finish : Finish{g.target};
+  const Tiling& t = g.tiling;
+  if (t.source.mapped_bytes) g.source_map = map_of(t.source, g.source, g.dtype, g.instances);
+  if (t.target.mapped_bytes) g.target_map = map_of(t.target, g.target, g.dtype, g.instances);
+  cuda::Grid grid{g.blocks, g.warps * kWarp, g.shared_bytes()};
+  grid.overlaps = cuda::current_device().capability == 90;
   g.unit_offsets = workspace.take<int>(g.unit_offset_count());
   g.weights = workspace.take<uint32_t>(g.weight_count());
   cuda::launch(pack, {ceil_div(g.weight_count(), kPackThreads), kPackThreads}, context, g);
@@ -323,8 +342,7 @@ void run(Gather g, const Tensors& tensors, Workspace workspace, const Context& c
     if constexpr (sizeof(T) == 2) {
       with_index<0, std::size(kGatherTiles)>(g.warp_tile, [&](auto index) {
         constexpr WarpTile kTile = kGatherTiles[decltype(index)::value];
-        cuda::launch(gather<T, kTile.rows, kTile.columns>,
-                     {g.blocks, g.warps * kWarp, 2 * g.buffer_bytes}, context, g);
+        cuda::launch(gather<T, kTile.rows, kTile.columns>, grid, context, g);
       });
     }
   });

@@ -31,16 +31,23 @@ struct Gather {
   Phase phases[kMaxPhases];
   int phase_count, most_steps;
   int jobs;  // the slabs of all tiles
-  int blocks, warps, buffer_bytes;
+  Divisor jobs_per_instance;
+  int blocks, warps;
 
   const void *source, *kernel;
   void* target;
+  cuda::TensorMap source_map, target_map;
   Finish finish;
   // What `pack` writes: the units' offsets as [phase][step][2], and the kernel in the order that
   // lanes read it, as [instance][slab][band][phase][slice][step][column][lane][2][2].
   int* unit_offsets;
   uint32_t* weights;
 
+  // Shared memory holds the source's buffers, and then one for the target.
+  JAXCONV_INLINE int buffer_bytes() const {
+    return kBuffers * tiling.source.bytes + tiling.target.bytes;
+  }
+  int shared_bytes() const { return buffer_bytes() + kArrivalBytes; }
   JAXCONV_INLINE int unit_offset_count() const { return phase_count * most_steps * 2; }
   // In pairs of elements.
   JAXCONV_INLINE int64_t weight_count() const {
@@ -56,6 +63,6 @@ struct Gather {
 // Every way to run the pass, in no order.
 std::vector<Rated<Gather>> gathers_for(const Pass& pass, const cuda::Device& device);
 
-void run(Gather gather, const Tensors& tensors, Workspace workspace, const Context& context);
+void run(const Gather& gather, const Tensors& tensors, Workspace workspace, const Context& context);
 
 }  // namespace jaxconv::conv::narrow

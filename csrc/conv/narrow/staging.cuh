@@ -1,7 +1,9 @@
-// Moves a tile's pixels between a tensor and shared memory.
+// Moves a tile's pixels between a tensor and shared memory: by Hopper's bulk copy engine where it
+// can, which costs one thread a few instructions, and else by all threads.
 #pragma once
 
 #include "common/cuda/numeric.cuh"
+#include "common/cuda/sm90_ptx.cuh"
 #include "conv/narrow/tiling.h"
 
 namespace jaxconv::conv::narrow {
@@ -62,7 +64,7 @@ __device__ __forceinline__ void for_each_chunk(const Box& box, const TileIndex& 
 #pragma unroll 1
   for (int first = warp * share; first < end; first += kWarp) {
     const int located = locate(box, tile, shift, first + lane), count = lesser(end - first, kWarp);
-    char* place = shared + (first + my_pixel) * box.pixel_pitch + chunk * box.chunk_pitch;
+    int place = (first + my_pixel) * box.pixel_pitch + box.chunk_offset(chunk);
 #pragma unroll 1
     for (int done = 0; done < count; done += kBatch * pixels_at_once) {
       int numbers[kBatch];
@@ -73,7 +75,7 @@ __device__ __forceinline__ void for_each_chunk(const Box& box, const TileIndex& 
       for (int i = 0; i < kBatch; ++i, place += pixels_at_once * box.pixel_pitch) {
         T* at = (T*)(column + uint64_t(uint32_t(numbers[i])) * uint32_t(box.channels * sizeof(T)));
         if (done + my_pixel + i * pixels_at_once < count)
-          body(place, at, numbers[i] < 0 ? 0 : elements);
+          body(shared + box.swizzled(place), at, numbers[i] < 0 ? 0 : elements);
       }
     }
   }
@@ -84,10 +86,31 @@ __device__ __forceinline__ bool has_whole_chunks(const Box& box) {
   return box.channels % (kChunkBytes / sizeof(T)) == 0;
 }
 
+__device__ __forceinline__ bool is_mapped(const Box& box) {
+  return cuda::kIsSm90 && box.mapped_bytes;
+}
+
+// Calls `body(in shared memory, corner in the tensor)` for each panel of a mapped box.
+template <class T, class Body>
+__device__ __forceinline__ void for_each_panel(const Box& box, const TileIndex& tile,
+                                               const Shift& shift, int channel, char* shared,
+                                               Body&& body) {
+  int at[cuda::kMapAxes];
+#pragma unroll
+  for (int i = 0; i < kAxes; ++i) at[i] = box.start[i] + shift.along[i] + tile.at[i] * box.step[i];
+  at[0] += tile.instance * box.extent[0];
+#pragma unroll 1
+  for (int panel = 0; panel < box.panels; ++panel) {
+    at[kAxes] = channel + panel * box.pixel_pitch / int(sizeof(T));
+    body(shared + panel * box.panel_pitch, at);
+  }
+}
+
 // Starts to copy a box. What lies outside the tensor or the channels becomes zero.
 template <class T>
-__device__ __forceinline__ void fetch_box(const Box& box, const void* tensor, const TileIndex& tile,
-                                          Span channels, char* shared) {
+__device__ __forceinline__ void fetch_by_threads(const Box& box, const void* tensor,
+                                                 const TileIndex& tile, Span channels,
+                                                 char* shared) {
   const T* from = static_cast<const T*>(tensor);
   if (has_whole_chunks<T>(box)) {
     return for_each_chunk<4>(box, tile, {}, channels, shared, from,
@@ -101,6 +124,74 @@ __device__ __forceinline__ void fetch_box(const Box& box, const void* tensor, co
     for (int i = 0; i < kChunkBytes / sizeof(T); ++i) chunk.element[i] = i < elements ? at[i] : T{};
     *reinterpret_cast<uint4*>(to) = reinterpret_cast<const uint4&>(chunk);
   });
+}
+
+// Fills a block's buffers in turns. Round r uses buffer r % kBuffers, which is refilled for round
+// r + kBuffers once a barrier has shown that no warp reads it.
+template <class T>
+class Feeder {
+ public:
+  // `mapped_bytes` is a round's total. If `by_threads`, some box is not mapped.
+  __device__ __forceinline__ Feeder(char* arrivals, int mapped_bytes, bool by_threads)
+      : arrivals_(reinterpret_cast<cuda::Arrivals*>(arrivals)),
+        mapped_bytes_(mapped_bytes),
+        by_threads_(by_threads) {
+    if (threadIdx.x < kBuffers) arrivals_[threadIdx.x].initialise();
+    cuda::publish_to_bulk_copies();
+    __syncthreads();
+  }
+
+  // `boxes` calls `fetch` for each box of the round, unless there is no such round.
+  template <class Boxes>
+  __device__ __forceinline__ void start(unsigned round, bool exists, Boxes&& boxes) const {
+    if (exists && (by_threads_ || threadIdx.x == 0)) {
+      if (mapped_bytes_ && threadIdx.x == 0) arrivals_[round % kBuffers].expect(mapped_bytes_);
+      boxes();
+    }
+    if (by_threads_) cuda::commit_copies();
+  }
+
+  __device__ __forceinline__ void fetch(unsigned round, const Box& box, const void* tensor,
+                                        const cuda::TensorMap& map, const TileIndex& tile,
+                                        Span channels, char* shared) const {
+    if (!is_mapped(box)) return fetch_by_threads<T>(box, tensor, tile, channels, shared);
+    if (threadIdx.x != 0) return;
+    for_each_panel<T>(box, tile, {}, channels.first, shared, [&](char* to, const auto& at) {
+      cuda::load_box(to, map, at, arrivals_[round % kBuffers]);
+    });
+  }
+
+  __device__ __forceinline__ void wait(unsigned round) const {
+    if (mapped_bytes_) arrivals_[round % kBuffers].wait(round / kBuffers);
+    if (!by_threads_) return;
+    cuda::wait_for_copies<kBuffers - 1>();
+    __syncthreads();
+  }
+
+ private:
+  cuda::Arrivals* arrivals_;
+  int mapped_bytes_;
+  bool by_threads_;
+};
+
+// Runs `add(load())` `steps` times. If kAhead, each load comes a step early, and once too often.
+template <bool kAhead, class Load, class Add>
+__device__ __forceinline__ void for_steps(int steps, Load&& load, Add&& add) {
+  if constexpr (kAhead) {
+    if (steps <= 0) return;
+    auto even = load();
+#pragma unroll 1
+    do {
+      const auto odd = load();
+      add(even);
+      if (--steps == 0) break;
+      even = load();
+      add(odd);
+    } while (--steps);
+  } else {
+#pragma unroll 1
+    for (; steps > 0; --steps) add(load());
+  }
 }
 
 }  // namespace jaxconv::conv::narrow

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 
 namespace jaxconv::conv::narrow {
 namespace {
 
 constexpr int kBanks = 8;       // in chunks
 constexpr int kMaxChunks = 32;  // a warp copies at least one whole pixel at a time
+constexpr int kSwizzlePeriod = 1024;
 constexpr int kMaxBoxBytes = 1 << 18;
 // What loading a source pixel costs, next to computing a target pixel.
 constexpr double kSourcePixelCost = 0.3;
@@ -79,28 +81,40 @@ std::optional<Bands> bands_of(const Tiling& t, const Request& r) {
   return b;
 }
 
-// Each chunk has a plane of pixels, so any 8 pixels in a row fill the banks. The planes are offset
-// so that the chunks of neighbouring pixels do as well.
-bool lay_out(Box& box, int64_t pixels, int channels, DType dtype) {
-  const int chunks = channels * size_of(dtype) / kChunkBytes;
+// `box` holds `bands` runs of `channels`.
+bool lay_out(Box& box, int64_t pixels, int bands, int channels, DType dtype) {
+  const int run = channels * size_of(dtype) / kChunkBytes, chunks = bands * run;
   if (chunks > kMaxChunks || pixels * chunks * kChunkBytes > kMaxBoxBytes) return false;
-  box.pixels = int(pixels);
-  box.chunks = chunks;
-  const int skew = kBanks % chunks ? 1 : kBanks / chunks % kBanks;
-  box.pixel_pitch = kChunkBytes;
-  box.chunk_pitch = (round_up(box.pixels, kBanks) + skew) * kChunkBytes;
-  box.bytes = round_up(chunks * box.chunk_pitch, kBanks * kChunkBytes);
-  if (getenv("PADDED")) {
-    box.pixel_pitch = (chunks | 1) * kChunkBytes;
-    box.chunk_pitch = kChunkBytes;
-    box.bytes = round_up(box.pixels * box.pixel_pitch, kBanks * kChunkBytes);
-  }
+  const bool is_power_of_two = (run & (run - 1)) == 0;
+  const int panel = is_power_of_two ? lesser(chunks, kBanks)
+                    : run % 2       ? run
+                                    : std::gcd(run, kBanks);
+  box.pixels = int(pixels), box.chunks = chunks, box.panel_chunks = panel;
+  box.panels = chunks / panel;
+  box.pixel_pitch = panel * kChunkBytes;
+  box.swizzle_mask = panel % 2 ? 0 : (panel - 1) * kChunkBytes;
+  box.panel_pitch = round_up(box.pixels * box.pixel_pitch, kSwizzlePeriod);
+  box.bytes = box.panels * box.panel_pitch;
   return true;
+}
+
+// The bulk copy engine stops at the tensor's ends only, not at a group's or an instance's.
+void map_if_possible(Box& box, bool ends_with_its_group, const Pass& pass) {
+  const bool ends_with_its_instance = box.extent[0] % box.size[0].value == 0;
+  if (box.channels * size_of(pass.dtype) % kChunkBytes) return;
+  if (pass.geometry.groups > 1 && !ends_with_its_group) return;
+  if (pass.instances > 1 && !ends_with_its_instance) return;
+  int bytes = box.chunks.value * kChunkBytes;
+  for (int i = 0; i < kAxes; ++i) {
+    if (box.size[i].value * box.scale[i] > cuda::kMaxBoxExtent) return;
+    bytes *= box.size[i].value;
+  }
+  box.mapped_bytes = bytes;
 }
 
 }  // namespace
 
-std::optional<Tiling> tile(const Pass& pass, const Request& request) {
+std::optional<Tiling> tile(const Pass& pass, const Request& request, const cuda::Device& device) {
   const Geometry& g = pass.geometry;
   Tiling t{};
   t.source.channels = int(g.in_channels), t.target.channels = int(g.out_channels);
@@ -127,10 +141,23 @@ std::optional<Tiling> tile(const Pass& pass, const Request& request) {
     t.source.step[i] = sizes[i] * w.stride, t.target.step[i] = sizes[i] * w.phases;
     t.source.scale[i] = 1, t.target.scale[i] = w.phases;
   }
-  const bool fits = lay_out(t.source, covered, b.groups_per_slab * b.slice, pass.dtype) &&
-                    lay_out(t.target, round_up(pixels, kStep),
-                            (b.per_slab - 1) * b.target_step + b.width, pass.dtype);
-  return fits ? std::optional(t) : std::nullopt;
+  if (!lay_out(t.source, covered, b.groups_per_slab, b.slice, pass.dtype) ||
+      !lay_out(t.target, round_up(pixels, kStep), b.per_slab, b.target_step, pass.dtype))
+    return {};
+  if (device.capability == 90) {
+    map_if_possible(t.source, b.sources % b.slice == 0, pass);
+    map_if_possible(t.target, b.groups_per_slab > 1 || b.targets % (b.per_slab * b.width) == 0,
+                    pass);
+  }
+  return t;
+}
+
+cuda::TensorMap map_of(const Box& box, const void* tensor, DType dtype, int instances) {
+  std::array<cuda::MapAxis, cuda::kMapAxes> axes;
+  for (int i = 0; i < kAxes; ++i) axes[i] = {box.extent[i], box.size[i].value, box.scale[i]};
+  axes[0].extent *= instances;
+  axes[kAxes] = {box.channels, box.pixel_pitch / size_of(dtype), 1};
+  return cuda::map_tensor(tensor, dtype, axes);
 }
 
 double Load::cycles(double blocks) const {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/cuda/device.h"
+#include "common/cuda/tensor_map.h"
 #include "common/divisor.h"
 #include "conv/engine.h"
 
@@ -16,6 +17,8 @@ inline constexpr int kUnit = 8;             // channels
 inline constexpr int kStep = 16;            // the rows, and the depth, of one matrix instruction
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kMaxWarps = 8;
+inline constexpr int kBuffers = 2;
+inline constexpr int kArrivalBytes = kBuffers * 8;  // at the end of shared memory
 
 // A warp's accumulators, in matrices of 16 x 8.
 struct WarpTile {
@@ -32,15 +35,25 @@ struct Span {
   int first, end;
 };
 
-// The pixels of a tensor that a tile holds. In shared memory they are in chunks of channels.
+// The pixels of a tensor that a tile holds. In shared memory they are [panel][pixel][chunk]. A
+// panel has an odd number of chunks or is swizzled, so that one chunk of 8 pixels in a row fills
+// the banks.
 struct Box {
   int extent[kAxes], channels;  // of the tensor
   Divisor size[kAxes];
   // Pixel i of tile t is at start + t * step + i * scale in the tensor.
   int start[kAxes], step[kAxes], scale[kAxes];
   int pixels;  // in shared memory, which may round the box up
-  Divisor chunks;
-  int pixel_pitch, chunk_pitch, bytes;
+  Divisor chunks, panel_chunks;
+  int panels, pixel_pitch, panel_pitch, swizzle_mask, bytes;
+  int mapped_bytes;  // what the bulk copy engine moves; 0 if threads copy the box
+
+  // Offsets of pixels, of a band's first chunk and of chunks within a band add up. Swizzle the sum.
+  JAXCONV_INLINE int chunk_offset(int chunk) const {
+    const int within = panel_chunks.take(chunk);
+    return chunk * panel_pitch + within * kChunkBytes;
+  }
+  JAXCONV_INLINE int swizzled(int offset) const { return offset ^ (offset >> 3 & swizzle_mask); }
 
   // In shared memory, from one position of `axis` to the next.
   JAXCONV_INLINE int pitch(int axis) const {
@@ -102,7 +115,10 @@ struct Request {
 
 // Nothing if the bands do not divide the channels in that way. The source is the input, except for
 // a pass that writes it, whose tiles then hold one phase of the stride at a time.
-std::optional<Tiling> tile(const Pass& pass, const Request& request);
+std::optional<Tiling> tile(const Pass& pass, const Request& request, const cuda::Device& device);
+
+// For one panel of a box that has `mapped_bytes`.
+cuda::TensorMap map_of(const Box& box, const void* tensor, DType dtype, int instances);
 
 // A candidate with the cost model's estimate.
 template <class Launch>
