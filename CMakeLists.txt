@@ -79,6 +79,7 @@ if(JAXCONV_CUDA)
     csrc/conv/narrow/correlate.cu
     csrc/conv/narrow/engine.cc
     csrc/conv/narrow/gather.cu
+    csrc/conv/narrow/pack.cu
     csrc/conv/narrow/tiling.cc
     csrc/norm/cuda/backward.cu
     csrc/norm/cuda/engine.cc

@@ -50,6 +50,7 @@ int main(int argc, char**) {
   const cuda::Device device = cuda::current_device();
   conv::Pass pass{};
   conv::Geometry& g = pass.geometry;
+  g.layout = conv::KernelLayout::kKio;
   std::string name, dtype;
   int instances;
   while (std::cin >> name >> dtype >> pass.batch >> instances >> g.in_channels >> g.out_channels >>

@@ -71,5 +71,5 @@ NB_MODULE(_native, module) {
   module.def("load_cudnn", conv::load_cudnn);
   module.def("conv_plans", conv_plans);
   module.def("override_plans",
-             [](std::string engine, unsigned rank) { conv::override_plans({engine, rank}); });
+             [](std::string prefix, unsigned rank) { conv::override_plans({prefix, rank}); });
 }

@@ -26,5 +26,5 @@ def load_cudnn(paths: Sequence[str]) -> int:
 def conv_plans() -> list[tuple[str, str, list[tuple[str, float]]]]:
     """Each cached pass, its plan, and the microseconds of every plan that was timed."""
 
-def override_plans(engine: str, rank: int) -> None:
-    """For tests: runs that engine's plan of that rank wherever it has one. "" ends the override."""
+def override_plans(prefix: str, rank: int) -> None:
+    """For tests: runs a plan whose name starts so, wherever there is one. "" ends the override."""

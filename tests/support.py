@@ -75,17 +75,17 @@ _OVERRIDES = itertools.count()
 
 
 @contextlib.contextmanager
-def forced(engine, rank=0, passes=1):
-    """Runs the engine's plan of that rank, and checks that at least so many passes took one."""
+def forced(prefix, rank=0, passes=1):
+    """Runs plans whose names start so, and checks that at least so many passes took one."""
     known = len(native.module.conv_plans())
     # Every count of plans divides 2520, so this only keeps cached choices from being reused.
-    native.module.override_plans(engine, rank + 2520 * next(_OVERRIDES))
+    native.module.override_plans(prefix, rank + 2520 * next(_OVERRIDES))
     try:
         yield
     finally:
         native.module.override_plans("", 0)
     chosen = [plan[1] for plan in native.module.conv_plans()[known:]]
-    assert sum(name.startswith(engine) for name in chosen) >= passes, chosen
+    assert sum(name.startswith(prefix) for name in chosen) >= passes, chosen
 
 
 def with_gradients(function, wanted):

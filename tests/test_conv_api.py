@@ -188,4 +188,4 @@ def test_rewrites_leave_no_zeros_or_padded_copies():
 
     patches = lambda x, w: jaxconv.conv_general_dilated(x, w, (4, 4), "VALID", None, None, numbers)
     text = lower_for_cuda(patches, x[..., :3], normal(1, (4, 4, 3, 16))).as_text()
-    assert "tensor<1x1x16x1x1x48xf32>" in text
+    assert "tensor<1x16x1x1x48xf32>" in text

@@ -1,6 +1,7 @@
 """The narrow engine, over the geometries that take different paths through it."""
 
 import dataclasses
+import os
 
 import jax
 import numpy as np
@@ -44,6 +45,23 @@ def test_geometries(name, rank):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        Conv((40, 24, 32, 64), (3, 3, 64, 64)),
+        Conv((40, 32, 32, 16), (4, 4, 16, 128)),
+        Conv((40, 24, 32, 32), (3, 3, 32, 64), rhs_dilation=2),
+    ],
+    ids=["3x3", "4x4", "dilated"],
+)
+def test_products_by_groups_of_warps(case):
+    if jax.devices()[0].compute_capability != "9.0" or "JAXCONV_GPU_CAPABILITY" in os.environ:
+        pytest.skip("needs Hopper")
+    with forced("narrow wgmma", passes=2):
+        dataclasses.replace(case, dtype="bfloat16").check()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["3x3", "odd-channels", "stride-2", "3d", "groups-of-4"])
 def test_tf32_kernel_gradients(name):
     with forced("narrow"):
@@ -75,7 +93,8 @@ def test_a_non_finite_input_reaches_only_its_own_outputs(name, value):
     inputs["x"][1, 3, 4, 5] = value
     with forced("narrow"):
         y = wide(run_ours(lambda inputs: case.ours(**inputs), inputs))
-    exact = case.exact(**inputs)[0]
+    with np.errstate(invalid="ignore"):
+        exact = case.exact(**inputs)[0]
     np.testing.assert_array_equal(np.isfinite(y), np.isfinite(exact))
     np.testing.assert_allclose(y[np.isfinite(y)], exact[np.isfinite(y)], atol=0.03)
 

@@ -59,8 +59,11 @@ std::optional<Plan> overridden(const Pass& pass, int64_t workspace_bytes, Platfo
   Candidates candidates = candidates_for(pass, platform);
   candidates.tuned.push_back(candidates.last_resort);
   for (const Engine* engine : candidates.tuned) {
-    if (!engine || engine->name != override.engine) continue;
-    const std::vector<Plan> plans = engine->plans(pass, workspace_bytes, kPlansToTime);
+    if (!engine || override.prefix.rfind(engine->name, 0) != 0) continue;
+    std::vector<Plan> plans;
+    for (Plan& plan : engine->plans(pass, workspace_bytes, kPlansToTime)) {
+      if (plan.name.rfind(override.prefix, 0) == 0) plans.push_back(std::move(plan));
+    }
     if (!plans.empty()) return plans[override.rank % plans.size()];
   }
   return {};
@@ -104,7 +107,7 @@ std::shared_ptr<const Plan> plan_for(const Pass& pass, int64_t workspace_bytes,
     const std::lock_guard lock(cache().mutex);
     override = cache().override;
     key.push_back(override.rank);
-    key.insert(key.end(), override.engine.begin(), override.engine.end());
+    key.insert(key.end(), override.prefix.begin(), override.prefix.end());
     entry = &cache().entries[std::move(key)];
   }
   const std::lock_guard choosing(entry->mutex);

@@ -19,10 +19,10 @@ struct PlanRecord {
 // The cached choices, oldest first.
 std::vector<PlanRecord> plan_records();
 
-// For tests: until the next call, run this plan of this engine wherever it has one, untimed.
+// For tests: until the next call, run this plan wherever there is one, untimed.
 struct PlanOverride {
-  std::string engine;  // empty for none
-  unsigned rank = 0;   // modulo the number of its plans
+  std::string prefix;  // of the plans' names, which start with their engine's; empty for none
+  unsigned rank = 0;   // modulo the number of such plans
 };
 
 void override_plans(const PlanOverride& override);

@@ -11,7 +11,6 @@ import numpy as np
 from jax import lax
 
 from jaxconv._conv import rewrites
-from jaxconv._conv.plain import move_axis
 from jaxconv._conv.problem import Axis, ConvProblem, Geometry
 from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._core import derivatives, sharding
@@ -111,8 +110,7 @@ def _apply(
     channels_first: bool,
     options: Options,
 ) -> jax.Array:
-    w = conv.w if conv.geometry.kernel_layout == "kio" else move_axis(conv.w, -1, 0)
-    inputs = {"x": conv.x, "w": w.reshape(1, *w.shape)}
+    inputs = {"x": conv.x, "w": conv.w.reshape(1, *conv.w.shape)}
     if conv.bias is not None:
         inputs["bias"] = conv.bias[None]
     problem = ConvProblem(
@@ -123,11 +121,13 @@ def _apply(
         geometry=conv.geometry,
         transposed=conv.transposed,
         precision=precision,
+        outputs_last=True,
     )
     # XLA cancels these transposes against those that made the call channels-last. Either form runs
     # anywhere, but a GPU would transpose a planar x once more for the backward pass.
     planar = channels_first and problem.can_be_planar and jax.default_backend() == "cpu"
-    final = dataclasses.replace(problem, planar=planar)
+    is_narrow = conv.geometry.is_narrow and conv.x.dtype.itemsize == 2
+    final = dataclasses.replace(problem, planar=planar, outputs_last=is_narrow)
     y = derivatives.apply(CONVOLUTION, final, problem.converted(inputs, final))
     return final.converted({"y": y}, problem)["y"]
 

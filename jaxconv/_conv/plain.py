@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxconv._conv.problem import ConvProblem
+from jaxconv._conv.problem import ConvProblem, move_axis
 from jaxconv._core.activations import activate, times_derivative
 from jaxconv._core.lowering import own_batch
 from jaxconv._core.problem import Arrays, Results, accumulator
@@ -24,13 +24,6 @@ def crop(array: jax.Array, axes: Sequence[int], padding: Sequence[tuple[int, int
         if min(low, high) < 0:
             array = array[*[slice(None)] * axis, max(-low, 0) : high if high < 0 else None]
     return array
-
-
-def move_axis(array: jax.Array, source: int, destination: int) -> jax.Array:
-    """`jnp.moveaxis` without its `jit`, which takes as long to trace as a convolution."""
-    order = list(range(array.ndim))
-    order.insert(destination % array.ndim, order.pop(source))
-    return lax.transpose(array, order)
 
 
 def swap_channels(w: jax.Array, groups: int) -> jax.Array:
@@ -54,7 +47,7 @@ class _Passes:
         self.kio = (rank + 1, rank, *range(rank))
 
     def _as_kio(self, w: jax.Array) -> jax.Array:
-        return w if self.g.kernel_layout == "kio" else move_axis(w, 0, -1)
+        return w if self.g.is_depthwise else move_axis(w, 0, -1)
 
     def _convolve(self, data: jax.Array, w: jax.Array, *window: Any) -> jax.Array:
         """`window` is the strides, the padding and the data's dilation."""
@@ -96,7 +89,7 @@ class _Passes:
             precision=self.precision,
         )
         dw = dw[tuple(slice(a.kernel) for a in g.axes)]  # There is more if all windows miss x.
-        return dw if g.kernel_layout == "kio" else move_axis(dw, -1, 0)
+        return dw if g.is_depthwise else move_axis(dw, -1, 0)
 
 
 class _UngroupedPasses(_Passes):
@@ -133,7 +126,7 @@ class _UngroupedPasses(_Passes):
 
         dw = jnp.stack([product(tap) for tap in np.ndindex(g.each("kernel"))], 2)
         dw = dw.reshape(g.out_channels, *g.each("kernel"), g.in_channels // g.groups)
-        return move_axis(dw, 0, -1) if g.kernel_layout == "kio" else dw
+        return move_axis(dw, 0, -1) if g.is_depthwise else dw
 
 
 class _Instances:

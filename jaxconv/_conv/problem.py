@@ -1,19 +1,19 @@
 """The static description of a convolution."""
 
 import dataclasses
-import math
-import os
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jaxconv._core.problem import Arrays, Problem, Shape
 
-# XLA updates a whole graph on the host, whenever a buffer has moved, before any of it runs. Its own
-# convolutions cut a step into short graphs, which hides that, and so do ours from this size on.
-_MOST_CAPTURED_BYTES = int(os.getenv("CAPTURE", 4 << 20))
+
+def move_axis(array: jax.Array, source: int, destination: int) -> jax.Array:
+    """`jnp.moveaxis` without its `jit`, which takes as long to trace as a convolution."""
+    order = list(range(array.ndim))
+    order.insert(destination % array.ndim, order.pop(source))
+    return jax.lax.transpose(array, order)
 
 
 class Axis(NamedTuple):
@@ -50,9 +50,11 @@ class Geometry(NamedTuple):
         return self.in_channels == self.out_channels == self.groups > 1
 
     @property
-    def kernel_layout(self) -> str:
-        """cuDNN wants output channels first; depthwise kernels read them along with the data's."""
-        return "kio" if self.is_depthwise else "oki"
+    def is_narrow(self) -> bool:
+        """Whether a GPU is likely to run it on the narrow engine, given 16-bit data."""
+        few, many = sorted((self.in_channels, self.out_channels))
+        has_window = max(self.each("kernel")) > 1
+        return self.groups > 1 or (has_window and (many <= 64 or few <= 16))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +68,13 @@ class ConvProblem(Problem):
     precision: tuple[jax.lax.Precision, jax.lax.Precision]
     # Channels come last, except where the CPU has a kernel for them first; see `can_be_planar`.
     planar: bool = False
+    # cuDNN and the plain forms want a kernel's output channels first. The narrow engine also takes
+    # them last, as most callers have them, which saves transposing the kernel and its gradient.
+    outputs_last: bool = False
+
+    @property
+    def kernel_layout(self) -> str:
+        return "kio" if self.outputs_last or self.geometry.is_depthwise else "oki"
 
     @property
     def can_be_planar(self) -> bool:
@@ -73,18 +82,25 @@ class ConvProblem(Problem):
             self.geometry.is_depthwise and self.geometry.axes[-1].stride == 1 and self == self.bare
         )
 
-    def lowered_for(self, platform: str | None) -> "ConvProblem":
-        return self if platform == "cpu" else dataclasses.replace(self, planar=False)
+    def lowered_for(self, platform: str | None, instanced: Collection[str] = ()) -> "ConvProblem":
+        is_narrow = self.outputs_last or ("dw" in instanced and self.on_tensor_cores)
+        planar, outputs_last = self.planar and platform == "cpu", is_narrow and platform == "cuda"
+        return dataclasses.replace(self, planar=planar, outputs_last=outputs_last)
 
     def converted(self, arrays: Arrays, to: "ConvProblem") -> Arrays:
-        if self.planar == to.planar:
-            return arrays
-        first = -1 - len(self.geometry.axes)
-        move = (first, -1) if self.planar else (-1, first)
-        return {
-            name: array if self.is_parameter(name) else jnp.moveaxis(array, *move)
-            for name, array in arrays.items()
-        }
+        rank, converted = len(self.geometry.axes), dict(arrays)
+        for name, array in arrays.items():
+            if self.primal(name) == "w" and self.kernel_layout != to.kernel_layout:
+                move = (-2 - rank, -1) if self.kernel_layout == "oki" else (-1, -2 - rank)
+                converted[name] = move_axis(array, *move)
+            elif not self.is_parameter(name) and self.planar != to.planar:
+                move = (-1 - rank, -1) if self.planar else (-1, -1 - rank)
+                converted[name] = move_axis(array, *move)
+        return converted
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        return self.dtype.itemsize == 2 or jax.lax.Precision.HIGHEST not in self.precision
 
     @property
     def linear(self) -> "ConvProblem":
@@ -100,7 +116,9 @@ class ConvProblem(Problem):
         g, name = self.geometry, self.primal(name)
         if name == "w":
             taps = (*g.each("kernel"), g.in_channels // g.groups)
-            return (*taps, g.out_channels) if g.kernel_layout == "kio" else (g.out_channels, *taps)
+            return (
+                (*taps, g.out_channels) if self.kernel_layout == "kio" else (g.out_channels, *taps)
+            )
         if (name == "x") != self.transposed:
             shape = (*g.each("input"), g.in_channels)
         else:
@@ -108,10 +126,6 @@ class ConvProblem(Problem):
         if name == "bias":
             return shape[-1:]
         return (shape[-1], *shape[:-1]) if self.planar else shape
-
-    def is_captured(self, samples: int) -> bool:
-        size = sum(math.prod(self.item_shape(name)) for name in "xy") * self.dtype.itemsize
-        return samples * size < _MOST_CAPTURED_BYTES
 
     def saved(self, gradients: Collection[str]) -> tuple[str, ...]:
         needed = {"w"} if "dx" in gradients else set()
@@ -139,7 +153,7 @@ class ConvProblem(Problem):
             "padding_low": g.each("low"),
             "padding_high": g.each("high"),
             "groups": g.groups,
-            "kernel_layout": g.kernel_layout,
+            "kernel_layout": self.kernel_layout,
             "channels_last": int(not self.planar),
             "transposed": int(self.transposed),
             "activation": self.activation or "none",

@@ -15,6 +15,10 @@ from jaxconv._core.problem import Arrays, Problem, Results, Shape
 
 PlainForm = Callable[[Any, Arrays, Results], Arrays]
 
+# Whenever a buffer has moved, XLA updates a whole CUDA graph on the host before any of it runs. Its
+# own calls of cuDNN cut a step into short graphs, which hides that. So do ours, from this size on.
+_LEAST_UNCAPTURED_BYTES = 4 << 20
+
 
 def refuse(problem_name: str, reason: str) -> NotImplementedError:
     return NotImplementedError(f"implementation='native' cannot run this {problem_name}: {reason}")
@@ -65,6 +69,11 @@ def selection_for(
     )
 
 
+def _is_large(problem: Problem, samples: Any) -> bool:
+    size = sum(math.prod(problem.item_shape(name)) for name in "xy") * problem.dtype.itemsize
+    return isinstance(samples, int) and samples * size >= _LEAST_UNCAPTURED_BYTES
+
+
 def _call_kernels(
     target: str, platform: str, folding: Folding, arrays: Arrays, results: Results
 ) -> Arrays:
@@ -82,7 +91,7 @@ def _call_kernels(
         name: (folding.shape(name, own), problem.item_dtype(name)) for name, own in wanted.items()
     }
     samples = math.prod(folding.batch) // folding.shards
-    if platform == "cuda" and isinstance(samples, int) and not problem.is_captured(samples):
+    if selection.engines[0] == "cudnn" and _is_large(problem, samples):
         target += "_uncaptured"
     if selection.fixed_bytes or selection.bytes_per_sample:
         size = selection.fixed_bytes + selection.bytes_per_sample * samples
@@ -116,7 +125,10 @@ def lowering_rule(target: str, plain: PlainForm, platform: str) -> Callable[...,
                 }
             outputs: Arrays = {}
             if wanted := _for_kernels(problem, operands, results):
-                lowered = problem.lowered_for(platform)
+                instanced = [
+                    name for name, summed in wanted if math.prod(own_batch(batch, summed)) != 1
+                ]
+                lowered = problem.lowered_for(platform, instanced)
                 ordered = problem.converted({name: arrays[name] for name in operands}, lowered)
                 folding = Folding.over(lowered, batch, devices)
                 outputs = _call_kernels(target, platform, folding, ordered, wanted)

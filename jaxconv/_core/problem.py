@@ -68,17 +68,16 @@ class Problem(abc.ABC):
     def item_shape(self, name: str) -> Shape:
         """An array's shape behind the batch axes."""
 
-    def lowered_for(self, platform: str | None) -> "Problem":
-        """The problem as that platform's handlers take it; for None, as the plain forms do."""
+    def lowered_for(self, platform: str | None, instanced: Collection[str] = ()) -> "Problem":
+        """The problem as that platform's handlers take it; for None, as the plain forms do.
+
+        `instanced` names the results that have more than one instance.
+        """
         return self
 
     def converted(self, arrays: Arrays, to: Any) -> Arrays:
         """This problem's arrays as those of `to`, which differs by `lowered_for` at most."""
         return arrays
-
-    def is_captured(self, samples: int) -> bool:
-        """Whether XLA may put a call on so many samples into a CUDA graph."""
-        return True
 
     @abc.abstractmethod
     def saved(self, gradients: Collection[str]) -> tuple[str, ...]:

@@ -2,14 +2,13 @@
 
 #include <climits>
 #include <cstdlib>
+#include <set>
 
 #include "common/arithmetic.h"
 
 namespace jaxconv::cuda {
 
-Device current_device() {
-  int ordinal;
-  check(cudaGetDevice(&ordinal), "cudaGetDevice");
+static Device describe(int ordinal) {
   auto attribute = [&](cudaDeviceAttr which) {
     int value;
     check(cudaDeviceGetAttribute(&value, which, ordinal), "cudaDeviceGetAttribute");
@@ -29,16 +28,30 @@ Device current_device() {
   return device;
 }
 
+Device current_device() {
+  thread_local Device last{-1};
+  int ordinal;
+  check(cudaGetDevice(&ordinal), "cudaGetDevice");
+  if (ordinal != last.ordinal) last = describe(ordinal);
+  return last;
+}
+
+// Always to the maximum, so that threads which launch different sizes cannot undo each other.
+static void raise_shared_memory_limit(const void* kernel) {
+  thread_local std::set<std::pair<const void*, int>> raised;
+  const Device device = current_device();
+  if (raised.count({kernel, device.ordinal})) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             device.shared_bytes_per_block(1)),
+        "raising the shared-memory limit");
+  raised.insert({kernel, device.ordinal});
+}
+
 void launch_untyped(const void* kernel, const Grid& grid, const Context& context, void* argument) {
   constexpr int kSharedBytesWithoutOptIn = 48 * 1024;
   require(grid.blocks <= INT_MAX, "the problem needs ", grid.blocks, " blocks; CUDA allows ",
           INT_MAX);
-  if (grid.shared_bytes > kSharedBytesWithoutOptIn) {
-    // Always the maximum, so that threads which launch different sizes cannot undo each other.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               current_device().shared_bytes_per_block(1)),
-          "raising the shared-memory limit");
-  }
+  if (grid.shared_bytes > kSharedBytesWithoutOptIn) raise_shared_memory_limit(kernel);
   cudaLaunchAttribute attribute{};
   if (grid.cooperative) {
     attribute.id = cudaLaunchAttributeCooperative;

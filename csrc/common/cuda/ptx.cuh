@@ -34,15 +34,15 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, int
 }
 
 // Copies all kBytes, or without touching `global`, writes zeros.
-template <int kBytes>
+template <int kBytes, bool kSkipsL1 = false>
 __device__ __forceinline__ void copy_async_or_clear(void* shared, const void* global, bool copies) {
 #define JAXCONV_COPY(cache)                                                              \
   asm volatile("{ .reg .pred clears; setp.eq.b32 clears, %3, 0; cp.async." cache         \
                ".shared.global [%0], [%1], %2, clears; }" ::"r"(shared_address(shared)), \
                "l"(global), "n"(kBytes), "r"(int(copies))                                \
                : "memory")
-  if constexpr (kBytes == 16)
-    JAXCONV_COPY("cg");  // which leaves L1 alone
+  if constexpr (kSkipsL1)
+    JAXCONV_COPY("cg");
   else
     JAXCONV_COPY("ca");
 #undef JAXCONV_COPY
@@ -84,18 +84,10 @@ __device__ __forceinline__ void store_global(void* global, uint2 value) {
   asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(global), "r"(value.x), "r"(value.y));
 }
 
-// A load through L1 that stays where it is written. The compiler would move it to its first use.
-__device__ __forceinline__ uint2 load_early(const uint2* global) {
+// A load from shared or global memory that is not moved down to its first use.
+__device__ __forceinline__ uint2 load_early(const uint2* from) {
   uint2 value;
-  asm volatile("ld.relaxed.cta.global.v2.b32 {%0, %1}, [%2];"
-               : "=r"(value.x), "=r"(value.y)
-               : "l"(global));
-  return value;
-}
-
-__device__ __forceinline__ int load_early(const int* global) {
-  int value;
-  asm volatile("ld.relaxed.cta.global.b32 %0, [%1];" : "=r"(value) : "l"(global));
+  asm volatile("ld.v2.b32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "l"(from) : "memory");
   return value;
 }
 
@@ -112,6 +104,11 @@ __device__ __forceinline__ void store_relaxed(double2* global, double2 value) {
   asm volatile("st.relaxed.gpu.global.v2.f64 [%0], {%1, %2};" ::"l"(global), "d"(value.x),
                "d"(value.y)
                : "memory");
+}
+
+// A barrier across some of a block's warps. `name` is from 1 to 15.
+__device__ __forceinline__ void sync_threads(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
 // A barrier across a cooperative grid.
@@ -150,7 +147,11 @@ __device__ __forceinline__ uint4 load_transposed_matrix(const void* shared) {
 // Rounds to nearest. The tensor cores would truncate.
 __device__ __forceinline__ uint32_t to_tf32(float value) {
   uint32_t bits;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));  // one instruction
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#endif
   return bits;
 }
 

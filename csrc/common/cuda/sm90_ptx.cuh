@@ -82,5 +82,3 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 }
 
 }  // namespace jaxconv::cuda
-
-#undef JAXCONV_SM90

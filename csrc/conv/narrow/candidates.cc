@@ -9,7 +9,8 @@ namespace jaxconv::conv::narrow {
 namespace {
 
 constexpr int kSchedulers = 4;
-constexpr double kCyclesPerProduct = 1.6;  // one matrix instruction
+constexpr double kCyclesPerProduct = 1.8, kCyclesPerGroupProduct = 1.1;  // for 16 x 8 sums
+constexpr double kLatencyThroughL1 = 120;
 constexpr double kCyclesPerMatrixLoad = 4;
 constexpr double kSharedBytesPerCycle = 128, kL2BytesPerCycle = 24, kDramBytesPerCycle = 12.5;
 constexpr double kInstructionsPerBox = 150, kInstructionsPerChunk = 0.6;  // of a warp
@@ -34,13 +35,17 @@ void add_traffic(Load& load, const Box& box, DType dtype, int warps) {
   load.latency += 3 * instructions / warps;
 }
 
-// And what `steps` of each warp cost, with that many matrix loads in each.
-void add_products(Load& load, WarpTile tile, double steps, double loads, int warps) {
-  load.tensor_cores += warps * steps * tile.matrices() * kCyclesPerProduct;
+// And what `steps` of each warp cost. The columns of a group of warps are read once for all four.
+void add_products(Load& load, WarpTile tile, double steps, int warps) {
+  const double instructions = tile.at_once ? tile.matrices() / tile.at_once : tile.matrices();
+  const double own_loads = tile.rows + 0.25 + (tile.at_once ? 0 : tile.columns / 2.0);
+  const double loads = own_loads + (tile.at_once ? tile.matrices() / 2.0 / kGroupWarps : 0);
+  const double products =
+      tile.matrices() * (tile.at_once ? kCyclesPerGroupProduct : kCyclesPerProduct);
+  load.tensor_cores += warps * steps * products;
   load.shared_memory += warps * steps * loads * kCyclesPerMatrixLoad;
-  load.instructions += warps * steps * (tile.matrices() + 4 * loads + 6) / kSchedulers;
-  load.latency += kLatencyPerTile +
-                  steps * (kLatencyPerStep + tile.matrices() * kCyclesPerProduct * kSchedulers);
+  load.instructions += warps * steps * (instructions + 5 * own_loads + 12) / kSchedulers;
+  load.latency += kLatencyPerTile + steps * (kLatencyPerStep + products * kSchedulers);
 }
 
 // What a tile's share of the tensors costs, each read or written once.
@@ -51,9 +56,9 @@ double dram_cycles(const Pass& pass, double shares) {
 
 std::string name_of(WarpTile tile, const Tiling& t, int warps) {
   const Divisor* size = t.target.size;
-  return concat("narrow warps=", warps, "x", tile.rows, "x", tile.columns, " tile=", size[0].value,
-                "x", size[1].value, "x", size[2].value, "x", size[3].value,
-                " bands=", t.bands.per_slab, " slices=", t.bands.slices.value);
+  return concat(tile.at_once ? "narrow wgmma" : "narrow mma", " warps=", warps, "x", tile.rows, "x",
+                tile.columns, " tile=", size[0].value, "x", size[1].value, "x", size[2].value, "x",
+                size[3].value, " bands=", t.bands.per_slab, " slices=", t.bands.slices.value);
 }
 
 // Counts of slices that leave each 8 to 256 channels.
@@ -97,31 +102,51 @@ void add_phases(Gather& gather, const Geometry& g) {
   }
 }
 
-std::optional<Rated<Gather>> rate_gather(const Pass& pass, const Tiling& t, int index, int warps,
+std::optional<Rated<Gather>> rate_gather(const Pass& pass, const Gather& asked,
                                          const cuda::Device& device) {
-  const WarpTile tile = kGatherTiles[index];
-  Gather g{pass.dtype, index, t, pass.writes == Writes::kInput};
-  g.instances = int(pass.instances), g.warps = warps;
-  const int resident = resident_blocks(tile, warps, g.shared_bytes(), device);
-  if (!resident) return {};
+  Gather g = asked;
+  const WarpTile tile = kGatherTiles[g.warp_tile];
+  const Tiling& t = g.tiling;
+  const int warps = g.warps, slabs = t.bands.slabs.value;
+  const bool holds_weights = g.holds_weights;
+  if (tile.at_once && (!holds_weights || warps / t.bands.per_slab < kGroupWarps)) return {};
+  g.by_warp_groups = tile.at_once, g.instances = int(pass.instances);
   add_phases(g, pass.geometry);
-  g.jobs_per_instance = t.tiles_per_instance() * t.bands.slabs.value;
+  g.jobs_per_instance = t.tiles_per_instance() * slabs;
   g.jobs = g.instances * g.jobs_per_instance.value;
-  g.blocks = lesser(g.jobs, resident * device.multiprocessors);
+  const int resident = resident_blocks(tile, g.teams * warps, g.shared_bytes(), device);
+  g.blocks = lesser(g.jobs / g.teams, resident * device.multiprocessors);
+  if (holds_weights) g.blocks = g.instances == 1 ? g.blocks / slabs * slabs : 0;
+  if (!g.blocks) return {};
 
   Load load{};
   for (int phase = 0; phase < g.phase_count; ++phase) {
     for (int slice = 0; slice < t.bands.slices.value; ++slice) {
       add_traffic(load, t.source, pass.dtype, warps);
-      add_products(load, tile, g.phases[phase].steps, tile.rows + tile.columns / 2.0 + 0.25, warps);
+      add_products(load, tile, g.phases[phase].steps, warps);
+      if (!holds_weights) load.latency += g.phases[phase].steps * kLatencyThroughL1;
     }
     add_traffic(load, t.target, pass.dtype, warps);
   }
   load.dram = dram_cycles(pass, g.jobs);
-  const int jobs = ceil_div(g.jobs, device.multiprocessors);
-  const double cycles = jobs / resident * load.cycles(resident) +
-                        (jobs % resident ? load.cycles(jobs % resident) : 0);
-  return Rated<Gather>{g, cycles, name_of(tile, t, warps)};
+  const int teams = g.blocks * g.teams,
+            busiest = ceil_div(g.blocks, device.multiprocessors) * g.teams;
+  const double rounds = (double(g.jobs) / teams + ceil_div(g.jobs, teams)) / 2;
+  return Rated<Gather>{
+      g, rounds * load.cycles(busiest),
+      concat(name_of(tile, t, warps), holds_weights ? " held" : " cached", " teams=", g.teams)};
+}
+
+// A group of warps has the bands, and reads the source by itself: in rows of 8 neighbouring pixels,
+// and at even steps across the taps of one instruction.
+bool suits_warp_groups(const Correlate& c, WarpTile tile) {
+  const Tiling& t = c.tiling;
+  const int units = c.slice_units.value;
+  return t.bands.per_slab >= kGroupWarps && c.runs == 1 && t.bands.groups_per_slab == 1 &&
+         t.source.mapped_bytes && t.source.panels == 1 && t.source.swizzle_mask &&
+         t.stride[3] == 1 && t.target.size[3].value % (kStep / 2) == 0 &&
+         t.target.mapped_bytes == t.target.pixels * t.target.chunks.value * kChunkBytes &&
+         tile.at_once % units == 0 && c.kernel_extent[2].value % (tile.at_once / units) == 0;
 }
 
 std::optional<Rated<Correlate>> rate_correlate(const Pass& pass, const Correlate& asked,
@@ -138,9 +163,10 @@ std::optional<Rated<Correlate>> rate_correlate(const Pass& pass, const Correlate
   c.pieces = ceil_div(c.units(), c.runs * tile.columns), c.parts = 1;
   const bool has_idle_warps = c.runs > 1 && c.runs * tile.columns >= 2 * c.units();
   if (has_idle_warps || c.splits * kStep > t.target.pixels) return {};
+  if (tile.at_once && !suits_warp_groups(c, tile)) return {};
 
   const int warps = c.warps(), tiles = t.tiles_per_instance();
-  const int exit_bytes = warps * kStep * exit_pitch(tile) * sizeof(float);
+  const int exit_bytes = warps * exit_floats(tile) * sizeof(float);
   c.buffer_bytes = t.source.bytes + t.target.bytes;
   c.table_start = lesser(tiles, kBuffers) * c.buffer_bytes;
   c.arrivals_start = greater(c.table_start + t.target.pixels * int(sizeof(int)), exit_bytes);
@@ -155,7 +181,7 @@ std::optional<Rated<Correlate>> rate_correlate(const Pass& pass, const Correlate
   add_traffic(load, t.source, pass.dtype, warps);
   add_traffic(load, t.target, pass.dtype, warps);
   const int halves = size_of(pass.dtype) / 2, steps = ceil_div(t.target.pixels / kStep, c.splits);
-  add_products(load, tile, halves * steps, tile.rows + tile.columns / 2.0 + 0.25, warps);
+  add_products(load, tile, halves * steps, warps);
   load.dram = dram_cycles(pass, double(c.blocks()) / c.parts * tiles);
 
   const double sums = c.parts > 1 ? 2.0 * c.workspace_bytes() : row_bytes / 2 * halves;
@@ -177,15 +203,19 @@ std::vector<Rated<Gather>> gathers_for(const Pass& pass, const cuda::Device& dev
   std::vector<Rated<Gather>> all;
   for (int index = 0; index < int(std::size(kGatherTiles)); ++index) {
     const WarpTile tile = kGatherTiles[index];
-    if (is_wasteful(tile.columns * kUnit, kUnit, pass)) continue;
+    if (is_wasteful(tile.columns * kUnit, kUnit, pass) || (tile.at_once && device.capability != 90))
+      continue;
     for (int warps : {4, 8}) {
       for (int bands = 1; bands <= warps; bands *= 2) {
         for (int slices : slice_counts(pass)) {
           const int pixels = warps / bands * tile.rows * kStep;
-          const auto t =
-              narrow::tile(pass, {pixels, kUnit, tile.columns * kUnit, bands, slices}, device);
-          if (auto rated = t ? rate_gather(pass, *t, index, warps, device) : std::nullopt)
-            all.push_back(*rated);
+          const auto t = narrow::tile(pass, {pixels, tile.columns * kUnit, bands, slices}, device);
+          if (!t) continue;
+          Gather g{pass.dtype, index, *t, pass.writes == Writes::kInput};
+          for (int variant = 0; variant < (tile.at_once && warps < kMaxWarps ? 3 : 2); ++variant) {
+            g.warps = warps, g.holds_weights = variant > 0, g.teams = greater(variant, 1);
+            if (auto rated = rate_gather(pass, g, device)) all.push_back(*rated);
+          }
         }
       }
     }
@@ -203,9 +233,9 @@ std::vector<Rated<Correlate>> correlations_for(const Pass& pass, const cuda::Dev
     for (int pixels : {64, 128, 256, 512}) {
       for (int bands = 1; bands <= kMaxWarps; bands *= 2) {
         for (int slices : slice_counts(pass)) {
-          const auto t = tile(pass, {pixels, kStep, width, bands, slices}, device);
+          const auto t = tile(pass, {pixels, width, bands, slices}, device);
           if (!t || (pixels > 64 && t->target.pixels <= pixels / 2)) continue;
-          for (int warps : {4, 8}) {
+          for (int warps : {t->target.pixels < kGroupWarps * kStep ? 1 : 0, 4, 8}) {
             for (int runs = 1; runs * bands <= warps; runs *= 2) {
               Correlate c{pass.dtype, index, *t};
               c.runs = runs, c.splits = warps / runs / bands;

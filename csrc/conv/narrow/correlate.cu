@@ -9,13 +9,14 @@
 
 #include "common/cuda/partial_sums.h"
 #include "conv/narrow/staging.cuh"
+#include "conv/narrow/steps.cuh"
 
 namespace jaxconv::conv::narrow {
 namespace {
 
 constexpr int kQuad = 4;  // elements of the gradient that a thread stores at once
 
-template <class T, int kRows, int kColumns>
+template <class T, int kRows, int kColumns, int kAtOnce>
 class Correlator {
  public:
   __device__ __forceinline__ explicit Correlator(const Correlate& c)
@@ -28,7 +29,9 @@ class Correlator {
     slice_ = b.slices.take(rest), slab_ = b.slabs.take(rest), row_ = rest;
 #pragma unroll
     for (int j = 0; j < kUnitOffsets; ++j)
-      units_[j] = unit_offset(first_unit_ + (kIsFloat ? j : 2 * j + lane_ / kStep));
+      units_[j] = unit_offset(first_unit_ + (kAtOnce    ? j * kAtOnce
+                                             : kIsFloat ? j
+                                                        : 2 * j + lane_ / kStep));
 #pragma unroll
     for (int j = 0; j < kRowOffsets; ++j) rows_[j] = row_offset(j);
   }
@@ -45,7 +48,8 @@ class Correlator {
       for (int at = threadIdx.x * kChunkBytes; at < c_.table_start; at += blockDim.x * kChunkBytes)
         *reinterpret_cast<uint4*>(shared + at) = {};
     }
-    const Feeder<T> feeder(shared + c_.arrivals_start, source.mapped_bytes + target.mapped_bytes,
+    const Feeder<T> feeder(Team(blockDim.x / kWarp), shared + c_.arrivals_start,
+                           source.mapped_bytes + target.mapped_bytes,
                            !is_mapped(source) || !is_mapped(target));
 
     const int tiles = t_.tiles_per_instance(), end = (row_ / c_.parts + 1) * tiles;
@@ -73,14 +77,16 @@ class Correlator {
  private:
   static constexpr bool kIsFloat = sizeof(T) == 4;
   // With ldmatrix, each half of a warp names the rows of one unit.
-  static constexpr int kUnitOffsets = kIsFloat ? kColumns : (kColumns + 1) / 2;
+  static constexpr int kUnitOffsets = kAtOnce    ? kColumns / kAtOnce
+                                      : kIsFloat ? kColumns
+                                                 : (kColumns + 1) / 2;
   static constexpr int kRowOffsets = kIsFloat ? 4 * kRows : kRows;
   static constexpr int kDepth = kIsFloat ? kStep / 2 : kStep;  // pixels in one instruction
-  static constexpr int kExitPitch = exit_pitch({kRows, kColumns});
 
   struct Operands {
     uint4 rows[kRows];
     uint2 units[kColumns + 1];
+    uint64_t described_units[kUnitOffsets];  // in their place, for a group of warps
   };
 
   // Of this lane's part of the 8 channels from `channel` on. ldmatrix cannot transpose 32-bit
@@ -116,7 +122,9 @@ class Correlator {
     const int stride = c_.splits * kDepth, last = target.pixels - kDepth;
     int pixel = split_ * kDepth;
     auto windows_at = [&](int first) -> int2 {
-      if constexpr (kIsFloat)
+      if constexpr (kAtOnce)
+        return {windows[first], windows[first + kStep / 2]};
+      else if constexpr (kIsFloat)
         return *reinterpret_cast<const int2*>(windows + first + lane_ % 4 * 2);
       else
         return {windows[first + lane_ % kStep], 0};
@@ -143,10 +151,20 @@ class Correlator {
 #pragma unroll
         for (int m = 0; m < kRows; ++m)
           o.rows[m] = cuda::load_transposed_matrix(targets + rows_[m]);
+        if constexpr (kAtOnce) {
+          // One instruction's columns are the slices of neighbouring taps.
 #pragma unroll
-        for (int n = 0; n < kColumns; n += 2) {
-          const uint4 two = cuda::load_transposed_matrix(unit(window.x, n / 2));
-          o.units[n] = {two.x, two.y}, o.units[n + 1] = {two.z, two.w};
+          for (int j = 0; j < kUnitOffsets; ++j) {
+            o.described_units[j] =
+                cuda::describe_matrix(source.pixel_pitch, c_.dilation[2] * source.pixel_pitch,
+                                      window.y - window.x, buffer + window.x + units_[j]);
+          }
+        } else {
+#pragma unroll
+          for (int n = 0; n < kColumns; n += 2) {
+            const uint4 two = cuda::load_transposed_matrix(unit(window.x, n / 2));
+            o.units[n] = {two.x, two.y}, o.units[n + 1] = {two.z, two.w};
+          }
         }
       }
       pixel = lesser(pixel + stride, last);
@@ -155,64 +173,88 @@ class Correlator {
     };
     auto add = [&](const Operands& o) {
 #pragma unroll
-      for (int n = 0; n < kColumns; ++n) {
+      for (int n = 0; n < kColumns; n += greater(kAtOnce, 1)) {
 #pragma unroll
-        for (int m = 0; m < kRows; ++m)
-          sums_[m][n] = cuda::multiply_add<T>(o.rows[m], o.units[n], sums_[m][n]);
+        for (int m = 0; m < kRows; ++m) {
+          if constexpr (kAtOnce)
+            cuda::start_product<T, kAtOnce, true>(o.rows[m], o.described_units[n / kAtOnce],
+                                                  sums_[m] + n);
+          else
+            sums_[m][n] = cuda::multiply_add<T>(o.rows[m], o.units[n], sums_[m][n]);
+        }
       }
     };
     const int steps = ((last - pixel) >> (__ffs(stride) - 1)) + 1;
-    for_steps<!kIsFloat && WarpTile{kRows, kColumns}.blocks() == 1>(steps, load, add);
+    for_steps<kAtOnce, WarpTile{kRows, kColumns}.blocks() == 1>(steps, sums_, load, add);
   }
 
   // The splits add up their sums of row `m` of matrices, and store them.
   __device__ __forceinline__ void leave(int m) const {
-    constexpr int kWarpFloats = kStep * kExitPitch, kQuads = kColumns * kUnit / kQuad;
+    constexpr int kWarpFloats = exit_floats({kRows, kColumns});
+    const bool down = t_.kernel_pitch[0] == 1;  // whether a quad runs down the rows
+    const int row_pitch = down ? 1 : exit_row_pitch({kRows, kColumns});
+    const int column_pitch = down ? kExitColumnPitch : 1;
     float* mine =
         reinterpret_cast<float*>(cuda::dynamic_shared_memory()) + threadIdx.x / kWarp * kWarpFloats;
+    float* to = mine + lane_ / 4 * row_pitch + lane_ % 4 * 2 * column_pitch;
     __syncthreads();
 #pragma unroll
-    for (int n = 0; n < kColumns; ++n) {
-      float* to = mine + lane_ / 4 * kExitPitch + n * kUnit + lane_ % 4 * 2;
-      *reinterpret_cast<float2*>(to) = {sums_[m][n].x, sums_[m][n].y};
-      *reinterpret_cast<float2*>(to + kWarpFloats / 2) = {sums_[m][n].z, sums_[m][n].w};
+    for (int n = 0; n < kColumns; ++n, to += kUnit * column_pitch) {
+      const float4 sum = sums_[m][n];
+      to[0] = sum.x, to[column_pitch] = sum.y;
+      to[kStep / 2 * row_pitch] = sum.z, to[kStep / 2 * row_pitch + column_pitch] = sum.w;
     }
     __syncthreads();
-    const int split_pitch = c_.runs * t_.bands.per_slab * kWarpFloats;
-#pragma unroll 1
-    for (int i = split_ * kWarp + lane_; i < kStep * kQuads; i += c_.splits * kWarp) {
-      const float* from =
-          mine - split_ * split_pitch + i / kQuads * kExitPitch + i % kQuads * kQuad;
-      cuda::Floats<kQuad> quad = cuda::load<kQuad>(from);
-#pragma unroll 1
-      for (int split = 1; split < c_.splits; ++split)
-        quad += cuda::load<kQuad>(from + split * split_pitch);
-      store(m * kStep + i / kQuads, i % kQuads * kQuad, quad);
-    }
-  }
 
-  // Drops what pads a band or a slice, and the products of one merged group with another.
-  __device__ __forceinline__ void store(int row, int column,
-                                        const cuda::Floats<kQuad>& quad) const {
     const Bands& b = t_.bands;
     const Span targets = t_.target_channels(slab_);
-    const int target = targets.first + band_ * b.target_step + row;
-    int tap = first_unit_ + column / kUnit;
-    int channel = slice_ * b.slice + c_.slice_units.take(tap) * kUnit + column % kUnit;
-    if (row >= b.target_step || target >= targets.end || tap >= c_.taps) return;
-    if (b.sources != t_.group_sources) channel -= row & -t_.group_sources;
-    const int64_t at = row_ * c_.sums.size + (target * c_.taps + tap) * t_.group_sources + channel;
-    if (t_.group_sources % kQuad) {
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) {
-        if (unsigned(channel + i) < t_.group_sources) cuda::store_element(c_.sums, at + i, quad[i]);
+    // A warp stores one unit at a time.
+    const int row = m * kStep + (down ? lane_ % 4 * kQuad : lane_ / 2);
+    const int column = down ? lane_ / 4 : lane_ % 2 * kQuad;
+    const int first = targets.first + band_ * b.target_step;
+    const int rows = lesser(b.target_step, targets.end - first);
+    const int merged = b.sources == t_.group_sources ? 0 : -t_.group_sources;
+    const bool whole = (down ? t_.group_targets : t_.group_sources) % kQuad == 0;
+    const int split_pitch = c_.runs * b.per_slab * kWarpFloats;
+    const float* from =
+        mine - split_ * split_pitch + row % kStep * row_pitch + column * column_pitch;
+    const int64_t start = row_ * c_.sums.size;
+
+    auto for_each_unit = [&](auto&& store) {
+      const int units = lesser(kColumns, c_.units() - first_unit_);
+#pragma unroll 1
+      for (int unit = split_; unit < units; unit += c_.splits) {
+        const float* sums = from + unit * kUnit * column_pitch;
+        cuda::Floats<kQuad> quad = cuda::load<kQuad>(sums);
+#pragma unroll 1
+        for (int split = 1; split < c_.splits; ++split)
+          quad += cuda::load<kQuad>(sums + split * split_pitch);
+        int tap = first_unit_ + unit;
+        const int channel = slice_ * b.slice + c_.slice_units.take(tap) * kUnit + column;
+        // Negative for what pads a band or a slice, and for products of two merged groups.
+        store(quad, [&](int i) {
+          const int out = row + down * i, in = channel + !down * i - (out & merged);
+          const bool counts = out < rows && unsigned(in) < t_.group_sources;
+          return counts ? t_.kernel_index(first + out, tap, in) : -1;
+        });
       }
-    } else if (unsigned(channel) < t_.group_sources) {
-      if (c_.sums.dtype == DType::kFloat32)
-        cuda::store(static_cast<float*>(c_.sums.data) + at, quad);
-      else
-        cuda::store(static_cast<T*>(c_.sums.data) + at, quad);
+    };
+    if (whole) {
+      return for_each_unit([&](const auto& quad, auto&& index_of) {
+        const int at = index_of(0);
+        if (at < 0) return;
+        if (kIsFloat || c_.parts > 1)
+          cuda::store(static_cast<float*>(c_.sums.data) + start + at, quad);
+        else
+          cuda::store(static_cast<T*>(c_.sums.data) + start + at, quad);
+      });
     }
+    for_each_unit([&](auto quad, auto&& index_of) {
+#pragma unroll 1
+      for (int i = 0; i < kQuad; ++i, quad = {quad[1], quad[2], quad[3]}) {
+        if (const int at = index_of(i); at >= 0) cuda::store_element(c_.sums, start + at, quad[0]);
+      }
+    });
   }
 
   const Correlate& c_;
@@ -224,10 +266,10 @@ class Correlator {
   float4 sums_[kRows][kColumns] = {};
 };
 
-template <class T, int kRows, int kColumns>
+template <class T, int kRows, int kColumns, int kAtOnce>
 __global__ void __launch_bounds__(kMaxWarps* kWarp, (WarpTile{kRows, kColumns}.blocks()))
     correlate(const __grid_constant__ Correlate c) {
-  Correlator<T, kRows, kColumns>(c).run();
+  if constexpr (cuda::kIsSm90 || !kAtOnce) Correlator<T, kRows, kColumns, kAtOnce>(c).run();
 }
 
 }  // namespace
@@ -248,7 +290,7 @@ void run(const Correlate& planned, const Tensors& tensors, Workspace workspace,
     constexpr int kTiles = sizeof(T) == 4 ? kFloatTiles : std::size(kCorrelateTiles);
     with_index<0, kTiles>(c.warp_tile, [&](auto index) {
       constexpr WarpTile kTile = kCorrelateTiles[decltype(index)::value];
-      cuda::launch(correlate<T, kTile.rows, kTile.columns>,
+      cuda::launch(correlate<T, kTile.rows, kTile.columns, kTile.at_once>,
                    {c.blocks(), c.warps() * kWarp, c.arrivals_start + kArrivalBytes}, context, c);
     });
   });

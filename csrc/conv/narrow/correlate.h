@@ -7,8 +7,8 @@ namespace jaxconv::conv::narrow {
 
 // Rows are output channels, and a column is a unit. Nine units are a 3 x 3 window, 14 half of a
 // 3 x 3 x 3 one. Float32 has the first kFloatTiles.
-inline constexpr WarpTile kCorrelateTiles[] = {{1, 9},  {2, 9},  {1, 18}, {4, 9},
-                                               {2, 14}, {3, 12}, {4, 8}};
+inline constexpr WarpTile kCorrelateTiles[] = {{1, 9},  {2, 9}, {1, 18},     {2, 14},
+                                               {3, 12}, {4, 8}, {1, 36, 12}, {1, 32, 8}};
 inline constexpr int kFloatTiles = 2;
 
 struct Correlate {
@@ -44,9 +44,13 @@ struct Correlate {
   }
 };
 
-// Results leave through shared memory, 16 rows of a warp at a time. An odd count of units from one
-// row to the next avoids bank conflicts.
-JAXCONV_INLINE constexpr int exit_pitch(WarpTile tile) { return (tile.columns | 1) * kUnit; }
+// Results leave through shared memory, 16 rows of a warp at a time, with the kernel's innermost
+// axis innermost. The pitches, in floats, avoid bank conflicts.
+JAXCONV_INLINE constexpr int exit_row_pitch(WarpTile tile) { return (tile.columns | 1) * kUnit; }
+inline constexpr int kExitColumnPitch = kStep + 4;
+JAXCONV_INLINE constexpr int exit_floats(WarpTile tile) {
+  return tile.columns * kUnit * kExitColumnPitch;
+}
 
 // Every way to run the pass within the workspace, in no order.
 std::vector<Rated<Correlate>> correlations_for(const Pass& pass, const cuda::Device& device,

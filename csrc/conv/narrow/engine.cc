@@ -29,7 +29,6 @@ std::string refusal(const Pass& pass) {
   const bool gathers = pass.writes != Writes::kKernel;
   if (size_of(pass.dtype) != 2 && (gathers || pass.dtype != DType::kFloat32 || !pass.numerics.tf32))
     return "takes 16-bit floats, and TF32 for a kernel's gradient";
-  if (g.layout != KernelLayout::kOki) return "takes output channels first";
   if (narrower_side(g) > kMaxNarrowChannels && pass.instances == 1)
     return concat("takes up to ", kMaxNarrowChannels, " channels into or out of a group");
   const int64_t in = g.group_inputs(), out = g.group_outputs();

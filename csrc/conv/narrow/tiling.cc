@@ -62,10 +62,11 @@ Sizes best_box(const std::array<Walk, kAxes>& walks, int pixels) {
   return best;
 }
 
-std::optional<Bands> bands_of(const Tiling& t, const Request& r) {
+std::optional<Bands> bands_of(const Tiling& t, const Request& r, bool gathers) {
+  const int merged_width = gathers ? kUnit : kStep;
   Bands b{t.group_sources, t.group_targets, r.band_width};
-  if (b.sources == b.targets && b.sources < r.merged_width && b.sources < t.source.channels)
-    b.sources = b.targets = r.merged_width;
+  if (b.sources == b.targets && b.sources < merged_width && b.sources < t.source.channels)
+    b.sources = b.targets = merged_width;
   const int groups = ceil_div(t.target.channels, b.targets);
   const int per_group = ceil_div(b.targets, b.width);
   b.per_slab = r.bands_per_slab;
@@ -75,7 +76,11 @@ std::optional<Bands> bands_of(const Tiling& t, const Request& r) {
   if (b.slices.value != r.slices || b.per_slab > (per_group == 1 ? groups : per_group)) return {};
   if (b.groups_per_slab > 1 && r.slices > 1) return {};
   b.source_step = b.groups_per_slab > 1 ? b.sources : 0;
-  b.target_step = b.groups_per_slab > 1 ? b.targets : b.width;
+  b.target_step = lesser(round_up(b.targets, kUnit), b.width);
+  if (gathers && b.target_step < b.width) {  // It writes whole bands to shared memory.
+    if (b.groups_per_slab > 1) return {};
+    b.target_step = b.width;
+  }
   b.slabs_per_group = ceil_div(per_group, b.per_slab);
   b.slabs = ceil_div(groups, b.groups_per_slab) * b.slabs_per_group.value;
   return b;
@@ -120,7 +125,13 @@ std::optional<Tiling> tile(const Pass& pass, const Request& request, const cuda:
   t.source.channels = int(g.in_channels), t.target.channels = int(g.out_channels);
   if (pass.writes == Writes::kInput) std::swap(t.source.channels, t.target.channels);
   t.group_sources = t.source.channels / g.groups, t.group_targets = t.target.channels / g.groups;
-  const std::optional<Bands> bands = bands_of(t, request);
+  const int inputs = int(g.group_inputs()), outputs = int(g.out_channels);
+  const bool oki = g.layout == KernelLayout::kOki;
+  t.kernel_pitch[0] = oki ? int(g.taps()) * inputs : 1;
+  t.kernel_pitch[1] = oki ? inputs : inputs * outputs;
+  t.kernel_pitch[2] = oki ? 1 : outputs;
+  const bool gathers = pass.writes != Writes::kKernel;
+  const std::optional<Bands> bands = bands_of(t, request, gathers);
   if (!bands) return {};
   const Bands& b = t.bands = *bands;
 
@@ -142,12 +153,13 @@ std::optional<Tiling> tile(const Pass& pass, const Request& request, const cuda:
     t.source.scale[i] = 1, t.target.scale[i] = w.phases;
   }
   if (!lay_out(t.source, covered, b.groups_per_slab, b.slice, pass.dtype) ||
-      !lay_out(t.target, round_up(pixels, kStep), b.per_slab, b.target_step, pass.dtype))
+      !lay_out(t.target, gathers ? request.pixels : round_up(pixels, kStep), b.per_slab,
+               b.target_step, pass.dtype))
     return {};
   if (device.capability == 90) {
     map_if_possible(t.source, b.sources % b.slice == 0, pass);
-    map_if_possible(t.target, b.groups_per_slab > 1 || b.targets % (b.per_slab * b.width) == 0,
-                    pass);
+    map_if_possible(t.target,
+                    b.groups_per_slab > 1 || b.targets % (b.per_slab * b.target_step) == 0, pass);
   }
   return t;
 }

@@ -17,17 +17,19 @@ inline constexpr int kUnit = 8;             // channels
 inline constexpr int kStep = 16;            // the rows, and the depth, of one matrix instruction
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kMaxWarps = 8;
+inline constexpr int kGroupWarps = 4;
 inline constexpr int kBuffers = 2;
 inline constexpr int kArrivalBytes = kBuffers * 8;  // at the end of shared memory
 
 // A warp's accumulators, in matrices of 16 x 8.
 struct WarpTile {
   int rows, columns;
+  int at_once = 0;  // columns that a group of warps multiplies in one instruction, on sm_90 only
 
   JAXCONV_INLINE constexpr int matrices() const { return rows * columns; }
   // Of kMaxWarps each, on one multiprocessor. This sets the registers that a thread may use.
   JAXCONV_INLINE constexpr int blocks() const {
-    return matrices() <= 4 ? 3 : matrices() <= 18 ? 2 : 1;
+    return at_once ? 1 : matrices() <= 4 ? 3 : matrices() <= 18 ? 2 : 1;
   }
 };
 
@@ -80,6 +82,12 @@ struct Tiling {
   Box source, target;
   Bands bands;
   int group_sources, group_targets;  // channels of a real group
+  int kernel_pitch[3];
+
+  // The index of a weight. `in` counts within its group.
+  JAXCONV_INLINE int kernel_index(int out, int tap, int in) const {
+    return out * kernel_pitch[0] + tap * kernel_pitch[1] + in * kernel_pitch[2];
+  }
 
   JAXCONV_INLINE int tiles_per_instance() const {
     return tiles[0].value * tiles[1].value * tiles[2].value * tiles[3].value;
@@ -108,8 +116,7 @@ struct Tiling {
 
 // What one candidate asks for.
 struct Request {
-  int pixels;        // at most, in the target's box
-  int merged_width;  // groups with fewer channels are merged up to this
+  int pixels;  // at most, in the target's box
   int band_width, bands_per_slab, slices;
 };
 
