@@ -21,6 +21,12 @@ find_in_python_packages(nanobind_ROOT nanobind/cmake nanobind)
 find_in_python_packages(xla_include jaxlib/include jaxlib)
 find_package(nanobind CONFIG REQUIRED)
 
+option(JAXCONV_SANITIZE "Build the C++ code with AddressSanitizer and UBSan" OFF)
+if(JAXCONV_SANITIZE)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all>")
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 nanobind_add_module(_native STABLE_ABI NOMINSIZE
   csrc/module.cc
   csrc/common/call.cc

@@ -11,9 +11,10 @@ extras := test,lint$(if $(has_gpu),$(comma)cuda)
 installed := $(if $(filter $(VENV)/%,$(RUN)),$(VENV)/installed)
 native_sources := CMakeLists.txt pyproject.toml $(shell find cmake csrc -type f ! -name '*.pyc')
 cxx_sources := $(shell find csrc benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+python := $(if $(findstring /,$(RUN)),$(abspath $(RUN)),$(RUN))
 pytest := $(RUN) -m pytest -n auto --maxprocesses 12
 
-.PHONY: install demo test test-gpu lint format
+.PHONY: install demo test test-gpu campaign soak sanitize sanitize-gpu lint format
 
 install: $(installed)
 
@@ -31,6 +32,29 @@ test: install
 
 test-gpu: install
 	$(pytest) --require-gpu -m 'not host' $(ARGS)
+
+campaign: install
+	$(RUN) tests/campaign.py --jobs $(shell nproc) $(ARGS)
+
+soak: install
+	$(RUN) tests/soak.py $(ARGS)
+
+# The CPU kernels and handlers under AddressSanitizer and UBSan, from a build of their own.
+sanitize: install
+	$(RUN) -m pip install --upgrade --no-deps --target build/sanitized . \
+	  -C cmake.define.JAXCONV_CUDA=OFF -C cmake.define.JAXCONV_SANITIZE=ON
+	cd build/sanitized && export PYTHONPATH="$$PWD" JAX_PLATFORMS=cpu ASAN_OPTIONS=detect_leaks=0 \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" && \
+	  FUZZ_SEEDS=40 $(python) -m pytest -q -n auto --import-mode=append $(CURDIR)/tests/test_handlers.py && \
+	  $(python) $(CURDIR)/tests/campaign.py --count 600 --jobs $(shell nproc)
+
+# Every CUDA kernel under each of compute-sanitizer's tools. With -j, the tools run side by side.
+sanitize-gpu: $(addprefix sanitize-gpu-,memcheck racecheck initcheck synccheck)
+
+# initcheck has to see XLA's kernels too, since they write what ours read.
+sanitize-gpu-%: install
+	compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no \
+	  $(if $(filter initcheck,$*),,--kernel-name kns=jaxconv) $(RUN) tests/every_kernel.py $(ARGS)
 
 lint: install
 	$(RUN) -m ruff check .

@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "common/cpu/isa.h"
+#include "common/cuda/services.h"
 #include "common/ffi.h"
 #include "conv/cudnn/library.h"
 #include "conv/plan_cache.h"
@@ -50,9 +51,9 @@ auto select(const std::string& target, const std::string& platform, const Buffer
   fail("unknown target '", target, "'");
 }
 
-nb::list conv_plans() {
+nb::list conv_plans(int64_t start) {
   nb::list records;
-  for (const conv::PlanRecord& record : conv::plan_records()) {
+  for (const conv::PlanRecord& record : conv::plan_records(start)) {
     records.append(nb::make_tuple(record.pass, record.chosen, record.microseconds));
   }
   return records;
@@ -69,6 +70,8 @@ NB_MODULE(_native, module) {
   module.def("handlers", handlers);
   module.def("select", jaxconv::select);
   module.def("load_cudnn", conv::load_cudnn);
+  module.def("cuda_versions", cuda::versions);
+  module.def("conv_plan_count", conv::plan_count);
   module.def("conv_plans", conv_plans);
   module.def("override_plans",
              [](std::string prefix, unsigned rank) { conv::override_plans({prefix, rank}); });

@@ -1,4 +1,5 @@
 // Stands in for everything CUDA in a build without it.
+#include "common/cuda/services.h"
 #include "conv/backend.h"
 #include "conv/cudnn/library.h"
 #include "norm/engine.h"
@@ -13,6 +14,10 @@ constexpr const char* kMissing =
 constexpr auto kFails = [](auto...) -> void { fail(kMissing); };
 
 }  // namespace
+
+std::pair<int, int> cuda::versions() { return {0, 0}; }
+
+void cuda::fill(void*, int, int64_t, const Context&) { fail(kMissing); }
 
 const norm::Engine norm::kCudaEngine{[](const Problem&) { return Selection{{}, kMissing, {}}; },
                                      kFails};

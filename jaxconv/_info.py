@@ -14,6 +14,9 @@ _Layer = Callable[[jax.Array, jax.Array], jax.Array]
 
 _CHECKS: dict[str, _Layer] = {
     "convolution": lambda x, w: jaxconv.conv(x, w, (1,), "SAME", "highest", activation="silu"),
+    "grouped float16 convolution": lambda x, w: jaxconv.conv_general_dilated(
+        x.astype("float16"), w[:, :4].astype("float16"), (1,), "SAME", feature_group_count=2
+    ),
     "depthwise convolution": lambda x, w: jaxconv.conv_general_dilated(
         x, w[:, :1], (1,), "SAME", feature_group_count=8, precision="highest"
     ),
@@ -33,7 +36,7 @@ def _self_check(layer: _Layer) -> str:
     def run(implementation: Implementation) -> list[jax.Array]:
         with jaxconv.options(implementation=implementation):
             y, pullback = jax.vjp(layer, x, w)
-            return [y, *pullback(x[::-1])]
+            return [y, *pullback(x[::-1].astype(y.dtype))]
 
     try:
         pairs = zip(run("native"), run("xla"), strict=True)
@@ -41,7 +44,11 @@ def _self_check(layer: _Layer) -> str:
         return f"runs on XLA ({error})"
     except RuntimeError as error:
         return f"FAILED: {error}"
-    return "ok" if all(np.allclose(a, b, atol=1e-3) for a, b in pairs) else "FAILED: wrong values"
+    if not all(np.allclose(a, b, rtol=2e-3, atol=0.005 * abs(b).mean()) for a, b in pairs):
+        return "FAILED: wrong values"
+    with jaxconv.options(implementation="native"):
+        (record,) = jaxconv.explain(layer)(x, w)
+    return f"ok, on {' or '.join(record.engines)}"
 
 
 def main() -> int:
@@ -54,7 +61,9 @@ def main() -> int:
     else:
         print("CPU kernels:", native.module.cpu_isa())
         print("built with CUDA:", "yes" if native.module.built_with_cuda else "no")
-        if native.has_gpu():
+        if native.gpus():
+            built, driver = (f"{v // 1000}.{v % 1000 // 10}" for v in native.module.cuda_versions())
+            print(f"CUDA: built with {built}, driver {driver}")
             print("cuDNN:", native.load_cudnn() or "not found")
     outcomes = {name: _self_check(layer) for name, layer in _CHECKS.items()}
     for name, outcome in outcomes.items():

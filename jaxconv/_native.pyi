@@ -23,8 +23,14 @@ def select(
 def load_cudnn(paths: Sequence[str]) -> int:
     """Loads the first path that works, and returns cuDNN's version or 0."""
 
-def conv_plans() -> list[tuple[str, str, list[tuple[str, float]]]]:
-    """Each cached pass, its plan, and the microseconds of every plan that was timed."""
+def conv_plan_count() -> int:
+    """How many plans have been chosen."""
+
+def conv_plans(start: int) -> list[tuple[str, str, list[tuple[str, float]]]]:
+    """The recent choices from that one on: pass, plan, and each timed plan's microseconds."""
+
+def cuda_versions() -> tuple[int, int]:
+    """Of this build and of the driver, as 1000 × major + 10 × minor; 0 for what is missing."""
 
 def override_plans(prefix: str, rank: int) -> None:
     """For tests: runs a plan whose name starts so, wherever there is one. "" ends the override."""

@@ -27,7 +27,7 @@ class Case:
     rounding = None
     lax_is_right = True
 
-    def check(self, wanted=None, implementation="native", inputs=None):
+    def check(self, wanted=None, implementation="native", inputs=None, with_plain=True):
         inputs = inputs or self.inputs()
         y, pullback = self.exact(**inputs)
         dy = normal(99, y.shape, self.result_dtype or self.dtype)
@@ -39,7 +39,9 @@ class Case:
             with_gradients(self.ours, wanted), inputs, dy, implementation=implementation
         )
         plain = (
-            run_plain(with_gradients(self.plain, wanted), inputs, dy) if self.lax_is_right else None
+            run_plain(with_gradients(self.plain, wanted), inputs, dy)
+            if with_plain and self.lax_is_right
+            else None
         )
         assert set(ours) == {"y", *wanted}
         assert_accurate(ours, {"y": y, **pullback(dy)}, plain, self.rounding)

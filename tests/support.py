@@ -77,14 +77,14 @@ _OVERRIDES = itertools.count()
 @contextlib.contextmanager
 def forced(prefix, rank=0, passes=1):
     """Runs plans whose names start so, and checks that at least so many passes took one."""
-    known = len(native.module.conv_plans())
-    # Every count of plans divides 2520, so this only keeps cached choices from being reused.
-    native.module.override_plans(prefix, rank + 2520 * next(_OVERRIDES))
+    known = native.module.conv_plan_count()
+    # Ranks count modulo 10, so this only keeps cached choices from being reused.
+    native.module.override_plans(prefix, rank + 10 * next(_OVERRIDES))
     try:
         yield
     finally:
         native.module.override_plans("", 0)
-    chosen = [plan[1] for plan in native.module.conv_plans()[known:]]
+    chosen = [plan[1] for plan in native.module.conv_plans(known)]
     assert sum(name.startswith(prefix) for name in chosen) >= passes, chosen
 
 
@@ -101,7 +101,7 @@ def with_gradients(function, wanted):
 
 def run_ours(function, *args, implementation="native"):
     """Runs `function`, and checks that jaxconv's kernels ran where they should."""
-    known_plans = len(native.module.conv_plans())
+    known_plans = native.module.conv_plan_count()
     with jaxconv.options(implementation=implementation):
         lowered = jax.jit(function).lower(*args)
     results = jax.block_until_ready(lowered.compile()(*args))
@@ -109,9 +109,7 @@ def run_ours(function, *args, implementation="native"):
         assert custom_calls(lowered)
         assert "stablehlo.convolution" not in lowered.as_text()
     if ON_GPU and not jax.config.jax_default_device:
-        assert not [
-            plan for plan in native.module.conv_plans()[known_plans:] if plan[1] == "direct"
-        ]
+        assert not [plan for plan in native.module.conv_plans(known_plans) if plan[1] == "direct"]
     return results
 
 

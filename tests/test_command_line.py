@@ -15,7 +15,7 @@ pytestmark = pytest.mark.host
 
 def test_info(capsys):
     assert main(["info"]) == 0
-    assert capsys.readouterr().out.count(": ok") == 3
+    assert capsys.readouterr().out.count(": ok, on ") == 4
 
 
 def test_floors():

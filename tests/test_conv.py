@@ -178,9 +178,9 @@ def test_batch_groups():
 def test_untuned_plans_are_right_and_repeat(option):
     case = Conv((8, 28, 28, 16), (3, 3, 16, 32), bias="float32", precision=None)
     with jaxconv.options(**option):
-        known = len(native.module.conv_plans())
+        known = native.module.conv_plan_count()
         first = case.check()
-        assert not [timed for _, _, timed in native.module.conv_plans()[known:] if timed]
+        assert not [timed for _, _, timed in native.module.conv_plans(known) if timed]
         if "deterministic" in option:
             jax.tree.map(np.testing.assert_array_equal, first, case.check())
 
@@ -196,7 +196,7 @@ def test_plans_are_tuned_once_and_replay_in_cuda_graphs():
             x = jaxconv.group_norm(case.ours(**inputs | {"x": x}), num_groups=3, activation="silu")
         return x.astype("float32").sum()
 
-    known = len(native.module.conv_plans())
+    known = native.module.conv_plan_count()
     graphs = {
         "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
         "xla_gpu_graph_min_graph_size": 1,
@@ -207,7 +207,7 @@ def test_plans_are_tuned_once_and_replay_in_cuda_graphs():
         plain = jax.jit(jax.grad(loss), compiler_options={"xla_gpu_enable_command_buffer": ""})(
             inputs
         )
-    plans = native.module.conv_plans()[known:]
+    plans = native.module.conv_plans(known)
     assert len(plans) == 3
     assert all(len(timed) > 1 for _, _, timed in plans)
     for replay in replays:

@@ -79,9 +79,9 @@ CASES = SCALAR | TENSOR | TILED | BANDED | MIXED
 
 
 def check(case):
-    known = len(native.module.conv_plans())
+    known = native.module.conv_plan_count()
     case.check()
-    assert not [plan for plan in native.module.conv_plans()[known:] if plan[1] == "direct"]
+    assert not [plan for plan in native.module.conv_plans(known) if plan[1] == "direct"]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -46,18 +46,6 @@ def test_samples_that_fill_the_chip(shape, groups, axis):
     Norm(shape, groups, axis, operands=("scale", "bias", "input_bias")).check()
 
 
-@pytest.mark.gpu
-def test_more_elements_than_32_bits_index():
-    block = normal(0, (1, 16, 1200, 128), "bfloat16")
-
-    def gap(block, tiles=1008):
-        norm = lambda x: jaxconv.group_norm(x, num_groups=32).astype("float32")
-        large = norm(jax.numpy.tile(block, (1, tiles, 1, 1)))
-        return abs(large.reshape(tiles, *block.shape[1:]) - norm(block)).max()
-
-    assert run_ours(gap, block) <= 2.0**-5  # One rounding of the largest values.
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.slow

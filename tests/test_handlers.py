@@ -1,6 +1,9 @@
 """The FFI boundary, called directly."""
 
+import os
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import normal
@@ -76,6 +79,7 @@ def test_the_calls_keep_their_meaning():
 def test_an_inconsistent_call_is_an_error(operands, change, message):
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         call("conv_forward", operands, CONV | change)
+    assert np.isfinite(call("conv_forward", (X, W), CONV)[0]).all()  # The process is still usable.
 
 
 BACKWARD = {"results": "dx workspace", "activation": "silu"}
@@ -107,3 +111,82 @@ def test_a_failure_names_the_pass_and_carries_a_reproduction(target, operands, a
     variables = {}
     exec(script, variables)
     assert variables["x"].shape == variables["y"].shape == X.shape[1:]
+
+
+def _valid_calls():
+    """Targets, with operands and results by name."""
+    bias, statistics = X[:, :1, 0], X[:, :, :2, :2]
+    depthwise = CONV | {"groups": 8, "kernel_layout": "kio", "activation": "silu"}
+    taps, planes = W[:, :, :1].transpose(0, 1, 3, 2, 4), X.swapaxes(2, 3)
+    norm_inputs = {"x": X, "scale": bias, "input_bias": X[:, :, 0], "residual": X}
+    return [
+        ("conv_forward", CONV, {"x": X, "w": W, "bias": bias}, {"y": X}),
+        ("conv_backward", CONV, {"dy": X, "x": X, "w": W}, {"dx": X, "dw": W, "dbias": bias}),
+        ("conv_forward", depthwise, {"x": X, "w": taps}, {"y": X, "preactivation": X}),
+        ("conv_backward", depthwise, {"dy": X, "x": X, "w": taps}, {"dx": X, "dw": taps}),
+        (
+            "conv_forward",
+            depthwise | {"channels_last": 0, "activation": "none"},
+            {"x": planes, "w": taps},
+            {"y": planes},
+        ),
+        ("group_norm_forward", NORM, norm_inputs, {"y": X, "statistics": statistics}),
+        (
+            "group_norm_backward",
+            NORM | {"activation": "relu"},
+            {"dy": X, **norm_inputs, "statistics": statistics},
+            {"dx": X, "dscale": bias, "dresidual": X},
+        ),
+    ]
+
+
+def _mutate(rng, attributes, operands, results):
+    """Changes one thing. Returns whether that is sure to make a valid call invalid."""
+    pick = lambda options: options[rng.integers(len(options))]
+    buffers = pick([side for side in (operands, results) if side])
+    name, kind = pick(list(buffers)), rng.integers(6)
+    shape, dtype = list(buffers[name].shape), buffers[name].dtype
+    if kind == 0:
+        shape[rng.integers(len(shape))] = pick([0, 1, 2, 3, 5, 16])
+    elif kind == 1:
+        shape = pick([shape[:-1] or [1], [*shape, 2]])
+    elif kind == 2:
+        dtype = pick(["float16", "bfloat16", "uint8", "int32"])
+    elif kind == 3:
+        moved = buffers.pop(name)
+        if rng.random() < 0.7 or not results:
+            buffers[pick(["x", "y", "w", "dy", "dx", "bias", "dw", "statistics", "z"])] = moved
+        return False
+    else:
+        key = pick([*attributes, "shard_axis"])
+        number = pick([-1, 0, 1, 2, 3, 7, 2**31 - 1, 2**31, 2**62, -(2**63)])
+        attributes[key] = pick(
+            [number, number, number * ONE, number * ONE, np.tile(ONE, 4), 0.5, "kio", "relu"]
+        )
+        if rng.random() < 0.1:
+            del attributes[key]
+        return False
+    buffers[name] = np.ones(shape, jnp.dtype(dtype))
+    return kind == 2
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("seed", range(int(os.getenv("FUZZ_SEEDS", "4"))))
+def test_fuzzed_calls_run_or_are_refused(seed):
+    """A call that gets through must stay within its buffers, which `make sanitize` checks."""
+    rng, outcomes = np.random.default_rng(seed), set()
+    for target, *parts in _valid_calls() * 8:
+        attributes, operands, results = map(dict, parts)
+        verdicts = [_mutate(rng, attributes, operands, results) for _ in range(rng.integers(3))]
+        names = {"operands": " ".join(operands), "results": " ".join([*results, "workspace"])}
+        try:
+            with jax.default_device(jax.devices("cpu")[0]):
+                workspace = int(rng.choice([1 << 20, 1 << 20, 64])) if verdicts else 1 << 20
+                call(target, operands.values(), attributes | names, results.values(), workspace)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            assert verdicts and "jaxconv_" + target in str(error)
+            outcomes.add("refused")
+        else:
+            assert verdicts != [True]
+            outcomes.add("ran")
+    assert outcomes == {"ran", "refused"}

@@ -30,6 +30,11 @@ CASES = {
     "groups-of-24-to-8": Conv((2, 9, 8, 72), (3, 3, 24, 24)),
     "groups-of-48-long": Conv((2, 150, 96), (64, 48, 96)),
 }
+BY_WARP_GROUPS = {
+    "3x3": Conv((40, 24, 32, 64), (3, 3, 64, 64)),
+    "4x4": Conv((40, 32, 32, 16), (4, 4, 16, 128)),
+    "dilated": Conv((40, 24, 32, 32), (3, 3, 32, 64), rhs_dilation=2),
+}
 
 
 def case_of(name, dtype="bfloat16", **changes):
@@ -45,20 +50,12 @@ def test_geometries(name, rank):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "case",
-    [
-        Conv((40, 24, 32, 64), (3, 3, 64, 64)),
-        Conv((40, 32, 32, 16), (4, 4, 16, 128)),
-        Conv((40, 24, 32, 32), (3, 3, 32, 64), rhs_dilation=2),
-    ],
-    ids=["3x3", "4x4", "dilated"],
-)
-def test_products_by_groups_of_warps(case):
+@pytest.mark.parametrize("name", BY_WARP_GROUPS)
+def test_products_by_groups_of_warps(name):
     if jax.devices()[0].compute_capability != "9.0" or "JAXCONV_GPU_CAPABILITY" in os.environ:
         pytest.skip("needs Hopper")
     with forced("narrow wgmma", passes=2):
-        dataclasses.replace(case, dtype="bfloat16").check()
+        dataclasses.replace(BY_WARP_GROUPS[name], dtype="bfloat16").check()
 
 
 @pytest.mark.gpu

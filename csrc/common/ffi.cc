@@ -5,7 +5,11 @@
 // problems.
 #include "common/ffi.h"
 
+#include <cstdlib>
+#include <cstring>
+
 #include "common/cpu/pages.h"
+#include "common/cuda/services.h"
 #include "conv/handlers.h"
 #include "norm/handlers.h"
 #include "xla/ffi/api/ffi.h"
@@ -82,6 +86,20 @@ ShardedCall decode(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictio
   return sharded;
 }
 
+// With JAXCONV_POISON set, results and workspace start as NaN, so that what is never written shows.
+void poison_if_asked(const Call& call, const Context& context) {
+  static const bool asked = getenv("JAXCONV_POISON");
+  if (!asked) return;
+  for (const Buffer& buffer : call.buffers) {
+    const int64_t bytes = buffer.elements() * size_of(buffer.dtype);
+    if (!buffer.is_result || !bytes) continue;
+    if (context.platform == Platform::kCuda)
+      cuda::fill(buffer.data, 0xff, bytes, context);
+    else
+      std::memset(buffer.data, 0xff, bytes);
+  }
+}
+
 // No exception may cross the FFI.
 ffi::Error invoke(const Target& target, bool execute, const Context& context,
                   ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes) {
@@ -96,6 +114,7 @@ ffi::Error invoke(const Target& target, bool execute, const Context& context,
     }
     if (execute) {
       for (int64_t i = 0; i < sharded.shards; ++i, sharded.next_shard()) {
+        poison_if_asked(sharded.call, context);
         target.run(sharded.call, context);
       }
     } else if (target.prepare) {

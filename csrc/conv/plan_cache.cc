@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
+#include <deque>
 #include <map>
 #include <mutex>
 
@@ -14,18 +16,34 @@ namespace {
 // Of each engine. cuDNN's heuristics rarely rank the fastest plan lower than this.
 constexpr int kPlansToTime = 10;
 
+// A layer has three. JAXCONV_CACHED_PLANS overrides it.
+constexpr size_t kCachedPlans = 2048;
+constexpr size_t kRecords = 256;
+
 using Key = std::vector<int64_t>;
 
 struct Entry {
   std::mutex mutex;  // Held while choosing, so that a pass is tuned once and others need not wait.
   std::shared_ptr<const Plan> plan;
+  int64_t last_use = 0;
 };
 
 struct Cache {
   std::mutex mutex;
-  std::map<Key, Entry> entries;
-  std::vector<PlanRecord> records;
+  std::map<Key, std::shared_ptr<Entry>> entries;
+  int64_t uses = 0, choices = 0;
+  std::deque<PlanRecord> records;
   PlanOverride override;
+
+  // Whoever is using the entry keeps it alive, as does a CUDA graph that needs its plan.
+  std::shared_ptr<Entry> evict_if_full() {
+    static const long long asked = atoll(getenv("JAXCONV_CACHED_PLANS") ?: "");
+    if (entries.size() <= (asked > 0 ? asked : kCachedPlans)) return nullptr;
+    const auto oldest = std::min_element(entries.begin(), entries.end(), [](auto& a, auto& b) {
+      return a.second->last_use < b.second->last_use;
+    });
+    return entries.extract(oldest).mapped();
+  }
 };
 
 // Never destroyed: plans must not outlive the libraries that made them, which may unload first.
@@ -60,11 +78,13 @@ std::optional<Plan> overridden(const Pass& pass, int64_t workspace_bytes, Platfo
   candidates.tuned.push_back(candidates.last_resort);
   for (const Engine* engine : candidates.tuned) {
     if (!engine || override.prefix.rfind(engine->name, 0) != 0) continue;
+    const int limit =
+        override.prefix == engine->name ? override.rank % kPlansToTime + 1 : kPlansToTime;
     std::vector<Plan> plans;
-    for (Plan& plan : engine->plans(pass, workspace_bytes, kPlansToTime)) {
+    for (Plan& plan : engine->plans(pass, workspace_bytes, limit)) {
       if (plan.name.rfind(override.prefix, 0) == 0) plans.push_back(std::move(plan));
     }
-    if (!plans.empty()) return plans[override.rank % plans.size()];
+    if (!plans.empty()) return plans[override.rank % kPlansToTime % plans.size()];
   }
   return {};
 }
@@ -101,14 +121,18 @@ Plan choose(const Pass& pass, int64_t workspace_bytes, const Context& context, b
 std::shared_ptr<const Plan> plan_for(const Pass& pass, int64_t workspace_bytes,
                                      const Context& context, bool may_tune) {
   Key key = key_of(pass, workspace_bytes, context.platform);
-  Entry* entry;
+  std::shared_ptr<Entry> entry, evicted;
   PlanOverride override;
   {
     const std::lock_guard lock(cache().mutex);
     override = cache().override;
     key.push_back(override.rank);
     key.insert(key.end(), override.prefix.begin(), override.prefix.end());
-    entry = &cache().entries[std::move(key)];
+    std::shared_ptr<Entry>& slot = cache().entries[std::move(key)];
+    entry = slot ? slot : slot = std::make_shared<Entry>();
+    entry->last_use = ++cache().uses;
+    // Not while a CUDA graph may be under capture.
+    if (may_tune || context.platform == Platform::kCpu) evicted = cache().evict_if_full();
   }
   const std::lock_guard choosing(entry->mutex);
   if (!entry->plan) {
@@ -119,7 +143,9 @@ std::shared_ptr<const Plan> plan_for(const Pass& pass, int64_t workspace_bytes,
         forced ? *forced : choose(pass, workspace_bytes, context, tune, record));
     record.chosen = entry->plan->name;
     const std::lock_guard lock(cache().mutex);
+    ++cache().choices;
     cache().records.push_back(std::move(record));
+    if (cache().records.size() > kRecords) cache().records.pop_front();
   }
   return entry->plan;
 }
@@ -129,9 +155,16 @@ void override_plans(const PlanOverride& override) {
   cache().override = override;
 }
 
-std::vector<PlanRecord> plan_records() {
+int64_t plan_count() {
   const std::lock_guard lock(cache().mutex);
-  return cache().records;
+  return cache().choices;
+}
+
+std::vector<PlanRecord> plan_records(int64_t start) {
+  const std::lock_guard lock(cache().mutex);
+  const auto& records = cache().records;
+  return {records.end() - std::clamp<int64_t>(cache().choices - start, 0, records.size()),
+          records.end()};
 }
 
 }  // namespace jaxconv::conv

@@ -1,4 +1,4 @@
-// The plan of every pass that has run, chosen once per device.
+// The plans of the passes that ran most recently, each chosen once per device.
 #pragma once
 
 #include <memory>
@@ -16,13 +16,14 @@ struct PlanRecord {
   std::vector<std::pair<std::string, float>> microseconds;  // of each plan that was timed
 };
 
-// The cached choices, oldest first.
-std::vector<PlanRecord> plan_records();
+// How many plans have been chosen, and the recent choices from number `start` on.
+int64_t plan_count();
+std::vector<PlanRecord> plan_records(int64_t start);
 
 // For tests: until the next call, run this plan wherever there is one, untimed.
 struct PlanOverride {
   std::string prefix;  // of the plans' names, which start with their engine's; empty for none
-  unsigned rank = 0;   // modulo the number of such plans
+  unsigned rank = 0;   // modulo 10, and then the number of such plans
 };
 
 void override_plans(const PlanOverride& override);

@@ -18,8 +18,8 @@ def seconds(action: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def median_seconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
-    """Per call. `wait` blocks until a result of `call` is ready."""
+def median_seconds(call: Callable[[], Any], wait: Callable[[Any], Any], calls: int = 0) -> float:
+    """Per call. `wait` blocks until a result of `call` is ready, after so many `calls`."""
 
     def repeated(calls: int) -> float:
         def run() -> None:
@@ -32,5 +32,5 @@ def median_seconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float
     once = repeated(1)
     if once > _SECONDS_THAT_SUFFICE:
         return once
-    calls = min(max(round(_SECONDS_PER_SAMPLE / once), 1), _MOST_CALLS)
+    calls = calls or min(max(round(_SECONDS_PER_SAMPLE / once), 1), _MOST_CALLS)
     return statistics.median(repeated(calls) for _ in range(_SAMPLES if once < 0.2 else 3))

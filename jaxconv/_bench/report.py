@@ -67,11 +67,17 @@ def row_table(results: dict[str, Result]) -> str:
     return _table("row", columns, results)
 
 
+def _awaited_speedup(result: Result) -> float | None:
+    ours, stock = (result.get(key, {}).get("awaited_microseconds") for key in ("jaxconv", "xla"))
+    return stock / ours if ours and stock else None
+
+
 def model_table(results: dict[str, Result]) -> str:
     columns = {
         "jaxconv ms": _figure("jaxconv", "microseconds", "{:,.1f}", 1e-3),
         "stock ms": _figure("xla", "microseconds", "{:,.1f}", 1e-3),
         "× stock": lambda r: cell(speedup(r), "{:.2f}"),
+        "× stock, awaited": lambda r: cell(_awaited_speedup(r), "{:.2f}"),
         "memory MB": _figure("jaxconv", "megabytes", "{:,.0f}"),
         "stock's MB": _figure("xla", "megabytes", "{:,.0f}"),
         "first step s": _figure("jaxconv", "first_call_seconds", "{:.1f}"),

@@ -15,6 +15,8 @@ from jaxconv._bench.models import audio, classifiers, layers, unets
 from jaxconv._bench.workloads import Shape, random_array
 
 _OPTIMIZER = optax.adam(1e-4)
+_CLIPPED_NORM = 1.0
+_QUEUED_STEPS = 6
 
 
 class Network(NamedTuple):
@@ -23,6 +25,7 @@ class Network(NamedTuple):
     apply: Callable[..., tuple[jax.Array, Any]]
     parameters: Any  # their shapes, as for the state
     state: Any
+    private: bool = False  # whether each example's gradient is clipped, as in DP-SGD
 
 
 class Model(NamedTuple):
@@ -36,6 +39,10 @@ def _linen(module: Any, *inputs: Any) -> Network:
 
     state = jax.eval_shape(module.init, jax.random.key(0), *inputs)
     return Network(apply, state.pop("params"), state)
+
+
+def _private(*inputs: Any) -> Network:
+    return _linen(classifiers.WideResNet16(), *inputs)._replace(private=True)
 
 
 def _equinox_unet(image: Any, time: Any) -> Network:
@@ -67,6 +74,7 @@ MODELS = {
     "conformer": from_linen(audio.Conformer(), (32, 1024, 512)),
     "hifi-gan": from_linen(audio.HifiGan(), (16, 32, 80)),
     "unet-3d": from_linen(unets.UNet3d(), (2, 64, 64, 64, 1)),
+    "dp-sgd-wrn-16": Model(_private, ((256, 32, 32, 3),)),
 }
 
 
@@ -86,9 +94,18 @@ def training_step(network: Network, ours: bool) -> Callable[..., Any]:
 
     gradient = jax.value_and_grad(jaxconv.accelerate(loss) if ours else loss, has_aux=True)
 
+    def clipped_gradient(parameters: Any, state: Any, *batch: jax.Array) -> Any:
+        one = functools.partial(gradient, parameters, state)
+        (values, _), each = jax.vmap(one)(*(array[:, None] for array in batch))
+        factors = _CLIPPED_NORM / jnp.maximum(jax.vmap(optax.tree.norm)(each), _CLIPPED_NORM)
+        total = jax.tree.map(lambda g: jax.vmap(jnp.multiply)(factors, g).sum(0), each)
+        return (values.mean(), state), total
+
     def step(carried: Any, *batch: jax.Array) -> Any:
         parameters, state, moments = carried
-        (value, state), gradients = gradient(parameters, state, *batch)
+        (value, state), gradients = (clipped_gradient if network.private else gradient)(
+            parameters, state, *batch
+        )
         updates, moments = _OPTIMIZER.update(gradients, moments)
         return (optax.apply_updates(parameters, updates), state, moments), value
 
@@ -123,11 +140,14 @@ def _measure(network: Network, arguments: Any, ours: bool) -> tuple[dict[str, fl
 
     first = clock.seconds(lambda: jax.block_until_ready(call()))
     gradients = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(carried[2][0].mu)])
-    each = clock.median_seconds(call, jax.block_until_ready)
+    each = clock.median_seconds(call, jax.block_until_ready, _QUEUED_STEPS)
+    awaited = clock.median_seconds(call, jax.block_until_ready, 1)
     memory = step.lower(carried, *batch).compile().memory_analysis()  # type: ignore[attr-defined]
     size = memory.temp_size_in_bytes + memory.argument_size_in_bytes
     figures = {"microseconds": 1e6 * each, "first_call_seconds": first, "megabytes": size / 1e6}
-    return figures | {"loss": float(losses[0])}, np.float64(gradients)  # type: ignore[return-value]
+    return figures | {"awaited_microseconds": 1e6 * awaited, "loss": float(losses[0])}, np.float64(
+        gradients
+    )  # type: ignore[return-value]
 
 
 def measure(model: Model, implementations: Collection[str]) -> dict[str, dict[str, float]]:

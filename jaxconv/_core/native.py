@@ -51,11 +51,11 @@ def _load() -> tuple[Any, str]:
 module, load_error = _load()
 
 
-def has_gpu() -> bool:
+def gpus() -> list[Any]:
     try:
-        return bool(jax.devices("cuda"))
+        return jax.devices("cuda")
     except RuntimeError:
-        return False
+        return []
 
 
 def load_cudnn() -> int:
@@ -64,23 +64,39 @@ def load_cudnn() -> int:
     return module.load_cudnn(["libcudnn.so.9", *(str(path) for path in wheels if path.exists())])
 
 
-@functools.cache
-def _probe_gpu() -> None:
-    """Says once what this installation lacks for its GPU.
+def _gpu_lack() -> str:
+    """What keeps all CUDA kernels from running on this machine's GPUs, and the cure."""
+    if not module.built_with_cuda:
+        return "jaxconv was built without CUDA; reinstall it with JAXCONV_CUDA=ON"
+    built, driver = (version // 1000 for version in module.cuda_versions())
+    if driver < built:
+        return (
+            f"jaxconv was built with CUDA {built}, but the driver supports CUDA {driver};"
+            f" update the driver, or reinstall jaxconv with CUDACXX set to an nvcc {driver}"
+        )
+    for device in gpus():
+        if float(device.compute_capability) < 8:
+            return (
+                f"jaxconv needs compute capability 8.0, but {device.device_kind} has"
+                f" {device.compute_capability}; use an A100 or a later GPU"
+            )
+    return ""
 
-    Without a GPU, a program lowered for CUDA will run elsewhere, so cuDNN is taken on trust.
+
+@functools.cache
+def refusal(platform: str) -> str:
+    """Why no kernel can run on a platform. It warns once of all that this installation lacks.
+
+    Without a GPU, a program lowered for CUDA will run elsewhere, so that machine is taken on trust.
     """
-    if not has_gpu():
-        return
-    if module is None:
-        lack = load_error
-    elif not module.built_with_cuda:
-        lack = "jaxconv was built without CUDA; reinstall it with JAXCONV_CUDA=ON"
-    elif not load_cudnn():
-        lack = 'jaxconv cannot find libcudnn.so.9; `pip install "jax[cuda13]"` installs it'
-    else:
-        return
-    warnings.warn(f"{lack}. Until then, XLA runs what is missing.", stacklevel=1)
+    reason = lack = load_error
+    if module is not None and platform == "cuda" and gpus():
+        reason = lack = _gpu_lack()
+        if not reason and not load_cudnn():
+            lack = 'jaxconv cannot find libcudnn.so.9; `pip install "jax[cuda13]"` installs it'
+    if lack:
+        warnings.warn(f"{lack}. Until then, XLA runs what is missing.", stacklevel=1)
+    return reason
 
 
 def select(
@@ -88,8 +104,6 @@ def select(
 ) -> Selection:
     if platform not in ("cpu", "cuda"):
         return Selection([], "jaxconv has kernels for CUDA and the CPU only")
-    if platform == "cuda":
-        _probe_gpu()
-    if module is None:
-        return Selection([], load_error)
+    if reason := refusal(platform):
+        return Selection([], reason)
     return Selection(*module.select(target, platform, operands, results, attributes))

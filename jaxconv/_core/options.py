@@ -1,6 +1,8 @@
 """The options, which are part of jit's cache key."""
 
 import contextlib
+import os
+import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -9,6 +11,7 @@ import jax
 from jaxconv._core.notes import Note, new_note
 
 Implementation = Literal["auto", "native", "xla"]
+_DETERMINISM_FLAG = re.compile(r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(=\S*)?")
 
 
 class Options(NamedTuple):
@@ -25,9 +28,15 @@ _CONTEXTS = {
 }
 
 
+def _xla_is_deterministic() -> bool:
+    flags = dict(_DETERMINISM_FLAG.findall(os.environ.get("XLA_FLAGS", "")))
+    return any(value.lower() not in ("=false", "=0") for value in flags.values())
+
+
 def current_options() -> Options:
     """Call this in a public function only: rules and lowerings run after a context has ended."""
-    return Options._make([*[context.value for context in _CONTEXTS.values()], new_note()])
+    given = Options._make([*[context.value for context in _CONTEXTS.values()], new_note()])
+    return given._replace(deterministic=True) if _xla_is_deterministic() else given
 
 
 def _checked(**values: Any) -> dict[str, Any]:
@@ -54,7 +63,7 @@ def options(
         runs jaxconv's custom calls, or raises `NotImplementedError` with the reason. `"xla"` runs
         plain JAX.
       deterministic: whether results must be bit-identical from run to run. It also turns off
-        autotuning.
+        autotuning. The determinism flags in `XLA_FLAGS` turn it on.
       autotune: whether to time a convolution's plans at its first call, and keep the fastest.
 
     `None` keeps an option's current value.

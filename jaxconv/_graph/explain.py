@@ -43,7 +43,7 @@ def explain(fn: Callable[..., Any], platform: str | None = None) -> Callable[...
     def explained(*args: Any, **kwargs: Any) -> Explanation:
         with explaining(object()), marking_norms():
             jaxpr = _live_jaxpr(as_call(fn, args, kwargs))
-        default = "cuda" if platform is None and native.has_gpu() else jax.default_backend()
+        default = "cuda" if platform is None and native.gpus() else jax.default_backend()
         return _records(jaxpr, _PLATFORMS[platform] if platform else default)
 
     return explained

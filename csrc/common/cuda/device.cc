@@ -5,8 +5,19 @@
 #include <set>
 
 #include "common/arithmetic.h"
+#include "common/cuda/services.h"
 
 namespace jaxconv::cuda {
+
+std::pair<int, int> versions() {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  return {CUDART_VERSION, driver};
+}
+
+void fill(void* data, int byte, int64_t bytes, const Context& context) {
+  check(cudaMemsetAsync(data, byte, bytes, stream_of(context)), "cudaMemsetAsync");
+}
 
 static Device describe(int ordinal) {
   auto attribute = [&](cudaDeviceAttr which) {

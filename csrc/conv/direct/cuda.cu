@@ -1,5 +1,7 @@
 // The direct convolution on the GPU, for the rare pass that has no other plan. A thread owns one
 // element of an output or input, and a warp one element of a kernel. Nothing is reused.
+#include <climits>
+
 #include "common/cuda/device.h"
 #include "common/cuda/numeric.cuh"
 #include "conv/direct/element.h"
@@ -34,7 +36,10 @@ std::vector<Plan> plans(const Pass& pass, int64_t, int) {
 }
 
 std::string refusal(const Pass& pass) {
-  return pass.dtype == DType::kFloat64 ? "does not take float64" : "";
+  if (pass.dtype == DType::kFloat64) return "does not take float64";
+  const Geometry& g = pass.geometry;
+  const int64_t largest = pass.batch * greater(g.input_size(), g.output_size());
+  return largest > INT_MAX ? concat("a tensor of ", largest, " elements is too large") : "";
 }
 
 }  // namespace

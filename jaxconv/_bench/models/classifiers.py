@@ -1,11 +1,11 @@
-"""ResNet-50 (He et al., 2016) and ConvNeXt-T (Liu et al., 2022)."""
+"""ResNet-50 (He et al., 2016), ConvNeXt-T (Liu et al., 2022) and a wide ResNet."""
 
 from collections.abc import Callable
 
 import flax.linen as nn
 import jax
 
-from jaxconv._bench.models.layers import Conv, Dense, LayerNorm
+from jaxconv._bench.models.layers import Conv, Dense, GroupNorm, LayerNorm
 
 CLASSES = 1000
 
@@ -42,3 +42,20 @@ class ConvNeXtTiny(nn.Module):
                 gain = self.param(f"gain_{stage}_{block}", nn.initializers.constant(0.1), (width,))
                 x += gain.astype(h.dtype) * h
         return Dense(CLASSES)(LayerNorm()(x.mean((1, 2))))
+
+
+class WideResNet16(nn.Module):
+    """Four times as wide, with group norm, as for private training (De et al., 2022)."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        def normed(x: jax.Array) -> jax.Array:
+            return nn.relu(GroupNorm(16)(x))
+
+        x = Conv(16, (3, 3))(x)
+        for stage, width in enumerate((64, 128, 256)):
+            for block in range(2):
+                h, stride = normed(x), 2 if stage and not block else 1
+                shortcut = x if block else Conv(width, (1, 1), stride)(h)
+                x = shortcut + Conv(width, (3, 3))(normed(Conv(width, (3, 3), stride)(h)))
+        return Dense(10)(normed(x).mean((1, 2)))

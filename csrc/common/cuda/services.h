@@ -1,0 +1,16 @@
+// What code that also builds without CUDA asks of it.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "common/context.h"
+
+namespace jaxconv::cuda {
+
+// Of this build and of the driver, as 1000 * major + 10 * minor; 0 for what is missing.
+std::pair<int, int> versions();
+
+void fill(void* data, int byte, int64_t bytes, const Context& context);
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,209 @@
+"""A seeded random campaign against the float64 oracle, with results and workspace poisoned first.
+
+`make campaign` runs it. `python tests/campaign.py --first SEED --count 1` repeats one problem.
+"""
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import math
+import multiprocessing
+import os
+import sys
+import traceback
+from unittest import mock
+
+os.environ["JAXCONV_POISON"] = "1"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import jax
+import numpy as np
+import problems
+from cases import Conv
+from oracle import wide
+from support import ON_GPU, assert_accurate, forced, normal, run_plain, with_gradients
+
+import jaxconv
+from jaxconv._core import native
+
+DRAWS = [
+    *[problems.draw_conv, problems.draw_depthwise] * 2,
+    *[problems.draw_narrow] * 3,
+    *[problems.draw_norm] * 2,
+    problems.draw_long_norm,
+]
+MOST_PRODUCTS = 2e8 if ON_GPU else 2e6  # The CPU's direct kernel is slow.
+
+
+def draw_case(rng):
+    draw = DRAWS[rng.integers(len(DRAWS))]
+    while True:
+        case = draw(rng)
+        if not isinstance(case, Conv):
+            return case
+        if math.prod(case.x[:-1]) * math.prod(case.w) > MOST_PRODUCTS:
+            continue
+        with contextlib.suppress(ValueError):  # A padding may crop more than there is.
+            is_left = min(case.x[1 + i] + sum(pair) for i, pair in enumerate(case.pads)) > 0
+            if is_left and case.exact(**case.inputs())[0].size:
+                return case
+
+
+def examples_of(case, count, shared):
+    """The inputs, dy and exact results of each example. They share the parameters, or not."""
+    examples, first = [], case.inputs()
+    for i in range(count):
+        inputs = {
+            name: array if shared and name != "x" else np.roll(array, 5 * i)
+            for name, array in first.items()
+        }
+        y, pullback = case.exact(**inputs)
+        dy = normal(99 + i, y.shape, case.dtype)
+        if case.activation == "relu":  # Rounding decides on which side of the kink these fall.
+            dy[np.abs(dataclasses.replace(case, activation=None).exact(**inputs)[0]) < 0.05] = 0
+        examples.append((inputs, dy, {"y": y, **pullback(dy)}))
+    return examples
+
+
+def reached_by(case, inputs, dy, name, index):
+    """Where one element of x or dy must show in each result, and where it may."""
+    groups = case.groups
+
+    def same_group(array, per_sample):
+        mask = np.zeros(array.shape, bool)
+        width, group = array.shape[-1] // groups, index[-1] * groups // spoilt.shape[-1]
+        mask[index[0] if per_sample else slice(None)][..., group * width : (group + 1) * width] = (
+            True
+        )
+        return mask
+
+    spoilt = np.zeros((dy if name == "dy" else inputs["x"]).shape)
+    spoilt[index] = 1
+    if isinstance(case, Conv):  # With ones elsewhere, no padding or inserted zero can meet it.
+        ones = {key: np.ones(array.shape) for key, array in inputs.items() if key != "bias"}
+        y, pullback = case.exact(**ones | ({"x": spoilt} if name == "x" else {}))
+        results = {"y": y, **pullback(spoilt if name == "dy" else np.ones(dy.shape))}
+        names = ("y", "w") if name == "x" else ("x", "w", "bias")
+        must = {key: results[key] != 0 for key in names}
+    else:
+        y, pullback = case.exact(**inputs)
+        must = {key: ~np.isfinite(array) for key, array in {"y": y, **pullback(dy)}.items()}
+    per_sample = lambda key, array: key != "w" and array.ndim > 1
+    return must, {key: same_group(array, per_sample(key, array)) for key, array in must.items()}
+
+
+def check(seed):
+    """Returns the engines and the features that took part."""
+    rng = np.random.default_rng(seed)
+    case = draw_case(rng)
+    instances = rng.choice(["shared", "per-example", "ensemble"], p=[0.7, 0.2, 0.1])
+    examples = examples_of(case, 1 if instances == "shared" else 3, instances != "ensemble")
+    inputs, dy, _ = examples[0]
+    wanted = problems.wanted_of(case, rng) or tuple(inputs)
+    features = {str(instances), case.dtype}
+
+    must = may = {}
+    if not case.activation and rng.random() < 0.4:
+        name, array = [("x", inputs["x"]), ("dy", dy)][rng.integers(2)]
+        index = tuple(rng.integers(array.shape))
+        array[index] = rng.choice([np.nan, np.inf, -np.inf])
+        with np.errstate(invalid="ignore"):
+            must, may = reached_by(case, inputs, dy, name, index)
+        features.add("non-finite")
+
+    def run(layer, runner):
+        function = with_gradients(layer, wanted)
+        if instances == "shared":
+            return jax.tree.map(lambda a: np.asarray(a)[None], runner(function, inputs, dy))
+        mapped = {name: 0 if name == "x" or instances == "ensemble" else None for name in inputs}
+        stacked = {
+            name: inputs[name] if axis is None else np.stack([e[0][name] for e in examples])
+            for name, axis in mapped.items()
+        }
+        dys = np.stack([example[1] for example in examples])
+        return jax.tree.map(np.asarray, runner(jax.vmap(function, (mapped, 0)), stacked, dys))
+
+    def run_native(function, *args):
+        with jaxconv.options(implementation="native", autotune=False):
+            return jax.jit(function)(*args)
+
+    def select(*call, real=native.select):
+        selection = real(*call)
+        features.update(e for e in selection.engines if e not in ("narrow", "cudnn", "direct"))
+        return selection
+
+    known = native.module.conv_plan_count()
+    prefix = rng.choice(["narrow", "narrow wgmma", "cudnn", "direct"], p=[0.6, 0.2, 0.15, 0.05])
+    with (
+        mock.patch.object(native, "select", select),
+        forced(str(prefix), int(rng.integers(10 if "narrow" in prefix else 3)), 0),
+    ):
+        ours = run(case.ours, run_native)
+    for _, plan, _ in native.module.conv_plans(known):
+        features.add(" ".join(plan.split()[: 1 + plan.startswith("narrow")]))
+    assert set(ours) == {"y", *wanted}
+
+    def compare(plain):
+        for i, (_, _, exact) in enumerate(examples):
+            for name, array in ours.items():
+                spared = ~may[name] if i == 0 and name in may else np.True_
+                if i == 0 and name in must:
+                    assert not np.isfinite(wide(array[0]))[must[name]].any(), f"{name} lacks a NaN"
+                pick = lambda a, name=name, spared=spared: {
+                    name: np.where(spared, a, np.zeros_like(a))
+                }
+                peer = plain and pick(
+                    np.where(np.isfinite(wide(plain[name][i])), plain[name][i], array.dtype.type(0))
+                )
+                if np.any(spared):  # The largest value sets the scale, even if it is left out.
+                    scale = np.abs(exact[name]).max() / (np.abs(pick(exact[name])[name]).max() or 1)
+                    rounding = (
+                        max(case.rounding or 0, float(jax.numpy.finfo(array.dtype).eps)) * scale
+                    )
+                    assert_accurate(pick(array[i]), pick(exact[name]), peer, rounding)
+
+    try:
+        compare(None)
+    except AssertionError:  # Plain JAX's error counts too, but it is slow to find.
+        if not case.lax_is_right:
+            raise
+        compare(run(case.plain, run_plain))
+    return features
+
+
+def attempt(seed):
+    try:
+        return check(seed)
+    except Exception:
+        case = draw_case(np.random.default_rng(seed))
+        print(f"seed {seed} FAILED: {case}\n{traceback.format_exc(limit=-1)[:1500]}", flush=True)
+        return {"FAILED"}
+    finally:
+        if seed % 100 == 0:
+            jax.clear_caches()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="seed")
+    parser.add_argument("--count", type=int, default=5000, help="of problems")
+    parser.add_argument("--jobs", type=int, default=1, help="processes")
+    arguments = parser.parse_args()
+    seeds = range(arguments.first, arguments.first + arguments.count)
+    tally = collections.Counter()
+    with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
+        for done, features in enumerate(pool.imap_unordered(attempt, seeds, 4), 1):
+            tally.update(features)
+            if done % 500 == 0 or done == len(seeds):
+                print(
+                    f"{done} problems:",
+                    ", ".join(f"{n} {name}" for name, n in sorted(tally.items())),
+                    flush=True,
+                )
+    return "FAILED" in tally
+
+
+if __name__ == "__main__":
+    sys.exit(main())

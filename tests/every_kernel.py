@@ -1,0 +1,54 @@
+"""Runs every CUDA kernel on small problems, for `make sanitize-gpu`. It checks no values."""
+
+import argparse
+import dataclasses
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # so that each buffer has ends
+
+import jax
+import numpy as np
+import test_depthwise
+import test_narrow
+from cases import Conv, Norm
+from support import forced, with_gradients
+
+import jaxconv
+
+
+def runs():
+    """Each is a case, and the prefix and rank of its plans."""
+    for index, case in enumerate(test_depthwise.CASES.values()):
+        fused = {"bias": "float32", "activation": "silu"} if index % 3 == 0 else {}
+        yield dataclasses.replace(case, dtype="bfloat16", **fused), "", 0
+    for index, name in enumerate(test_narrow.CASES):
+        fused = {"bias": "float32", "activation": "gelu"} if index % 4 == 0 else {}
+        yield test_narrow.case_of(name, **fused), "narrow", index % 10
+    for case in test_narrow.BY_WARP_GROUPS.values():
+        yield dataclasses.replace(case, x=(4, *case.x[1:]), dtype="bfloat16"), "narrow wgmma", 0
+    yield test_narrow.case_of("3x3", "float32"), "narrow", 0
+    yield Conv((2, 9, 12), (3, 12, 5), bias="float32", activation="relu"), "direct", 0
+    yield test_narrow.case_of("groups-of-16"), "cudnn", 0
+    operands = ("scale", "bias", "input_bias", "residual")
+    for shape, groups in (((2, 64, 32), 8), ((3, 49, 15), 5), ((1, 2400, 64), 2)):
+        for axis, dtype in ((-1, "bfloat16"), (1, "float32")):
+            yield Norm(shape, groups, axis, dtype, "silu", operands), "", 0
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", type=int, default=0)
+    parser.add_argument("--parts", type=int, default=1)
+    arguments = parser.parse_args()
+    mine = list(runs())[arguments.part :: arguments.parts]
+    for case, prefix, rank in mine:
+        inputs = case.inputs()
+        y = jax.eval_shape(case.plain, **inputs)
+        with jaxconv.options(implementation="native", autotune=False), forced(prefix, rank, 0):
+            function = jax.jit(with_gradients(case.ours, tuple(inputs)))
+            jax.block_until_ready(function(inputs, np.ones(y.shape, y.dtype)))
+    print(f"ran {len(mine)} problems", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+"""Seeded random cases of each op, drawn so that every kernel gets its share."""
+
+import dataclasses
+
+from cases import Conv, Norm
+from support import ACTIVATIONS, DTYPES, subsets
+
+
+def draw_conv(rng):
+    pick = lambda options: options[rng.integers(len(options))]
+    rank = pick([1, 1, 2, 2, 2, 3])
+    each = lambda options: tuple(pick(options) for _ in range(rank))
+    groups, inputs, outputs = pick(
+        [(1, 3, 5), (1, 8, 8), (1, 1, 4), (2, 4, 3), (3, 2, 1), (5, 1, 1), (16, 1, 1), (4, 1, 2)]
+    )
+    spatial = "DHW"[-rank:]
+    shuffled = lambda letters: "".join(rng.permutation(list(letters + spatial)))
+    explicit = tuple(zip(each(range(-2, 5)), each(range(-2, 5)), strict=True))
+    lhs_dilation = pick([1, 1, each([1, 2, 3])])
+    dtype = pick(DTYPES)
+    return Conv(
+        (pick([1, 2, 3]), *each(range(1, 13)), groups * inputs),
+        (*each([1, 2, 3, 3, 4, 5]), inputs, groups * outputs),
+        stride=pick([1, each([1, 2, 2, 3, 4])]),
+        padding=pick(["SAME", "VALID", "SAME_LOWER", explicit]) if lhs_dilation == 1 else explicit,
+        lhs_dilation=lhs_dilation,
+        rhs_dilation=pick([1, 1, each([1, 2, 3])]),
+        layout=pick(
+            [
+                None,
+                (f"NC{spatial}", f"OI{spatial}", f"NC{spatial}"),
+                (shuffled("NC"), shuffled("IO"), shuffled("NC")),
+            ]
+        ),
+        dtype=dtype,
+        bias=pick([None, dtype, "float32"]),
+        activation=pick([None, None, *ACTIVATIONS]),
+    )
+
+
+def draw_norm(rng):
+    pick = lambda options: options[rng.integers(len(options))]
+    groups = pick([1, 2, 3, 8, 32])
+    spatial = [pick([3, 4, 7, 8, 16, 33]) for _ in range(pick([1, 2]))]
+    operands = pick(subsets(("scale", "bias", "input_bias", "residual")))
+    dtype = pick(DTYPES)
+    return Norm(
+        (pick([1, 2, 5]), *spatial, groups * pick([2, 3, 4, 10, 16])),
+        groups,
+        axis=pick([-1, 1, len(spatial)]),
+        dtype=dtype,
+        activation=pick(ACTIVATIONS),
+        operands=operands,
+        per_sample=pick([(), operands[:1], operands]),
+        parameter_dtype=pick([dtype, "float32"]),
+    )
+
+
+def draw_depthwise(rng):
+    pick = lambda options: options[rng.integers(len(options))]
+    kernel = pick(
+        [
+            (3,),
+            (4,),
+            (5,),
+            (31,),
+            (70,),
+            (3, 3),
+            (3, 3),
+            (5, 5),
+            (7, 7),
+            (7, 4),
+            (1, 9),
+            (13, 15),
+            (3, 3, 3),
+            (5, 5, 5),
+        ]
+    )
+    longest = {1: 400, 2: 36, 3: 9}[len(kernel)]
+    channels = pick([3, 6, 8, 16, 24, 40, 54, 136])
+    uneven = tuple((int(rng.integers(k)), k - 1) for k in kernel)
+    window = pick([{}, {}, {}, {"stride": 2}, {"rhs_dilation": 2}, {"lhs_dilation": 2}])
+    spatial = "DHW"[-len(kernel) :]
+    dtype = pick([*DTYPES, "bfloat16"])
+    return Conv(
+        (pick([1, 2, 5]), *(int(rng.integers(1, longest)) for _ in kernel), channels),
+        (*kernel, 1, channels),
+        padding=uneven if "lhs_dilation" in window else pick(["SAME", uneven]),
+        layout=pick([None, None, None, (f"NC{spatial}", f"OI{spatial}", f"NC{spatial}")]),
+        dtype=dtype,
+        bias=pick([None, dtype, "float32"]),
+        activation=pick([None] * 4 + ACTIVATIONS),
+        **window,
+    )
+
+
+def draw_narrow(rng):
+    pick = lambda options: options[rng.integers(len(options))]
+    kernel = pick([(1,), (7,), (20,), (1, 1), (3, 3), (3, 3), (3, 3), (4, 4), (2, 5), (3, 3, 3)])
+    sizes = {1: range(1, 400), 2: [*range(1, 30), *[8, 16, 24, 32] * 6], 3: range(1, 10)}
+    dense = (1, pick([3, 8, 12, 16, 32, 64, 136]), pick([1, 3, 8, 16, 32, 48, 64, 64, 128]))
+    width = pick([2, 4, 8, 16, 24])
+    groups, inputs, outputs = pick([dense, dense, (pick([2, 5, 16]), width, width), (3, 8, 16)])
+    uneven = tuple((int(rng.integers(k)), k - 1) for k in kernel)
+    window = pick([{}, {}, {}, {"stride": 2}, {"rhs_dilation": 2}, {"lhs_dilation": 2}])
+    dtype = pick(["float16", "bfloat16"] * 3 + ["float32"])
+    return Conv(
+        (pick([1, 2, 5]), *(pick(sizes[len(kernel)]) for _ in kernel), groups * inputs),
+        (*kernel, inputs, groups * outputs),
+        padding=uneven if "lhs_dilation" in window else pick(["SAME", uneven]),
+        dtype=dtype,
+        bias=pick([None, dtype, "float32"]),
+        activation=pick([None] * 4 + ACTIVATIONS),
+        precision=None,
+        **window,
+    )
+
+
+def draw_long_norm(rng):
+    """A sample of these takes a team of blocks on a GPU."""
+    case = draw_norm(rng)
+    positions = int(rng.integers(100, 600_000 // case.x[-1] + 101))
+    return dataclasses.replace(
+        case, x=(min(case.x[0], 2), positions, case.x[-1]), axis=min(case.axis, 1)
+    )
+
+
+def wanted_of(case, rng):
+    options = subsets(tuple(case.inputs()))
+    return options[rng.integers(len(options))] if rng.random() < 0.4 else None

@@ -1,0 +1,126 @@
+"""What a long run relies on: slices of the campaign and the soak, eviction and determinism."""
+
+import pathlib
+import subprocess
+import sys
+
+import jax
+import pytest
+from support import ON_GPU, child_environment
+
+import jaxconv
+from jaxconv._core.options import current_options
+
+FOLDER = pathlib.Path(__file__).parent
+
+
+def output_of(*arguments, **variables):
+    """Of a Python process on the platform of these tests."""
+    environment = child_environment(JAX_PLATFORMS="cuda,cpu" if ON_GPU else "cpu", **variables)
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_a_slice_of_the_campaign():
+    count = 24 if ON_GPU else 60
+    assert f"{count} problems" in output_of(FOLDER / "campaign.py", "--count", count)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capability", ["80", "86"])
+def test_the_paths_of_older_gpus(capability):
+    arguments = ("--first", capability + "000", "--count", 24)
+    output = output_of(FOLDER / "campaign.py", *arguments, JAXCONV_GPU_CAPABILITY=capability)
+    assert "narrow mma" in output and "wgmma" not in output
+
+
+@pytest.mark.host
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_slice_of_the_soak():
+    arguments = ("--steps", 800, "--shapes", 40)
+    assert output_of(FOLDER / "soak.py", *arguments, JAXCONV_CACHED_PLANS="8").count(" MB\n") == 2
+
+
+_EVICTING = """
+import jax, numpy as np, jaxconv
+from cases import Conv
+from jaxconv._core import native
+from support import with_gradients
+
+jaxconv.set_options(implementation="native", deterministic=True)
+def program(length):
+    case = Conv((2, length, 72), (3, 72, 72), dtype="bfloat16", rhs_dilation=3)
+    inputs = jax.device_put(case.inputs())
+    function = jax.jit(with_gradients(case.ours, ("x", "w")))
+    return lambda: jax.device_get(function(inputs, inputs["x"]))
+
+programs = [program(length) for length in (8, 9, 10)]
+first = [run() for run in programs]
+for _ in range(2):
+    jax.tree.map(np.testing.assert_array_equal, [run() for run in programs], first)
+print(native.module.conv_plan_count())
+"""
+
+
+@pytest.mark.slow
+def test_programs_survive_the_eviction_of_their_plans():
+    flags = "--xla_gpu_graph_min_graph_size=1"
+    assert int(output_of("-c", _EVICTING, JAXCONV_CACHED_PLANS="3", XLA_FLAGS=flags)) == 27
+
+
+_DIGESTS = """
+import hashlib, os, jax, numpy as np, jaxconv
+from cases import Conv, Norm
+from support import with_gradients
+
+jaxconv.set_options(implementation="native", deterministic="XLA_FLAGS" not in os.environ)
+for case in (
+    Conv((8, 28, 28, 16), (3, 3, 16, 32), precision=None),
+    Conv((8, 14, 14, 32), (3, 3, 4, 32), dtype="bfloat16", bias="float32"),
+    Conv((8, 14, 14, 32), (5, 5, 1, 32), dtype="float16"),
+    Norm((4, 3000, 32), 4, activation="silu"),
+):
+    inputs = case.inputs()
+    dy = case.ours(**inputs)
+    results = jax.jit(with_gradients(case.ours, tuple(inputs)))(inputs, dy)
+    print([hashlib.sha1(np.asarray(a).tobytes()).hexdigest() for a in results.values()])
+"""
+
+
+@pytest.mark.slow
+def test_determinism_across_processes():
+    by_option = output_of("-c", _DIGESTS)
+    assert by_option.count("\n") == 4
+    assert by_option == output_of("-c", _DIGESTS, XLA_FLAGS="--xla_gpu_deterministic_ops=true")
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--xla_gpu_deterministic_ops", True),
+        ("--xla_dump_to=x --xla_gpu_exclude_nondeterministic_ops=true", True),
+        ("--xla_gpu_deterministic_ops=true --xla_gpu_deterministic_ops=false", False),
+    ],
+)
+def test_xlas_determinism_flags(flags, expected, monkeypatch):
+    jax.devices()  # XLA itself reads the flags once, here.
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    with jaxconv.options(deterministic=False):
+        assert current_options().deterministic == expected
+
+
+def test_importing_starts_no_backend_and_loads_no_driver():
+    code = """
+import jaxconv, pathlib
+assert "libcuda." not in pathlib.Path("/proc/self/maps").read_text()
+import jax
+jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
+print(len(jax.devices("cpu")))
+"""
+    assert output_of("-c", code) == "3\n"

@@ -1,0 +1,95 @@
+"""An incomplete installation says so once, with the cure, and `"auto"` stays right."""
+
+import subprocess
+import sys
+import types
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from cases import Conv
+from support import child_environment, custom_calls, lower_for_cuda, run_plain
+
+import jaxconv
+from jaxconv._core import native
+
+pytestmark = [pytest.mark.host, pytest.mark.cuda_build]
+DENSE = Conv((2, 9, 72), (3, 72, 72))
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """A healthy GPU machine, whose parts a test may change."""
+    gpu = types.SimpleNamespace(device_kind="Tesla T4", compute_capability="9.0")
+    module = types.SimpleNamespace(**vars(native.module))
+    module.cuda_versions = lambda: (13000, 13010)
+    monkeypatch.setattr(native, "module", module)
+    monkeypatch.setattr(native, "gpus", lambda: [gpu])
+    monkeypatch.setattr(native, "load_cudnn", lambda: 91900)
+    native.refusal.cache_clear()
+    jax.clear_caches()
+    yield types.SimpleNamespace(gpu=gpu, module=module, patch=monkeypatch.setattr)
+    native.refusal.cache_clear()
+    jax.clear_caches()
+
+
+def old_jaxlib(machine):
+    machine.patch(native, "_jaxlib_ffi_version", lambda: (0, 0))
+    module, error = native._load()
+    machine.patch(native, "module", module)
+    machine.patch(native, "load_error", error)
+
+
+FAULTS = {
+    "upgrade jaxlib": old_jaxlib,
+    "JAXCONV_CUDA=ON": lambda m: m.patch(m.module, "built_with_cuda", False),
+    "update the driver": lambda m: m.patch(m.module, "cuda_versions", lambda: (13000, 12080)),
+    "T4 has 7.5; use an A100": lambda m: m.patch(m.gpu, "compute_capability", "7.5"),
+}
+
+
+def test_a_healthy_machine_is_silent(machine):
+    with warnings.catch_warnings(action="error"):
+        assert custom_calls(lower_for_cuda(DENSE.ours, *DENSE.inputs().values()))
+
+
+@pytest.mark.parametrize("cure", FAULTS)
+def test_a_fault_is_reported_once(cure, machine):
+    FAULTS[cure](machine)
+    x, w = DENSE.inputs().values()
+    with pytest.warns(UserWarning, match=cure) as caught:
+        for data in (x, x[:1]):
+            lowered = lower_for_cuda(DENSE.ours, data, w)
+            assert not custom_calls(lowered) and "stablehlo.convolution" in lowered.as_text()
+    assert len(caught) == 1
+    with jaxconv.options(implementation="native"), pytest.raises(NotImplementedError, match=cure):
+        lower_for_cuda(DENSE.ours, x, w)
+
+
+def test_without_the_native_module_results_are_right(machine):
+    old_jaxlib(machine)
+    case = Conv((2, 9, 8), (3, 1, 8))
+    with pytest.warns(UserWarning, match="upgrade jaxlib"):
+        y = case.ours(**case.inputs())
+    np.testing.assert_allclose(y, run_plain(case.plain, *case.inputs().values()), atol=1e-5)
+
+
+def test_without_cudnn():
+    code = """
+import sys, types, jax, warnings
+from cases import Conv, Norm
+from jaxconv._core import native
+from support import custom_calls, lower_for_cuda
+native.gpus = lambda: [types.SimpleNamespace(compute_capability="9.0")]
+native.module.cuda_versions = lambda: (13000, 13000)
+native.load_cudnn = lambda: native.module.load_cudnn(["missing.so"])
+warnings.simplefilter("always")
+for case in (Conv((2, 9, 72), (3, 72, 72)), Conv((2, 9, 8), (3, 1, 8)), Norm((2, 9, 8), 2)):
+    print(len(custom_calls(lower_for_cuda(lambda inputs: case.ours(**inputs), case.inputs()))))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=child_environment(), capture_output=True, text=True
+    )
+    assert done.stdout.split() == ["0", "1", "1"], done.stderr
+    assert done.stderr.count('cannot find libcudnn.so.9; `pip install "jax[cuda13]"`') == 1
