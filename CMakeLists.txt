@@ -87,6 +87,7 @@ if(JAXCONV_CUDA)
     csrc/conv/narrow/gather.cu
     csrc/conv/narrow/pack.cu
     csrc/conv/narrow/tiling.cc
+    csrc/conv/planar/engine.cu
     csrc/norm/cuda/backward.cu
     csrc/norm/cuda/engine.cc
     csrc/norm/cuda/forward.cu

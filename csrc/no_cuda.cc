@@ -29,6 +29,7 @@ static std::string refusal(const Pass&) { return kMissing; }
 extern const Engine kBandedEngine{"banded", refusal, nullptr, nullptr};
 extern const Engine kDepthwiseEngine{"depthwise", refusal, nullptr, nullptr};
 extern const Engine kNarrowEngine{"narrow", refusal, nullptr, nullptr};
+extern const Engine kCudaPlanarEngine{"planar", refusal, nullptr, nullptr};
 extern const Engine kCudnnEngine{"cudnn", refusal, nullptr, nullptr};
 extern const Engine kCudaDirectEngine{"direct", refusal, nullptr, nullptr};
 

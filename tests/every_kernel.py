@@ -5,6 +5,7 @@ import dataclasses
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # so that each buffer has ends
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")  # whose kernels initcheck faults
 
 import jax
 import numpy as np

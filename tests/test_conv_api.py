@@ -174,6 +174,23 @@ def test_bad_extras_are_named(extras, error, message):
 
 @pytest.mark.host
 @pytest.mark.cuda_build
+def test_large_calls_of_cudnn_stay_out_of_cuda_graphs():
+    def target(batch, groups):
+        conv = lambda x, w: jaxconv.conv_general_dilated(
+            x, w, (1,), "SAME", feature_group_count=groups
+        )
+        shapes = (batch, 128, 256), (128, 128 // groups, 3)
+        (call,) = custom_calls(
+            lower_for_cuda(conv, *(jax.ShapeDtypeStruct(s, "float16") for s in shapes))
+        )
+        return call.target
+
+    assert target(64, 1) == "conv_forward_uncaptured"
+    assert target(2, 1) == target(64, 16) == "conv_forward"
+
+
+@pytest.mark.host
+@pytest.mark.cuda_build
 def test_rewrites_leave_no_zeros_or_padded_copies():
     numbers = ("NHWC", "HWIO", "NHWC")
     x = normal(0, (2, 16, 16, 16))

@@ -64,18 +64,24 @@ BANDED = {
     "large-over-several-tiles": depthwise((2, 37, 41, 8), (14, 19)),
     "large-unpadded": depthwise((3, 34, 33, 16), (32, 32), padding=((0, 1), (2, 0))),
 }
+FIRST = ("NCHW", "OIHW", "NCHW")
+PLANAR = {
+    "planar-3x3": depthwise((3, 70, 37, 5), (3, 3), layout=FIRST),
+    "planar-5x5": depthwise((2, 9, 7, 6), (5, 5), layout=FIRST, padding=((0, 4), (3, 2))),
+}
 ENGINES = {
     "depthwise-scalar": SCALAR,
     "depthwise-tensor": TENSOR,
     "depthwise-tiled": TILED,
     "banded": BANDED,
+    "planar": PLANAR,
 }
 # Their passes run on different kernels.
 MIXED = {
     "5x5x5": depthwise((2, 6, 7, 10, 16), (5, 5, 5)),
     "transposed-3x3": depthwise((2, 7, 9, 16), (3, 3), lhs_dilation=2, padding=((1, 2),) * 2),
 }
-CASES = SCALAR | TENSOR | TILED | BANDED | MIXED
+CASES = SCALAR | TENSOR | TILED | BANDED | PLANAR | MIXED
 
 
 def check(case):
@@ -115,7 +121,7 @@ def test_bias_and_activation(name, activation):
 
 
 @pytest.mark.parametrize(
-    "name", ["3x3", "5x5", "stride-2", "causal", "larger-than-the-map", "planar"]
+    "name", ["3x3", "5x5", "stride-2", "causal", "larger-than-the-map", "planar", "planar-5x5"]
 )
 @pytest.mark.parametrize("shared", [True, False], ids=["per-example", "ensemble"])
 def test_parameter_instances(name, shared):

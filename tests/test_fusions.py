@@ -133,3 +133,15 @@ def test_axes_of_size_one():
     x, w = X[:1, :1], W[..., :1]
     assert fused(lambda x, w, b: relu(conv(x, w)[0] + b[:1]), x, w, BIAS) == [("bias", "relu")]
     assert fused(lambda x, b: norm(x + b) * b + x, x, BIAS) == [("film", "input_bias", "residual")]
+
+
+@pytest.mark.cuda_build
+def test_a_models_channels_first_depthwise_conv_runs_channels_last_on_a_gpu():
+    x, w = normal(0, (2, 8, 6, 6)), normal(1, (8, 1, 3, 3))
+
+    def engines(module, transform=lambda f: f):
+        conv = lambda x, w: module.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=8)
+        return jaxconv.explain(transform(conv), "cuda")(x, w)[0].engines
+
+    assert engines(jaxconv) == ("planar",)
+    assert engines(jax.lax, jaxconv.accelerate) == ("depthwise-scalar",)

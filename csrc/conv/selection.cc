@@ -3,7 +3,7 @@
 namespace jaxconv::conv {
 
 extern const Engine kBandedEngine, kDepthwiseEngine, kNarrowEngine, kCudnnEngine, kCudaDirectEngine;
-extern const Engine kCpuDepthwiseEngine, kCpuPlanarEngine, kCpuDirectEngine;
+extern const Engine kCudaPlanarEngine, kCpuDepthwiseEngine, kCpuPlanarEngine, kCpuDirectEngine;
 
 static const std::vector<const Engine*>& tuned_engines(Platform platform) {
   static const std::vector<const Engine*> kCuda = {&kBandedEngine, &kDepthwiseEngine,
@@ -22,8 +22,9 @@ const Engine* fusing_engine(const Problem& problem, const Pass& first, Platform 
 
 Candidates candidates_for(const Pass& pass, Platform platform) {
   if (pass.geometry.planar) {
-    if (platform == Platform::kCpu) return {{&kCpuPlanarEngine}};
-    return {{}, nullptr, "the CUDA engines take channels last"};
+    const Engine* engine = platform == Platform::kCpu ? &kCpuPlanarEngine : &kCudaPlanarEngine;
+    const std::string refusal = engine->refusal(pass);
+    return refusal.empty() ? Candidates{{engine}} : Candidates{{}, nullptr, "planar: " + refusal};
   }
   Candidates candidates;
   auto takes = [&](const Engine* engine) {

@@ -124,8 +124,8 @@ def _apply(
         outputs_last=True,
     )
     # XLA cancels these transposes against those that made the call channels-last. Either form runs
-    # anywhere, but a GPU would transpose a planar x once more for the backward pass.
-    planar = channels_first and problem.can_be_planar and jax.default_backend() == "cpu"
+    # anywhere, but where it has no kernel, a planar x is transposed again for the backward pass.
+    planar = channels_first and problem.can_be_planar(jax.default_backend())
     is_narrow = conv.geometry.is_narrow and conv.x.dtype.itemsize == 2
     final = dataclasses.replace(problem, planar=planar, outputs_last=is_narrow)
     y = derivatives.apply(CONVOLUTION, final, problem.converted(inputs, final))

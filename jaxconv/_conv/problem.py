@@ -66,7 +66,7 @@ class ConvProblem(Problem):
     # If so, y is the input gradient of `geometry`: x lies on its output side, y on its input side.
     transposed: bool
     precision: tuple[jax.lax.Precision, jax.lax.Precision]
-    # Channels come last, except where the CPU has a kernel for them first; see `can_be_planar`.
+    # Channels come last, except where there is a kernel for them first; see `can_be_planar`.
     planar: bool = False
     # cuDNN and the plain forms want a kernel's output channels first. The narrow engine also takes
     # them last, as most callers have them, which saves transposing the kernel and its gradient.
@@ -76,16 +76,24 @@ class ConvProblem(Problem):
     def kernel_layout(self) -> str:
         return "kio" if self.outputs_last or self.geometry.is_depthwise else "oki"
 
-    @property
-    def can_be_planar(self) -> bool:
-        return (
-            self.geometry.is_depthwise and self.geometry.axes[-1].stride == 1 and self == self.bare
+    def can_be_planar(self, platform: str | None) -> bool:
+        g = self.geometry
+        if not g.is_depthwise or self != self.bare:
+            return False
+        if platform == "cpu":
+            return g.axes[-1].stride == 1
+        # In a model, the layers around it run channels last, and XLA cancels the transposes.
+        is_small = (
+            g.each("kernel") in ((3, 3), (5, 5)) and max(g.each("stride") + g.each("dilation")) == 1
         )
+        return platform in ("cuda", "gpu") and is_small and not self.options.in_model
 
     def lowered_for(self, platform: str | None, instanced: Collection[str] = ()) -> "ConvProblem":
         is_narrow = self.outputs_last or ("dw" in instanced and self.on_tensor_cores)
-        planar, outputs_last = self.planar and platform == "cpu", is_narrow and platform == "cuda"
-        return dataclasses.replace(self, planar=planar, outputs_last=outputs_last)
+        planar = self.planar and self.can_be_planar(platform)
+        return dataclasses.replace(
+            self, planar=planar, outputs_last=is_narrow and platform == "cuda"
+        )
 
     def converted(self, arrays: Arrays, to: "ConvProblem") -> Arrays:
         rank, converted = len(self.geometry.axes), dict(arrays)

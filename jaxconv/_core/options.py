@@ -19,12 +19,13 @@ class Options(NamedTuple):
     deterministic: bool = False
     autotune: bool = True
     note: Note | None = None
+    in_model: bool = False  # whether the call comes from a layer or from `accelerate`
 
 
 _CONTEXTS = {
     name: jax.make_user_context(value)
     for name, value in Options()._asdict().items()
-    if name != "note"
+    if name not in ("note", "in_model")
 }
 
 
@@ -35,7 +36,7 @@ def _xla_is_deterministic() -> bool:
 
 def current_options() -> Options:
     """Call this in a public function only: rules and lowerings run after a context has ended."""
-    given = Options._make([*[context.value for context in _CONTEXTS.values()], new_note()])
+    given = Options._make([*[context.value for context in _CONTEXTS.values()], new_note(), False])
     return given._replace(deterministic=True) if _xla_is_deterministic() else given
 
 

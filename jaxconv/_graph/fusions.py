@@ -99,7 +99,9 @@ def fuse_conv(graph: Graph, eqn: Equation) -> Fusion | None:
         if biases:
             bias = jnp.broadcast_to(bias.reshape(-1), (features,))
         arguments = tuple((eqn.params | {"padding": padding})[name] for name in _CONV_PARAMS)
-        y = api.convolve(source.view.to_op(x), w, bias, arguments, activation, options)
+        y = api.convolve(
+            source.view.to_op(x), w, bias, arguments, activation, options._replace(in_model=True)
+        )
         return result.view.from_op(y) if result.eqns else y
 
     inputs = [source.var, rhs, *(bias.atom for bias in biases)]

@@ -106,11 +106,6 @@ __device__ __forceinline__ void store_relaxed(double2* global, double2 value) {
                : "memory");
 }
 
-// A barrier across some of a block's warps. `name` is from 1 to 15.
-__device__ __forceinline__ void sync_threads(int name, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-
 // A barrier across a cooperative grid.
 __device__ __forceinline__ void sync_grid() { cooperative_groups::this_grid().sync(); }
 

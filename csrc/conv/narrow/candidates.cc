@@ -114,8 +114,8 @@ std::optional<Rated<Gather>> rate_gather(const Pass& pass, const Gather& asked,
   add_phases(g, pass.geometry);
   g.jobs_per_instance = t.tiles_per_instance() * slabs;
   g.jobs = g.instances * g.jobs_per_instance.value;
-  const int resident = resident_blocks(tile, g.teams * warps, g.shared_bytes(), device);
-  g.blocks = lesser(g.jobs / g.teams, resident * device.multiprocessors);
+  const int resident = resident_blocks(tile, warps, g.shared_bytes(), device);
+  g.blocks = lesser(g.jobs, resident * device.multiprocessors);
   if (holds_weights) g.blocks = g.instances == 1 ? g.blocks / slabs * slabs : 0;
   if (!g.blocks) return {};
 
@@ -129,12 +129,9 @@ std::optional<Rated<Gather>> rate_gather(const Pass& pass, const Gather& asked,
     add_traffic(load, t.target, pass.dtype, warps);
   }
   load.dram = dram_cycles(pass, g.jobs);
-  const int teams = g.blocks * g.teams,
-            busiest = ceil_div(g.blocks, device.multiprocessors) * g.teams;
-  const double rounds = (double(g.jobs) / teams + ceil_div(g.jobs, teams)) / 2;
-  return Rated<Gather>{
-      g, rounds * load.cycles(busiest),
-      concat(name_of(tile, t, warps), holds_weights ? " held" : " cached", " teams=", g.teams)};
+  const double rounds = (double(g.jobs) / g.blocks + ceil_div(g.jobs, g.blocks)) / 2;
+  return Rated<Gather>{g, rounds * load.cycles(ceil_div(g.blocks, device.multiprocessors)),
+                       concat(name_of(tile, t, warps), holds_weights ? " held" : " cached")};
 }
 
 // A group of warps has the bands, and reads the source by itself: in rows of 8 neighbouring pixels,
@@ -212,8 +209,8 @@ std::vector<Rated<Gather>> gathers_for(const Pass& pass, const cuda::Device& dev
           const auto t = narrow::tile(pass, {pixels, tile.columns * kUnit, bands, slices}, device);
           if (!t) continue;
           Gather g{pass.dtype, index, *t, pass.writes == Writes::kInput};
-          for (int variant = 0; variant < (tile.at_once && warps < kMaxWarps ? 3 : 2); ++variant) {
-            g.warps = warps, g.holds_weights = variant > 0, g.teams = greater(variant, 1);
+          for (bool holds_weights : {true, false}) {
+            g.warps = warps, g.holds_weights = holds_weights;
             if (auto rated = rate_gather(pass, g, device)) all.push_back(*rated);
           }
         }

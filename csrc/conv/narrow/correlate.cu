@@ -48,8 +48,7 @@ class Correlator {
       for (int at = threadIdx.x * kChunkBytes; at < c_.table_start; at += blockDim.x * kChunkBytes)
         *reinterpret_cast<uint4*>(shared + at) = {};
     }
-    const Feeder<T> feeder(Team(blockDim.x / kWarp), shared + c_.arrivals_start,
-                           source.mapped_bytes + target.mapped_bytes,
+    const Feeder<T> feeder(shared + c_.arrivals_start, source.mapped_bytes + target.mapped_bytes,
                            !is_mapped(source) || !is_mapped(target));
 
     const int tiles = t_.tiles_per_instance(), end = (row_ / c_.parts + 1) * tiles;
@@ -185,7 +184,7 @@ class Correlator {
       }
     };
     const int steps = ((last - pixel) >> (__ffs(stride) - 1)) + 1;
-    for_steps<kAtOnce, WarpTile{kRows, kColumns}.blocks() == 1>(steps, sums_, load, add);
+    for_steps<kAtOnce ? 4 : 0, WarpTile{kRows, kColumns}.blocks() == 1>(steps, sums_, load, add);
   }
 
   // The splits add up their sums of row `m` of matrices, and store them.

@@ -49,13 +49,16 @@ std::string refusal(const Pass& pass) {
   return fits ? "" : "the tensors are too large";
 }
 
+// Where it was the faster engine in benchmarks/more_narrow.json.
 bool leads(const Pass& pass) {
   const Geometry& g = pass.geometry;
   if (pass.instances > 1 || g.groups > 1) return true;
   for (const Axis& a : g.axes) {
     if (a.dilation > 1 && g.rank > 1) return false;  // The halo outgrows the tile.
   }
-  return g.taps() > 1 && size_of(pass.dtype) == 2 && narrower_side(g) <= kMaxNarrowChannels / 2;
+  const bool is_narrow = narrower_side(g) <= kMaxNarrowChannels / 2 ||
+                         greater(g.in_channels, g.out_channels) <= kMaxNarrowChannels;
+  return g.taps() > 1 && size_of(pass.dtype) == 2 && is_narrow;
 }
 
 WorkspaceSize workspace(const Pass& pass) {

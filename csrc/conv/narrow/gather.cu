@@ -14,14 +14,14 @@
 namespace jaxconv::conv::narrow {
 namespace {
 
-// One buffer's worth of a team's work.
+// One buffer's worth of a block's work.
 struct Stage {
   int job, phase, slice;
 
   __device__ __forceinline__ Stage next(const Gather& g) const {
     if (slice + 1 < g.tiling.bands.slices.value) return {job, phase, slice + 1};
     if (phase + 1 < g.phase_count) return {job, phase + 1, 0};
-    return {job + g.blocks * g.teams, 0, 0};
+    return {job + g.blocks, 0, 0};
   }
   __device__ __forceinline__ int slab(const Tiling& t) const {
     int rest = job;
@@ -38,10 +38,9 @@ class Gatherer {
   __device__ __forceinline__ explicit Gatherer(const Gather& g)
       : g_(g),
         t_(g.tiling),
-        team_(g.warps),
         lane_(threadIdx.x % kWarp),
-        band_(team_.warp * t_.bands.per_slab / g.warps),
-        first_pixel_(team_.warp % (g.warps / t_.bands.per_slab) * kRows * kStep) {
+        band_(cuda::warp_index() * t_.bands.per_slab / g.warps),
+        first_pixel_(cuda::warp_index() % (g.warps / t_.bands.per_slab) * kRows * kStep) {
 #pragma unroll
     for (int m = 0; m < kRows; ++m) {
       windows_[m] = t_.window_offset(first_pixel_ + m * kStep + lane_ % kStep) +
@@ -50,12 +49,11 @@ class Gatherer {
   }
 
   __device__ __forceinline__ void run() {
-    char* const shared = cuda::dynamic_shared_memory() + team_.index * g_.team_bytes();
-    char* const arrivals =
-        cuda::dynamic_shared_memory() + g_.arrivals_start() + team_.index * kArrivalBytes;
+    char* const shared = cuda::dynamic_shared_memory();
     char* const results = shared + g_.results_start();
-    const Feeder<T> feeder(team_, arrivals, t_.source.mapped_bytes, !is_mapped(t_.source));
-    Stage stage{int(blockIdx.x) + team_.index * g_.blocks, 0, 0}, coming = stage;
+    const Feeder<T> feeder(shared + g_.arrivals_start(), t_.source.mapped_bytes,
+                           !is_mapped(t_.source));
+    Stage stage{int(blockIdx.x), 0, 0}, coming = stage;
     // The first rounds only fetch.
     for (unsigned round = 0; stage.job < g_.jobs; ++round, coming = coming.next(g_)) {
       char* const buffer = shared + round % kBuffers * t_.source.bytes;
@@ -65,8 +63,8 @@ class Gatherer {
         feeder.wait(round - kBuffers);
         multiply<false>(stage, buffer);
         if constexpr (kColumns == 1) contain_non_finite(stage, buffer);
-        if (team_.leads()) cuda::wait_for_stored_boxes();
-        team_.sync();
+        if (threadIdx.x == 0) cuda::wait_for_stored_boxes();
+        __syncthreads();
       }
       feeder.start(round, coming.job < g_.jobs, [&] {
         feeder.fetch(round, t_.source, g_.source, g_.source_map, coming.tile(t_),
@@ -76,12 +74,12 @@ class Gatherer {
       if (stage.slice + 1 == t_.bands.slices.value) {
         round_into(results, stage);
         cuda::publish_to_bulk_copies();
-        team_.sync();
+        __syncthreads();
         store(results, stage);
       }
       stage = stage.next(g_);
     }
-    if (team_.leads()) cuda::wait_for_stored_boxes();
+    if (threadIdx.x == 0) cuda::wait_for_stored_boxes();
   }
 
  private:
@@ -165,7 +163,10 @@ class Gatherer {
         }
       }
     };
-    for_steps<kAtOnce, WarpTile{kRows, kColumns}.blocks() == 1>(steps, sums_, load, add);
+    constexpr int kRun = !kAtOnce                ? 0
+                         : kRows * kColumns > 16 ? 3
+                                                 : 12 / kRows;  // as registers allow
+    for_steps<kRun, WarpTile{kRows, kColumns}.blocks() == 1>(steps, sums_, load, add);
   }
 
   // The zeros between merged groups turn one group's infinity or NaN into the others'. If there is
@@ -241,19 +242,19 @@ class Gatherer {
     const bool whole = has_whole_chunks<T>(t_.target);
     const bool is_finished = target == finished && g_.finish.activation <= Activation::kRelu;
     if (is_finished && is_mapped(t_.target)) {
-      if (!team_.leads()) return;
+      if (threadIdx.x != 0) return;
       return for_each_panel<T>(
           t_.target, tile, shift, channels.first, shared,
           [&](char* from, const auto& at) { cuda::store_box(from, g_.target_map, at); });
     }
     if (is_finished && whole) {
-      return for_each_chunk<4>(team_, t_.target, tile, shift, channels, shared, target,
+      return for_each_chunk<4>(t_.target, tile, shift, channels, shared, target,
                                [](char* from, T* at, int elements) {
                                  if (elements > 0)
                                    cuda::store_global(at, *reinterpret_cast<const uint4*>(from));
                                });
     }
-    for_each_chunk<1>(team_, t_.target, tile, shift, channels, shared, target,
+    for_each_chunk<1>(t_.target, tile, shift, channels, shared, target,
                       [&](char* from, T* at, int elements) {
                         if (elements <= 0) return;
                         auto put = [&](T* to, const cuda::Packed<T, kUnit>& chunk) {
@@ -275,7 +276,6 @@ class Gatherer {
 
   const Gather& g_;
   const Tiling& t_;
-  const Team team_;
   const int lane_, band_, first_pixel_;
   int windows_[kRows];  // in the buffer, for the pixels whose rows this lane names
   float4 sums_[kRows][kColumns] = {};
@@ -299,7 +299,7 @@ void run(const Gather& planned, const Tensors& tensors, Workspace workspace,
   const Tiling& t = g.tiling;
   if (t.source.mapped_bytes) g.source_map = map_of(t.source, g.source, g.dtype, g.instances);
   if (t.target.mapped_bytes) g.target_map = map_of(t.target, g.target, g.dtype, g.instances);
-  cuda::Grid grid{g.blocks, g.teams * g.warps * kWarp, g.shared_bytes()};
+  cuda::Grid grid{g.blocks, g.warps * kWarp, g.shared_bytes()};
   grid.overlaps = cuda::current_device().capability == 90;
   g.unit_offsets = workspace.take<int>(g.unit_offset_count());
   g.weights = workspace.take<uint32_t>(g.weight_count());

@@ -33,9 +33,7 @@ struct Gather {
   int phase_count, most_steps;
   int jobs;  // the slabs of all tiles
   Divisor jobs_per_instance;
-  // A team's warps are [band][pixels]. Two teams in a block share the weights, and fill each
-  // other's pauses.
-  int blocks, teams, warps;
+  int blocks, warps;  // a block's warps are [band][pixels]
   bool by_warp_groups;
   bool holds_weights;  // in shared memory; then a block keeps to one slab
 
@@ -58,15 +56,14 @@ struct Gather {
     return int64_t(instances) * tiling.bands.slabs.value * weights_per_slab();
   }
 
-  // Shared memory starts with each team's buffers for the source, and its results.
+  // Shared memory starts with the source's buffers.
   JAXCONV_INLINE int results_start() const { return kBuffers * tiling.source.bytes; }
-  JAXCONV_INLINE int team_bytes() const { return results_start() + tiling.target.bytes; }
-  JAXCONV_INLINE int weights_start() const { return teams * team_bytes(); }
+  JAXCONV_INLINE int weights_start() const { return results_start() + tiling.target.bytes; }
   JAXCONV_INLINE int offsets_start() const {
     return weights_start() + holds_weights * 4 * weights_per_slab();
   }
   JAXCONV_INLINE int arrivals_start() const { return offsets_start() + 4 * unit_offset_count(); }
-  int shared_bytes() const { return arrivals_start() + teams * kArrivalBytes; }
+  int shared_bytes() const { return arrivals_start() + kArrivalBytes; }
   int64_t workspace_bytes() const {
     return round_up(unit_offset_count() * 4, kWorkspaceAlignment) + weight_count() * 4;
   }

@@ -10,17 +10,6 @@ namespace jaxconv::conv::narrow {
 
 using cuda::kWarp;
 
-// The warps that work on a tile together. Their number is a power of two.
-struct Team {
-  int warps, index, warp;
-
-  __device__ __forceinline__ explicit Team(int warps)
-      : warps(warps), index(cuda::warp_index() / warps), warp(cuda::warp_index() % warps) {}
-
-  __device__ __forceinline__ bool leads() const { return warp == 0 && threadIdx.x % kWarp == 0; }
-  __device__ __forceinline__ void sync() const { cuda::sync_threads(1 + index, warps * kWarp); }
-};
-
 struct TileIndex {
   int at[kAxes], instance;
 
@@ -58,11 +47,11 @@ __device__ __forceinline__ int locate(const Box& box, const TileIndex& tile, con
 // Calls `body(in shared memory, in the tensor, elements there)` for each chunk, kBatch at a time.
 // Warps share out the pixels. Their lanes each locate one, and then keep to one chunk of them all.
 template <int kBatch, class T, class Body>
-__device__ __forceinline__ void for_each_chunk(Team team, const Box& box, const TileIndex& tile,
+__device__ __forceinline__ void for_each_chunk(const Box& box, const TileIndex& tile,
                                                const Shift& shift, Span channels, char* shared,
                                                T* tensor, Body&& body) {
   constexpr int kElements = kChunkBytes / sizeof(T);
-  const int lane = threadIdx.x % kWarp, warp = team.warp, warps = team.warps;
+  const int lane = threadIdx.x % kWarp, warp = cuda::warp_index(), warps = blockDim.x / kWarp;
   int my_pixel = lane;
   const int chunk = box.chunks.take(my_pixel), pixels_at_once = box.chunks.quotient(kWarp);
   if (my_pixel == pixels_at_once) my_pixel = kWarp;  // a lane that is left over
@@ -119,47 +108,44 @@ __device__ __forceinline__ void for_each_panel(const Box& box, const TileIndex& 
 
 // Starts to copy a box. What lies outside the tensor or the channels becomes zero.
 template <class T>
-__device__ __forceinline__ void fetch_by_threads(Team team, const Box& box, const void* tensor,
+__device__ __forceinline__ void fetch_by_threads(const Box& box, const void* tensor,
                                                  const TileIndex& tile, Span channels,
                                                  char* shared) {
   const T* from = static_cast<const T*>(tensor);
   if (has_whole_chunks<T>(box)) {
-    return for_each_chunk<4>(team, box, tile, {}, channels, shared, from,
+    return for_each_chunk<4>(box, tile, {}, channels, shared, from,
                              [](char* to, const T* at, int elements) {
                                cuda::copy_async_or_clear<kChunkBytes, true>(to, at, elements > 0);
                              });
   }
-  for_each_chunk<1>(team, box, tile, {}, channels, shared, from,
-                    [](char* to, const T* at, int elements) {
-                      cuda::Packed<T, kChunkBytes / sizeof(T)> chunk;
+  for_each_chunk<1>(box, tile, {}, channels, shared, from, [](char* to, const T* at, int elements) {
+    cuda::Packed<T, kChunkBytes / sizeof(T)> chunk;
 #pragma unroll
-                      for (int i = 0; i < kChunkBytes / sizeof(T); ++i)
-                        chunk.element[i] = i < elements ? at[i] : T{};
-                      *reinterpret_cast<uint4*>(to) = reinterpret_cast<const uint4&>(chunk);
-                    });
+    for (int i = 0; i < kChunkBytes / sizeof(T); ++i) chunk.element[i] = i < elements ? at[i] : T{};
+    *reinterpret_cast<uint4*>(to) = reinterpret_cast<const uint4&>(chunk);
+  });
 }
 
-// Fills a team's buffers in turns. Round r uses buffer r % kBuffers, which is refilled for round
+// Fills a block's buffers in turns. Round r uses buffer r % kBuffers, which is refilled for round
 // r + kBuffers once a barrier has shown that no warp reads it.
 template <class T>
 class Feeder {
  public:
   // `mapped_bytes` is a round's total. If `by_threads`, some box is not mapped.
-  __device__ __forceinline__ Feeder(Team team, char* arrivals, int mapped_bytes, bool by_threads)
-      : team_(team),
-        arrivals_(reinterpret_cast<cuda::Arrivals*>(arrivals)),
+  __device__ __forceinline__ Feeder(char* arrivals, int mapped_bytes, bool by_threads)
+      : arrivals_(reinterpret_cast<cuda::Arrivals*>(arrivals)),
         mapped_bytes_(mapped_bytes),
         by_threads_(by_threads) {
-    for (int i = 0; team.leads() && i < kBuffers; ++i) arrivals_[i].initialise();
+    if (threadIdx.x < kBuffers) arrivals_[threadIdx.x].initialise();
     cuda::publish_to_bulk_copies();
-    team_.sync();
+    __syncthreads();
   }
 
   // `boxes` calls `fetch` for each box of the round, unless there is no such round.
   template <class Boxes>
   __device__ __forceinline__ void start(unsigned round, bool exists, Boxes&& boxes) const {
-    if (exists && (by_threads_ || team_.leads())) {
-      if (mapped_bytes_ && team_.leads()) arrivals_[round % kBuffers].expect(mapped_bytes_);
+    if (exists && (by_threads_ || threadIdx.x == 0)) {
+      if (mapped_bytes_ && threadIdx.x == 0) arrivals_[round % kBuffers].expect(mapped_bytes_);
       boxes();
     }
     if (by_threads_) cuda::commit_copies();
@@ -168,8 +154,8 @@ class Feeder {
   __device__ __forceinline__ void fetch(unsigned round, const Box& box, const void* tensor,
                                         const cuda::TensorMap& map, const TileIndex& tile,
                                         Span channels, char* shared) const {
-    if (!is_mapped(box)) return fetch_by_threads<T>(team_, box, tensor, tile, channels, shared);
-    if (!team_.leads()) return;
+    if (!is_mapped(box)) return fetch_by_threads<T>(box, tensor, tile, channels, shared);
+    if (threadIdx.x != 0) return;
     for_each_panel<T>(box, tile, {}, channels.first, shared, [&](char* to, const auto& at) {
       cuda::load_box(to, map, at, arrivals_[round % kBuffers]);
     });
@@ -179,11 +165,10 @@ class Feeder {
     if (mapped_bytes_) arrivals_[round % kBuffers].wait(round / kBuffers);
     if (!by_threads_) return;
     cuda::wait_for_copies<kBuffers - 1>();
-    team_.sync();
+    __syncthreads();
   }
 
  private:
-  Team team_;
   cuda::Arrivals* arrivals_;
   int mapped_bytes_;
   bool by_threads_;
