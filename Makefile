@@ -14,6 +14,9 @@ cxx_sources := $(shell find csrc benchmarks -name '*.cc' -o -name '*.h' -o -name
 python := $(if $(findstring /,$(RUN)),$(abspath $(RUN)),$(RUN))
 pytest := $(RUN) -m pytest -n auto --maxprocesses 12
 
+# The Python sources are the checkout's, and the native module is the installed one.
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
 .PHONY: install demo test test-gpu campaign soak sanitize sanitize-gpu lint format
 
 install: $(installed)
@@ -21,7 +24,10 @@ install: $(installed)
 $(VENV)/installed: $(native_sources)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxconv needs Python 3.11 or newer; name one with PYTHON=")'
 	test -x $(RUN) || $(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install --editable '.[$(extras)]'
+	rm -rf build/wheel
+	$(RUN) -m pip wheel --no-deps --wheel-dir build/wheel .
+	$(RUN) -m pip install --force-reinstall --no-deps build/wheel/*.whl
+	$(RUN) -m pip install --no-compile "$$(echo build/wheel/*.whl)[$(extras)]"
 	touch $@
 
 demo: install
