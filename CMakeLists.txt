@@ -31,6 +31,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE
   csrc/module.cc
   csrc/common/call.cc
   csrc/common/ffi.cc
+  csrc/conv/choice.cc
   csrc/conv/handlers.cc
   csrc/conv/plan_cache.cc
   csrc/conv/problem.cc
@@ -67,8 +68,10 @@ if(JAXCONV_CUDA)
     csrc/common/cuda/tensor_map.cc
     csrc/conv/banded/engine.cc
     csrc/conv/banded/kernel.cu
+    csrc/conv/cuda/audit.cu
     csrc/conv/cuda/backend.cc
     csrc/conv/cuda/epilogue.cu
+    csrc/conv/cuda/scratch.cu
     csrc/conv/cuda/timing.cu
     csrc/conv/cuda/transpose.cu
     csrc/conv/cudnn/engine.cc

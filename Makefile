@@ -59,7 +59,7 @@ sanitize-gpu: $(addprefix sanitize-gpu-,memcheck racecheck initcheck synccheck)
 
 # initcheck has to see XLA's kernels too, since they write what ours read.
 sanitize-gpu-%: install
-	compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no \
+	compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no --num-cuda-barriers 64 \
 	  $(if $(filter initcheck,$*),,--kernel-name kns=jaxconv) $(RUN) tests/every_kernel.py $(ARGS)
 
 lint: install

@@ -54,7 +54,8 @@ auto select(const std::string& target, const std::string& platform, const Buffer
 nb::list conv_plans(int64_t start) {
   nb::list records;
   for (const conv::PlanRecord& record : conv::plan_records(start)) {
-    records.append(nb::make_tuple(record.pass, record.chosen, record.microseconds));
+    records.append(
+        nb::make_tuple(record.pass, record.chosen, record.microseconds, record.rejected));
   }
   return records;
 }

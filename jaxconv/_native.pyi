@@ -26,11 +26,8 @@ def load_cudnn(paths: Sequence[str]) -> int:
 def conv_plan_count() -> int:
     """How many plans have been chosen."""
 
-def conv_plans(start: int) -> list[tuple[str, str, list[tuple[str, float]]]]:
-    """The recent choices from that one on: pass, plan, and each timed plan's microseconds."""
-
-def cuda_versions() -> tuple[int, int]:
-    """Of this build and of the driver, as 1000 × major + 10 × minor; 0 for what is missing."""
+def conv_plans(start: int) -> list[tuple[str, str, list[tuple[str, float]], list[str]]]:
+    """The recent choices from that one on: pass, plan, timed plans' µs, and rejected plans."""
 
 def override_plans(prefix: str, rank: int) -> None:
     """For tests: runs a plan whose name starts so, wherever there is one. "" ends the override."""

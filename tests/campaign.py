@@ -1,6 +1,6 @@
 """A seeded random campaign against the float64 oracle, with results and workspace poisoned first.
 
-`make campaign` runs it. `python tests/campaign.py --first SEED --count 1` repeats one problem.
+`make campaign` runs it. `python tests/campaign.py --seeds SEED` repeats one problem.
 """
 
 import argparse
@@ -94,6 +94,12 @@ def reached_by(case, inputs, dy, name, index):
     return must, {key: same_group(array, per_sample(key, array)) for key, array in must.items()}
 
 
+def largest_of(name, exact):
+    """A gradient of one or two long sums may be small by chance, unlike their rounding errors."""
+    size = exact[name].size
+    return max(np.abs(exact[name]).max(), math.sqrt(exact["y"].size / size) if size <= 2 else 0)
+
+
 def check(seed):
     """Returns the engines and the features that took part."""
     rng = np.random.default_rng(seed)
@@ -141,7 +147,8 @@ def check(seed):
         forced(str(prefix), int(rng.integers(10 if "narrow" in prefix else 3)), 0),
     ):
         ours = run(case.ours, run_native)
-    for _, plan, _ in native.module.conv_plans(known):
+    for _, plan, _, rejected in native.module.conv_plans(known):
+        features.update(["with a rejected plan"] * bool(rejected))
         features.add(" ".join(plan.split()[: 1 + plan.startswith("narrow")]))
     assert set(ours) == {"y", *wanted}
 
@@ -158,7 +165,7 @@ def check(seed):
                     np.where(np.isfinite(wide(plain[name][i])), plain[name][i], array.dtype.type(0))
                 )
                 if np.any(spared):  # The largest value sets the scale, even if it is left out.
-                    scale = np.abs(exact[name]).max() / (np.abs(pick(exact[name])[name]).max() or 1)
+                    scale = largest_of(name, exact) / (np.abs(pick(exact[name])[name]).max() or 1)
                     rounding = (
                         max(case.rounding or 0, float(jax.numpy.finfo(array.dtype).eps)) * scale
                     )
@@ -189,9 +196,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="seed")
     parser.add_argument("--count", type=int, default=5000, help="of problems")
+    parser.add_argument("--seeds", type=int, nargs="+", help="in place of a range")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     arguments = parser.parse_args()
-    seeds = range(arguments.first, arguments.first + arguments.count)
+    seeds = arguments.seeds or range(arguments.first, arguments.first + arguments.count)
     tally = collections.Counter()
     with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
         for done, features in enumerate(pool.imap_unordered(attempt, seeds, 4), 1):

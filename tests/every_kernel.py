@@ -24,16 +24,17 @@ def runs():
         yield dataclasses.replace(case, dtype="bfloat16", **fused), "", 0
     for index, name in enumerate(test_narrow.CASES):
         fused = {"bias": "float32", "activation": "gelu"} if index % 4 == 0 else {}
-        yield test_narrow.case_of(name, **fused), "narrow", index % 10
+        if name != "stem":  # XLA reads its dx, and initcheck does not see bulk stores write it.
+            yield test_narrow.case_of(name, **fused), "narrow", index % 10
     for case in test_narrow.BY_WARP_GROUPS.values():
         yield dataclasses.replace(case, x=(4, *case.x[1:]), dtype="bfloat16"), "narrow wgmma", 0
-    yield test_narrow.case_of("3x3", "float32"), "narrow", 0
+    yield test_narrow.case_of("odd-channels", "float32"), "narrow", 0
     yield Conv((2, 9, 12), (3, 12, 5), bias="float32", activation="relu"), "direct", 0
-    yield test_narrow.case_of("groups-of-16"), "cudnn", 0
     operands = ("scale", "bias", "input_bias", "residual")
     for shape, groups in (((2, 64, 32), 8), ((3, 49, 15), 5), ((1, 2400, 64), 2)):
         for axis, dtype in ((-1, "bfloat16"), (1, "float32")):
             yield Norm(shape, groups, axis, dtype, "silu", operands), "", 0
+    yield Conv((2, 9, 32), (3, 16, 32), dtype="bfloat16"), "cudnn", 0  # its transposes and audit
 
 
 def main():

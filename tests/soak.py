@@ -111,7 +111,7 @@ def no_memory_for_tuning():
     known = native.module.conv_plan_count()
     x = jax.jit(lambda: jnp.ones((samples, 4096, 32), "bfloat16"))()
     y = jax.jit(conv)(x, jnp.ones((3, 32, 32), x.dtype))
-    ((_, plan, timed),) = native.module.conv_plans(known)
+    ((_, plan, timed, _),) = native.module.conv_plans(known)
     assert not timed and (np.asarray(y[-1, 1:-1]) == 96).all()
     print(f"no memory for tuning: ran {plan}", flush=True)
 

@@ -13,6 +13,7 @@ from support import (
     DTYPES,
     ON_GPU,
     assert_accurate,
+    forced,
     normal,
     run_ours,
     run_plain,
@@ -162,6 +163,33 @@ def test_empty_arrays(case):
     assert not ours["w"].any()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", range(3))
+@pytest.mark.parametrize(
+    "case",
+    [
+        Conv((2, 41, 136), (20, 136, 32), padding=((6, 19),), precision=None),
+        Conv((2, 255, 3), (7, 3, 64), padding=((4, 6),), dtype="float16"),
+        Conv((2, 10, 5, 8), (4, 4, 8, 8), padding=((4, 4), (4, 2)), rhs_dilation=(2, 3)),
+    ],
+    ids=["1d", "thin", "dilated"],
+)
+def test_cudnn_plans_that_get_uneven_padding_wrong_are_rejected(case, rank):
+    with forced("cudnn", rank):
+        case.check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", range(3))
+def test_cudnn_plans_that_mix_groups_are_rejected(rank):
+    case = Conv((2, 16, 24, 64), (3, 3, 4, 64), precision=None)
+    inputs = case.inputs()
+    inputs["x"][..., 5] = np.nan
+    with forced("cudnn", rank):
+        y = np.array(run_ours(lambda inputs: case.ours(**inputs), inputs))
+    assert np.isnan(y[..., 4:8]).all() and np.isfinite(np.delete(y, range(4, 8), -1)).all()
+
+
 def test_batch_groups():
     inputs, dy = {"x": normal(0, (6, 4, 9)), "w": normal(1, (9, 4, 3))}, normal(2, (2, 9, 9))
 
@@ -180,7 +208,7 @@ def test_untuned_plans_are_right_and_repeat(option):
     with jaxconv.options(**option):
         known = native.module.conv_plan_count()
         first = case.check()
-        assert not [timed for _, _, timed in native.module.conv_plans(known) if timed]
+        assert not [timed for _, _, timed, _ in native.module.conv_plans(known) if timed]
         if "deterministic" in option:
             jax.tree.map(np.testing.assert_array_equal, first, case.check())
 
@@ -209,6 +237,6 @@ def test_plans_are_tuned_once_and_replay_in_cuda_graphs():
         )
     plans = native.module.conv_plans(known)
     assert len(plans) == 3
-    assert all(len(timed) > 1 for _, _, timed in plans)
+    assert all(len(timed) > 1 for _, _, timed, _ in plans)
     for replay in replays:
         assert_accurate(replay, jax.tree.map(lambda a: np.float64(a), plain))

@@ -19,6 +19,10 @@ struct Backend {
   // Microseconds for each plan, infinite for one that fails. Empty if they cannot be timed.
   std::vector<float> (*time_plans)(const Pass&, const std::vector<Plan>&, int64_t workspace_bytes,
                                    const Context&);
+
+  // Whether a plan computes the pass, and keeps a NaN within its group. Empty if it cannot be
+  // tried.
+  std::optional<bool> (*audit)(const Pass&, const Plan&, int64_t workspace_bytes, const Context&);
 };
 
 extern const Backend kCudaBackend, kCpuBackend;

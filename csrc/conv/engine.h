@@ -45,11 +45,16 @@ struct Tensors {
   Finish finish = {};
 };
 
+// A plan that is not fully trusted is audited before its first use. If there is no memory for that,
+// one that may be wrong is not used.
+enum class Trust { kFull, kMayMixGroups, kMayBeWrong };
+
 // One way to run a pass on one device.
 struct Plan {
   std::string name;
   std::function<void(const Tensors&, Workspace, const Context&)> launch;
   bool finishes = false;  // or else it ignores the Finish
+  Trust trust = Trust::kFull;
 };
 
 // For an engine that can do a whole call at once: all passes, with the bias and the activation.

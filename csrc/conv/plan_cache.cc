@@ -1,20 +1,15 @@
 #include "conv/plan_cache.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstdlib>
 #include <deque>
 #include <map>
 #include <mutex>
 
 #include "conv/backend.h"
-#include "conv/selection.h"
 
 namespace jaxconv::conv {
 namespace {
-
-// Of each engine. cuDNN's heuristics rarely rank the fastest plan lower than this.
-constexpr int kPlansToTime = 10;
 
 // A layer has three. JAXCONV_CACHED_PLANS overrides it.
 constexpr size_t kCachedPlans = 2048;
@@ -61,61 +56,6 @@ Key key_of(const Pass& pass, int64_t workspace_bytes, Platform platform) {
   return key;
 }
 
-std::string describe(const Pass& pass) {
-  constexpr const char* kWritten[] = {"output", "input", "kernel"};
-  const Geometry& g = pass.geometry;
-  return concat(kWritten[int(pass.writes)], " of ", pass.dtype, " batch=", pass.batch,
-                " input=", to_tuple(g.per_axis(&Axis::input)), " channels=", g.in_channels, "->",
-                g.out_channels, " groups=", g.groups,
-                " kernel=", to_tuple(g.per_axis(&Axis::kernel)),
-                " stride=", to_tuple(g.per_axis(&Axis::stride)), " instances=", pass.instances);
-}
-
-// The overriding engine's plan, if it has any.
-std::optional<Plan> overridden(const Pass& pass, int64_t workspace_bytes, Platform platform,
-                               const PlanOverride& override) {
-  Candidates candidates = candidates_for(pass, platform);
-  candidates.tuned.push_back(candidates.last_resort);
-  for (const Engine* engine : candidates.tuned) {
-    if (!engine || override.prefix.rfind(engine->name, 0) != 0) continue;
-    const int limit =
-        override.prefix == engine->name ? override.rank % kPlansToTime + 1 : kPlansToTime;
-    std::vector<Plan> plans;
-    for (Plan& plan : engine->plans(pass, workspace_bytes, limit)) {
-      if (plan.name.rfind(override.prefix, 0) == 0) plans.push_back(std::move(plan));
-    }
-    if (!plans.empty()) return plans[override.rank % kPlansToTime % plans.size()];
-  }
-  return {};
-}
-
-Plan choose(const Pass& pass, int64_t workspace_bytes, const Context& context, bool tune,
-            PlanRecord& record) {
-  const Candidates candidates = candidates_for(pass, context.platform);
-  std::vector<Plan> plans;
-  for (const Engine* engine : candidates.tuned) {
-    if (!tune && !plans.empty()) break;
-    for (Plan& plan : engine->plans(pass, workspace_bytes, tune ? kPlansToTime : 1)) {
-      plans.push_back(std::move(plan));
-    }
-  }
-  if (plans.size() > 1) {
-    const std::vector<float> times =
-        backend_for(context.platform).time_plans(pass, plans, workspace_bytes, context);
-    if (times.empty()) return plans.front();
-    for (size_t i = 0; i < times.size(); ++i)
-      record.microseconds.emplace_back(plans[i].name, times[i]);
-    const auto fastest = std::min_element(times.begin(), times.end());
-    if (std::isfinite(*fastest)) return plans[fastest - times.begin()];
-    plans.clear();
-  }
-  if (plans.empty() && candidates.last_resort) {
-    plans = candidates.last_resort->plans(pass, workspace_bytes, 1);
-  }
-  require(!plans.empty(), "no engine has a plan (", candidates.refusals, ")");
-  return plans.front();
-}
-
 }  // namespace
 
 std::shared_ptr<const Plan> plan_for(const Pass& pass, int64_t workspace_bytes,
@@ -136,12 +76,8 @@ std::shared_ptr<const Plan> plan_for(const Pass& pass, int64_t workspace_bytes,
   }
   const std::lock_guard choosing(entry->mutex);
   if (!entry->plan) {
-    const bool tune = may_tune && pass.numerics.autotune && !pass.numerics.deterministic;
-    PlanRecord record{describe(pass), "", {}};
-    const auto forced = overridden(pass, workspace_bytes, context.platform, override);
-    entry->plan = std::make_shared<Plan>(
-        forced ? *forced : choose(pass, workspace_bytes, context, tune, record));
-    record.chosen = entry->plan->name;
+    auto [plan, record] = choose_plan(pass, workspace_bytes, context, may_tune, override);
+    entry->plan = std::make_shared<Plan>(std::move(plan));
     const std::lock_guard lock(cache().mutex);
     ++cache().choices;
     cache().records.push_back(std::move(record));

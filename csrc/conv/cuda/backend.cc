@@ -1,13 +1,17 @@
 #include "conv/backend.h"
 
 #include "common/cuda/device.h"
+#include "conv/cuda/audit.h"
 #include "conv/cuda/epilogue.h"
 #include "conv/cuda/timing.h"
 
 namespace jaxconv::conv {
 
-const Backend kCudaBackend{[] { return cuda::current_device().ordinal; }, finish_forward_on_cuda,
-                           start_backward_on_cuda, start_backward_workspace_on_cuda,
-                           time_plans_on_cuda};
+const Backend kCudaBackend{[] { return cuda::current_device().ordinal; },
+                           finish_forward_on_cuda,
+                           start_backward_on_cuda,
+                           start_backward_workspace_on_cuda,
+                           time_plans_on_cuda,
+                           audit_on_cuda};
 
 }  // namespace jaxconv::conv

@@ -1,4 +1,4 @@
-// Times plans on scratch buffers. The call's own buffers may hold live data at this stage.
+// Times plans on scratch buffers.
 #include "conv/cuda/timing.h"
 
 #include <algorithm>
@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "common/cuda/device.h"
-#include "common/cuda/numeric.cuh"
+#include "conv/cuda/scratch.h"
 
 namespace jaxconv::conv {
 namespace {
@@ -21,20 +21,6 @@ constexpr int kNanosecondsPerLaunch = 30000;
 
 // What a separate kernel for the bias and the activation adds to a plan that cannot finish.
 constexpr float kFinishMicroseconds = 2, kFinishBytesPerMicrosecond = 1.4e6;
-
-struct Noise {
-  Parameter array;
-};
-
-// Zeros would flatter a plan: they draw less power, and the clock rises.
-__global__ void fill_with_noise(Noise noise) {
-  for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < noise.array.size;
-       i += gridDim.x * blockDim.x) {
-    uint32_t hash = uint32_t(i) * 0x9e3779b1u;
-    hash = (hash ^ hash >> 15) * 0x85ebca6bu;
-    cuda::store_element(noise.array, i, int32_t(hash ^ hash >> 13) * 0x1p-31f);
-  }
-}
 
 // Holds the stream while the host queues what follows, so that the events see no gaps.
 __global__ void hold_stream(int launches) {
@@ -75,34 +61,17 @@ class Stopwatch {
 
 std::vector<float> time_plans_on_cuda(const Pass& pass, const std::vector<Plan>& plans,
                                       int64_t workspace_bytes, const Context& context) {
-  const Geometry& g = pass.geometry;
-  auto bytes = [&](int64_t size) {
-    return round_up(size * size_of(pass.dtype), kWorkspaceAlignment);
-  };
-  const int64_t input = bytes(pass.batch * g.input_size());
-  const int64_t kernel = bytes(pass.instances * g.kernel_size());
-  const int64_t tensor_bytes = input + kernel + bytes(pass.batch * g.output_size());
-
-  char* scratch = nullptr;
-  if (cudaMalloc(&scratch, tensor_bytes + workspace_bytes) != cudaSuccess) {
-    cudaGetLastError();
-    return {};
-  }
-  const std::unique_ptr<void, cudaError_t (*)(void*)> owner(scratch, cudaFree);
-  cuda::launch(fill_with_noise, {1024, 256}, context,
-               Noise{{scratch, pass.dtype, 1, 1, tensor_bytes / size_of(pass.dtype)}});
-  const Tensors tensors{scratch, scratch + input, scratch + input + kernel};
-  const Workspace workspace(scratch + tensor_bytes, workspace_bytes);
-
-  const int64_t written = pass.writes == Writes::kInput ? input : tensor_bytes - input - kernel;
+  const Scratch scratch(pass, workspace_bytes, context);
+  if (!scratch) return {};
   const float finish =
-      pass.wants_finish ? kFinishMicroseconds + written / kFinishBytesPerMicrosecond : 0;
+      pass.wants_finish ? kFinishMicroseconds + scratch.written_bytes / kFinishBytesPerMicrosecond
+                        : 0;
 
   const Stopwatch stopwatch(context);
   auto measure = [&](const Plan& plan, int launches) {
     try {
       return (plan.finishes ? 0 : finish) + stopwatch.microseconds_each(launches, [&] {
-        plan.launch(tensors, workspace, context);
+        plan.launch(scratch.tensors, scratch.workspace, context);
       });
     } catch (const std::exception&) {
       return INFINITY;

@@ -91,7 +91,8 @@ void add_phases(Gather& gather, const Geometry& g) {
       const int kernel = gather.kernel_extent[i] = int(a.kernel), dilation = int(a.dilation);
       Phase::Taps& taps = phase.taps[i] = {0, 1, 0, dilation, kernel};
       if (gather.transposed) {
-        const int stride = int(a.stride), padded = (phase.shift[1 + i] = rest % stride) + a.pad_low;
+        const int stride = int(a.stride),
+                  padded = (phase.shift.along[1 + i] = rest % stride) + a.pad_low;
         taps = {padded % stride, stride, padded / stride - t.source.start[1 + i], -dilation,
                 ceil_div(kernel - padded % stride, stride)};
       }

@@ -184,7 +184,7 @@ class Correlator {
       }
     };
     const int steps = ((last - pixel) >> (__ffs(stride) - 1)) + 1;
-    for_steps<kAtOnce ? 4 : 0, WarpTile{kRows, kColumns}.blocks() == 1>(steps, sums_, load, add);
+    for_steps<(kAtOnce > 0), WarpTile{kRows, kColumns}.blocks() == 1>(steps, sums_, load, add);
   }
 
   // The splits add up their sums of row `m` of matrices, and store them.

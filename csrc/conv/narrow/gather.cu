@@ -27,10 +27,52 @@ struct Stage {
     int rest = job;
     return t.bands.slabs.take(rest);
   }
+  __device__ __forceinline__ Shift shift(const Gather& g) const { return g.phases[phase].shift; }
   __device__ __forceinline__ TileIndex tile(const Tiling& t) const {
     return {t, t.bands.slabs.quotient(job)};
   }
 };
+
+// Whether results need nothing more once they have left the registers.
+__device__ __forceinline__ bool is_finished(const Gather& g) {
+  return g.finish.result == g.target && g.finish.activation <= Activation::kRelu;
+}
+
+// One copy serves all warp tiles, which keeps the build short.
+template <class T>
+__device__ __noinline__ void store_by_threads(const Gather& g, char* shared, Stage stage) {
+  const Box box = g.tiling.target;
+  const TileIndex tile = stage.tile(g.tiling);
+  const Span channels = g.tiling.target_channels(stage.slab(g.tiling));
+  const Activation activation = g.finish.activation;
+  T *target = static_cast<T*>(g.target), *finished = static_cast<T*>(g.finish.result);
+  const bool whole = has_whole_chunks<T>(box);
+  if (whole && is_finished(g)) {
+    return for_each_chunk<4>(box, tile, stage.shift(g), channels, shared, target,
+                             [](char* from, T* at, int elements) {
+                               if (elements > 0)
+                                 cuda::store_global(at, *reinterpret_cast<const uint4*>(from));
+                             });
+  }
+  for_each_chunk<1>(box, tile, stage.shift(g), channels, shared, target,
+                    [&](char* from, T* at, int elements) {
+                      if (elements <= 0) return;
+                      auto put = [&](T* to, const cuda::Packed<T, kUnit>& chunk) {
+                        if (whole)
+                          return cuda::store_global(to, reinterpret_cast<const uint4&>(chunk));
+#pragma unroll
+                        for (int i = 0; i < kUnit; ++i) {
+                          if (i < elements) to[i] = chunk.element[i];
+                        }
+                      };
+                      auto chunk = cuda::load_packed<kUnit>(reinterpret_cast<const T*>(from));
+                      if (target != finished) put(at, chunk);
+                      with_activation<cuda::Math<T>>(activation, [&](auto activator) {
+                        chunk = cuda::pack<T>(cuda::activate(activator, cuda::unpack(chunk)));
+                      });
+                      put(finished + (at - target), chunk);
+                    });
+}
 
 template <class T, int kRows, int kColumns, int kAtOnce>
 class Gatherer {
@@ -163,10 +205,7 @@ class Gatherer {
         }
       }
     };
-    constexpr int kRun = !kAtOnce                ? 0
-                         : kRows * kColumns > 16 ? 3
-                                                 : 12 / kRows;  // as registers allow
-    for_steps<kRun, WarpTile{kRows, kColumns}.blocks() == 1>(steps, sums_, load, add);
+    for_steps<(kAtOnce > 0), WarpTile{kRows, kColumns}.blocks() == 1>(steps, sums_, load, add);
   }
 
   // The zeros between merged groups turn one group's infinity or NaN into the others'. If there is
@@ -204,7 +243,7 @@ class Gatherer {
         }
       }
     }
-    if (g_.finish.activation == Activation::kRelu && g_.finish.result == g_.target) {
+    if (g_.finish.activation == Activation::kRelu && is_finished(g_)) {
 #pragma unroll
       for (int i = 0; i < kRows * kColumns; ++i) {
         constexpr auto relu = cuda::Math<T>::relu;
@@ -233,45 +272,11 @@ class Gatherer {
   }
 
   __device__ __forceinline__ void store(char* shared, Stage stage) const {
-    Shift shift;
-#pragma unroll
-    for (int i = 0; i < kAxes; ++i) shift.along[i] = g_.phases[stage.phase].shift[i];
-    const TileIndex tile = stage.tile(t_);
-    const Span channels = t_.target_channels(stage.slab(t_));
-    T *target = static_cast<T*>(g_.target), *finished = static_cast<T*>(g_.finish.result);
-    const bool whole = has_whole_chunks<T>(t_.target);
-    const bool is_finished = target == finished && g_.finish.activation <= Activation::kRelu;
-    if (is_finished && is_mapped(t_.target)) {
-      if (threadIdx.x != 0) return;
-      return for_each_panel<T>(
-          t_.target, tile, shift, channels.first, shared,
-          [&](char* from, const auto& at) { cuda::store_box(from, g_.target_map, at); });
-    }
-    if (is_finished && whole) {
-      return for_each_chunk<4>(t_.target, tile, shift, channels, shared, target,
-                               [](char* from, T* at, int elements) {
-                                 if (elements > 0)
-                                   cuda::store_global(at, *reinterpret_cast<const uint4*>(from));
-                               });
-    }
-    for_each_chunk<1>(t_.target, tile, shift, channels, shared, target,
-                      [&](char* from, T* at, int elements) {
-                        if (elements <= 0) return;
-                        auto put = [&](T* to, const cuda::Packed<T, kUnit>& chunk) {
-                          if (whole)
-                            return cuda::store_global(to, reinterpret_cast<const uint4&>(chunk));
-#pragma unroll
-                          for (int i = 0; i < kUnit; ++i) {
-                            if (i < elements) to[i] = chunk.element[i];
-                          }
-                        };
-                        auto chunk = cuda::load_packed<kUnit>(reinterpret_cast<const T*>(from));
-                        if (target != finished) put(at, chunk);
-                        with_activation<cuda::Math<T>>(g_.finish.activation, [&](auto activator) {
-                          chunk = cuda::pack<T>(cuda::activate(activator, cuda::unpack(chunk)));
-                        });
-                        put(finished + (at - target), chunk);
-                      });
+    if (!is_mapped(t_.target) || !is_finished(g_)) return store_by_threads<T>(g_, shared, stage);
+    if (threadIdx.x != 0) return;
+    for_each_panel<T>(
+        t_.target, stage.tile(t_), stage.shift(g_), t_.target_channels(stage.slab(t_)).first,
+        shared, [&](char* from, const auto& at) { cuda::store_box(from, g_.target_map, at); });
   }
 
   const Gather& g_;

@@ -19,7 +19,7 @@ struct Phase {
     int place, place_step;  // in the source's box
     int count;
   } taps[kMaxRank];
-  int shift[kAxes];  // of the target
+  Shift shift;       // of the target
   int units, steps;  // of one slice; a step is two units
 };
 

@@ -21,10 +21,6 @@ struct TileIndex {
   }
 };
 
-struct Shift {
-  int along[kAxes];
-};
-
 // The number in its tensor of a box's pixel, or -1 if it lies outside either.
 __device__ __forceinline__ int locate(const Box& box, const TileIndex& tile, const Shift& shift,
                                       int pixel) {
@@ -136,7 +132,9 @@ class Feeder {
       : arrivals_(reinterpret_cast<cuda::Arrivals*>(arrivals)),
         mapped_bytes_(mapped_bytes),
         by_threads_(by_threads) {
-    if (threadIdx.x < kBuffers) arrivals_[threadIdx.x].initialise();
+    if (threadIdx.x == 0) {
+      for (int i = 0; i < kBuffers; ++i) arrivals_[i].initialise();
+    }
     cuda::publish_to_bulk_copies();
     __syncthreads();
   }

@@ -7,28 +7,24 @@
 
 namespace jaxconv::conv::narrow {
 
-// kRun is 0 unless warps multiply in groups. `load` may be called once too often.
-template <int kRun, bool kAhead, class Sums, class Load, class Add>
+// `load` may be called once too often.
+template <bool kInGroups, bool kAhead, class Sums, class Load, class Add>
 __device__ __forceinline__ void for_steps(int steps, Sums& sums, Load&& load, Add&& add) {
-  if constexpr (kRun > 0) {
-    // Loads cannot overlap a group's own products, since starting those takes about as long as they
-    // do. So steps go in runs that are long enough for another group's loads.
-    auto run = [&](auto length) {
-      constexpr int kLength = decltype(length)::value;
-      decltype(load()) operands[kLength];
-#pragma unroll
-      for (auto& one : operands) one = load();
-      cuda::begin_products();
-#pragma unroll
-      for (const auto& one : operands) add(one);
-      cuda::commit_products();
+  if constexpr (kInGroups) {
+    // A step's loads run beside the products of the step before.
+    auto start = [&](const auto& operands) {
       cuda::wait_for_products(sums);
-      steps -= kLength;
+      cuda::begin_products();
+      add(operands);
+      cuda::commit_products();
     };
 #pragma unroll 1
-    while (steps >= kRun) run(std::integral_constant<int, kRun>{});
-#pragma unroll 1
-    while (steps > 0) run(std::integral_constant<int, 1>{});
+    for (; steps > 1; steps -= 2) {
+      start(load());
+      start(load());
+    }
+    if (steps) start(load());
+    cuda::wait_for_products(sums);
   } else if constexpr (kAhead) {
     // With few warps, each has to hide its own loads.
     if (steps <= 0) return;

@@ -37,6 +37,10 @@ struct Span {
   int first, end;
 };
 
+struct Shift {
+  int along[kAxes];
+};
+
 // The pixels of a tensor that a tile holds. In shared memory they are [panel][pixel][chunk]. A
 // panel has an odd number of chunks or is swizzled, so that one chunk of 8 pixels in a row fills
 // the banks.

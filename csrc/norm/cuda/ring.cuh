@@ -36,14 +36,15 @@ class Ring {
   };
 
   __device__ Ring(const void* const (&sources)[kTensors], const Tiling& tiling, char* memory,
-                  int rows, int64_t row_stride)
+                  int rows, int64_t row_stride, int64_t elements)
       : memory_(memory + threadIdx.x * kBytes),
         tensor_pitch_(tiling.threads * kBytes),
         row_pitch_(tensor_pitch_ * (kTensors - !sources[kTensors - 1])),
         chunk_rows_(tiling.chunk_rows),
         chunks_(tiling.chunks),
         rows_(rows),
-        stride_(row_stride) {
+        stride_(row_stride),
+        last_(elements - 1) {
 #pragma unroll
     for (int i = 0; i < kTensors; ++i) sources_[i] = static_cast<const T*>(sources[i]);
   }
@@ -144,9 +145,11 @@ class Ring {
       for_each_source([&](const T* source, int tensor) {
         const T* from = source + offset;
         if constexpr (kWholeWords) {
-          // An even element may be the array's last, so its neighbour is not read.
-          cuda::copy_async<4>(slot + tensor * tensor_pitch_, from - is_odd(from),
-                              is_odd(from) ? 4 : 2);
+          char* to = slot + tensor * tensor_pitch_;
+          if (offset != last_ || is_odd(from))
+            cuda::copy_async<4>(to, from - is_odd(from));
+          else  // The array ends inside its word.
+            *reinterpret_cast<T*>(to) = *from;
         } else {
           cuda::copy_async<kBytes>(slot + tensor * tensor_pitch_, from);
         }
@@ -159,7 +162,7 @@ class Ring {
   const T* sources_[kTensors];
   char* const memory_;
   const int tensor_pitch_, row_pitch_, chunk_rows_, chunks_, rows_;
-  const int64_t stride_;
+  const int64_t stride_, last_;
   unsigned place_ = 0;
 };
 

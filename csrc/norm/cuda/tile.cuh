@@ -50,8 +50,12 @@ struct Tile {
   template <class T, int kTensors>
   __device__ Ring<T, kVector, kTensors> ring(const void* const (&sources)[kTensors]) const {
     const bool active = column * kChannels < channels && lane < t.lanes && lane < rows;
-    return {sources, t, table<char>(layout.ring), active ? (rows - lane - 1) / t.lanes + 1 : 0,
-            t.lanes * row_stride()};
+    return {sources,
+            t,
+            table<char>(layout.ring),
+            active ? (rows - lane - 1) / t.lanes + 1 : 0,
+            t.lanes * row_stride(),
+            p.batch * p.positions * p.channels};
   }
 
   template <class Entry>

@@ -1,0 +1,26 @@
+// Tensors and workspace to try plans on. The call's own buffers may hold live data at that stage.
+#pragma once
+
+#include <memory>
+
+#include "conv/engine.h"
+
+namespace jaxconv::conv {
+
+class Scratch {
+ public:
+  // The tensors hold noise from -1 to 1. False if the device has no memory for them.
+  Scratch(const Pass& pass, int64_t workspace_bytes, const Context& context);
+  explicit operator bool() const { return bool(memory_); }
+
+  Tensors tensors{};
+  Workspace workspace;
+  void* written = nullptr;  // the tensor that the pass writes
+  int64_t written_bytes = 0;
+  int* flag = nullptr;
+
+ private:
+  std::shared_ptr<void> memory_;
+};
+
+}  // namespace jaxconv::conv
