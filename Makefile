@@ -58,9 +58,12 @@ sanitize: install
 sanitize-gpu: $(addprefix sanitize-gpu-,memcheck racecheck initcheck synccheck)
 
 # initcheck has to see XLA's kernels too, since they write what ours read.
+flags_memcheck := --kernel-name kns=jaxconv
+flags_racecheck := $(flags_memcheck)
+flags_synccheck := $(flags_memcheck) --num-cuda-barriers 64
 sanitize-gpu-%: install
-	compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no --num-cuda-barriers 64 \
-	  $(if $(filter initcheck,$*),,--kernel-name kns=jaxconv) $(RUN) tests/every_kernel.py $(ARGS)
+	compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no $(flags_$*) \
+	  $(RUN) tests/every_kernel.py $(ARGS)
 
 lint: install
 	$(RUN) -m ruff check .

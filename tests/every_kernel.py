@@ -37,6 +37,13 @@ def runs():
     yield Conv((2, 9, 32), (3, 16, 32), dtype="bfloat16"), "cudnn", 0  # its transposes and audit
 
 
+def passes_of(case):
+    """cuDNN's TF32 kernels fail under the tools, so such a case runs only our pass."""
+    if isinstance(case, Conv) and case.dtype == "float32" and case.precision is None:
+        return lambda *arguments: with_gradients(case.ours, ("w",))(*arguments)["w"]
+    return with_gradients(case.ours, tuple(case.inputs()))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", type=int, default=0)
@@ -47,8 +54,7 @@ def main():
         inputs = case.inputs()
         y = jax.eval_shape(case.plain, **inputs)
         with jaxconv.options(implementation="native", autotune=False), forced(prefix, rank, 0):
-            function = jax.jit(with_gradients(case.ours, tuple(inputs)))
-            jax.block_until_ready(function(inputs, np.ones(y.shape, y.dtype)))
+            jax.block_until_ready(jax.jit(passes_of(case))(inputs, np.ones(y.shape, y.dtype)))
     print(f"ran {len(mine)} problems", flush=True)
 
 

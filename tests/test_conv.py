@@ -175,7 +175,7 @@ def test_empty_arrays(case):
     ids=["1d", "thin", "dilated"],
 )
 def test_cudnn_plans_that_get_uneven_padding_wrong_are_rejected(case, rank):
-    with forced("cudnn", rank):
+    with forced("cudnn", rank, passes=0):
         case.check()
 
 
@@ -185,9 +185,20 @@ def test_cudnn_plans_that_mix_groups_are_rejected(rank):
     case = Conv((2, 16, 24, 64), (3, 3, 4, 64), precision=None)
     inputs = case.inputs()
     inputs["x"][..., 5] = np.nan
-    with forced("cudnn", rank):
+    with forced("cudnn", rank, passes=0):
         y = np.array(run_ours(lambda inputs: case.ours(**inputs), inputs))
     assert np.isnan(y[..., 4:8]).all() and np.isfinite(np.delete(y, range(4, 8), -1)).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", range(3))
+def test_cudnn_plans_that_saturate_float16_are_rejected(rank):
+    case = Conv((2, 154, 12), (20, 12, 128), 2, ((17, 19),), dtype="float16", precision=None)
+    inputs = case.inputs()
+    inputs["x"][0, 43, 4] = -np.inf
+    with forced("cudnn", rank, passes=0):
+        y = np.array(run_ours(lambda inputs: case.ours(**inputs), inputs))
+    assert not np.isfinite(y[0, 21:31]).any() and np.isfinite(y[1]).all()
 
 
 def test_batch_groups():

@@ -20,8 +20,8 @@ struct Backend {
   std::vector<float> (*time_plans)(const Pass&, const std::vector<Plan>&, int64_t workspace_bytes,
                                    const Context&);
 
-  // Whether a plan computes the pass, and keeps a NaN within its group. Empty if it cannot be
-  // tried.
+  // Whether a plan computes the pass, keeps an infinity, and keeps it within its group. Empty if it
+  // cannot be tried.
   std::optional<bool> (*audit)(const Pass&, const Plan&, int64_t workspace_bytes, const Context&);
 };
 

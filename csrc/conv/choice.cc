@@ -101,7 +101,7 @@ class Chooser {
       if (plan.trust == Trust::kFull) return plan;
       const std::optional<bool> passed =
           may_try_ ? backend_.audit(pass_, plan, workspace_bytes_, context_) : std::nullopt;
-      if (passed.value_or(plan.trust == Trust::kMayMixGroups)) return plan;
+      if (passed.value_or(plan.trust == Trust::kRightIfFinite)) return plan;
       record.rejected.push_back(plan.name);
     }
     return std::nullopt;

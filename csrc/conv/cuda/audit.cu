@@ -1,6 +1,5 @@
 // Runs a plan on noise, and compares a sample of its results with the convolution's definition.
-// Every other group of the input is NaN, so a plan that mixes groups fails too. A block has one
-// element. Latency bounds it.
+// A block has one element. Latency bounds it.
 #include "conv/cuda/audit.h"
 
 #include "common/cuda/device.h"
@@ -15,17 +14,24 @@ namespace {
 constexpr int kSamples = 1024, kKernelSamples = 128, kKernelThreads = 256;
 // Of a typical result: above the rounding of every dtype, and below one missing row in a hundred.
 constexpr double kTolerance = 0.04;
+// Infinities are this many windows apart, so that most results meet one or none.
+constexpr int kWindowsPerInfinity = 2;
 
+// Infinities go into every `channel_period`th channel of the even groups, in one pixel per period.
 template <class T>
 struct Spoiling {
   T* data;
-  int64_t size, channels, group_channels;
+  int64_t pixels, pixel_period, channels, group_channels, channel_period;
 };
 
 template <class T>
-__global__ void spoil_even_groups(Spoiling<T> s) {
-  for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < s.size; i += gridDim.x * blockDim.x) {
-    if (i % s.channels / s.group_channels % 2 == 0) s.data[i] = T(NAN);
+__global__ void spoil(Spoiling<T> s) {
+  const int64_t count = ceil_div(s.pixels, s.pixel_period) * s.channels;
+  for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+    const int64_t channel = i % s.channels, first = i / s.channels * s.pixel_period;
+    const int64_t pixel = lesser(first + s.pixel_period / 2, s.pixels - 1);
+    if (channel / s.group_channels % 2 == 0 && channel % s.group_channels % s.channel_period == 0)
+      s.data[pixel * s.channels + channel] = T(-INFINITY);
   }
 }
 
@@ -33,8 +39,9 @@ template <class T>
 struct Comparison {
   Direct<T> direct;
   const T* results;
-  int64_t edge;  // elements at each end, where padding tells
+  int64_t channels, groups, channel_pitch;  // of the results
   double tolerance;
+  bool is_spoilt;
   int* failed;
 };
 
@@ -43,8 +50,9 @@ __global__ void __launch_bounds__(kKernelThreads)
     compare_sample(const __grid_constant__ Comparison<T> c) {
   const uint64_t elements = c.direct.elements(),
                  hash = (blockIdx.x + 1) * 0x9e3779b97f4a7c15u >> 20;
-  const int64_t element = blockIdx.x % 8 == 0   ? hash % c.edge
-                          : blockIdx.x % 8 == 1 ? elements - 1 - hash % c.edge
+  // Some are at the two ends, where padding tells.
+  const int64_t element = blockIdx.x % 8 == 0   ? hash % c.channels
+                          : blockIdx.x % 8 == 1 ? elements - 1 - hash % c.channels
                                                 : hash % elements;
   double* parts = reinterpret_cast<double*>(cuda::dynamic_shared_memory());
   parts[threadIdx.x] = c.direct.sum(element, threadIdx.x, blockDim.x);
@@ -52,33 +60,60 @@ __global__ void __launch_bounds__(kKernelThreads)
   if (threadIdx.x != 0) return;
   double exact = 0;
   for (int i = 0; i < blockDim.x; ++i) exact += parts[i];
-  if (!isnan(exact) && !(fabs(float(c.results[element]) - exact) <= c.tolerance)) *c.failed = 1;
+  const float result = float(c.results[element]);
+  const int64_t group = element / c.channel_pitch % c.channels * c.groups / c.channels;
+  // Within its group an infinity may spread, but it must not vanish.
+  const bool is_right = c.is_spoilt && group % 2 == 0
+                            ? isfinite(exact) || !isfinite(result)
+                            : fabs(result - exact) <= c.tolerance + fabs(exact) / 64;
+  if (!is_right) *c.failed = 1;
 }
 
 template <class T>
-void spoil(const Pass& pass, const Tensors& tensors, const Context& context) {
+Spoiling<T> spoiling_of(const Pass& pass, const Tensors& tensors) {
   const Geometry& g = pass.geometry;
-  const Spoiling<T> spoiling =
-      pass.writes == Writes::kInput
-          ? Spoiling<T>{static_cast<T*>(tensors.output), pass.batch * g.output_size(),
-                        g.out_channels, g.group_outputs()}
-          : Spoiling<T>{static_cast<T*>(tensors.input), pass.batch * g.input_size(), g.in_channels,
-                        g.group_inputs()};
-  cuda::launch(spoil_even_groups<T>, {1024, 256}, context, spoiling);
+  const int64_t period = kWindowsPerInfinity * g.taps() + 1;
+  if (pass.writes == Writes::kInput) {
+    return {static_cast<T*>(tensors.output),
+            pass.batch * g.output_positions(),
+            period,
+            g.out_channels,
+            g.group_outputs(),
+            g.group_outputs()};
+  }
+  Spoiling<T> s{static_cast<T*>(tensors.input),
+                pass.batch * g.input_positions(),
+                period,
+                g.in_channels,
+                g.group_inputs(),
+                g.group_inputs()};
+  if (pass.writes == Writes::kKernel) s.pixel_period = s.pixels + 1, s.channel_period = 2;
+  return s;
 }
 
 template <class T>
-void compare(const Pass& pass, const Scratch& scratch, const Context& context) {
+void run_and_compare(const Pass& pass, const Plan& plan, const Scratch& scratch, bool is_spoilt,
+                     const Context& context) {
   const Geometry& g = pass.geometry;
-  const Direct<T> direct(pass, scratch.tensors);
-  const bool is_input = pass.writes == Writes::kInput, is_kernel = direct.writes_kernel();
+  if (is_spoilt) cuda::launch(spoil<T>, {256, 256}, context, spoiling_of<T>(pass, scratch.tensors));
+  cuda::fill(scratch.written, 0xff, scratch.written_bytes, context);
+  cuda::fill(scratch.workspace.data(), 0xff, scratch.workspace.bytes(), context);
+  plan.launch(scratch.tensors, scratch.workspace, context);
+
+  const bool is_input = pass.writes == Writes::kInput, is_kernel = pass.writes == Writes::kKernel;
   const int64_t terms = is_kernel ? pass.samples_per_instance() * g.output_positions()
                                   : g.taps() * (is_input ? g.group_outputs() : g.group_inputs());
+  const int64_t pitch =
+      is_kernel && g.layout == KernelLayout::kOki ? g.taps() * g.group_inputs() : 1;
   const double typical = std::sqrt(terms) / 3;
-  const Comparison<T> comparison{
-      direct, static_cast<T*>(scratch.written),
-      lesser(is_input ? g.in_channels : g.out_channels, direct.elements()), kTolerance * typical,
-      scratch.flag};
+  const Comparison<T> comparison{{pass, scratch.tensors},
+                                 static_cast<T*>(scratch.written),
+                                 is_input ? g.in_channels : g.out_channels,
+                                 g.groups,
+                                 pitch,
+                                 kTolerance * typical,
+                                 is_spoilt,
+                                 scratch.flag};
   const int threads = is_kernel ? kKernelThreads : 1;
   cuda::launch(compare_sample<T>,
                {is_kernel ? kKernelSamples : kSamples, threads, threads * int(sizeof(double))},
@@ -91,14 +126,11 @@ std::optional<bool> audit_on_cuda(const Pass& pass, const Plan& plan, int64_t wo
                                   const Context& context) {
   const Scratch scratch(pass, workspace_bytes, context);
   if (!scratch) return std::nullopt;
-  cuda::fill(scratch.written, 0xff, scratch.written_bytes, context);
-  cuda::fill(scratch.workspace.data(), 0xff, workspace_bytes, context);
   cuda::fill(scratch.flag, 0, sizeof(int), context);
   cuda::with_dtype(pass.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
-    if (pass.geometry.groups > 1) spoil<T>(pass, scratch.tensors, context);
-    plan.launch(scratch.tensors, scratch.workspace, context);
-    compare<T>(pass, scratch, context);
+    if (plan.trust == Trust::kMayBeWrong) run_and_compare<T>(pass, plan, scratch, false, context);
+    run_and_compare<T>(pass, plan, scratch, true, context);
   });
   int failed;
   const cudaStream_t stream = cuda::stream_of(context);

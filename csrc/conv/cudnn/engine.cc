@@ -77,17 +77,18 @@ void run_instances(const Pass& pass, const Plan& plan, Tensors tensors, Workspac
 }
 
 // Some of cuDNN 9.19's plans accept uneven padding and then return wrong values. Others multiply
-// several groups as one matrix.
-Trust trust_in(const Geometry& g) {
+// several groups as one matrix, so that a NaN spreads, or turn a float16 infinity into a number.
+Trust trust_in(const Pass& pass) {
+  const Geometry& g = pass.geometry;
   if (g.per_axis(&Axis::pad_low) != g.per_axis(&Axis::pad_high)) return Trust::kMayBeWrong;
-  return g.groups > 1 ? Trust::kMayMixGroups : Trust::kFull;
+  return g.groups > 1 || pass.dtype == DType::kFloat16 ? Trust::kRightIfFinite : Trust::kFull;
 }
 
 std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
   if (transposes_kernel(pass)) workspace_bytes -= round_up(kernel_bytes(pass), kWorkspaceAlignment);
   std::vector<Plan> plans = cudnn_plans(one_instance(pass), workspace_bytes, limit);
   for (Plan& plan : plans) {
-    plan.trust = trust_in(one_instance(pass).geometry);
+    plan.trust = trust_in(one_instance(pass));
     plan.launch = [pass, single = plan](const Tensors& tensors, Workspace workspace,
                                         const Context& context) {
       run_instances(pass, single, tensors, workspace, context);
