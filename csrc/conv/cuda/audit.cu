@@ -69,33 +69,39 @@ __global__ void __launch_bounds__(kKernelThreads)
   if (!is_right) *c.failed = 1;
 }
 
+// What the noise is overwritten with: nothing, lone infinities, or every other group.
+enum class Trial { kValues, kSaturation, kMixing };
+
 template <class T>
-Spoiling<T> spoiling_of(const Pass& pass, const Tensors& tensors) {
+Spoiling<T> spoiling_of(const Pass& pass, const Tensors& tensors, Trial trial) {
   const Geometry& g = pass.geometry;
-  const int64_t period = kWindowsPerInfinity * g.taps() + 1;
-  if (pass.writes == Writes::kInput) {
-    return {static_cast<T*>(tensors.output),
-            pass.batch * g.output_positions(),
-            period,
-            g.out_channels,
-            g.group_outputs(),
-            g.group_outputs()};
-  }
   Spoiling<T> s{static_cast<T*>(tensors.input),
                 pass.batch * g.input_positions(),
-                period,
+                1,
                 g.in_channels,
                 g.group_inputs(),
-                g.group_inputs()};
-  if (pass.writes == Writes::kKernel) s.pixel_period = s.pixels + 1, s.channel_period = 2;
+                1};
+  if (pass.writes == Writes::kInput)
+    s = {static_cast<T*>(tensors.output),
+         pass.batch * g.output_positions(),
+         1,
+         g.out_channels,
+         g.group_outputs(),
+         1};
+  if (trial == Trial::kMixing) return s;
+  const bool is_kernel = pass.writes == Writes::kKernel;
+  s.pixel_period = is_kernel ? s.pixels + 1 : kWindowsPerInfinity * g.taps() + 1;
+  s.channel_period = is_kernel ? 2 : s.group_channels;
   return s;
 }
 
 template <class T>
-void run_and_compare(const Pass& pass, const Plan& plan, const Scratch& scratch, bool is_spoilt,
+void run_and_compare(const Pass& pass, const Plan& plan, const Scratch& scratch, Trial trial,
                      const Context& context) {
   const Geometry& g = pass.geometry;
-  if (is_spoilt) cuda::launch(spoil<T>, {256, 256}, context, spoiling_of<T>(pass, scratch.tensors));
+  const bool is_spoilt = trial != Trial::kValues;
+  if (is_spoilt)
+    cuda::launch(spoil<T>, {256, 256}, context, spoiling_of<T>(pass, scratch.tensors, trial));
   cuda::fill(scratch.written, 0xff, scratch.written_bytes, context);
   cuda::fill(scratch.workspace.data(), 0xff, scratch.workspace.bytes(), context);
   plan.launch(scratch.tensors, scratch.workspace, context);
@@ -129,8 +135,10 @@ std::optional<bool> audit_on_cuda(const Pass& pass, const Plan& plan, int64_t wo
   cuda::fill(scratch.flag, 0, sizeof(int), context);
   cuda::with_dtype(pass.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
-    if (plan.trust == Trust::kMayBeWrong) run_and_compare<T>(pass, plan, scratch, false, context);
-    run_and_compare<T>(pass, plan, scratch, true, context);
+    auto run = [&](Trial trial) { run_and_compare<T>(pass, plan, scratch, trial, context); };
+    if (plan.trust == Trust::kMayBeWrong) run(Trial::kValues);
+    if (pass.dtype == DType::kFloat16) run(Trial::kSaturation);
+    if (pass.geometry.groups > 1) run(Trial::kMixing);
   });
   int failed;
   const cudaStream_t stream = cuda::stream_of(context);
