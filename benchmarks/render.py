@@ -11,7 +11,7 @@ from jaxconv._bench import report
 
 FOLDER = pathlib.Path(__file__).parent
 DOCS = FOLDER.parent / "docs"
-PAGES = (FOLDER.parent / "README.md", DOCS / "performance.md")
+PAGES = (FOLDER.parent / "README.md", DOCS / "performance.md", DOCS / "reliability.md")
 
 
 def load(name: str) -> dict[str, Any]:
@@ -33,6 +33,7 @@ def with_tables(page: str) -> str:
             "families": lambda: report.family_table(results["rows"]),
             "rows": lambda: report.row_table(results["rows"]),
             "models": lambda: report.model_table(results["models"]),
+            "steps": lambda: report.model_table(results["models"], only_awaited=True),
             "overhead": lambda: report.overhead_table(results["overhead"]),
         }[match[2]]()
         return f"<!-- {match[1]} {match[2]} -->\n{text}\n<!-- end -->"

@@ -25,8 +25,9 @@ def test_the_docs_tables_are_current():
         )
 
 
-def test_the_support_table_names_real_tests():
-    cited = re.findall(r"`(test_\w+\.py)(?:::(\w+))?`", (ROOT / "docs/support.md").read_text())
+@pytest.mark.parametrize("page", ["docs/support.md", "docs/reliability.md"])
+def test_the_tables_name_real_tests(page):
+    cited = re.findall(r"`(test_\w+\.py)(?:::(\w+))?`", (ROOT / page).read_text())
     assert cited
     for file, test in cited:
         assert f"def {test}" in (ROOT / "tests" / file).read_text()

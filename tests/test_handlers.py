@@ -57,6 +57,20 @@ def test_the_calls_keep_their_meaning():
     np.testing.assert_allclose(y[0], jaxconv.group_norm(X[0], num_groups=2), atol=1e-6)
 
 
+def test_the_variants_of_the_calls_keep_their_meaning():
+    expected, _ = call("conv_forward", (X, W), CONV)
+    flat = CONV | {"shard_axis": 0}
+    y, _ = call("conv_forward_uncaptured", (X[0], W[0]), flat, (X[0],))
+    np.testing.assert_allclose(y, expected[0], atol=1e-5)
+
+    relu, statistics = NORM | {"activation": "relu"}, X[:, :, :2, :2]
+    names = {"operands": "x residual", "results": "y statistics workspace"}
+    y, statistics, _ = call("group_norm_forward", (X, -X), relu | names, (X, statistics))
+    names = {"operands": "dy x y statistics", "results": "dresidual workspace"}
+    dresidual, _ = call("group_norm_backward", (X, X, y, statistics), relu | names)
+    np.testing.assert_array_equal(dresidual, np.where(y > 0, X, 0))
+
+
 @pytest.mark.parametrize(
     ("operands", "change", "message"),
     [
