@@ -2,13 +2,14 @@
 
 import dataclasses
 import os
+import re
 
 import jax
 import numpy as np
 import pytest
 from cases import Conv, check_instances
 from oracle import wide
-from support import forced, run_ours, selections_for_cuda
+from support import forced, lower_for_cuda, run_ours, selections_for_cuda
 
 CASES = {
     "3x3": Conv((3, 19, 21, 64), (3, 3, 64, 64)),
@@ -101,6 +102,17 @@ def test_results_are_bit_identical():
     case = case_of("groups-of-16", x=(64, 14, 14, 80))
     with forced("narrow", passes=3):
         jax.tree.map(np.testing.assert_array_equal, case.check(), case.check())
+
+
+@pytest.mark.host
+@pytest.mark.cuda_build
+def test_an_ensembles_workspace_is_a_few_times_its_kernels():
+    case = Conv((1, 4, 4, 512), (1, 1, 512, 512), dtype="bfloat16")
+    x, w = (jax.ShapeDtypeStruct((64, *shape), case.dtype) for shape in (case.x, case.w))
+    (size,) = set(
+        re.findall(r"tensor<(\d+)xui8>", lower_for_cuda(jax.vmap(case.ours), x, w).as_text())
+    )
+    assert int(size) < 5 * 2 * w.size
 
 
 @pytest.mark.host

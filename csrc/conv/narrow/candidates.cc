@@ -233,7 +233,8 @@ std::vector<Rated<Correlate>> correlations_for(const Pass& pass, const cuda::Dev
         for (int slices : slice_counts(pass)) {
           const auto t = tile(pass, {pixels, width, bands, slices}, device);
           if (!t || (pixels > 64 && t->target.pixels <= pixels / 2)) continue;
-          for (int warps : {t->target.pixels < kGroupWarps * kStep ? 1 : 0, 4, 8}) {
+          for (int warps : {1, 4, 8}) {
+            if (warps == 1 && t->target.pixels >= 4 * kStep) continue;  // Four have enough to do.
             for (int runs = 1; runs * bands <= warps; runs *= 2) {
               Correlate c{pass.dtype, index, *t};
               c.runs = runs, c.splits = warps / runs / bands;

@@ -16,8 +16,8 @@ constexpr int kMaxReach = 1024;
 constexpr int64_t kMaxKernelElements = 1 << 27;
 constexpr int64_t kMaxPartialSumBytes = 32 << 20;
 constexpr int kMaxParts = 4 * cuda::kNominalDevice.multiprocessors;
-// Padding bands, slices and phases may make a packed kernel this much larger.
-constexpr int kPackingSlack = 6;
+// Padding bands, slices and phases makes a packed kernel larger, a tiny one most of all.
+constexpr int kPackingSlack = 4, kPackingSlackBytes = 1 << 20;
 // Estimates rank the candidates of one warp tile better than they rank the warp tiles.
 constexpr int kPlansPerWarpTile = 4;
 constexpr double kSlowestWorthTiming = 1.5;
@@ -49,7 +49,7 @@ std::string refusal(const Pass& pass) {
   return fits ? "" : "the tensors are too large";
 }
 
-// Where it was the faster engine in benchmarks/more_narrow.json.
+// From timing both engines on an H100, pass by pass, on the benchmark's rows.
 bool leads(const Pass& pass) {
   const Geometry& g = pass.geometry;
   if (pass.instances > 1 || g.groups > 1) return true;
@@ -67,9 +67,9 @@ WorkspaceSize workspace(const Pass& pass) {
     const int64_t row_bytes = g.kernel_size() * sizeof(float);
     return {lesser(row_bytes * kMaxParts, kMaxPartialSumBytes), 0};
   }
-  const int64_t padded = g.groups * round_up(g.group_outputs(), kUnit) *
-                         (g.taps() + 4 * kMaxPhases) * round_up(g.group_inputs(), kUnit);
-  return {kPackingSlack * pass.instances * padded * size_of(pass.dtype), 0};
+  const int64_t padded =
+      g.groups * round_up(g.group_outputs(), kUnit) * g.taps() * round_up(g.group_inputs(), kUnit);
+  return {kPackingSlack * pass.instances * padded * size_of(pass.dtype) + kPackingSlackBytes, 0};
 }
 
 template <class Launch>
