@@ -3,7 +3,7 @@
 # short example there, outside the checkout. Usage: tests/check_install.sh PATH_OR_URL
 set -euo pipefail
 source="${1:?name a wheel, an sdist or a git+file:// URL}"
-[[ "$source" == *://* ]] || source="file://$(realpath -e "$source")"
+[[ "$source" == *://* ]] || source=$(realpath -e "$source")
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 cp -r "$(dirname "$0")/../examples" "$folder"
@@ -11,7 +11,8 @@ cd "$folder"
 unset PYTHONPATH
 
 "${PYTHON:-python3}" -m venv environment
-environment/bin/pip install --quiet --no-compile "jaxconv[examples] @ $source"
+environment/bin/pip install --quiet --no-compile "$source"
+environment/bin/pip install --quiet --no-compile "jaxconv[examples]"  # only adds the extras
 environment/bin/python -m jaxconv info | tee info.txt
 grep -q "group norm: ok" info.txt
 environment/bin/python examples/denoise.py --steps 10 --plain-steps 2 --width 4 --crop 16
