@@ -19,12 +19,11 @@ void report(Sweep& sweep, const std::string& name, Problem p, const Overrides& o
         p.x = sweep.x + at, p.dy = sweep.dy + at, p.y = p.dx = sweep.out + at;
         run_tiled(p, *t, workspace, context);
       });
-  std::cout << name << (p.backward ? " backward" : " forward") << (o.threads ? " forced" : " rules")
-            << " threads=" << t->threads << " blocks=" << o.blocks_per_multiprocessor
-            << " prefetch=" << t->prefetched << " slab_groups=" << t->slab_groups
-            << " teams=" << t->teams << " team=" << t->team_size() << " slots=" << t->slots
-            << " chunks=" << t->chunks << " workspace=" << workspace_bytes(p, *t) << " us=" << time
-            << std::endl;
+  std::cout << name << (p.backward ? " backward" : " forward")
+            << (o.slab_groups ? " forced" : " rules") << " blocks=" << o.blocks_per_multiprocessor
+            << " slab_groups=" << t->slab_groups << " teams=" << t->teams
+            << " team=" << t->team_size() << " slots=" << t->slots << " chunks=" << t->chunks
+            << " workspace=" << workspace_bytes(p, *t) << " us=" << time << std::endl;
 }
 
 void report_all(Sweep& sweep, const std::string& name, Problem p) {
@@ -38,12 +37,9 @@ void report_all(Sweep& sweep, const std::string& name, Problem p) {
   for (int groups = 1; groups <= p.groups; ++groups) {
     const int64_t channels = groups * p.group_channels();
     const bool sensible = p.channels_last ? channels * size_of(p.dtype) >= 32 : groups <= 2;
-    if (p.groups % groups || !sensible || (groups > 1 && channels > kMaxThreads)) continue;
-    for (int threads : {128, 256}) {
-      for (int blocks = 256 / threads; blocks * threads <= kResidentThreads; ++blocks) {
-        for (int prefetched : {0, 1, 2})
-          report(sweep, name, p, {threads, blocks, groups, prefetched});
-      }
+    if (p.groups % groups || !sensible || (groups > 1 && channels > kThreads)) continue;
+    for (int blocks = 1; blocks * kThreads <= kResidentThreads; ++blocks) {
+      for (int quarters : {3, 4, 6}) report(sweep, name, p, {blocks, groups, quarters});
     }
   }
 }

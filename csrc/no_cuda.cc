@@ -19,6 +19,8 @@ std::pair<int, int> cuda::versions() { return {0, 0}; }
 
 void cuda::fill(void*, int, int64_t, const Context&) { fail(kMissing); }
 
+void cuda::keep_while_captured(std::shared_ptr<const void>, const Context&) { fail(kMissing); }
+
 const norm::Engine norm::kCudaEngine{[](const Problem&) { return Selection{{}, kMissing, {}}; },
                                      kFails};
 

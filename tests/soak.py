@@ -4,7 +4,9 @@ import argparse
 import concurrent.futures
 import ctypes
 import gc
+import os
 import pathlib
+import subprocess
 import sys
 
 import jax
@@ -24,13 +26,16 @@ def megabytes():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     host = int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * 4096
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    if ON_GPU:
-        cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-        assert not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
-        assert not cuda.cuCtxSetCurrent(context)
-        assert not cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-    return np.array([host, total.value - free.value]) / 1e6
+    return np.array([host, gpu_bytes() if ON_GPU else 0]) / 1e6
+
+
+def gpu_bytes():
+    """Of this process, or of all where a container hides which is which."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    lines = subprocess.check_output(query, text=True).splitlines()
+    used = dict(map(int, line.split(",")) for line in lines)
+    assert used, "nvidia-smi lists no process"
+    return used.get(os.getpid(), sum(used.values())) << 20
 
 
 def check_flat(what, before):

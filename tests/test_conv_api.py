@@ -174,7 +174,7 @@ def test_bad_extras_are_named(extras, error, message):
 
 @pytest.mark.host
 @pytest.mark.cuda_build
-def test_large_calls_of_cudnn_stay_out_of_cuda_graphs():
+def test_long_calls_stay_out_of_cuda_graphs():
     def target(batch, groups):
         conv = lambda x, w: jaxconv.conv_general_dilated(
             x, w, (1,), "SAME", feature_group_count=groups
@@ -185,8 +185,8 @@ def test_large_calls_of_cudnn_stay_out_of_cuda_graphs():
         )
         return call.target
 
-    assert target(64, 1) == "conv_forward_uncaptured"
-    assert target(2, 1) == target(64, 16) == "conv_forward"
+    assert target(2048, 1) == target(2048, 16) == "conv_forward_uncaptured"
+    assert target(64, 1) == target(64, 16) == "conv_forward"
 
 
 @pytest.mark.host

@@ -69,8 +69,14 @@ print(native.module.conv_plan_count())
 
 @pytest.mark.slow
 def test_programs_survive_the_eviction_of_their_plans():
-    flags = "--xla_gpu_graph_min_graph_size=1"
+    flags = "--xla_gpu_enable_command_buffer="
     assert int(output_of("-c", _EVICTING, JAXCONV_CACHED_PLANS="3", XLA_FLAGS=flags)) == 27
+
+
+@pytest.mark.gpu
+def test_plans_that_a_cuda_graph_holds_are_not_evicted():
+    flags = "--xla_gpu_graph_min_graph_size=1"
+    assert int(output_of("-c", _EVICTING, JAXCONV_CACHED_PLANS="3", XLA_FLAGS=flags)) < 27
 
 
 _DIGESTS = """

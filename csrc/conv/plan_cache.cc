@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 
+#include "common/cuda/services.h"
 #include "conv/backend.h"
 
 namespace jaxconv::conv {
@@ -19,7 +20,7 @@ using Key = std::vector<int64_t>;
 
 struct Entry {
   std::mutex mutex;  // Held while choosing, so that a pass is tuned once and others need not wait.
-  std::shared_ptr<const Plan> plan;
+  std::optional<Plan> plan;
   int64_t last_use = 0;
 };
 
@@ -30,14 +31,20 @@ struct Cache {
   std::deque<PlanRecord> records;
   PlanOverride override;
 
-  // Whoever is using the entry keeps it alive, as does a CUDA graph that needs its plan.
-  std::shared_ptr<Entry> evict_if_full() {
+  // Spares the plans that a call or a CUDA graph holds. A graph needs their kernels' code, and XLA
+  // can only update it with the same kernels.
+  std::vector<std::shared_ptr<Entry>> evict_excess() {
     static const long long asked = atoll(getenv("JAXCONV_CACHED_PLANS") ?: "");
-    if (entries.size() <= (asked > 0 ? asked : kCachedPlans)) return nullptr;
-    const auto oldest = std::min_element(entries.begin(), entries.end(), [](auto& a, auto& b) {
-      return a.second->last_use < b.second->last_use;
-    });
-    return entries.extract(oldest).mapped();
+    std::vector<std::shared_ptr<Entry>> evicted;
+    auto rank = [](auto& entry) { return std::pair(entry.use_count() > 1, entry->last_use); };
+    while (entries.size() > (asked > 0 ? asked : kCachedPlans)) {
+      const auto oldest = std::min_element(entries.begin(), entries.end(), [&](auto& a, auto& b) {
+        return rank(a.second) < rank(b.second);
+      });
+      if (oldest->second.use_count() > 1) break;
+      evicted.push_back(std::move(entries.extract(oldest).mapped()));
+    }
+    return evicted;
   }
 };
 
@@ -61,7 +68,8 @@ Key key_of(const Pass& pass, int64_t workspace_bytes, Platform platform) {
 std::shared_ptr<const Plan> plan_for(const Pass& pass, int64_t workspace_bytes,
                                      const Context& context, bool may_tune) {
   Key key = key_of(pass, workspace_bytes, context.platform);
-  std::shared_ptr<Entry> entry, evicted;
+  std::shared_ptr<Entry> entry;
+  std::vector<std::shared_ptr<Entry>> evicted;  // destroyed outside the lock
   PlanOverride override;
   {
     const std::lock_guard lock(cache().mutex);
@@ -69,21 +77,24 @@ std::shared_ptr<const Plan> plan_for(const Pass& pass, int64_t workspace_bytes,
     key.push_back(override.rank);
     key.insert(key.end(), override.prefix.begin(), override.prefix.end());
     std::shared_ptr<Entry>& slot = cache().entries[std::move(key)];
-    entry = slot ? slot : slot = std::make_shared<Entry>();
+    const bool is_new = !slot;
+    entry = is_new ? slot = std::make_shared<Entry>() : slot;
     entry->last_use = ++cache().uses;
     // Not while a CUDA graph may be under capture.
-    if (may_tune || context.platform == Platform::kCpu) evicted = cache().evict_if_full();
+    if (is_new && (may_tune || context.platform == Platform::kCpu))
+      evicted = cache().evict_excess();
   }
   const std::lock_guard choosing(entry->mutex);
   if (!entry->plan) {
     auto [plan, record] = choose_plan(pass, workspace_bytes, context, may_tune, override);
-    entry->plan = std::make_shared<Plan>(std::move(plan));
+    entry->plan = std::move(plan);
     const std::lock_guard lock(cache().mutex);
     ++cache().choices;
     cache().records.push_back(std::move(record));
     if (cache().records.size() > kRecords) cache().records.pop_front();
   }
-  return entry->plan;
+  if (!may_tune && context.platform == Platform::kCuda) cuda::keep_while_captured(entry, context);
+  return {entry, &*entry->plan};
 }
 
 void override_plans(const PlanOverride& override) {

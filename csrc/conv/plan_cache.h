@@ -7,7 +7,8 @@
 
 namespace jaxconv::conv {
 
-// `may_tune` says that the caller is free to allocate and synchronise.
+// `may_tune` says that the caller is free to allocate and synchronise. If it is not, and a CUDA
+// graph is under capture, the plan stays cached for as long as that graph lives.
 std::shared_ptr<const Plan> plan_for(const Pass& pass, int64_t workspace_bytes,
                                      const Context& context, bool may_tune);
 

@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-_SAMPLES = 7
-# Calls are queued back to back for this long, so that the wait for the last one hardly counts.
-_SECONDS_PER_SAMPLE = 0.02
-_MOST_CALLS = 40
+_SAMPLES = 3
+# Issuing the first call and waking up after the last take JAX about a millisecond. Calls are queued
+# back to back for this long, so that it hardly counts.
+_SECONDS_PER_SAMPLE = 0.1
+_MOST_CALLS = 400
 _SECONDS_THAT_SUFFICE = 3
 
 
@@ -18,7 +19,9 @@ def seconds(action: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def median_seconds(call: Callable[[], Any], wait: Callable[[Any], Any], calls: int = 0) -> float:
+def median_seconds(
+    call: Callable[[], Any], wait: Callable[[Any], Any], calls: int = 0, samples: int = _SAMPLES
+) -> float:
     """Per call. `wait` blocks until a result of `call` is ready, after so many `calls`."""
 
     def repeated(calls: int) -> float:
@@ -33,4 +36,4 @@ def median_seconds(call: Callable[[], Any], wait: Callable[[Any], Any], calls: i
     if once > _SECONDS_THAT_SUFFICE:
         return once
     calls = calls or min(max(round(_SECONDS_PER_SAMPLE / once), 1), _MOST_CALLS)
-    return statistics.median(repeated(calls) for _ in range(_SAMPLES if once < 0.2 else 3))
+    return statistics.median(repeated(calls) for _ in range(samples))

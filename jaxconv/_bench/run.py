@@ -63,11 +63,11 @@ def _measure(row: Row, implementation: str, on_gpu: bool) -> dict[str, float]:
     return with_torch.measure(row, implementation == "compile", "cuda" if on_gpu else "cpu")
 
 
-def _warm_up(rows: list[Row], implementations: list[str]) -> None:
-    """Starts the compiler and the libraries on a small layer, so that no row's first call pays."""
-    for row in {row.is_norm: row for row in rows}.values():
+def _warm_up(implementations: list[str]) -> None:
+    """Starts the compiler and loads the libraries on small layers, so that no first call pays."""
+    for row in workloads.matching(workloads.load(), ["gn-unet-8", "resnet-3-14", "resnet-1-56"]):
         small = dataclasses.replace(
-            row, batch=1, features_in=8, features_out=8, groups=1, per_example=False
+            row, batch=1, spatial=(8, 8), features_in=96, features_out=96, copies_allowed=1
         )
         for implementation in {"jaxconv", "xla"} & set(implementations):
             with_jax.measure(small, ours=implementation == "jaxconv")
@@ -137,7 +137,7 @@ def _time_layers(arguments: argparse.Namespace, results: dict[str, Any]) -> int:
     failures = 0
     if rows:
         implementations = arguments.only or _installed(on_gpu)
-        _warm_up(rows, implementations)
+        _warm_up(implementations)
         for index, row in enumerate(rows, 1):
             _progress(f"[{index}/{len(rows)}] {row.name}")
             result = results["rows"].setdefault(row.name, {})
@@ -164,8 +164,7 @@ def _time_models(arguments: argparse.Namespace, results: dict[str, Any]) -> int:
     if not set(implementations) <= {"jaxconv", "xla"}:
         return _refuse(f"with --models, --only takes jaxconv and xla, got {implementations}")
     names = [name for name in steps.MODELS if any(p in name for p in arguments.filter or [""])]
-    small = workloads.matching(workloads.load(), ["gn-unet-8", "resnet-3-14"])
-    _warm_up(small, implementations)
+    _warm_up(implementations)
     failures, shown = 0, {}
     for index, name in enumerate(names, 1):
         _progress(f"[{index}/{len(names)}] {name}")

@@ -16,7 +16,7 @@ from jaxconv._bench.workloads import Shape, random_array
 
 _OPTIMIZER = optax.adam(1e-4)
 _CLIPPED_NORM = 1.0
-_QUEUED_STEPS = 6
+_QUEUED_STEPS, _AWAITED_STEPS = 20, 15
 
 
 class Network(NamedTuple):
@@ -141,13 +141,17 @@ def _measure(network: Network, arguments: Any, ours: bool) -> tuple[dict[str, fl
     first = clock.seconds(lambda: jax.block_until_ready(call()))
     gradients = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(carried[2][0].mu)])
     each = clock.median_seconds(call, jax.block_until_ready, _QUEUED_STEPS)
-    awaited = clock.median_seconds(call, jax.block_until_ready, 1)
+    awaited = clock.median_seconds(call, jax.block_until_ready, 1, _AWAITED_STEPS)
     memory = step.lower(carried, *batch).compile().memory_analysis()  # type: ignore[attr-defined]
     size = memory.temp_size_in_bytes + memory.argument_size_in_bytes
-    figures = {"microseconds": 1e6 * each, "first_call_seconds": first, "megabytes": size / 1e6}
-    return figures | {"awaited_microseconds": 1e6 * awaited, "loss": float(losses[0])}, np.float64(
-        gradients
-    )  # type: ignore[return-value]
+    figures = {
+        "microseconds": 1e6 * each,
+        "awaited_microseconds": 1e6 * awaited,
+        "first_call_seconds": first,
+        "megabytes": size / 1e6,
+        "loss": float(losses[0]),
+    }
+    return figures, gradients.astype(np.float64)
 
 
 def measure(model: Model, implementations: Collection[str]) -> dict[str, dict[str, float]]:

@@ -80,7 +80,7 @@ def convolve(
         strict=True,
     )
     axes = tuple(Axis(*map(int, (*window, *padding))) for *window, padding in windows)
-    conv = rewrites.Conv(x, w, bias, Geometry(axes, x.shape[-1], w.shape[-1], int(groups)), False)
+    geometry = Geometry(axes, x.shape[-1], w.shape[-1], int(groups))
     precision = params["precision"] or (lax.Precision.DEFAULT,) * 2
     channels_first = lhs_spec == out_spec == tuple(range(lhs.ndim))
     run = functools.partial(
@@ -90,7 +90,14 @@ def convolve(
         channels_first=channels_first,
         options=options,
     )
-    y = rewrites.convolve(conv, tuple(map(int, params["lhs_dilation"])), run)
+    input_dilation = tuple(map(int, params["lhs_dilation"]))
+
+    def rewritten(x: jax.Array, w: jax.Array, bias: jax.Array | None) -> jax.Array:
+        return rewrites.convolve(rewrites.Conv(x, w, bias, geometry, False), input_dilation, run)
+
+    # A model's input stays alive anyway, so a stem does not save its rearranged copy as well.
+    is_stem = options.in_model and max(input_dilation) == 1 and rewrites.copies_input(geometry)
+    y = (jax.checkpoint(rewritten) if is_stem and not activation else rewritten)(x, w, bias)
     y = y.transpose(np.argsort((out_spec[0], *out_spec[2:], out_spec[1])))
     return sharding.resharded(y.astype(out.dtype), out.sharding)
 

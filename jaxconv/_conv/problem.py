@@ -1,12 +1,18 @@
 """The static description of a convolution."""
 
 import dataclasses
+import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxconv._core.problem import Arrays, Problem, Shape
+
+# Whenever a buffer has moved, XLA updates a whole CUDA graph on the host before any of it runs. A
+# call that stays out of graphs cuts a step into shorter ones, which hides that. It costs the host
+# more, so it must keep the GPU busy meanwhile: an H100 for 45 µs, by its bytes or its arithmetic.
+_LEAST_UNCAPTURED_BYTES, _LEAST_UNCAPTURED_PRODUCTS = 135e6, 18e9
 
 
 def move_axis(array: jax.Array, source: int, destination: int) -> jax.Array:
@@ -134,6 +140,13 @@ class ConvProblem(Problem):
         if name == "bias":
             return shape[-1:]
         return (shape[-1], *shape[:-1]) if self.planar else shape
+
+    def stays_out_of_graphs(self, samples: int) -> bool:
+        x, y, w = (math.prod(self.item_shape(name)) for name in "xyw")
+        return (
+            samples * (x + y) * self.dtype.itemsize >= _LEAST_UNCAPTURED_BYTES
+            or samples * w * math.prod(self.geometry.each("output")) >= _LEAST_UNCAPTURED_PRODUCTS
+        )
 
     def saved(self, gradients: Collection[str]) -> tuple[str, ...]:
         needed = {"w"} if "dx" in gradients else set()

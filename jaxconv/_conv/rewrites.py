@@ -42,7 +42,9 @@ def convolve(conv: Conv, input_dilation: tuple[int, ...], run: Run) -> jax.Array
         g = g._replace(in_channels=g.out_channels, groups=g.out_channels)
         conv = conv._replace(x=jnp.repeat(conv.x, g.groups // conv.x.shape[-1], -1), geometry=g)
     if max(input_dilation) == 1:
-        return _fold_dilation(conv, run) if _is_dilated_line(g) else _fold_strides(conv, run)
+        if not _is_dilated_line(g):
+            return _fold_strides(conv, run)
+        return (_dilation_to_channels if g.is_depthwise else _dilation_to_columns)(conv, run)
     # Dilating the input makes it the input gradient of a strided conv, so no zeros are inserted.
     axes = tuple(
         Axis(
@@ -61,14 +63,30 @@ def convolve(conv: Conv, input_dilation: tuple[int, ...], run: Run) -> jax.Array
 
 
 def _is_dilated_line(g: Geometry) -> bool:
-    if not g.is_depthwise or len(g.axes) > 1:
-        return False
-    (a,) = g.axes
+    a, *others = g.axes
     is_aligned = not any(n % a.dilation or n < 0 for n in (a.input, a.low, a.high))
-    return a.stride == 1 < a.dilation and is_aligned and a.input >= _LEAST_LINE * a.dilation
+    is_long = a.input >= _LEAST_LINE * a.dilation or not g.is_depthwise
+    return not others and a.stride == 1 < a.dilation and is_aligned and is_long
 
 
-def _fold_dilation(conv: Conv, run: Run) -> jax.Array:
+def _undilated(a: Axis) -> Axis:
+    return Axis(a.input // a.dilation, a.kernel, 1, 1, a.low // a.dilation, a.high // a.dilation)
+
+
+def _dilation_to_columns(conv: Conv, run: Run) -> jax.Array:
+    """The positions from one tap to the next become a second axis, which is a free reshape.
+
+    cuDNN's kernels for Hopper take no dilation.
+    """
+    g, batch = conv.geometry, conv.x.shape[0]
+    (a,) = g.axes
+    rows, columns = _undilated(a), Axis(a.dilation, 1, 1, 1, 0, 0)
+    x = conv.x.reshape(batch, rows.input, columns.input, g.in_channels)
+    y = run(Conv(x, conv.w[:, None], conv.bias, g._replace(axes=(rows, columns)), False))
+    return y.reshape(batch, a.output, g.out_channels)
+
+
+def _dilation_to_channels(conv: Conv, run: Run) -> jax.Array:
     """The positions from one tap to the next become channels, which is a free reshape."""
     (a,), channels = conv.geometry.axes, conv.geometry.groups
     d, batch = a.dilation, conv.x.shape[0]
@@ -77,7 +95,7 @@ def _fold_dilation(conv: Conv, run: Run) -> jax.Array:
         wide = parameter.astype(accumulator(parameter.dtype))  # for its gradient's sum
         return jnp.tile(wide, d).astype(parameter.dtype)
 
-    axis = Axis(a.input // d, a.kernel, 1, 1, a.low // d, a.high // d)
+    axis = _undilated(a)
     x, bias = conv.x.reshape(batch, axis.input, d * channels), conv.bias
     geometry = Geometry((axis,), *[d * channels] * 3)
     y = run(Conv(x, tiled(conv.w), None if bias is None else tiled(bias), geometry, False))
@@ -95,6 +113,11 @@ def _blocks(g: Geometry) -> tuple[int, ...]:
     last = g.axes[-1]
     is_free = last.kernel == last.stride and last.low % last.stride == last.input % last.stride == 0
     return (1,) * (len(blocks) - 1) + (blocks[-1] if is_free else 1,)
+
+
+def copies_input(g: Geometry) -> bool:
+    """Whether x is rearranged in memory, if it is not dilated."""
+    return max(_blocks(g)[:-1], default=1) > 1
 
 
 def _fold_strides(conv: Conv, run: Run) -> jax.Array:

@@ -15,10 +15,6 @@ from jaxconv._core.problem import Arrays, Problem, Results, Shape
 
 PlainForm = Callable[[Any, Arrays, Results], Arrays]
 
-# Whenever a buffer has moved, XLA updates a whole CUDA graph on the host before any of it runs. Its
-# own calls of cuDNN cut a step into short graphs, which hides that. So do ours, from this size on.
-_LEAST_UNCAPTURED_BYTES = 4 << 20
-
 
 def refuse(problem_name: str, reason: str) -> NotImplementedError:
     return NotImplementedError(f"implementation='native' cannot run this {problem_name}: {reason}")
@@ -69,11 +65,6 @@ def selection_for(
     )
 
 
-def _is_large(problem: Problem, samples: Any) -> bool:
-    size = sum(math.prod(problem.item_shape(name)) for name in "xy") * problem.dtype.itemsize
-    return isinstance(samples, int) and samples * size >= _LEAST_UNCAPTURED_BYTES
-
-
 def _call_kernels(
     target: str, platform: str, folding: Folding, arrays: Arrays, results: Results
 ) -> Arrays:
@@ -91,7 +82,7 @@ def _call_kernels(
         name: (folding.shape(name, own), problem.item_dtype(name)) for name, own in wanted.items()
     }
     samples = math.prod(folding.batch) // folding.shards
-    if selection.engines[0] == "cudnn" and _is_large(problem, samples):
+    if platform == "cuda" and isinstance(samples, int) and problem.stays_out_of_graphs(samples):
         target += "_uncaptured"
     if selection.fixed_bytes or selection.bytes_per_sample:
         size = selection.fixed_bytes + selection.bytes_per_sample * samples

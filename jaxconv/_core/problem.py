@@ -79,6 +79,10 @@ class Problem(abc.ABC):
         """This problem's arrays as those of `to`, which differs by `lowered_for` at most."""
         return arrays
 
+    def stays_out_of_graphs(self, samples: int) -> bool:
+        """Whether a call on a GPU takes the target that XLA does not capture in a CUDA graph."""
+        return False
+
     @abc.abstractmethod
     def saved(self, gradients: Collection[str]) -> tuple[str, ...]:
         """What these gradients need besides `dy`."""

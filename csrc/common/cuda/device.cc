@@ -19,6 +19,22 @@ void fill(void* data, int byte, int64_t bytes, const Context& context) {
   check(cudaMemsetAsync(data, byte, bytes, stream_of(context)), "cudaMemsetAsync");
 }
 
+void keep_while_captured(std::shared_ptr<const void> object, const Context& context) {
+  using Kept = std::shared_ptr<const void>;
+  cudaStreamCaptureStatus status;
+  cudaGraph_t graph;
+  check(cudaStreamGetCaptureInfo(stream_of(context), &status, nullptr, &graph),
+        "cudaStreamGetCaptureInfo");
+  if (status != cudaStreamCaptureStatusActive) return;
+  cudaUserObject_t owner;
+  const auto release = [](void* kept) { delete static_cast<Kept*>(kept); };
+  check(cudaUserObjectCreate(&owner, new Kept(std::move(object)), release, 1,
+                             cudaUserObjectNoDestructorSync),
+        "cudaUserObjectCreate");
+  check(cudaGraphRetainUserObject(graph, owner, 1, cudaGraphUserObjectMove),
+        "cudaGraphRetainUserObject");
+}
+
 static Device describe(int ordinal) {
   auto attribute = [&](cudaDeviceAttr which) {
     int value;

@@ -1,10 +1,9 @@
-// Element types, vector loads and elementary functions on the device.
+// Element types and vector loads on the device.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "common/activation.h"
 #include "common/cuda/ptx.cuh"
 #include "common/parameter.h"
 
@@ -47,6 +46,13 @@ struct Floats {
   __device__ __forceinline__ void operator+=(const Floats& other) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) value[i] += other[i];
+  }
+
+  __device__ __forceinline__ Floats operator*(float factor) const {
+    Floats product;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) product[i] = value[i] * factor;
+    return product;
   }
 
   __device__ __forceinline__ void add_product(const Floats& a, const Floats& b) {
@@ -168,44 +174,6 @@ __device__ __forceinline__ Floats<kSize> load_bias(const Parameter& bias, int sa
 #pragma unroll
   for (int i = 0; i < kSize; ++i) values[i] = pending[i].value(bias, 0);
   return values;
-}
-
-// The functions that activations need, as accurate as results of type T can show.
-template <class T>
-struct Math {
-  using Real = float;
-
-  static __device__ __forceinline__ float sigmoid(float z) {
-    if constexpr (sizeof(T) == 2)
-      return 0.5f + 0.5f * approximate_tanh(0.5f * z);
-    else
-      return __fdividef(1, 1 + expf(-z));
-  }
-  static __device__ __forceinline__ float exp(float z) {
-    return sizeof(T) == 2 ? __expf(z) : expf(z);
-  }
-  static __device__ __forceinline__ float erf(float z) { return erff(z); }
-  // Unlike fmaxf, this keeps a NaN.
-  static __device__ __forceinline__ float relu(float z) { return z < 0 ? 0 : z; }
-  static __device__ __forceinline__ float where_positive(float z, float dy) {
-    return z > 0 ? dy : 0;
-  }
-};
-
-template <class Activator, int kSize>
-__device__ __forceinline__ Floats<kSize> activate(Activator activator, Floats<kSize> z) {
-#pragma unroll
-  for (int i = 0; i < kSize; ++i) z[i] = activator.value(z[i]);
-  return z;
-}
-
-template <class Activator, int kSize>
-__device__ __forceinline__ Floats<kSize> activation_gradient(Activator activator,
-                                                             const Floats<kSize>& z,
-                                                             Floats<kSize> dy) {
-#pragma unroll
-  for (int i = 0; i < kSize; ++i) dy[i] = activator.gradient(z[i], dy[i]);
-  return dy;
 }
 
 }  // namespace jaxconv::cuda

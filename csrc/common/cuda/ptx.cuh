@@ -1,7 +1,6 @@
 // Named wrappers for everything that is not plain CUDA C++. All of it runs on sm_80 and later.
 #pragma once
 
-#include <cooperative_groups.h>
 #include <cuda_fp16.h>
 
 #include <cstdint>
@@ -105,9 +104,6 @@ __device__ __forceinline__ void store_relaxed(double2* global, double2 value) {
                "d"(value.y)
                : "memory");
 }
-
-// A barrier across a cooperative grid.
-__device__ __forceinline__ void sync_grid() { cooperative_groups::this_grid().sync(); }
 
 // The low, or the high, 16 bits of each.
 __device__ __forceinline__ uint32_t low_halves(uint32_t first, uint32_t second) {

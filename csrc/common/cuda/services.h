@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <utility>
 
 #include "common/context.h"
@@ -12,5 +13,9 @@ namespace jaxconv::cuda {
 std::pair<int, int> versions();
 
 void fill(void* data, int byte, int64_t bytes, const Context& context);
+
+// If the stream is under capture, its CUDA graph shares `object`. The graph lets go where CUDA must
+// not be called, so it must not be the last owner.
+void keep_while_captured(std::shared_ptr<const void> object, const Context& context);
 
 }  // namespace jaxconv::cuda

@@ -6,8 +6,8 @@
 
 #include <numeric>
 
+#include "common/cuda/activation.cuh"
 #include "common/cuda/device.h"
-#include "common/cuda/numeric.cuh"
 #include "common/cuda/partial_sums.h"
 
 namespace jaxconv::conv {

@@ -7,8 +7,9 @@
 namespace jaxconv::conv {
 namespace {
 
-// What cuDNN's fastest plans need for split sums, with room to spare.
-constexpr int64_t kBaseWorkspaceBytes = 32 << 20;
+// cuDNN's fastest plans split sums: up to a 256 x 128 tile of floats for each of 132
+// multiprocessors.
+constexpr int64_t kBaseWorkspaceBytes = 17 << 20;
 // Tensor cores want this many channels; cuDNN pads copies in its workspace otherwise.
 constexpr int kChannelAlignment = 8;
 

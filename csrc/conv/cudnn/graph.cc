@@ -7,7 +7,6 @@
 #include <map>
 #include <mutex>
 #include <numeric>
-#include <set>
 
 #include "common/cuda/device.h"
 #include "conv/cudnn/library.h"
@@ -125,48 +124,6 @@ std::vector<fe::NumericalNote_t> barred_notes(const Pass& pass) {
   return notes;
 }
 
-// A CUDA graph needs the plans that it captured, which may own their kernels' code. CUDA reports
-// its end in a callback that must not call CUDA, so they are dropped when the next plans are built.
-class Loans {
- public:
-  using Loan = std::shared_ptr<fe::graph::Graph>;
-
-  static void lend_if_capturing(const Loan& plans, cudaStream_t stream) {
-    cudaStreamCaptureStatus status;
-    cudaGraph_t graph;
-    cuda::check(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph),
-                "cudaStreamGetCaptureInfo");
-    if (status != cudaStreamCaptureStatusActive) return;
-    cudaUserObject_t object;
-    cuda::check(cudaUserObjectCreate(&object, new Loan(plans), take_back, 1,
-                                     cudaUserObjectNoDestructorSync),
-                "cudaUserObjectCreate");
-    cuda::check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove),
-                "cudaGraphRetainUserObject");
-  }
-
-  static void drop_returned() {
-    std::set<Loan> dropped;  // after the lock
-    const std::lock_guard lock(instance().mutex_);
-    dropped.swap(instance().returned_);
-  }
-
- private:
-  static Loans& instance() {
-    static Loans* loans = new Loans;
-    return *loans;
-  }
-
-  static void take_back(void* pointer) {
-    const std::lock_guard lock(instance().mutex_);
-    const std::unique_ptr<Loan> loan(static_cast<Loan*>(pointer));
-    instance().returned_.insert(*loan);
-  }
-
-  std::mutex mutex_;
-  std::set<Loan> returned_;
-};
-
 void execute(const fe::graph::Graph& graph, int64_t index, DeviceHandle& device,
              const Tensors& tensors, Workspace workspace, const Context& context) {
   std::unordered_map<int64_t, void*> pointers{
@@ -200,7 +157,6 @@ std::string cudnn_load_error() {
 std::vector<Plan> cudnn_plans(const Pass& pass, int64_t workspace_bytes, int limit) {
   DeviceHandle& device = current_handle();
   const std::lock_guard lock(device.mutex);
-  Loans::drop_returned();
   const auto graph = make_graph(pass);
   if (graph->validate().is_bad() || graph->build_operation_graph(device.handle).is_bad() ||
       graph->create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}).is_bad()) {
@@ -220,7 +176,6 @@ std::vector<Plan> cudnn_plans(const Pass& pass, int64_t workspace_bytes, int lim
     plans.push_back(
         {"cudnn " + name,
          [graph, i, &device](const Tensors& tensors, Workspace workspace, const Context& context) {
-           Loans::lend_if_capturing(graph, cuda::stream_of(context));
            execute(*graph, i, device, tensors, workspace, context);
          }});
   }

@@ -8,6 +8,7 @@
 // bandwidth bounds it.
 #include "conv/narrow/gather.h"
 
+#include "common/cuda/activation.cuh"
 #include "conv/narrow/staging.cuh"
 #include "conv/narrow/steps.cuh"
 

@@ -11,30 +11,31 @@ namespace {
 
 enum Tensor { kX, kDy, kResidual };
 
+// dh is the gradient of h, the activation's input as the Rescaled activator takes it.
 template <int kVector>
 struct Recomputed {
-  cuda::Floats<kVector> d, dz;
+  cuda::Floats<kVector> d, dh;
 };
 
-// `affine` holds each channel's centre, gain and bias.
+// `affine` holds each channel's centre, and the gain and the bias of h.
 template <int kVector, int kChannels, class Row, class Activator>
 __device__ __forceinline__ Recomputed<kVector> recompute(const Problem& p, const Row& row,
                                                          Activator activator,
                                                          const float4 (&affine)[kChannels]) {
   Recomputed<kVector> r{row[kX], row[kDy]};
-#pragma unroll
-  for (int i = 0; i < kVector; ++i) r.d[i] -= affine[i % kChannels].x;
-  cuda::Floats<kVector> z;
+  cuda::Floats<kVector> h;
 #pragma unroll
   for (int i = 0; i < kVector; ++i) {
-    z[i] = fmaf(r.d[i], affine[i % kChannels].y, affine[i % kChannels].z);
+    const float4 c = affine[i % kChannels];
+    r.d[i] -= c.x;
+    h[i] = fmaf(r.d[i], c.y, c.z);
   }
   if (p.residual) {
-    const cuda::Floats<kVector> residual = row[kResidual];
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) z[i] = fmaf(z[i], p.affine_weight, residual[i]);
+    h = h * p.affine_weight;
+    h += row[kResidual] * activator.kScale;
   }
-  r.dz = cuda::activation_gradient(activator, z, r.dz);
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) r.dh[i] = activator.gradient(h[i], r.dh[i]);
   return r;
 }
 
@@ -67,7 +68,7 @@ struct Share {
 };
 
 template <class T, int kVector, int kChannels>
-__global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
+__global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     team_backward(const __grid_constant__ Launch launch) {
   const Problem& p = launch.problem;
   const Tiling& t = launch.tiling;
@@ -76,6 +77,7 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
   auto ring = tile.template ring<T>({p.x, p.dy, p.residual});
   Share scale_share{launch.scale_sums}, bias_share{launch.bias_sums},
       input_bias_share{launch.input_bias_sums};
+  const float rescaling = cuda::rescaling<T>(p.activation);
 
   Unit unit = tile.first_unit(), next;
   Kept kept{};
@@ -89,29 +91,30 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
     if (tile.is_keeper()) {
       tile.kept_entry(tile.layout.before) = {
           kept.statistics.x - kept.parameters.input_bias.value(p.input_bias, 0),
-          inverse_deviation * scale, kept.parameters.bias.value(p.bias, 0), 0};
+          rescaling * inverse_deviation * scale, rescaling * kept.parameters.bias.value(p.bias, 0),
+          0};
     }
     __syncthreads();
     kept.load(tile, next);
 
-    // The sums of dz and dz * d.
+    // The sums of dh and dh * d.
     float4 affine[kChannels];
     tile.read_column(tile.layout.before, affine);
     float2 products[kChannels] = {};
     auto add_products = [&](const auto& row, auto activator) {
-      const auto [d, dz] = recompute<kVector>(p, row, activator, affine);
+      const auto [d, dh] = recompute<kVector>(p, row, activator, affine);
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
-        products[i % kChannels].x += dz[i];
-        products[i % kChannels].y += dz[i] * d[i];
+        products[i % kChannels].x += dh[i];
+        products[i % kChannels].y += dh[i] * d[i];
       }
-      if (p.dresidual) cuda::store(static_cast<T*>(p.dresidual) + row.offset, dz);
+      if (p.dresidual)
+        cuda::store(static_cast<T*>(p.dresidual) + row.offset, dh * activator.kScale);
     };
-    ring.first_visit(unit.origin, with_activator<T>(p.activation, add_products),
-                     [&] { ring.prefetch(next.origin, t.prefetched); });
+    ring.first_visit(unit.origin, next.origin, with_activator<T>(p.activation, add_products));
 
     const float2 channel = sums.by_channel(products);
-    const float dbias = channel.x, dscale = channel.y * inverse_deviation;
+    const float dbias = rescaling * channel.x, dscale = rescaling * channel.y * inverse_deviation;
     bias_share.add(tile, unit, dbias);
     scale_share.add(tile, unit, dscale);
     if (!p.dx && !launch.input_bias_sums) {
@@ -131,12 +134,12 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
     tile.read_column(tile.layout.after, line);
     float2 dx_sums[kChannels] = {};
     auto write_gradient = [&](const auto& row, auto activator) {
-      const auto [d, dz] = recompute<kVector>(p, row, activator, affine);
+      const auto [d, dh] = recompute<kVector>(p, row, activator, affine);
       cuda::Floats<kVector> dx;
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
         const int c = i % kChannels;
-        dx[i] = fmaf(dz[i], affine[c].y, fmaf(d[i], line[c].x, line[c].y));
+        dx[i] = fmaf(dh[i], affine[c].y, fmaf(d[i], line[c].x, line[c].y));
         dx_sums[c].x += dx[i];
       }
       if (p.dx) cuda::store(static_cast<T*>(p.dx) + row.offset, dx);

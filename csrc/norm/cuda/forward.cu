@@ -36,13 +36,14 @@ struct Kept {
 };
 
 template <class T, int kVector, int kChannels>
-__global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
+__global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     team_forward(const __grid_constant__ Launch launch) {
   const Problem& p = launch.problem;
   const Tiling& t = launch.tiling;
   const Tile<kVector, kChannels> tile(p, t);
   const Sums sums(tile, launch.mailbox);
   auto ring = tile.template ring<T>({p.x, p.residual});
+  const float rescaling = cuda::rescaling<T>(p.activation);
 
   Unit unit = tile.first_unit();
   Kept<T> kept{};
@@ -71,9 +72,7 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
         moments[i % kChannels].y += deviation * deviation;
       }
     };
-    ring.first_visit(
-        unit.origin, [&](auto&& for_rows) { for_rows(add_moments); },
-        [&] { ring.prefetch(next.origin, t.prefetched); });
+    ring.first_visit(unit.origin, next.origin, [&](auto&& for_rows) { for_rows(add_moments); });
 
     const float2 about_shift = sums.by_channel(moments);
     const double k = double(shift) + input_bias, count = tile.positions();
@@ -84,7 +83,8 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
       const double variance = total.y * t.inverse_size - exact_mean * exact_mean;
       const float mean = float(exact_mean);
       const float inverse_deviation = rsqrtf(float((variance < 0 ? 0 : variance) + p.epsilon));
-      tile.kept_entry(tile.layout.after) = {mean - input_bias, inverse_deviation * scale, bias, 0};
+      tile.kept_entry(tile.layout.after) = {
+          mean - input_bias, rescaling * inverse_deviation * scale, rescaling * bias, 0};
       const bool starts_group =
           tile.first_channel + threadIdx.x == tile.kept_group * t.group_channels;
       if (p.statistics && tile.row_part == 0 && starts_group) {
@@ -98,14 +98,16 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentThreads / kMaxThreads)
     float4 affine[kChannels];
     tile.read_column(tile.layout.after, affine);
     auto write_output = [&](const auto& row, auto activator) {
-      auto z = row[kX];
+      auto h = row[kX];
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
         const float4 c = affine[i % kChannels];
-        z[i] = fmaf(z[i] - c.x, c.y, c.z);
+        h[i] = fmaf(h[i] - c.x, c.y, c.z);
       }
-      if (p.residual) z += row[kResidual];
-      cuda::store(static_cast<T*>(p.y) + row.offset, cuda::activate(activator, z));
+      if (p.residual) h += row[kResidual] * activator.kScale;
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) h[i] = activator.value(h[i]);
+      cuda::store(static_cast<T*>(p.y) + row.offset, h);
     };
     ring.second_visit(unit.origin, next.origin, with_activator<T>(p.activation, write_output));
     unit = next;

@@ -8,7 +8,7 @@
 // is needed, since a thread reads only what it copied itself.
 #pragma once
 
-#include "common/cuda/numeric.cuh"
+#include "common/cuda/activation.cuh"
 #include "norm/cuda/tiling.h"
 
 namespace jaxconv::norm {
@@ -21,6 +21,8 @@ class Ring {
   // cp.async moves at least 4 bytes, so a lone 16-bit element comes with its word.
   static constexpr bool kWholeWords = sizeof(T) * kVector < 4;
   static constexpr int kBytes = kWholeWords ? 4 : sizeof(T) * kVector;
+  static constexpr int kTensorPitch = kThreads * kBytes;
+  using Word = cuda::Word<sizeof(T) * kVector>;
 
  public:
   // One row of each tensor. The last, which is rarely there, is read only when asked for.
@@ -28,22 +30,23 @@ class Ring {
     int64_t offset;  // in elements, the same in every tensor
     const char* last;
     bool last_is_odd;
-    cuda::Packed<T, kVector> tensors[kTensors - 1];
+    Word tensors[kTensors - 1];
 
     __device__ cuda::Floats<kVector> operator[](int tensor) const {
-      return cuda::unpack(tensor + 1 < kTensors ? tensors[tensor] : element(last, last_is_odd));
+      const Word word = tensor + 1 < kTensors ? tensors[tensor] : element(last, last_is_odd);
+      return cuda::unpack(reinterpret_cast<const cuda::Packed<T, kVector>&>(word));
     }
   };
 
   __device__ Ring(const void* const (&sources)[kTensors], const Tiling& tiling, char* memory,
                   int rows, int64_t row_stride, int64_t elements)
       : memory_(memory + threadIdx.x * kBytes),
-        tensor_pitch_(tiling.threads * kBytes),
-        row_pitch_(tensor_pitch_ * (kTensors - !sources[kTensors - 1])),
+        row_pitch_(kTensorPitch * (kTensors - !sources[kTensors - 1])),
         chunk_rows_(tiling.chunk_rows),
         chunks_(tiling.chunks),
         rows_(rows),
         stride_(row_stride),
+        chunk_stride_(chunk_rows_ * row_stride),
         last_(elements - 1) {
 #pragma unroll
     for (int i = 0; i < kTensors; ++i) sources_[i] = static_cast<const T*>(sources[i]);
@@ -55,20 +58,11 @@ class Ring {
     for (int chunk = 0; chunk < kRingChunks; ++chunk) refill(origin, chunk);
   }
 
-  // Keeps DRAM busy with a unit's first chunks while there is no place for them yet.
-  __device__ void prefetch(int64_t origin, int chunks) const {
-    if (origin == kNoUnit) return;
-#pragma unroll 1
-    for (int i = min(chunks * chunk_rows_, rows_); i > 0; --i, origin += stride_) {
-      for_each_source([&](const T* source, int) { cuda::prefetch_to_l2(source + origin); });
-    }
-  }
-
-  template <class Visit, class Landed>
-  __device__ void first_visit(int64_t origin, Visit&& visit, Landed&& before_last_chunk) {
+  template <class Visit>
+  __device__ void first_visit(int64_t origin, int64_t next_origin, Visit&& visit) {
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks_; ++chunk) {
-      if (chunk == chunks_ - 1) before_last_chunk();
+      if (chunk == chunks_ - 1 && next_origin != kNoUnit) prefetch(next_origin);
       cuda::wait_for_copies<kRingChunks - 1>();
       visit_chunk(origin, chunk, visit);
       refill(chunk + kRingChunks < chunks_ ? origin : kNoUnit, chunk + kRingChunks);
@@ -104,13 +98,21 @@ class Ring {
     }
   }
 
+  // Keeps DRAM busy during an exchange, with a chunk that has no place yet. More gains nothing.
+  __device__ void prefetch(int64_t origin) const {
+#pragma unroll 1
+    for (int i = rows_of(0); i > 0; --i, origin += stride_) {
+      for_each_source([&](const T* source, int) { cuda::prefetch_to_l2(source + origin); });
+    }
+  }
+
   // `visit` gets the loop over the chunk's rows, so that it can choose an activation outside it.
   template <class Visit>
   __device__ void visit_chunk(int64_t origin, int chunk, Visit& visit) const {
     int left = rows_of(chunk);
     if (left <= 0) return;
     const char* slot = head();
-    Row row = read(slot, origin + chunk * chunk_rows_ * stride_);
+    Row row = read(slot, origin + chunk * chunk_stride_);
     visit([&](auto&& body) {
 #pragma unroll 1
       do {  // The next row is on its way while this one is worked on.
@@ -123,55 +125,58 @@ class Ring {
   }
 
   __device__ Row read(const char* slot, int64_t offset) const {
-    Row row{offset, slot + (kTensors - 1) * tensor_pitch_, is_odd(sources_[kTensors - 1] + offset)};
+    Row row{offset, slot + (kTensors - 1) * kTensorPitch, is_odd(sources_[kTensors - 1] + offset)};
 #pragma unroll
     for (int i = 0; i + 1 < kTensors; ++i) {
-      row.tensors[i] = element(slot + i * tensor_pitch_, is_odd(sources_[i] + offset));
+      row.tensors[i] = element(slot + i * kTensorPitch, is_odd(sources_[i] + offset));
     }
     return row;
   }
 
-  static __device__ cuda::Packed<T, kVector> element(const char* slot, bool odd) {
-    return cuda::load_packed<kVector>(reinterpret_cast<const T*>(slot) + (kWholeWords && odd));
+  static __device__ Word element(const char* slot, bool odd) {
+    return reinterpret_cast<const Word*>(slot)[kWholeWords && odd];
   }
 
   // Loads a chunk into the place at the head, or with kNoUnit leaves what is there, and moves on.
   __device__ void refill(int64_t origin, int chunk) {
-    char* slot = head();
-    int64_t offset = origin + chunk * chunk_rows_ * stride_;
+    if (origin != kNoUnit) {
+      const T* from[kTensors];
+#pragma unroll
+      for (int i = 0; i < kTensors; ++i) from[i] = sources_[i] + origin + chunk * chunk_stride_;
+      char* to = head();
 #pragma unroll 1
-    for (int i = origin == kNoUnit ? 0 : rows_of(chunk); i > 0;
-         --i, offset += stride_, slot += row_pitch_) {
-      for_each_source([&](const T* source, int tensor) {
-        const T* from = source + offset;
-        if constexpr (kWholeWords) {
-          char* to = slot + tensor * tensor_pitch_;
-          if (offset != last_ || is_odd(from))
-            cuda::copy_async<4>(to, from - is_odd(from));
-          else  // The array ends inside its word.
-            *reinterpret_cast<T*>(to) = *from;
-        } else {
-          cuda::copy_async<kBytes>(slot + tensor * tensor_pitch_, from);
-        }
-      });
+      for (int left = rows_of(chunk); left > 0; --left, to += row_pitch_) {
+        for_each_source([&](const T* source, int i) {
+          copy(to + i * kTensorPitch, from[i], source + last_);
+          from[i] += stride_;
+        });
+      }
     }
     cuda::commit_copies();
     place_ = (place_ + 1) % kRingChunks;
   }
 
+  static __device__ void copy(char* to, const T* from, const T* last) {
+    if (kWholeWords && from == last && !is_odd(from))  // The array ends inside its word.
+      *reinterpret_cast<T*>(to) = *from;
+    else
+      cuda::copy_async<kBytes>(to, from - (kWholeWords && is_odd(from)));
+  }
+
   const T* sources_[kTensors];
   char* const memory_;
-  const int tensor_pitch_, row_pitch_, chunk_rows_, chunks_, rows_;
-  const int64_t stride_, last_;
+  const int row_pitch_, chunk_rows_, chunks_, rows_;
+  const int64_t stride_, chunk_stride_, last_;
   unsigned place_ = 0;
 };
 
-// A visit that calls `body(row, activator)` on each row.
+// A visit that calls `body(row, activator)` on each row, with a Rescaled activator.
 template <class T, class Body>
 __device__ __forceinline__ auto with_activator(Activation activation, Body& body) {
   return [activation, &body](auto&& for_rows) {
-    with_activation<cuda::Math<T>>(
-        activation, [&](auto f) { for_rows([&](const auto& row) { body(row, f); }); });
+    with_activation<cuda::Math<T>>(activation, [&](auto f) {
+      for_rows([&](const auto& row) { body(row, cuda::Rescaled(f)); });
+    });
   };
 }
 

@@ -5,6 +5,8 @@
 // a cluster, a team can span the whole GPU, and needs nothing newer than sm_80.
 #pragma once
 
+#include <cooperative_groups.h>
+
 #include "norm/cuda/tile.cuh"
 
 namespace jaxconv::norm {
@@ -13,6 +15,7 @@ template <int kVector, int kChannels>
 class Sums {
   // A thread polls this many entries at once.
   static constexpr int kPolls = 4;
+  static constexpr int kWarps = kThreads / cuda::kWarp;
   static constexpr int64_t kEmpty = -1;
 
  public:
@@ -21,18 +24,17 @@ class Sums {
 
   // Empties the tables and the mailbox. It is best called while the first loads are in flight.
   __device__ void clear() const {
-    for (int i = threadIdx.x; i < warps() * t_.tile_channels; i += t_.threads) {
+    for (int i = threadIdx.x; i < kWarps * t_.tile_channels; i += kThreads) {
       warp_sums()[i] = {0, 0};
     }
     if (t_.team_size() == 1) return;
     const int64_t entries = tile_.p.batch * tile_.p.groups * (t_.team_size() + 1);
     const double empty = __longlong_as_double(kEmpty);
 #pragma unroll 1
-    for (int64_t i = blockIdx.x * t_.threads + threadIdx.x; i < entries;
-         i += gridDim.x * t_.threads) {
+    for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < entries; i += gridDim.x * kThreads) {
       mailbox_[i] = {empty, empty};
     }
-    cuda::sync_grid();
+    cooperative_groups::this_grid().sync();
   }
 
   // Adds up the threads of each column. Keepers get their channel's sums.
@@ -58,8 +60,8 @@ class Sums {
     __syncthreads();
     float2 total{0, 0};
     if (tile_.is_keeper()) {
-#pragma unroll 4
-      for (int warp = 0; warp < warps(); ++warp) {
+#pragma unroll
+      for (int warp = 0; warp < kWarps; ++warp) {
         const float2 sum = warp_sums()[warp * t_.tile_channels + threadIdx.x];
         total = {total.x + sum.x, total.y + sum.y};
       }
@@ -75,7 +77,7 @@ class Sums {
     if (tile_.is_keeper()) channel_sums[threadIdx.x] = terms;
     __syncthreads();
 
-    const Crew crew(t_.threads, t_.slab_groups);
+    const Crew crew(t_.slab_groups);
     const bool has_group = crew.index < t_.slab_groups;
     double2 sum{0, 0};
     if (has_group) {
@@ -95,9 +97,8 @@ class Sums {
   struct Crew {
     int size, index, rank;
 
-    // `threads` is a power of two.
-    __device__ Crew(int threads, int count) {
-      const int bits = min(__clz(count - 1) - __clz(threads - 1), 5);
+    __device__ explicit Crew(int count) {
+      const int bits = min(__clz(count - 1) - __clz(kThreads - 1), 5);
       size = 1 << bits;
       index = threadIdx.x >> bits;
       rank = threadIdx.x & (size - 1);
@@ -157,7 +158,7 @@ class Sums {
           collect(entries(crew.index), crew.rank, has_group ? members : 0, crew.size));
     }
     // In a large one, members take turns at adding up a group for all.
-    const Crew adders(t_.threads, ceil_div(t_.slab_groups, members));
+    const Crew adders(ceil_div(t_.slab_groups, members));
     const int group = tile_.member + adders.index * members;
     const bool adds = group < t_.slab_groups;
     sum = adders.total(collect(entries(group), adders.rank, adds ? members : 0, adders.size));
@@ -165,7 +166,6 @@ class Sums {
     return collect(entries(crew.index) + members, 0, has_group && crew.rank == 0, 1);
   }
 
-  __device__ int warps() const { return t_.threads / cuda::kWarp; }
   // [warp][channel]. Entries of columns that a warp does not have stay zero.
   __device__ float2* warp_sums() const {
     return tile_.template table<float2>(tile_.layout.warp_sums);

@@ -111,9 +111,9 @@ struct Tile {
   __device__ int64_t row_stride() const { return p.channels_last ? p.channels : kVector; }
 
   __device__ Unit located(Unit u) const {
-    const int runs = unsigned(u.slab) / t.slabs;
+    int runs = u.slab;
+    u.slab = t.slabs.take(runs);
     u.run += runs;
-    u.slab -= runs * t.slabs;
     u.sample = u.run * t.run + u.turn;
     u.origin = u.sample < p.batch ? offset(u, column * kChannels, lane) : kNoUnit;
     return u;

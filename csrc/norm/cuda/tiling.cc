@@ -14,20 +14,19 @@ constexpr int kMinRowsPerThread = 4;
 // The workspace should stay below this fraction of the input. To that end, blocks add up the
 // gradients of small samples in runs.
 constexpr int kInputBytesPerWorkspaceByte = 22;
-// About what DRAM delivers during one exchange.
-constexpr int kPrefetchedChunks = 1;
 
 // The cost model, in microseconds on an H100. Only ratios matter, so it serves other GPUs too.
 constexpr double kBytesPerMicrosecond = 3e6, kMultiprocessorBytesPerMicrosecond = 23e3;
 // What a block loses on each unit, and more in a team. It waits longer beside a second block.
-constexpr double kLostAlone = 1.45, kLostInTeam = 1.25, kLostPerDoubling = 0.48;
+constexpr double kLostAlone = 0.9, kLostInTeam = 0.5, kLostPerDoubling = 0.45;
 constexpr double kLostBesideAnother = 1.85;
 // Rows that are read twice cost this share of a first read, while they stay within this much of L2.
-constexpr double kL2Share = 0.73, kL2Bytes = 20e6;
+constexpr double kL2Share = 0.95, kL2Bytes = 20e6;
 // Reading a slab in contiguous pieces of this many bytes takes twice as long. The loss falls with
-// the square of their length, and pieces that split sectors also waste part of one. It is far less
-// for whole DRAM bursts whose neighbours other teams read at the same time.
-constexpr double kHalfSpeedPiece = 24, kHalfSpeedPieceInCompany = 12.6;
+// the square of their length, and pieces that split sectors also waste part of one. It is less for
+// whole DRAM bursts whose neighbours other teams read at the same time, until the teams drift
+// apart.
+constexpr double kHalfSpeedPiece = 22, kHalfSpeedPieceInCompany = 15.5, kDriftPerRound = 0.3;
 constexpr int kSectorBytes = 32, kBurstBytes = 64;
 
 int vector_size(const Problem& p) {
@@ -38,7 +37,7 @@ int vector_size(const Problem& p) {
 // Shared memory for one row of every thread.
 int slot_bytes(const Problem& p, const Tiling& t) {
   const int tensors = 1 + p.backward + p.has_residual;
-  return tensors * t.threads * std::max(t.vector * size_of(p.dtype), 4);
+  return tensors * kThreads * std::max(t.vector * size_of(p.dtype), 4);
 }
 
 int run_length(const Problem& p) {
@@ -57,21 +56,19 @@ class Planner {
           const Overrides& overrides)
       : p_(problem), device_(device), workspace_(workspace), overrides_(overrides) {
     base_.vector = vector_size(p_);
-    base_.threads = overrides.threads ? overrides.threads : kMaxThreads;
     base_.rows = int(p_.channels_last ? p_.positions : p_.positions / base_.vector);
     base_.run = run_length(p_);
     base_.group_channels = int(p_.group_channels());
     base_.inverse_size = 1.0 / p_.group_size();
-    base_.prefetched = overrides.prefetched < 0 ? kPrefetchedChunks : overrides.prefetched;
     channels_per_column_ = p_.channels_last ? base_.vector : 1;
   }
 
   std::optional<Tiling> choose() {
-    for (blocks_ = 1; blocks_ * base_.threads <= kResidentThreads; ++blocks_) {
+    for (blocks_ = 1; blocks_ * kThreads <= kResidentThreads; ++blocks_) {
       if (overrides_.blocks_per_multiprocessor && blocks_ != overrides_.blocks_per_multiprocessor)
         continue;
       capacity_ = blocks_ * device_.multiprocessors;
-      for (int groups = 1; groups <= std::min<int64_t>(p_.groups, base_.threads); ++groups) {
+      for (int groups = 1; groups <= std::min<int64_t>(p_.groups, kThreads); ++groups) {
         if (p_.groups % groups || groups * p_.group_channels() % channels_per_column_) continue;
         if (!overrides_.slab_groups || groups == overrides_.slab_groups) consider_slab(groups);
       }
@@ -80,7 +77,7 @@ class Planner {
   }
 
  private:
-  int64_t jobs(const Tiling& t) const { return p_.batch / t.run * t.slabs; }
+  int64_t jobs(const Tiling& t) const { return p_.batch / t.run * t.slabs.value; }
 
   void consider_slab(int groups) {
     Tiling t = base_;
@@ -89,10 +86,11 @@ class Planner {
     if (!split_channels(t)) return;
     t.slots = (device_.shared_bytes_per_block(blocks_) - SharedLayout(t).ring) / slot_bytes(p_, t);
     if (t.slots < kRingChunks) return;
-    // Teams that just hold a unit, or smaller ones that need fewer rounds and read some rows twice.
+    // Teams that just hold a unit, smaller ones that read some rows twice, and larger ones.
     const int64_t most = capacity_ / t.channel_parts, holding = ceil_div(t.rows, t.lanes * t.slots);
-    for (int64_t least : {holding, ceil_div(3 * holding, 4)}) {
-      least = std::min(least, most);
+    for (int quarters : {4, 3, 6}) {
+      if (overrides_.team_quarters && quarters != overrides_.team_quarters) continue;
+      const int64_t least = std::min(ceil_div(quarters * holding, 4), most);
       t.teams = int(ceil_div(jobs(t), ceil_div(jobs(t), most / least)));
       const int64_t worthwhile = t.rows / (t.lanes * kMinRowsPerThread);
       consider(t, least);
@@ -125,14 +123,14 @@ class Planner {
         element * (p_.channels_last ? t.tile_channels : int64_t(t.tile_rows) * t.vector);
     const bool whole = p_.channels_last && t.tile_channels == p_.channels;
     const double split = piece % kSectorBytes ? 0.5 * kSectorBytes / piece : 0;
-    const bool in_company = piece % kBurstBytes == 0 && t.teams >= t.slabs;
-    const double waste =
-        whole ? 0
-              : std::pow((in_company ? kHalfSpeedPieceInCompany : kHalfSpeedPiece) / piece, 2) +
-                    split;
+    const bool in_company = piece % kBurstBytes == 0 && t.teams >= t.slabs.value;
+    const double half_speed =
+        in_company ? std::min(kHalfSpeedPieceInCompany + kDriftPerRound * rounds, kHalfSpeedPiece)
+                   : kHalfSpeedPiece;
+    const double waste = whole ? 0 : std::pow(half_speed / piece, 2) + split;
 
     const double memory = tensor * passes * (1 + waste) / kBytesPerMicrosecond;
-    const double busiest = double(rounds) * load * steps * t.threads * kAccessBytes * (reads + 1) /
+    const double busiest = double(rounds) * load * steps * kThreads * kAccessBytes * (reads + 1) /
                            kMultiprocessorBytesPerMicrosecond;
     const double lost = (kLostAlone + (t.team_size() > 1) * kLostInTeam +
                          kLostPerDoubling * std::log2(t.team_size())) *
@@ -144,17 +142,17 @@ class Planner {
   // One thread looks after each of a tile's channels, which caps their number.
   bool split_channels(Tiling& t) const {
     const int64_t columns = t.slab_groups * p_.group_channels() / channels_per_column_;
-    const int64_t most = t.threads / channels_per_column_;
+    const int64_t most = kThreads / channels_per_column_;
     if (ceil_div(columns, most) > capacity_) return false;
     int64_t wanted = most;
     if (!p_.channels_last) {
       const int64_t lanes = std::clamp<int64_t>(t.rows / kMinRowsPerThread, 1, kCoalescedLanes);
-      wanted = std::max(t.threads / lanes, ceil_div(columns, capacity_));
+      wanted = std::max(kThreads / lanes, ceil_div(columns, capacity_));
     }
     t.columns = int(ceil_div(columns, ceil_div(columns, wanted)));
     t.channel_parts = int(ceil_div(columns, t.columns));
     t.tile_channels = t.columns * channels_per_column_;
-    t.lanes = t.threads / t.columns;
+    t.lanes = kThreads / t.columns;
     if (!p_.channels_last && t.lanes > 2) t.lanes -= t.lanes % 2;  // whole sectors
     return true;
   }
@@ -185,7 +183,7 @@ std::optional<Tiling> choose_tiling(const Problem& problem, const cuda::Device& 
 }
 
 cuda::Grid grid_of(const Problem& p, const Tiling& t) {
-  return {int64_t(t.teams) * t.team_size(), t.threads,
+  return {int64_t(t.teams) * t.team_size(), kThreads,
           SharedLayout(t).ring + t.slots * slot_bytes(p, t), t.team_size() > 1};
 }
 

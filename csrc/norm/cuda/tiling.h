@@ -9,26 +9,26 @@
 #include <optional>
 
 #include "common/cuda/device.h"
+#include "common/divisor.h"
 #include "norm/problem.h"
 
 namespace jaxconv::norm {
 
-inline constexpr int kMaxThreads = 256;
+inline constexpr int kThreads = 256;
 // Threads per multiprocessor that the kernels' register counts allow.
 inline constexpr int kResidentThreads = 512;
 inline constexpr int kRingChunks = 4;
 
 struct Tiling {
   int vector;  // elements per access
-  int threads;
-  int slabs, slab_groups, group_channels;
+  Divisor slabs;
+  int slab_groups, group_channels;
   int channel_parts, row_parts;  // a team has one block for each pair
   int tile_channels;
   int rows, tile_rows;
   int columns, lanes;      // threads across a tile's channels, and along its rows
   int chunks, chunk_rows;  // of each thread; at least kRingChunks
   int slots;               // rows that a thread keeps in shared memory
-  int prefetched;          // chunks of the next unit that L2 is asked for ahead of an exchange
   int teams;
   int run;              // consecutive samples whose parameter gradients a block adds up
   double inverse_size;  // of a group
@@ -47,13 +47,13 @@ struct SharedLayout {
     before = group_sums + 16 * t.slab_groups;  // float4 per channel
     after = before + 16 * t.tile_channels;     // float4 per channel
     warp_sums = after + 16 * t.tile_channels;  // float2 per warp and channel
-    ring = round_up(warp_sums + 8 * (t.threads / 32) * t.tile_channels, 128);
+    ring = round_up(warp_sums + 8 * (kThreads / 32) * t.tile_channels, 128);
   }
 };
 
 // Choices that a sweep may force. Zero leaves each to the rules.
 struct Overrides {
-  int threads = 0, blocks_per_multiprocessor = 0, slab_groups = 0, prefetched = -1;
+  int blocks_per_multiprocessor = 0, slab_groups = 0, team_quarters = 0;
 };
 
 // Empty if a group has too many channels for the device, or the workspace is too small.

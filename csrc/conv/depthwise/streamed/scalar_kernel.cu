@@ -6,6 +6,7 @@
 // one age per step, for free: it is just another destination of its first multiply-add.
 // Correlating mirrors that, with rows of the partner in place of the rows of sums. No barrier is
 // needed, since a thread reads only what it copied itself.
+#include "common/cuda/activation.cuh"
 #include "conv/depthwise/streamed/kernel.h"
 #include "conv/depthwise/streamed/stream.cuh"
 
@@ -21,6 +22,12 @@ class Walker {
   using Results = Cursor<F, F::kResultStep, F::kResults>;
   // Skipping the arithmetic on rows of padding pays only where there is much of both.
   static constexpr bool kSkipsPadding = F::kAges >= 5;
+  // Loops over an activation are rolled up to save build time, except for the SiLU of state-space
+  // models' short lines.
+  template <Activation kKind>
+  static constexpr __device__ int unrolling(Tag<Activator<kKind, cuda::Math<T>>>, int count) {
+    return F::kIsLine && F::kTaps <= 5 && kKind == Activation::kSilu ? count : 1;
+  }
 
  public:
   __device__ explicit Walker(const Launch& launch)
@@ -164,11 +171,12 @@ class Walker {
       for (int j = 0; j < F::kResults; ++j) parked[j * kThreads] = sums_[0][row][j];
       with_activation<cuda::Math<T>>(task_.activation, [&](auto f) {
         const uint32_t inside = results.inside(0, row);
-        const int begin = __ffs(inside | 1 << F::kResults) - 1, end = begin + __popc(inside);
-        T* to = reinterpret_cast<T*>(results.address(0, row, begin));
-#pragma unroll 1
-        for (int j = begin; j < end; ++j, to += channels())
-          cuda::store(to, cuda::activate(f, parked[j * kThreads]));
+        constexpr int kUnrolled = unrolling(Tag<decltype(f)>{}, F::kResults);
+#pragma unroll kUnrolled
+        for (int j = 0; j < F::kResults; ++j) {
+          const Values y = cuda::activate(f, parked[j * kThreads]);
+          if (inside & 1 << j) cuda::store(reinterpret_cast<T*>(results.address(0, row, j)), y);
+        }
       });
     }
   }
@@ -179,8 +187,10 @@ class Walker {
       Values x[F::kColumns];
 #pragma unroll
       for (int i = 1; i < F::kColumns; ++i) x[i] = read(slot, F::kSourceWords + i - 1);
-#pragma unroll 1
-      for (Word* dy = slot; dy < slot + F::kSources * kThreads; dy += kThreads) {
+      constexpr int kUnrolled = unrolling(Tag<decltype(f)>{}, F::kSources);
+#pragma unroll kUnrolled
+      for (int j = 0; j < F::kSources; ++j) {
+        Word* dy = slot + j * kThreads;
         Values z = bias_;
 #pragma unroll
         for (int i = 0; i < F::kColumns; ++i) {

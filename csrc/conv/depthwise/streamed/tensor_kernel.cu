@@ -5,6 +5,7 @@
 // banded matrix for each row of taps, and the rows of sums age as in scalar_kernel.cu. Correlating
 // multiplies its transpose by rows of the partner; the products' diagonals are the taps' gradients.
 // A product never mixes channels, nor does gathering mix strips.
+#include "common/cuda/activation.cuh"
 #include "conv/depthwise/streamed/kernel.h"
 #include "conv/depthwise/streamed/stream.cuh"
 
@@ -40,6 +41,9 @@ class Team {
 
   __device__ int channels() const { return s_.words * kWordChannels; }
   __device__ int steps() const { return s_.part_steps + F::kAges - 1; }
+
+  // The first and last steps reach rows of other parts, whose products are skipped.
+  __device__ bool is_in_part(int unit) const { return unsigned(unit) < unsigned(s_.part_steps); }
 
   // Waits for everyone's copies of a step, and returns its offset in the queue.
   __device__ int begin_step(int step) {
@@ -93,7 +97,7 @@ class Gatherer : Team<T, F> {
       if (const int unit = step - F::kAges; unit >= 0 && unit < place_.units)
         write_results(results, parked);
       if (step == this->steps()) break;
-      multiply(offset);
+      multiply(step, offset);
       park_results(parked = offset);
     }
     cuda::wait_for_copies<0>();
@@ -118,7 +122,7 @@ class Gatherer : Team<T, F> {
     }
   }
 
-  __device__ __forceinline__ void multiply(int offset) {
+  __device__ __forceinline__ void multiply(int step, int offset) {
     Pairs sources[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -129,6 +133,7 @@ class Gatherer : Team<T, F> {
 #pragma unroll
     for (int i = 0; i < F::kAges * kChannels; ++i) {
       const int age = i / kChannels, c = i % kChannels;
+      if (!this->is_in_part(step - (F::kAges - 1) + age)) continue;
       const auto& band = bands_[F::kAges - 1 - age];
       sums_[age][c] = cuda::multiply_add<T>(
           {sources[0][c], sources[1][c], sources[2][c], sources[3][c]}, {band[0][c], band[1][c]},
@@ -184,7 +189,7 @@ class Correlator : Team<T, F> {
     for (int step = 0; step < this->steps(); ++step) {
       const int offset = this->begin_step(step);
       if (sums_bias && step < place_.units) add_to_bias_sum(offset);
-      multiply(offset);
+      multiply(step, offset);
     }
     cuda::wait_for_copies<0>();
     if (task_.kernel_gradient) write_tap_sums();
@@ -202,7 +207,7 @@ class Correlator : Team<T, F> {
     }
   }
 
-  __device__ __forceinline__ void multiply(int offset) {
+  __device__ __forceinline__ void multiply(int step, int offset) {
     auto read = [&](Pairs& pairs, int half, int column) {
       const int strip = pair_ + half * 8;
       interleave(pairs, this->pixel(offset, strip, column), this->pixel(offset, strip + 1, column));
@@ -216,6 +221,7 @@ class Correlator : Team<T, F> {
     for (int i = 0; i < F::kRows * kChannels; ++i) {
       const int row = F::kRows - 1 - i / kChannels, c = i % kChannels;
       partners_[row][c] = row ? partners_[row - !!row][c] : uint2{partner[0][c], partner[1][c]};
+      if (!this->is_in_part(step - row)) continue;
       products_[row][c] =
           cuda::multiply_add<T>({sources[0][c], sources[1][c], sources[2][c], sources[3][c]},
                                 partners_[row][c], products_[row][c]);

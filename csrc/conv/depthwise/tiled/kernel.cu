@@ -7,6 +7,7 @@
 // keeps those sums in registers from its first tile to its last.
 #include "conv/depthwise/tiled/kernel.h"
 
+#include "common/cuda/activation.cuh"
 #include "conv/depthwise/tiled/strips.cuh"
 
 namespace jaxconv::conv::depthwise::tiled {
