@@ -26,6 +26,7 @@ from jaxconv._core import native
 GEOMETRIES = {
     "1d": Conv((2, 17, 8), (3, 8, 16)),
     "1d-causal-dilated": Conv((2, 40, 8), (3, 8, 8), padding=((8, 0),), rhs_dilation=4),
+    "1d-dilation-to-columns": Conv((2, 64, 8), (3, 8, 8), padding=((32, 0),), rhs_dilation=16),
     "2d": Conv((2, 9, 7, 16), (3, 3, 16, 8)),
     "2d-odd-channels": Conv((3, 6, 5, 5), (3, 2, 5, 3), padding="VALID"),
     "2d-strided": Conv((2, 10, 8, 8), (3, 3, 8, 8), stride=2),

@@ -203,6 +203,10 @@ def test_rewrites_leave_no_zeros_or_padded_copies():
         assert len(custom_calls(lowered)) == 1
         assert "stablehlo.pad" not in lowered.as_text()
 
+    dilated = lambda x, w: jaxconv.conv_general_dilated(x, w, (1,), "SAME", rhs_dilation=(4,))
+    text = lower_for_cuda(dilated, normal(0, (2, 72, 20)), normal(1, (72, 72, 3))).as_text()
+    assert "tensor<2x5x4x72xf32>" in text and "stablehlo.pad" not in text
+
     patches = lambda x, w: jaxconv.conv_general_dilated(x, w, (4, 4), "VALID", None, None, numbers)
     text = lower_for_cuda(patches, x[..., :3], normal(1, (4, 4, 3, 16))).as_text()
     assert "tensor<1x16x1x1x48xf32>" in text

@@ -145,3 +145,15 @@ def test_a_models_channels_first_depthwise_conv_runs_channels_last_on_a_gpu():
 
     assert engines(jaxconv) == ("planar",)
     assert engines(jax.lax, jaxconv.accelerate) == ("depthwise-scalar",)
+
+
+def test_a_stem_saves_its_input_and_no_rearranged_copy():
+    def stem(x, w):
+        return jax.lax.conv_general_dilated(
+            x, w, (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"), precision="highest"
+        )
+
+    x, w = normal(0, (2, 12, 12, 3)), normal(1, (3, 3, 3, 8))
+    check(stem, x, w)
+    _, pullback = jax.vjp(lambda w: jaxconv.accelerate(stem)(x, w), w)
+    assert [leaf.shape for leaf in jax.tree.leaves(pullback) if leaf.size >= x.size] == [x.shape]

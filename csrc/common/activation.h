@@ -34,7 +34,7 @@ struct Activator {
 
   // GELU's tanh form is z * sigmoid(kLinear * z + kCubic * z^3).
   static constexpr Real kLinear = 1.5957691216057308, kCubic = 0.044715 * 1.5957691216057308;
-  static constexpr Real kHalf = 0.5, kOne = 1;
+  static constexpr Real kHalf = 0.5;
   static constexpr Real kRootHalf = 0.7071067811865476, kGaussianPeak = 0.3989422804014327;
 
   template <class V>

@@ -21,6 +21,8 @@ _CHANNEL_TILE = 8
 _LARGE_STRIDE = 16
 # The depthwise kernels take this many positions of a line at once.
 _LEAST_LINE = 16
+# Below this, a dilated line's halo is a small part of the narrow engine's tiles.
+_LEAST_NARROW_DILATION = 16
 
 
 class Conv(NamedTuple):
@@ -65,8 +67,11 @@ def convolve(conv: Conv, input_dilation: tuple[int, ...], run: Run) -> jax.Array
 def _is_dilated_line(g: Geometry) -> bool:
     a, *others = g.axes
     is_aligned = not any(n % a.dilation or n < 0 for n in (a.input, a.low, a.high))
-    is_long = a.input >= _LEAST_LINE * a.dilation or not g.is_depthwise
-    return not others and a.stride == 1 < a.dilation and is_aligned and is_long
+    if g.is_depthwise:
+        pays = a.input >= _LEAST_LINE * a.dilation
+    else:
+        pays = a.dilation >= _LEAST_NARROW_DILATION or not g.is_narrow
+    return not others and a.stride == 1 < a.dilation and is_aligned and pays
 
 
 def _undilated(a: Axis) -> Axis:
