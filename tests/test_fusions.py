@@ -89,6 +89,10 @@ def test_a_dense_bias_is_left_to_the_add_behind_it():
     assert fused(lambda x, w, b: conv(x, w) + b + x, X, W, BIAS) == [()]
 
 
+def test_a_bias_is_left_to_the_layer_norm_behind_it():
+    assert fused(lambda x, w, b: jax.nn.standardize(conv(x, w) + b), X, DEPTHWISE, BIAS) == [()]
+
+
 NORMS = {
     "all": (
         lambda x, b, t: silu(norm(x + b + spread(t), b, b) * (1 + spread(t)) + spread(t) + x),

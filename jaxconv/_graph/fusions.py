@@ -71,6 +71,25 @@ def _past_padding(source: Trail, params: dict[str, Any]) -> tuple[Trail, Any]:
     return trail.across(eqn, eqn.invars[0]), padding
 
 
+def _is_summed(graph: Graph, var: Var) -> bool:
+    return any(
+        user.primitive.name == "reduce_sum"
+        or (user.primitive.name == "convert_element_type" and _is_summed(graph, user.outvars[0]))
+        for user in graph.users(var)
+        if user
+    )
+
+
+def _xla_adds_bias_better(biased: Trail, is_depthwise: bool) -> bool:
+    biased = biased.past_layout(onward=True)
+    # A layer or batch norm follows. Without the bias's gradient, XLA fuses its backward pass worse.
+    if _is_summed(biased.graph, biased.var):
+        return True
+    # cuDNN's bias is a pass of its own, and XLA has one to make anyway.
+    follower = biased.neighbour(onward=True)
+    return not is_depthwise and follower is not None and follower.primitive.name in ("add", "mul")
+
+
 def fuse_conv(graph: Graph, eqn: Equation) -> Fusion | None:
     """pad, lax's convolution, bias, activation."""
     (lhs, rhs), options = eqn.invars, current_options()
@@ -89,10 +108,9 @@ def fuse_conv(graph: Graph, eqn: Equation) -> Fusion | None:
     ):
         result, biases = found[0], [found[1]]
     result, activation = result.past_activation()
-    # cuDNN's bias is a pass of its own, so it is left to XLA where that has one to make anyway.
-    follower = result.past_layout(onward=True).neighbour(onward=True)
-    is_depthwise = eqn.params["feature_group_count"] == features
-    if not (activation or is_depthwise) and follower and follower.primitive.name in ("add", "mul"):
+    if not activation and _xla_adds_bias_better(
+        result, eqn.params["feature_group_count"] == features
+    ):
         result, biases = bare, []
 
     def fused(x: jax.Array, w: jax.Array, bias: Any = None) -> jax.Array:
