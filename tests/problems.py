@@ -64,6 +64,7 @@ def draw_depthwise(rng):
             (4,),
             (5,),
             (31,),
+            (int(rng.integers(10, 34)),),
             (70,),
             (3, 3),
             (3, 3),

@@ -30,7 +30,7 @@ SCALAR = {
     "5-taps": depthwise((2, 77, 12), (5,)),
     "dilated-line": depthwise((2, 144, 6), (5,), rhs_dilation=8),
     "dilated-causal": depthwise((3, 60, 10), (3,), rhs_dilation=3, padding=((6, 0),)),
-    "31-taps": depthwise((2, 150, 16), (31,)),
+    "31-taps": depthwise((2, 150, 18), (31,)),
     "3d": depthwise((2, 5, 9, 10, 22), (3, 3, 3)),
     "multiplier": Conv((2, 9, 9, 6), (3, 3, 1, 18)),
 }
@@ -39,6 +39,9 @@ TENSOR = {
     "7x7-small-map": depthwise((5, 7, 7, 24), (7, 7)),
     "7x7-several-slabs": depthwise((3, 11, 19, 72), (7, 7), padding=((1, 5), (6, 2))),
     "5x8": depthwise((2, 6, 21, 16), (5, 8)),
+    "line-of-31": depthwise((3, 150, 40), (31,)),
+    "causal-line-of-12": depthwise((2, 701, 16), (12,), padding=((11, 0),)),
+    "padded-line-of-32": depthwise((5, 19, 24), (32,), padding=((31, 31),)),
 }
 TILED = {
     "even-non-square": depthwise((2, 12, 17, 16), (2, 6)),
@@ -104,6 +107,8 @@ def test_geometries(name, dtype):
         "causal",
         "dilated-line",
         "31-taps",
+        "line-of-31",
+        "padded-line-of-32",
         "stride-2",
         "transposed-3x3",
         "7x7-small-map",
@@ -121,7 +126,17 @@ def test_bias_and_activation(name, activation):
 
 
 @pytest.mark.parametrize(
-    "name", ["3x3", "5x5", "stride-2", "causal", "larger-than-the-map", "planar", "planar-5x5"]
+    "name",
+    [
+        "3x3",
+        "5x5",
+        "stride-2",
+        "causal",
+        "line-of-31",
+        "larger-than-the-map",
+        "planar",
+        "planar-5x5",
+    ],
 )
 @pytest.mark.parametrize("shared", [True, False], ids=["per-example", "ensemble"])
 def test_parameter_instances(name, shared):

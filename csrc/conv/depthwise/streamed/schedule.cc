@@ -19,10 +19,13 @@ constexpr double kCostOfExcess = 4;
 constexpr int kSectorLanes = 8, kMostThreads = 256;
 // With fewer channels, most of the tensor kernel's warps would be idle.
 constexpr int kLeastTensorChannels = 16;
+// With fewer, most of a cut line's products would be of zeros.
+constexpr int kLeastCutTaps = 12;
 constexpr int kMostWaves = 4;
 
 bool fits_geometry(const Stencil& s, const Geometry& g) {
-  const int taps[] = {s.planes, s.rows, s.columns};
+  const int taps[] = {s.planes, s.cuts_line ? 1 : s.rows, s.cuts_line ? s.taps() : s.columns};
+  if (s.cuts_line && g.taps() < kLeastCutTaps) return false;
   for (int i = 0; i < kMaxRank; ++i) {
     const Axis& a = g.axes[i];
     const bool fits = a.kernel == taps[i] || (i == 0 && s.splits_planes()) ||
@@ -80,12 +83,18 @@ Schedule lay_out(const Task& task, int index) {
   s.planes = units[0];
   s.tap_planes = int(task.geometry.axes[0].kernel / stencil.planes);
   s.strips = stencil.is_line() ? 1 : strips;
-  // A sample's last steps are the next one's first, as far as both read nothing but padding.
-  const int steps = units[1] + stencil.ages() - 1, padding = -s.source.first[1];
-  const int empty = padding / stencil.source_step();
-  const int filled = ceil_div(padding + s.source.extent[1], stencil.source_step());
-  s.period =
-      stencil.is_line() ? strips : std::max({units[1], lesser(filled, steps), steps - empty});
+  if (stencil.cuts_line) {
+    const int filled = ceil_div(s.source.extent[2] - s.source.first[2], stencil.strip);
+    s.period = std::max(strips + stencil.ages() - 1, filled);
+  } else if (stencil.is_line()) {
+    s.period = strips;
+  } else {
+    // A sample's last steps are the next one's first, as far as both read nothing but padding.
+    const int steps = units[1] + stencil.ages() - 1, padding = -s.source.first[1];
+    const int empty = padding / stencil.source_step();
+    const int filled = ceil_div(padding + s.source.extent[1], stencil.source_step());
+    s.period = std::max({units[1], lesser(filled, steps), steps - empty});
+  }
 
   s.segment_samples = int(task.samples_per_segment());
   s.segments = int(task.batch / s.segment_samples);
@@ -94,7 +103,8 @@ Schedule lay_out(const Task& task, int index) {
   s.element_bytes = size_of(task.dtype);
   s.pixel_bytes = int(task.geometry.in_channels) * s.element_bytes;
   s.words = s.pixel_bytes / stencil.word_bytes();
-  s.tap_columns = int(task.geometry.axes[2].kernel);
+  s.taps = int(task.geometry.taps());
+  s.tap_columns = stencil.cuts_line ? stencil.columns : int(task.geometry.axes[2].kernel);
   auto measure = [&](Side& side, int step) {
     side.row_bytes = int64_t(side.extent[2]) * s.pixel_bytes;
     side.plane_bytes = side.extent[1] * side.row_bytes;

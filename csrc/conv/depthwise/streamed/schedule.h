@@ -27,7 +27,8 @@ struct Schedule {
   int stencil;   // an index into kStencils
   bool flipped;  // the input gradient of an unstrided conv is that conv with its taps reversed
   Side source, result;
-  int element_bytes, pixel_bytes, words, tap_columns;
+  int element_bytes, pixel_bytes, words;
+  int taps, tap_columns;
   Divisor period;  // steps per sample
 
   // The threads of a slab and a segment, from the fastest axis on.
@@ -39,10 +40,11 @@ struct Schedule {
   int segments, segment_samples, segment_steps;
   int shared_bytes;
 
-  // Where the kernel's array has a tap, if its planes have `rows`.
+  // Where the kernel's array has a tap, if its planes have `rows`. Negative if it has none there.
   JAXCONV_INLINE int stored_tap(int rows, int plane, int row, int column) const {
     const int tap = (plane * rows + row) * tap_columns + column;
-    return flipped ? tap_planes.value * rows * tap_columns - 1 - tap : tap;
+    if (column < 0 || column >= tap_columns || tap >= taps) return -1;
+    return flipped ? taps - 1 - tap : tap;
   }
 
   cuda::Grid grid() const { return {blocks(), kStencils[stencil].threads(), shared_bytes}; }

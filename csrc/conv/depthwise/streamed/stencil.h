@@ -15,7 +15,7 @@ inline constexpr int kStripPitch = kTensorColumns + 8 + 1;
 enum class Job { kGather, kCorrelate, kBoth };
 
 // A *unit* is one position on the convolution's output side, along an axis. The stride applies to
-// rows and columns. A *line* has one row of taps, and is for tensors with one row.
+// rows and columns. A *line* is for kernels and tensors with one row.
 struct Stencil {
   int planes, rows, columns, stride;
   Job job;
@@ -23,6 +23,8 @@ struct Stencil {
   int blocks;  // per multiprocessor, which those registers allow
   // For the tensor kernel, which takes fewer columns too: the words of channels that a block has.
   int slab_words = 0;
+  // A long line is cut into rows of taps. Its steps go a strip along, where others go a row down.
+  bool cuts_line = false;
 
   constexpr bool is_tensor() const { return slab_words > 0; }
   // A thread copies a *word* of channels at a time, from every `spacing` columns of its strip.
@@ -33,14 +35,16 @@ struct Stencil {
   }
 
   constexpr int taps() const { return planes * rows * columns; }
-  constexpr bool is_line() const { return rows == 1; }
+  constexpr bool is_line() const { return rows == 1 || cuts_line; }
   constexpr bool gathers() const { return job != Job::kCorrelate; }
   constexpr bool correlates() const { return job != Job::kGather; }
   // Whether it can recompute an activation's input, which needs a halo around the partner.
   constexpr bool gates() const { return is_line() && job == Job::kBoth; }
 
   // Whether it takes any number of planes of taps, by giving each one to other blocks.
-  constexpr bool splits_planes() const { return is_tensor() && job == Job::kCorrelate; }
+  constexpr bool splits_planes() const {
+    return is_tensor() && !is_line() && job == Job::kCorrelate;
+  }
 
   // With a stride, the stencil that correlates goes from the output side to the input side.
   constexpr bool spreads() const { return stride > 1 && correlates(); }
@@ -88,6 +92,8 @@ struct Stencil {
 inline constexpr Stencil kStencils[] = {
     {1, 5,  8, 1, Job::kGather,  8, 2, 2}, {1, 5,  8, 1, Job::kCorrelate,  8, 2, 2},
     {1, 7,  8, 1, Job::kGather,  8, 1, 4}, {1, 7,  8, 1, Job::kCorrelate,  8, 1, 4},
+    {1, 4,  8, 1, Job::kGather,  8, 1, 4, /*cuts_line=*/true},
+    {1, 4,  8, 1, Job::kCorrelate, 8, 1, 4, /*cuts_line=*/true},
     {1, 3,  3, 1, Job::kGather,  7, 5},    {1, 3,  3, 1, Job::kBoth,       7, 2},
     {1, 3,  3, 2, Job::kGather,  4, 5},    {1, 3,  3, 2, Job::kBoth,       4, 2},
     {1, 5,  5, 1, Job::kGather,  7, 2},    {1, 5,  5, 1, Job::kCorrelate,  7, 3},

@@ -61,10 +61,10 @@ class Cursor {
 
   __device__ Cursor(const Schedule& s, const Side& side, const void* tensor, const Place& place,
                     int tap_plane = 0)
-      : s_(s), side_(side), plane_(side.first[0] + place.plane + tap_plane) {
+      : s_(s), side_(side), plane_(side.first[0] + place.plane + tap_plane), column_(place.column) {
     int sample = place.begin;
     within_ = s.period.take(sample);
-    const int column = first_column(place.strip) + place.column;  // A line has only strip 0.
+    const int column = first_column(place.strip);  // A line has only strip 0.
     columns_ = columns_inside(column);
     at_ = static_cast<char*>(const_cast<void*>(tensor)) +
           (place.first_sample + sample) * side.sample_bytes + plane_ * side.plane_bytes +
@@ -115,7 +115,7 @@ class Cursor {
 
  private:
   __device__ int first_column(int strip) const {
-    return side_.first[2] + strip * F::kStrip * kStep - kHalo;
+    return side_.first[2] + strip * F::kStrip * kStep - kHalo + column_;
   }
 
   __device__ Mask columns_inside(int first) const {
@@ -127,7 +127,7 @@ class Cursor {
 
   const Schedule& s_;
   const Side& side_;
-  const int plane_;
+  const int plane_, column_;
   int within_;  // the sample
   Mask columns_;
   char* at_;

@@ -1,4 +1,5 @@
-// Depthwise convolution on the tensor cores, for 16-bit windows of 5 and 7 rows. Bound by memory.
+// Depthwise convolution on the tensor cores, for 16-bit windows of 5 and 7 rows, and for long
+// lines. Bound by memory.
 //
 // A block walks down 16 strips at once (schedule.h), and each warp has four channels of them all.
 // One channel's row of sources is a matrix of 16 strips by 16 columns. Gathering multiplies it by a
@@ -110,9 +111,8 @@ class Gatherer : Team<T, F> {
                       task_.kernel.offset(place_.first_sample) + channel_;
     // What joins a source's column to the column of this lane's results.
     auto weight = [&](int row, int column) {
-      const int distance = column - quad_;
-      if (unsigned(distance) >= unsigned(s_.tap_columns)) return Pixel{};
-      const int tap = s_.stored_tap(F::kRows, 0, row, distance);
+      const int tap = s_.stored_tap(F::kRows, 0, row, column - quad_);
+      if (tap < 0) return Pixel{};
       return *reinterpret_cast<const Pixel*>(kernel + tap * this->channels());
     };
 #pragma unroll
@@ -201,7 +201,7 @@ class Correlator : Team<T, F> {
   __device__ __forceinline__ void add_to_bias_sum(int offset) {
 #pragma unroll
     for (int j = 0; j < F::kSources; ++j) {
-      if (j >= F::kResults && place_.strip != s_.strips.value - 1) break;
+      if (j >= F::kResults && (F::kIsLine || place_.strip != s_.strips.value - 1)) break;
       bias_sum_ +=
           cuda::load<Base::kWordChannels>(Base::own_words()[offset + j * F::kSpacing].element);
     }
@@ -249,8 +249,8 @@ class Correlator : Team<T, F> {
       for (int c = 0; c < kChannels; ++c) {
         if (const float total = diagonal(products_[row][c]); c == own) sum = total;
       }
-      if (quad_ >= s_.tap_columns || channel_ >= this->channels()) continue;
       const int tap = s_.stored_tap(F::kRows, place_.tap_plane, row, quad_);
+      if (tap < 0 || channel_ >= this->channels()) continue;
       cuda::store_element(targets_.kernel, first + tap * this->channels() + own, sum);
     }
   }
