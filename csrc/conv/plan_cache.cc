@@ -31,19 +31,21 @@ struct Cache {
   std::deque<PlanRecord> records;
   PlanOverride override;
 
-  // Spares the plans that a call or a CUDA graph holds. A graph needs their kernels' code, and XLA
-  // can only update it with the same kernels.
+  // The limit is on idle plans, which no call or CUDA graph holds. A graph needs its plans' code,
+  // and XLA can only update it with the same kernels.
   std::vector<std::shared_ptr<Entry>> evict_excess() {
     static const long long asked = atoll(getenv("JAXCONV_CACHED_PLANS") ?: "");
-    std::vector<std::shared_ptr<Entry>> evicted;
-    auto rank = [](auto& entry) { return std::pair(entry.use_count() > 1, entry->last_use); };
-    while (entries.size() > (asked > 0 ? asked : kCachedPlans)) {
-      const auto oldest = std::min_element(entries.begin(), entries.end(), [&](auto& a, auto& b) {
-        return rank(a.second) < rank(b.second);
-      });
-      if (oldest->second.use_count() > 1) break;
-      evicted.push_back(std::move(entries.extract(oldest).mapped()));
+    const size_t limit = asked > 0 ? asked : kCachedPlans;
+    std::vector<decltype(entries)::iterator> idle;
+    for (auto i = entries.begin(); i != entries.end(); ++i) {
+      if (i->second.use_count() == 1) idle.push_back(i);
     }
+    if (idle.size() < limit) return {};
+    const auto last = idle.end() - limit;  // This leaves a place for the newest entry.
+    std::nth_element(idle.begin(), last, idle.end(),
+                     [](auto a, auto b) { return a->second->last_use < b->second->last_use; });
+    std::vector<std::shared_ptr<Entry>> evicted;
+    for (auto i = idle.begin(); i <= last; ++i) evicted.push_back(entries.extract(*i).mapped());
     return evicted;
   }
 };
