@@ -16,7 +16,8 @@ struct Backend {
   void (*start_backward)(const Problem&, void* dz, Workspace, const Context&);
   WorkspaceSize (*start_backward_workspace)(const Problem&);
 
-  // Microseconds for each plan, infinite for one that fails. Empty if they cannot be timed.
+  // Microseconds for each plan, infinite for one that fails. Those after a hopeless one of their
+  // engine are given its time. Empty if they cannot be timed.
   std::vector<float> (*time_plans)(const Pass&, const std::vector<Plan>&, int64_t workspace_bytes,
                                    const Context&);
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <memory>
 
 #include "common/cuda/device.h"
@@ -13,6 +14,9 @@ namespace {
 
 // Plans this close to the fastest are timed again, in turns, so that clock drift favours none.
 constexpr float kContenderRatio = 1.25f;
+// An engine's plans come the most promising first, so after one this far behind, the rest are not
+// tried. cuDNN's last resorts take up to a quarter of a second each.
+constexpr float kHopelessRatio = 50;
 constexpr int kRounds = 3;
 constexpr float kMicrosecondsPerRound = 600;
 constexpr int kMaxLaunchesPerRound = 8;
@@ -78,11 +82,19 @@ std::vector<float> time_plans_on_cuda(const Pass& pass, const std::vector<Plan>&
     }
   };
   std::vector<float> times;
+  std::map<std::string, float> latest;  // by engine
+  float best = INFINITY;
   for (const Plan& plan : plans) {
+    float& previous = latest[plan.name.substr(0, plan.name.find(' '))];
+    if (previous > kHopelessRatio * best) {
+      times.push_back(previous);
+      continue;
+    }
     measure(plan, 1);  // loads its kernels
-    times.push_back(measure(plan, 1));
+    const float time = times.emplace_back(measure(plan, 1));
+    best = std::min(best, time);
+    if (std::isfinite(time)) previous = time;
   }
-  const float best = *std::min_element(times.begin(), times.end());
   std::vector<size_t> contenders;
   for (size_t i = 0; i < plans.size(); ++i) {
     if (times[i] < kContenderRatio * best) contenders.push_back(i);

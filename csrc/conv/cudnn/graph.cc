@@ -22,6 +22,16 @@ namespace fe = cudnn_frontend;
 
 enum Uid : int64_t { kInput = 1, kKernel, kOutput };
 
+struct Graph : fe::graph::Graph {
+  // A copy with one built plan, at index 0. All the candidates together take over a megabyte.
+  std::shared_ptr<const Graph> with_only(int64_t index) const {
+    auto copy = std::make_shared<Graph>(*this);
+    copy->plans = {};
+    copy->plans.execution_plans = {plans.execution_plans[index]};
+    return copy;
+  }
+};
+
 std::mutex library_mutex;
 std::string load_error;
 
@@ -73,10 +83,10 @@ Attributes window_of(const Geometry& g) {
   return window;
 }
 
-std::shared_ptr<fe::graph::Graph> make_graph(const Pass& pass) {
+std::shared_ptr<Graph> make_graph(const Pass& pass) {
   Geometry g = pass.geometry;
   g.rank = greater(g.rank, 2);
-  auto graph = std::make_shared<fe::graph::Graph>();
+  auto graph = std::make_shared<Graph>();
   graph->set_io_data_type(to_cudnn(pass.dtype)).set_compute_data_type(fe::DataType_t::FLOAT);
 
   auto fill = [&](fe::graph::Tensor_attributes& tensor, Uid uid) {
@@ -94,7 +104,8 @@ std::shared_ptr<fe::graph::Graph> make_graph(const Pass& pass) {
     return graph->tensor(tensor);
   };
   auto result = [&](const auto& tensor, Uid uid) { fill(tensor->set_output(true), uid); };
-  using namespace fe::graph;
+  using fe::graph::Conv_dgrad_attributes, fe::graph::Conv_fprop_attributes,
+      fe::graph::Conv_wgrad_attributes;
   switch (pass.writes) {
     case Writes::kOutput:
       result(
@@ -124,15 +135,14 @@ std::vector<fe::NumericalNote_t> barred_notes(const Pass& pass) {
   return notes;
 }
 
-void execute(const fe::graph::Graph& graph, int64_t index, DeviceHandle& device,
-             const Tensors& tensors, Workspace workspace, const Context& context) {
+void execute(const Graph& graph, DeviceHandle& device, const Tensors& tensors, Workspace workspace,
+             const Context& context) {
   std::unordered_map<int64_t, void*> pointers{
       {kInput, tensors.input}, {kKernel, tensors.kernel}, {kOutput, tensors.output}};
   const std::lock_guard lock(device.mutex);
   const cudnnStatus_t status = fe::detail::set_stream(device.handle, cuda::stream_of(context));
   require(status == CUDNN_STATUS_SUCCESS, "cudnnSetStream failed with status ", int(status));
-  fe::error_t result =
-      graph.execute_plan_at_index(device.handle, pointers, workspace.data(), index);
+  fe::error_t result = graph.execute_plan_at_index(device.handle, pointers, workspace.data(), 0);
   if (result.is_bad()) fail("cuDNN: ", result.get_message());
 }
 
@@ -174,9 +184,9 @@ std::vector<Plan> cudnn_plans(const Pass& pass, int64_t workspace_bytes, int lim
       continue;
     }
     plans.push_back(
-        {"cudnn " + name,
-         [graph, i, &device](const Tensors& tensors, Workspace workspace, const Context& context) {
-           execute(*graph, i, device, tensors, workspace, context);
+        {"cudnn " + name, [one = graph->with_only(i), &device](
+                              const Tensors& tensors, Workspace workspace, const Context& context) {
+           execute(*one, device, tensors, workspace, context);
          }});
   }
   return plans;
