@@ -12,7 +12,7 @@ installed := $(if $(filter $(VENV)/%,$(RUN)),$(VENV)/installed)
 native_sources := CMakeLists.txt pyproject.toml $(shell find cmake csrc -type f ! -name '*.pyc')
 cxx_sources := $(shell find csrc benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 python := $(if $(findstring /,$(RUN)),$(abspath $(RUN)),$(RUN))
-pytest := $(RUN) -m pytest -n auto --maxprocesses 12
+pytest := $(RUN) -m pytest -n auto --maxprocesses 12 --dist worksteal
 
 # The Python sources are the checkout's, and the native module is the installed one.
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))

@@ -33,7 +33,7 @@ def with_tables(page: str) -> str:
             "families": lambda: report.family_table(results["rows"]),
             "rows": lambda: report.row_table(results["rows"]),
             "models": lambda: report.model_table(results["models"]),
-            "steps": lambda: report.model_table(results["models"], only_awaited=True),
+            "steps": lambda: report.model_table(results["models"], only_times=True),
             "overhead": lambda: report.overhead_table(results["overhead"]),
         }[match[2]]()
         return f"<!-- {match[1]} {match[2]} -->\n{text}\n<!-- end -->"

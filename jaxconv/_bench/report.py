@@ -72,23 +72,23 @@ def _awaited_speedup(result: Result) -> float | None:
     return stock / ours if ours and stock else None
 
 
-def model_table(results: dict[str, Result], only_awaited: bool = False) -> str:
-    columns = {
+def model_table(results: dict[str, Result], only_times: bool = False) -> str:
+    times = {
         "queued ms": _figure("jaxconv", "microseconds", "{:,.1f}", 1e-3),
         "stock queued": _figure("xla", "microseconds", "{:,.1f}", 1e-3),
         "× stock": lambda r: cell(speedup(r), "{:.2f}"),
         "awaited ms": _figure("jaxconv", "awaited_microseconds", "{:,.1f}", 1e-3),
         "stock awaited": _figure("xla", "awaited_microseconds", "{:,.1f}", 1e-3),
         "× stock, awaited": lambda r: cell(_awaited_speedup(r), "{:.2f}"),
+    }
+    others = {
         "memory MB": _figure("jaxconv", "megabytes", "{:,.0f}"),
         "stock's MB": _figure("xla", "megabytes", "{:,.0f}"),
         "first step s": _figure("jaxconv", "first_call_seconds", "{:.1f}"),
         "stock's s": _figure("xla", "first_call_seconds", "{:.1f}"),
         "gradient gap": _figure("jaxconv", "gradient_gap", "{:.1%}"),
     }
-    if only_awaited:
-        columns = {title: column for title, column in columns.items() if "awaited" in title}
-    return _table("model", columns, results)
+    return _table("model", times if only_times else times | others, results)
 
 
 def family_table(results: dict[str, Result]) -> str:
