@@ -2,6 +2,7 @@
 #include "conv/cuda/timing.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <map>
 #include <memory>
@@ -17,6 +18,8 @@ constexpr float kContenderRatio = 1.25f;
 // An engine's plans come the most promising first, so after one this far behind, the rest are not
 // tried. cuDNN's last resorts take up to a quarter of a second each.
 constexpr float kHopelessRatio = 50;
+// A first launch that keeps the GPU busy for this long is time enough for a hopeless plan.
+constexpr float kLongMicroseconds = 10000;
 constexpr int kRounds = 3;
 constexpr float kMicrosecondsPerRound = 600;
 constexpr int kMaxLaunchesPerRound = 8;
@@ -72,10 +75,13 @@ std::vector<float> time_plans_on_cuda(const Pass& pass, const std::vector<Plan>&
                         : 0;
 
   const Stopwatch stopwatch(context);
+  std::chrono::duration<float, std::micro> issuing{};  // the host's time for the latest launch
   auto measure = [&](const Plan& plan, int launches) {
     try {
       return (plan.finishes ? 0 : finish) + stopwatch.microseconds_each(launches, [&] {
+        const auto start = std::chrono::steady_clock::now();
         plan.launch(scratch.tensors, scratch.workspace, context);
+        issuing = std::chrono::steady_clock::now() - start;
       });
     } catch (const std::exception&) {
       return INFINITY;
@@ -90,8 +96,11 @@ std::vector<float> time_plans_on_cuda(const Pass& pass, const std::vector<Plan>&
       times.push_back(previous);
       continue;
     }
-    measure(plan, 1);  // loads its kernels
-    const float time = times.emplace_back(measure(plan, 1));
+    // The first launch also waits for the host to load its kernels, so it only gives a lower bound.
+    float time = measure(plan, 1);
+    time -= issuing.count();
+    if (time <= std::max(kHopelessRatio * best, kLongMicroseconds)) time = measure(plan, 1);
+    times.push_back(time);
     best = std::min(best, time);
     if (std::isfinite(time)) previous = time;
   }
