@@ -82,9 +82,14 @@ def test_a_gpu_would_run_every_layer_of_the_models(name):
     assert {record.skipped for record in records[1:]} == {()}
 
 
+class Tiny(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.silu(GroupNorm(2)(Conv(8, (3,), feature_group_count=8)(x)))
+
+
 def test_a_timed_training_step_agrees_with_stock():
-    layers = [Conv(8, (3,), feature_group_count=8), GroupNorm(2), nn.silu]
-    results = steps.measure(steps.from_linen(nn.Sequential(layers), (4, 32, 8)), ["jaxconv", "xla"])
+    results = steps.measure(steps.from_linen(Tiny(), (4, 32, 8)), ["jaxconv", "xla"])
     ours, stock = results["jaxconv"], results["xla"]
     assert ours["loss"] == pytest.approx(stock["loss"], rel=0.01)
     assert 0 < ours["gradient_gap"] < 0.05

@@ -164,7 +164,6 @@ def _time_models(arguments: argparse.Namespace, results: dict[str, Any]) -> int:
     if not set(implementations) <= {"jaxconv", "xla"}:
         return _refuse(f"with --models, --only takes jaxconv and xla, got {implementations}")
     names = [name for name in steps.MODELS if any(p in name for p in arguments.filter or [""])]
-    _warm_up(implementations)
     failures, shown = 0, {}
     for index, name in enumerate(names, 1):
         _progress(f"[{index}/{len(names)}] {name}")

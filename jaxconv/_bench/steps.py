@@ -1,7 +1,9 @@
 """Times whole training steps: stock JAX, and the same loss under `accelerate`."""
 
 import functools
+import multiprocessing
 from collections.abc import Callable, Collection
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -125,8 +127,9 @@ def prepare(model: Model) -> tuple[Network, Any, list[np.ndarray]]:
     return network, carried, [np.flip(random_array(y.shape, "bfloat16")).copy(), *inputs]
 
 
-def _measure(network: Network, arguments: Any, ours: bool) -> tuple[dict[str, float], np.ndarray]:
+def _measure(model: Model, ours: bool) -> tuple[dict[str, float], np.ndarray]:
     """Also returns a multiple of the first step's gradients."""
+    network, *arguments = prepare(model)
     carried, batch = jax.block_until_ready(jax.device_put(arguments, may_alias=False))
     jax.clear_caches()
     step = training_step(network, ours)
@@ -155,11 +158,12 @@ def _measure(network: Network, arguments: Any, ours: bool) -> tuple[dict[str, fl
 
 
 def measure(model: Model, implementations: Collection[str]) -> dict[str, dict[str, float]]:
-    network, *arguments = prepare(model)
+    """Each side gets a new process: XLA keeps what it has tuned until its process ends."""
     results, gradients = {}, {}
-    for name in ("jaxconv", "xla"):
-        if name in implementations:
-            results[name], gradients[name] = _measure(network, arguments, name == "jaxconv")
+    for name in implementations:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            measured = process.submit(_measure, model, name == "jaxconv")
+            results[name], gradients[name] = measured.result()
     if len(gradients) == 2:
         gap = np.linalg.norm(gradients["jaxconv"] - gradients["xla"])
         results["jaxconv"]["gradient_gap"] = float(gap / np.linalg.norm(gradients["xla"]))
