@@ -24,7 +24,7 @@ nb::dict handlers() {
   nb::dict all;
   for (const Handlers& one : all_handlers()) {
     nb::dict cuda, cpu, platforms;
-    cuda["initialize"] = nb::capsule(one.cuda_initialize);
+    if (one.target->prepare) cuda["initialize"] = nb::capsule(one.cuda_initialize);
     cuda["execute"] = nb::capsule(one.cuda_execute);
     cpu["execute"] = nb::capsule(one.cpu_execute);
     platforms["CUDA"] = cuda;

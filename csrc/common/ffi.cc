@@ -30,15 +30,24 @@ DType to_dtype(ffi::DataType type, std::string_view name) {
   }
 }
 
-Attribute to_attribute(const ffi::Dictionary& attributes, std::string_view name) {
-  if (attributes.contains<int64_t>(name)) return *attributes.get<int64_t>(name);
-  if (attributes.contains<double>(name)) return *attributes.get<double>(name);
-  if (attributes.contains<std::string_view>(name)) {
-    return std::string(*attributes.get<std::string_view>(name));
+Attribute to_attribute(const ffi::Dictionary& attributes, ffi::Dictionary::Iterator one) {
+  // By name: jaxlib 0.10's `get` with an iterator converts every value to size_t.
+  if (attributes.isa<int64_t>(one)) return *attributes.get<int64_t>(*one);
+  if (attributes.isa<double>(one)) return *attributes.get<double>(*one);
+  if (attributes.isa<std::string_view>(one)) {
+    return std::string(*attributes.get<std::string_view>(*one));
   }
-  auto values = attributes.get<ffi::Span<const int64_t>>(name);
-  require(values.has_value(), "attribute '", name, "' has an unsupported type");
+  auto values = attributes.get<ffi::Span<const int64_t>>(*one);
+  require(values.has_value(), "attribute '", *one, "' has an unsupported type");
   return Shape(values->begin(), values->end());
+}
+
+// Removes the first word of `text`, and returns it. It is empty if there is none.
+std::string_view take_word(std::string_view& text) {
+  text.remove_prefix(lesser(text.find_first_not_of(' '), text.size()));
+  const std::string_view word = text.substr(0, text.find(' '));
+  text.remove_prefix(word.size());
+  return word;
 }
 
 // A call's first shard, and the number of shards.
@@ -47,11 +56,13 @@ struct ShardedCall {
   int64_t shards = -1;
   bool has_shard_axis = true;
 
-  void add_buffers(const char* attribute, bool is_result, const std::vector<ffi::AnyBuffer>& all) {
-    std::istringstream names(call.attribute<std::string>(attribute));
-    std::string name;
-    for (const ffi::AnyBuffer& buffer : all) {
-      require(bool(names >> name), "'", attribute, "' names fewer than ", all.size(), " buffers");
+  template <class BufferAt>
+  void add_buffers(const char* attribute, bool is_result, size_t count, BufferAt buffer_at) {
+    std::string_view names = call.attribute<std::string>(attribute);
+    for (size_t i = 0; i < count; ++i) {
+      const ffi::AnyBuffer buffer = buffer_at(i);
+      const std::string name(take_word(names));
+      require(!name.empty(), "'", attribute, "' names fewer than ", count, " buffers");
       const auto dims = buffer.dimensions();
       require(!has_shard_axis || (dims.size() > 0 && (shards < 0 || dims[0] == shards)), "'", name,
               "' lacks the common leading shard axis");
@@ -60,7 +71,7 @@ struct ShardedCall {
                               Shape(dims.begin() + has_shard_axis, dims.end()), is_result,
                               buffer.untyped_data()});
     }
-    require(!(names >> name), "'", attribute, "' names more than ", all.size(), " buffers");
+    require(take_word(names).empty(), "'", attribute, "' names more than ", count, " buffers");
   }
 
   // Shards run one after the other, so they all use the first one's workspace.
@@ -72,17 +83,19 @@ struct ShardedCall {
   }
 };
 
+// A step waits for all of its convolutions to be decoded before its first kernel starts.
 ShardedCall decode(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes) {
   ShardedCall sharded;
-  for (std::string_view name : attributes) {
-    sharded.call.attributes.emplace_back(name, to_attribute(attributes, name));
+  sharded.call.attributes.reserve(attributes.size());
+  sharded.call.buffers.reserve(args.size() + rets.size());
+  for (auto one = attributes.begin(); one != attributes.end(); ++one) {
+    sharded.call.attributes.emplace_back(*one, to_attribute(attributes, one));
   }
   if (attributes.contains("shard_axis")) sharded.has_shard_axis = sharded.call.flag("shard_axis");
-  std::vector<ffi::AnyBuffer> operands, results;
-  for (size_t i = 0; i < args.size(); ++i) operands.push_back(*args.get<ffi::AnyBuffer>(i));
-  for (size_t i = 0; i < rets.size(); ++i) results.push_back(**rets.get<ffi::AnyBuffer>(i));
-  sharded.add_buffers("operands", false, operands);
-  sharded.add_buffers("results", true, results);
+  sharded.add_buffers("operands", false, args.size(),
+                      [&](size_t i) { return *args.get<ffi::AnyBuffer>(i); });
+  sharded.add_buffers("results", true, rets.size(),
+                      [&](size_t i) { return **rets.get<ffi::AnyBuffer>(i); });
   return sharded;
 }
 
@@ -117,7 +130,7 @@ ffi::Error invoke(const Target& target, bool execute, const Context& context,
         poison_if_asked(sharded.call, context);
         target.run(sharded.call, context);
       }
-    } else if (target.prepare) {
+    } else {
       target.prepare(sharded.call, context);
     }
     return ffi::Error::Success();

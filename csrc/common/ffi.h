@@ -12,7 +12,7 @@ namespace jaxconv {
 struct Handlers {
   std::string name;  // of the custom call
   const Target* target;
-  void* cuda_initialize;
+  void* cuda_initialize;  // only for a target with something to prepare
   void* cuda_execute;
   void* cpu_execute;
 };

@@ -7,6 +7,7 @@ namespace {
 
 Shape join(std::initializer_list<Shape> parts) {
   Shape all;
+  all.reserve(kMaxRank + 2);
   for (const Shape& part : parts) all.insert(all.end(), part.begin(), part.end());
   return all;
 }

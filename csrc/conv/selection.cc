@@ -13,11 +13,15 @@ static const std::vector<const Engine*>& tuned_engines(Platform platform) {
 }
 
 const Engine* fusing_engine(const Problem& problem, const Pass& first, Platform platform) {
-  for (const Engine* engine : tuned_engines(platform)) {
-    if (first.geometry.planar || !engine->refusal(first).empty()) continue;
-    return engine->fusion && !engine->fusion->select(problem).engines.empty() ? engine : nullptr;
-  }
-  return nullptr;
+  if (first.geometry.planar) return nullptr;
+  // This runs for every call, and wording a refusal is slow, so the engines that fuse go first.
+  auto takes = [&](const Engine* engine) { return engine->refusal(first).empty(); };
+  const auto& engines = tuned_engines(platform);
+  const auto found = std::find_if(engines.begin(), engines.end(), [&](const Engine* engine) {
+    return engine->fusion && takes(engine);
+  });
+  if (found == engines.end() || std::any_of(engines.begin(), found, takes)) return nullptr;
+  return (*found)->fusion->select(problem).engines.empty() ? nullptr : *found;
 }
 
 Candidates candidates_for(const Pass& pass, Platform platform) {

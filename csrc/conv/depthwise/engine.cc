@@ -128,6 +128,7 @@ bool run_fused(const Problem& p, Workspace workspace, const Context& context) {
 
 std::string refusal(const Pass& pass) {
   const Task task = task_of(pass, {});
+  if (std::string reason = task.refusal(); !reason.empty()) return reason;
   if (layout_of(task)) return "";
   const std::string reason = tiled::refusal(task);
   return reason.empty() ? "the taps do not fit in shared memory" : reason;
