@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from accelerated import X, assert_close, check
 from flax import nnx
-from support import child_environment, normal
+from support import child_environment, custom_calls, lower_for_cuda, normal
 
 import jaxconv
 
@@ -233,6 +233,21 @@ def test_signatures(ours, stock):
         )
         assert own.pop("activation") is None
         assert list(own.items()) == list(theirs.items())
+
+
+@pytest.mark.cuda_build
+@pytest.mark.parametrize("batch, suffix", [(1024, "_uncaptured"), (64, "")])
+def test_in_a_model_shorter_calls_stay_out_of_cuda_graphs(batch, suffix):
+    def target(function):
+        x = jax.ShapeDtypeStruct((batch, 128, 128), "float16")
+        (call,) = custom_calls(lower_for_cuda(function, x))
+        return call.target
+
+    w = jnp.ones((3, 128, 128), "float16")
+    conv = lambda module: lambda x: module.conv(x, w.T, (1,), "SAME")
+    linen = lambda x: jaxconv.linen.Conv(128, 3, use_bias=False).apply({"params": {"kernel": w}}, x)
+    assert target(conv(jaxconv)) == "conv_forward"
+    assert target(linen) == target(jaxconv.accelerate(conv(jax.lax))) == "conv_forward" + suffix
 
 
 def test_bad_arguments():

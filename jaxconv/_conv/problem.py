@@ -13,6 +13,8 @@ from jaxconv._core.problem import Arrays, Problem, Shape
 # call that stays out of graphs cuts a step into shorter ones, which hides that. It costs the host
 # more, so it must keep the GPU busy meanwhile: an H100 for 45 µs, by its bytes or its arithmetic.
 _LEAST_UNCAPTURED_BYTES, _LEAST_UNCAPTURED_PRODUCTS = 135e6, 18e9
+# In a model, the layers around it also keep the GPU busy, and they make the graphs much longer.
+_WORK_PER_CALL_IN_MODEL = 4
 
 
 def move_axis(array: jax.Array, source: int, destination: int) -> jax.Array:
@@ -143,6 +145,7 @@ class ConvProblem(Problem):
 
     def stays_out_of_graphs(self, samples: int) -> bool:
         x, y, w = (math.prod(self.item_shape(name)) for name in "xyw")
+        samples *= _WORK_PER_CALL_IN_MODEL if self.options.in_model else 1
         return (
             samples * (x + y) * self.dtype.itemsize >= _LEAST_UNCAPTURED_BYTES
             or samples * w * math.prod(self.geometry.each("output")) >= _LEAST_UNCAPTURED_PRODUCTS

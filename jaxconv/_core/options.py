@@ -1,6 +1,7 @@
 """The options, which are part of jit's cache key."""
 
 import contextlib
+import contextvars
 import os
 import re
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ _CONTEXTS = {
     for name, value in Options()._asdict().items()
     if name not in ("note", "in_model")
 }
+_IN_LAYER = contextvars.ContextVar("in_layer", default=False)
 
 
 def _xla_is_deterministic() -> bool:
@@ -36,8 +38,19 @@ def _xla_is_deterministic() -> bool:
 
 def current_options() -> Options:
     """Call this in a public function only: rules and lowerings run after a context has ended."""
-    given = Options._make([*[context.value for context in _CONTEXTS.values()], new_note(), False])
+    values = [context.value for context in _CONTEXTS.values()]
+    given = Options._make([*values, new_note(), _IN_LAYER.get()])
     return given._replace(deterministic=True) if _xla_is_deterministic() else given
+
+
+@contextlib.contextmanager
+def in_layer() -> Iterator[None]:
+    """For a direct call of a public function. A `jit` between the two would not notice it."""
+    token = _IN_LAYER.set(True)
+    try:
+        yield
+    finally:
+        _IN_LAYER.reset(token)
 
 
 def _checked(**values: Any) -> dict[str, Any]:

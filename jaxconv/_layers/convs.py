@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxconv._conv.api import conv_general_dilated, conv_transpose
+from jaxconv._core.options import in_layer
 
 _PAD_MODES = {"CIRCULAR": "wrap", "REFLECT": "reflect"}
 
@@ -49,13 +50,14 @@ def masked(layer: Any, kernel: jax.Array) -> jax.Array:
 
 def _with_one_batch_axis(layer: Any, function: Any, x: Any, bias: Any) -> jax.Array:
     batch = x.shape[: x.ndim - len(window_of(layer)) - 1]
-    y = function(
-        x.reshape(math.prod(batch), *x.shape[len(batch) :]),
-        precision=layer.precision,
-        preferred_element_type=getattr(layer, "preferred_element_type", None),
-        bias=bias,
-        activation=layer.activation,
-    )
+    with in_layer():
+        y = function(
+            x.reshape(math.prod(batch), *x.shape[len(batch) :]),
+            precision=layer.precision,
+            preferred_element_type=getattr(layer, "preferred_element_type", None),
+            bias=bias,
+            activation=layer.activation,
+        )
     y = y if bias is None else y.astype(jnp.promote_types(y.dtype, bias.dtype))
     return y.reshape(*batch, *y.shape[1:])
 
