@@ -36,6 +36,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE
   csrc/module.cc
   csrc/common/call.cc
   csrc/common/ffi.cc
+  csrc/common/site.cc
   csrc/conv/choice.cc
   csrc/conv/handlers.cc
   csrc/conv/plan_cache.cc

@@ -24,8 +24,10 @@ nb::dict handlers() {
   nb::dict all;
   for (const Handlers& one : all_handlers()) {
     nb::dict cuda, cpu, platforms;
+    cuda["instantiate"] = nb::capsule(one.instantiate);
     if (one.target->prepare) cuda["initialize"] = nb::capsule(one.cuda_initialize);
     cuda["execute"] = nb::capsule(one.cuda_execute);
+    cpu["instantiate"] = nb::capsule(one.instantiate);
     cpu["execute"] = nb::capsule(one.cpu_execute);
     platforms["CUDA"] = cuda;
     platforms["cpu"] = cpu;
@@ -34,18 +36,26 @@ nb::dict handlers() {
   return all;
 }
 
+nb::tuple handler_state() {
+  const StateType type = state_type();
+  nb::dict capsules;
+  capsules["type_id"] = nb::capsule(type.id);
+  capsules["type_info"] = nb::capsule(type.info);
+  return nb::make_tuple(type.name, capsules);
+}
+
 auto select(const std::string& target, const std::string& platform, const BufferTypes& operands,
             const BufferTypes& results, const std::map<std::string, Attribute>& attributes) {
-  Call call{{}, {attributes.begin(), attributes.end()}};
+  Signature signature{{}, {attributes.begin(), attributes.end()}};
   for (const BufferTypes* side : {&operands, &results}) {
     for (const auto& [name, dtype, shape] : *side) {
-      call.buffers.push_back({name, parse_dtype(dtype), shape, side == &results});
+      signature.buffers.push_back({name, parse_dtype(dtype), shape, side == &results});
     }
   }
   for (const Handlers& one : all_handlers()) {
     if (target != one.name) continue;
     const Selection s =
-        one.target->select(call, platform == "cuda" ? Platform::kCuda : Platform::kCpu);
+        one.target->select({signature}, platform == "cuda" ? Platform::kCuda : Platform::kCpu);
     return std::tuple(s.engines, s.reason, s.workspace.fixed, s.workspace.per_sample);
   }
   fail("unknown target '", target, "'");
@@ -69,6 +79,7 @@ NB_MODULE(_native, module) {
   module.attr("ffi_version") = ffi_version();
   module.def("cpu_isa", [] { return cpu::kIsaNames[int(cpu::best_isa())]; });
   module.def("handlers", handlers);
+  module.def("handler_state", handler_state);
   module.def("select", jaxconv::select);
   module.def("load_cudnn", conv::load_cudnn);
   module.def("cuda_versions", cuda::versions);

@@ -12,6 +12,9 @@ def cpu_isa() -> str:
 def handlers() -> dict[str, dict[str, dict[str, Any]]]:
     """Capsules by target, platform and execution stage."""
 
+def handler_state() -> tuple[str, Any]:
+    """The name and the registration of the type that the handlers keep for each call."""
+
 def select(
     target: str, platform: str, operands: _Buffers, results: _Buffers, attributes: Mapping[str, Any]
 ) -> tuple[list[str], str, int, int]:

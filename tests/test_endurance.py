@@ -79,6 +79,28 @@ def test_plans_that_a_cuda_graph_holds_are_not_evicted():
     assert int(output_of("-c", _EVICTING, JAXCONV_CACHED_PLANS="3", XLA_FLAGS=flags)) < 27
 
 
+_RETUNING = """
+import jax, jaxconv
+from cases import Conv
+from jaxconv._core import native
+
+jaxconv.set_options(implementation="native")
+cases = [Conv((2, length, 16), (3, 16, 16), dtype="bfloat16") for length in (64, 72)]
+programs = [(jax.jit(case.ours), case.inputs()) for case in cases]
+for function, inputs in 3 * programs:
+    function(**inputs).block_until_ready()
+print([bool(timings) for _, _, timings, _ in native.module.conv_plans(0)])
+"""
+
+
+@pytest.mark.gpu
+def test_an_evicted_plan_is_tuned_again():
+    flags = "--xla_gpu_enable_command_buffer="
+    assert (
+        output_of("-c", _RETUNING, JAXCONV_CACHED_PLANS="1", XLA_FLAGS=flags) == f"{[True] * 6}\n"
+    )
+
+
 _DIGESTS = """
 import hashlib, os, jax, numpy as np, jaxconv
 from cases import Conv, Norm

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import serialize_executable
 from layers import assert_close, calls_in, check, compile_ours, grad_of, over_layers
 from support import child_environment, custom_calls, lower_for_cuda, run_plain
 
@@ -89,6 +90,17 @@ def test_the_compilation_cache_hits_across_processes(tmp_path):
     assert "cache_misses" in first
     assert "cache_hits" in second and "cache_misses" not in second
     assert first[first.index("[") :] == second[second.index("[") :]
+
+
+@over_layers("conv-silu", "norm")
+def test_a_serialized_executable_runs(layer):
+    compiled = compile_ours(grad_of(layer.ours), *layer.args)
+    compiled(*layer.args)  # The calls now hold state, which is not serialized.
+    restored = serialize_executable.deserialize_and_load(
+        *serialize_executable.serialize(compiled), execution_devices=jax.devices()[:1]
+    )
+    assert len(calls_in(restored)) == 2
+    assert_close(restored(*layer.args), run_plain(grad_of(layer.plain), *layer.args))
 
 
 @over_layers()

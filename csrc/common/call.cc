@@ -17,7 +17,7 @@ int64_t Buffer::elements() const {
 }
 
 void Call::expect_roles(std::initializer_list<Role> roles) const {
-  for (const Buffer& buffer : buffers) {
+  for (const Buffer& buffer : signature.buffers) {
     const bool known = std::any_of(roles.begin(), roles.end(), [&](const Role& role) {
       return role.name == buffer.name && role.is_result == buffer.is_result;
     });
@@ -27,7 +27,7 @@ void Call::expect_roles(std::initializer_list<Role> roles) const {
 }
 
 const Buffer* Call::find(std::string_view name) const {
-  for (const Buffer& buffer : buffers) {
+  for (const Buffer& buffer : signature.buffers) {
     if (buffer.name == name) return &buffer;
   }
   return nullptr;
@@ -55,7 +55,7 @@ void* Call::data(std::string_view name, DType dtype, const Shape& shape) const {
     fail("'", name, "' must be ", dtype, to_tuple(shape), ", got ", buffer->dtype,
          to_tuple(buffer->shape));
   }
-  return buffer->data;
+  return address(*buffer);
 }
 
 Parameter Call::parameter(std::string_view name, DType dtype, bool or_float32, int64_t batch,
@@ -76,7 +76,7 @@ Workspace Call::workspace() const {
   const Buffer* buffer = find("workspace");
   if (!buffer) return {};
   require(buffer->dtype == DType::kByte, "'workspace' must be uint8, got ", buffer->dtype);
-  return {buffer->data, buffer->elements()};
+  return {address(*buffer), buffer->elements()};
 }
 
 }  // namespace jaxconv

@@ -23,9 +23,9 @@ struct Buffer {
   DType dtype;
   Shape shape;
   bool is_result = false;
-  void* data = nullptr;  // null while lowering
 
   int64_t elements() const;
+  int64_t bytes() const { return elements() * size_of(dtype); }
 };
 
 using Attribute = std::variant<int64_t, double, std::string, Shape>;
@@ -36,9 +36,21 @@ struct Role {
   bool is_result;
 };
 
-struct Call {
-  std::vector<Buffer> buffers;
+// What all executions of a call have in common.
+struct Signature {
+  std::vector<Buffer> buffers;  // of one shard
   std::vector<std::pair<std::string, Attribute>> attributes;
+  int64_t shards = 1;
+};
+
+struct Call {
+  const Signature& signature;
+  std::vector<void*> addresses = {};  // of the buffers; none while lowering or preparing
+
+  // `buffer` is one of the signature's.
+  void* address(const Buffer& buffer) const {
+    return addresses.empty() ? nullptr : addresses[&buffer - signature.buffers.data()];
+  }
 
   // Checks that no buffer is unknown, repeated, or on the wrong side of the call.
   void expect_roles(std::initializer_list<Role> roles) const;
@@ -57,7 +69,7 @@ struct Call {
 
   template <class T>
   const T& attribute(std::string_view name) const {
-    for (const auto& [key, value] : attributes) {
+    for (const auto& [key, value] : signature.attributes) {
       if (key != name) continue;
       require(std::holds_alternative<T>(value), "attribute '", name, "' has the wrong type");
       return std::get<T>(value);

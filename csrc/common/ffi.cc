@@ -5,11 +5,7 @@
 // problems.
 #include "common/ffi.h"
 
-#include <cstdlib>
-#include <cstring>
-
-#include "common/cpu/pages.h"
-#include "common/cuda/services.h"
+#include "common/site.h"
 #include "conv/handlers.h"
 #include "norm/handlers.h"
 #include "xla/ffi/api/ffi.h"
@@ -18,6 +14,11 @@ namespace jaxconv {
 namespace {
 
 namespace ffi = xla::ffi;
+
+struct State : Site {
+  // Not left to XLA, whose CPU and GPU registries would each hand out their own number.
+  static inline ffi::TypeId id{0x6a6178636f6e76};  // "jaxconv"
+};
 
 DType to_dtype(ffi::DataType type, std::string_view name) {
   switch (type) {
@@ -50,138 +51,135 @@ std::string_view take_word(std::string_view& text) {
   return word;
 }
 
-// A call's first shard, and the number of shards.
-struct ShardedCall {
-  Call call;
-  int64_t shards = -1;
-  bool has_shard_axis = true;
+struct Frame {
+  ffi::RemainingArgs args;
+  ffi::RemainingRets rets;
+  ffi::Dictionary attributes;
 
-  template <class BufferAt>
-  void add_buffers(const char* attribute, bool is_result, size_t count, BufferAt buffer_at) {
-    std::string_view names = call.attribute<std::string>(attribute);
-    for (size_t i = 0; i < count; ++i) {
-      const ffi::AnyBuffer buffer = buffer_at(i);
-      const std::string name(take_word(names));
-      require(!name.empty(), "'", attribute, "' names fewer than ", count, " buffers");
-      const auto dims = buffer.dimensions();
-      require(!has_shard_axis || (dims.size() > 0 && (shards < 0 || dims[0] == shards)), "'", name,
-              "' lacks the common leading shard axis");
-      shards = has_shard_axis ? dims[0] : 1;
-      call.buffers.push_back({name, to_dtype(buffer.element_type(), name),
-                              Shape(dims.begin() + has_shard_axis, dims.end()), is_result,
-                              buffer.untyped_data()});
-    }
-    require(take_word(names).empty(), "'", attribute, "' names more than ", count, " buffers");
+  size_t count(bool results) const { return results ? rets.size() : args.size(); }
+
+  ffi::AnyBuffer buffer(bool result, size_t i) const {
+    return result ? **rets.get<ffi::AnyBuffer>(i) : *args.get<ffi::AnyBuffer>(i);
   }
 
-  // Shards run one after the other, so they all use the first one's workspace.
-  void next_shard() {
-    for (Buffer& buffer : call.buffers) {
-      if (!buffer.data || buffer.name == "workspace") continue;
-      buffer.data = static_cast<char*>(buffer.data) + buffer.elements() * size_of(buffer.dtype);
+  std::vector<void*> addresses() const {
+    std::vector<void*> all;
+    all.reserve(args.size() + rets.size());
+    for (bool result : {false, true}) {
+      for (size_t i = 0; i < count(result); ++i) all.push_back(buffer(result, i).untyped_data());
     }
+    return all;
   }
 };
 
-// A step waits for all of its convolutions to be decoded before its first kernel starts.
-ShardedCall decode(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes) {
-  ShardedCall sharded;
-  sharded.call.attributes.reserve(attributes.size());
-  sharded.call.buffers.reserve(args.size() + rets.size());
-  for (auto one = attributes.begin(); one != attributes.end(); ++one) {
-    sharded.call.attributes.emplace_back(*one, to_attribute(attributes, one));
+Signature decode(const Frame& frame) {
+  Signature signature;
+  for (auto one = frame.attributes.begin(); one != frame.attributes.end(); ++one)
+    signature.attributes.emplace_back(*one, to_attribute(frame.attributes, one));
+  const Call call{signature};
+  const bool has_shard_axis = !frame.attributes.contains("shard_axis") || call.flag("shard_axis");
+  for (bool is_result : {false, true}) {
+    const char* list = is_result ? "results" : "operands";
+    const size_t count = frame.count(is_result);
+    std::string_view names = call.attribute<std::string>(list);
+    for (size_t i = 0; i < count; ++i) {
+      const ffi::AnyBuffer buffer = frame.buffer(is_result, i);
+      const std::string name(take_word(names));
+      require(!name.empty(), "'", list, "' names fewer than ", count, " buffers");
+      const auto dims = buffer.dimensions();
+      if (has_shard_axis) {
+        require(dims.size() > 0 && (signature.buffers.empty() || dims[0] == signature.shards), "'",
+                name, "' lacks the common leading shard axis");
+        signature.shards = dims[0];
+      }
+      signature.buffers.push_back({name, to_dtype(buffer.element_type(), name),
+                                   Shape(dims.begin() + has_shard_axis, dims.end()), is_result});
+    }
+    require(take_word(names).empty(), "'", list, "' names more than ", count, " buffers");
   }
-  if (attributes.contains("shard_axis")) sharded.has_shard_axis = sharded.call.flag("shard_axis");
-  sharded.add_buffers("operands", false, args.size(),
-                      [&](size_t i) { return *args.get<ffi::AnyBuffer>(i); });
-  sharded.add_buffers("results", true, rets.size(),
-                      [&](size_t i) { return **rets.get<ffi::AnyBuffer>(i); });
-  return sharded;
-}
-
-// With JAXCONV_POISON set, results and workspace start as NaN, so that what is never written shows.
-void poison_if_asked(const Call& call, const Context& context) {
-  static const bool asked = getenv("JAXCONV_POISON");
-  if (!asked) return;
-  for (const Buffer& buffer : call.buffers) {
-    const int64_t bytes = buffer.elements() * size_of(buffer.dtype);
-    if (!buffer.is_result || !bytes) continue;
-    if (context.platform == Platform::kCuda)
-      cuda::fill(buffer.data, 0xff, bytes, context);
-    else
-      std::memset(buffer.data, 0xff, bytes);
-  }
+  return signature;
 }
 
 // No exception may cross the FFI.
-ffi::Error invoke(const Target& target, bool execute, const Context& context,
-                  ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes) {
+template <class Body>
+ffi::Error with_signature(const Target& target, Site& site, const Frame& frame, Body&& body) {
   try {
-    ShardedCall sharded = decode(args, rets, attributes);
-    if (context.platform == Platform::kCpu) {
-      for (const Buffer& buffer : sharded.call.buffers) {
-        if (buffer.is_result)
-          cpu::prefer_huge_pages(buffer.data,
-                                 sharded.shards * buffer.elements() * size_of(buffer.dtype));
-      }
-    }
-    if (execute) {
-      for (int64_t i = 0; i < sharded.shards; ++i, sharded.next_shard()) {
-        poison_if_asked(sharded.call, context);
-        target.run(sharded.call, context);
-      }
-    } else {
-      target.prepare(sharded.call, context);
-    }
+    body(site.signature([&] { return decode(frame); }));
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     return ffi::Error::Internal(concat(target.name, ": ", error.what()));
   }
 }
 
-template <const Target& kTarget, ffi::ExecutionStage kStage, ffi::Traits... kTraits>
-XLA_FFI_Error* cuda_handler(XLA_FFI_CallFrame* frame) {
+ffi::Error execute(const Target& target, Site& site, const Frame& frame, const Context& context) {
+  return with_signature(target, site, frame, [&](const Signature& signature) {
+    run_shards(target, {signature, frame.addresses()}, context);
+  });
+}
+
+// A handler's first arguments are the state and the parts of a Frame.
+template <ffi::ExecutionStage kStage = ffi::ExecutionStage::kExecute>
+auto bind() {
+  return ffi::Ffi::Bind<kStage>()
+      .template Ctx<ffi::State<State>>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attrs();
+}
+
+XLA_FFI_Error* instantiate(XLA_FFI_CallFrame* frame) {
+  const auto body = [](auto...) -> ffi::ErrorOr<std::unique_ptr<State>> {
+    return std::make_unique<State>();
+  };
   static auto* handler =
-      ffi::Ffi::Bind<kStage>()
-          .template Ctx<ffi::PlatformStream<void*>>()
-          .RemainingArgs()
-          .RemainingRets()
-          .Attrs()
-          .To(
-              [](void* stream, auto args, auto rets, auto attributes) -> ffi::Error {
-                return invoke(kTarget, kStage == ffi::ExecutionStage::kExecute,
-                              {Platform::kCuda, stream}, args, rets, attributes);
-              },
-              {kTraits...})
-          .release();
+      ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs().To(body).release();
+  return handler->Call(frame);
+}
+
+template <const Target& kTarget, ffi::Traits... kTraits>
+XLA_FFI_Error* cuda_initialize(XLA_FFI_CallFrame* frame) {
+  const auto body = [](State* site, auto args, auto rets, auto attributes, void* stream,
+                       int32_t device) {
+    return with_signature(kTarget, *site, {args, rets, attributes}, [&](const auto& signature) {
+      site->prepare(kTarget, signature, device, {Platform::kCuda, stream});
+    });
+  };
+  static auto* handler = bind<ffi::ExecutionStage::kInitialize>()
+                             .Ctx<ffi::PlatformStream<void*>>()
+                             .Ctx<ffi::DeviceOrdinal>()
+                             .To(body, {kTraits...})
+                             .release();
+  return handler->Call(frame);
+}
+
+template <const Target& kTarget, ffi::Traits... kTraits>
+XLA_FFI_Error* cuda_execute(XLA_FFI_CallFrame* frame) {
+  const auto body = [](State* site, auto args, auto rets, auto attributes, void* stream) {
+    return execute(kTarget, *site, {args, rets, attributes}, {Platform::kCuda, stream});
+  };
+  static auto* handler = bind().Ctx<ffi::PlatformStream<void*>>().To(body, {kTraits...}).release();
   return handler->Call(frame);
 }
 
 template <const Target& kTarget>
-XLA_FFI_Error* cpu_handler(XLA_FFI_CallFrame* frame) {
-  static auto* handler =
-      ffi::Ffi::Bind()
-          .Ctx<ffi::ThreadPool>()
-          .RemainingArgs()
-          .RemainingRets()
-          .Attrs()
-          .To([](ffi::ThreadPool pool, auto args, auto rets, auto attributes) -> ffi::Error {
-            const Context context{
-                Platform::kCpu, nullptr, int(greater(pool.num_threads(), 1)),
-                [&](std::function<void()> task) { pool.Schedule(std::move(task)); }};
-            return invoke(kTarget, true, context, args, rets, attributes);
-          })
-          .release();
+XLA_FFI_Error* cpu_execute(XLA_FFI_CallFrame* frame) {
+  const auto body = [](State* site, auto args, auto rets, auto attributes, ffi::ThreadPool pool) {
+    return execute(kTarget, *site, {args, rets, attributes},
+                   {Platform::kCpu, nullptr, int(greater(pool.num_threads(), 1)),
+                    [&](std::function<void()> task) { pool.Schedule(std::move(task)); }});
+  };
+  static auto* handler = bind().Ctx<ffi::ThreadPool>().To(body).release();
   return handler->Call(frame);
 }
 
 template <const Target& kTarget, ffi::Traits... kTraits>
 Handlers handlers_of(const char* suffix = "") {
-  return {
-      concat(kTarget.name, suffix), &kTarget,
-      reinterpret_cast<void*>(cuda_handler<kTarget, ffi::ExecutionStage::kInitialize, kTraits...>),
-      reinterpret_cast<void*>(cuda_handler<kTarget, ffi::ExecutionStage::kExecute, kTraits...>),
-      reinterpret_cast<void*>(cpu_handler<kTarget>)};
+  return {concat(kTarget.name, suffix),
+          &kTarget,
+          reinterpret_cast<void*>(instantiate),
+          reinterpret_cast<void*>(cuda_initialize<kTarget, kTraits...>),
+          reinterpret_cast<void*>(cuda_execute<kTarget, kTraits...>),
+          reinterpret_cast<void*>(cpu_execute<kTarget>)};
 }
 
 }  // namespace
@@ -193,6 +191,11 @@ const std::vector<Handlers>& all_handlers() {
       handlers_of<conv::kForward>("_uncaptured"), handlers_of<conv::kBackward>("_uncaptured"),
       handlers_of<norm::kForward, kCaptured>(),   handlers_of<norm::kBackward, kCaptured>()};
   return all;
+}
+
+StateType state_type() {
+  static ffi::TypeInfo info = ffi::MakeTypeInfo<State>();
+  return {"jaxconv_site", &State::id, &info};
 }
 
 std::pair<int, int> ffi_version() { return {XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR}; }

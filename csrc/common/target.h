@@ -27,10 +27,12 @@ struct Selection {
 struct Target {
   const char* name;
   Selection (*select)(const Call&, Platform);
-  // Runs before every execution, outside any CUDA-graph capture. May be null.
-  void (*prepare)(const Call&, const Context&);
   // Must neither synchronise with the GPU nor allocate on it.
   void (*run)(const Call&, const Context&);
+  // Runs before a call's first execution on a GPU, outside any CUDA-graph capture, and again
+  // whenever the epoch has changed. Both may be null.
+  void (*prepare)(const Call&, const Context&) = nullptr;
+  int64_t (*epoch)() = nullptr;
 };
 
 }  // namespace jaxconv

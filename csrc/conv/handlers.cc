@@ -161,7 +161,9 @@ void run_backward(const Call& call, const Context& context) {
 
 }  // namespace
 
-const Target kForward{"jaxconv_conv_forward", select<false>, prepare<false>, run_forward};
-const Target kBackward{"jaxconv_conv_backward", select<true>, prepare<true>, run_backward};
+const Target kForward{"jaxconv_conv_forward", select<false>, run_forward, prepare<false>,
+                      plan_epoch};
+const Target kBackward{"jaxconv_conv_backward", select<true>, run_backward, prepare<true>,
+                       plan_epoch};
 
 }  // namespace jaxconv::conv

@@ -1,6 +1,7 @@
 #include "conv/plan_cache.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <deque>
 #include <map>
@@ -28,6 +29,7 @@ struct Cache {
   std::mutex mutex;
   std::map<Key, std::shared_ptr<Entry>> entries;
   int64_t uses = 0, choices = 0;
+  std::atomic<int64_t> epoch = 0;
   std::deque<PlanRecord> records;
   PlanOverride override;
 
@@ -46,6 +48,7 @@ struct Cache {
                      [](auto a, auto b) { return a->second->last_use < b->second->last_use; });
     std::vector<std::shared_ptr<Entry>> evicted;
     for (auto i = idle.begin(); i <= last; ++i) evicted.push_back(entries.extract(*i).mapped());
+    ++epoch;
     return evicted;
   }
 };
@@ -102,7 +105,10 @@ std::shared_ptr<const Plan> plan_for(const Pass& pass, int64_t workspace_bytes,
 void override_plans(const PlanOverride& override) {
   const std::lock_guard lock(cache().mutex);
   cache().override = override;
+  ++cache().epoch;
 }
+
+int64_t plan_epoch() { return cache().epoch; }
 
 int64_t plan_count() {
   const std::lock_guard lock(cache().mutex);

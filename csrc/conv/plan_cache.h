@@ -12,6 +12,9 @@ namespace jaxconv::conv {
 std::shared_ptr<const Plan> plan_for(const Pass& pass, int64_t workspace_bytes,
                                      const Context& context, bool may_tune);
 
+// Changes whenever a pass that had a plan may have lost it.
+int64_t plan_epoch();
+
 // How many plans have been chosen, and the recent choices from number `start` on.
 int64_t plan_count();
 std::vector<PlanRecord> plan_records(int64_t start);

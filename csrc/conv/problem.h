@@ -82,7 +82,7 @@ struct Problem {
   Activation activation;
   Numerics numerics;
 
-  // What the call has. While lowering, the addresses below are all null and cannot tell.
+  // What the call has. Unless it runs, the addresses below are all null and cannot tell.
   bool wants_dx, has_saved;
 
   const void *x, *dy;

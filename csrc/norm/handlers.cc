@@ -27,7 +27,7 @@ void run(const Call& call, const Context& context) {
 
 }  // namespace
 
-const Target kForward{"jaxconv_group_norm_forward", select<false>, nullptr, run<false>};
-const Target kBackward{"jaxconv_group_norm_backward", select<true>, nullptr, run<true>};
+const Target kForward{"jaxconv_group_norm_forward", select<false>, run<false>};
+const Target kBackward{"jaxconv_group_norm_backward", select<true>, run<true>};
 
 }  // namespace jaxconv::norm

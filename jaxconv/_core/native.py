@@ -41,6 +41,8 @@ def _load() -> tuple[Any, str]:
             f"jaxconv was built for FFI version {built}, but jaxlib has {installed};"
             " upgrade jaxlib or rebuild jaxconv"
         )
+    for platform in ("cpu", "CUDA"):
+        jax.ffi.register_ffi_type(*module.handler_state(), platform=platform)
     for target, platforms in module.handlers().items():
         for platform, stages in platforms.items():
             jax.ffi.register_ffi_target(target, stages, platform=platform)
