@@ -1,11 +1,13 @@
 """A stock model trains on the device's own kernels as it does in plain JAX on the CPU."""
 
+import re
+
 import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 from accelerated import assert_close
-from support import normal, run_ours, run_plain
+from support import lower_for_cuda, normal, run_ours, run_plain
 
 import jaxconv
 
@@ -40,3 +42,49 @@ def test_accelerated_steps_follow_the_stock_ones(frozen):
         ours = run_ours(training(jaxconv.accelerate(loss)), parameters)
         assert_close(ours, run_plain(training(loss), parameters))
     assert (np.diff(ours[1]) < 0).all()
+
+
+# Each has its kernel in another layout than the engine that runs it.
+STORED_KERNELS = {
+    "flax-wide": ("HWIO", (3, 5, 128, 96), 1),
+    "equinox-wide": ("OIHW", (96, 128, 3, 5), 1),
+    "equinox-narrow": ("OIHW", (48, 32, 3, 5), 4),
+    "equinox-depthwise": ("OIHW", (128, 1, 3, 5), 128),
+}
+
+
+def momentum_step(name, wrap):
+    layout, shape, groups = STORED_KERNELS[name]
+    x = normal(0, (2, 8, 8, 128), "bfloat16")
+
+    def loss(w):
+        y = jax.lax.conv_general_dilated(
+            x, w.astype(x.dtype), (1, 1), "SAME", None, None, ("NHWC", layout, "NHWC"), groups
+        )
+        return (y.astype("float32") ** 2).mean()
+
+    def step(w, velocity):
+        velocity = 0.5 * velocity + jax.grad(wrap(loss))(w)
+        return w - velocity, velocity
+
+    return step, (normal(1, shape, scale=0.1), np.zeros(shape, "float32"))
+
+
+@pytest.mark.host
+@pytest.mark.cuda_build
+@pytest.mark.parametrize("name", STORED_KERNELS)
+def test_a_kernels_gradient_is_transposed_apart_from_the_update(name):
+    step, arguments = momentum_step(name, jaxconv.accelerate)
+    text = lower_for_cuda(step, *arguments).as_text()
+    assert re.search(rf"optimization_barrier .*tensor<{arguments[0].size}xbf16>", text)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", STORED_KERNELS)
+def test_an_optimizer_updates_a_kernel_in_place(name):
+    step, arguments = momentum_step(name, jaxconv.accelerate)
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile()
+    assert "jaxconv_conv_backward" in compiled.as_text()
+    assert not re.search(r"%(copy|wrapped_transpose)\S* = f32\[\d", compiled.as_text())
+    expected = run_plain(momentum_step(name, lambda loss: loss)[0], *arguments)
+    assert_close(compiled(*arguments)[1], expected[1], tolerance=2e-2)

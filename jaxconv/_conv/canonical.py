@@ -88,6 +88,7 @@ def convolve(
         activation=activation,
         precision=precision,
         channels_first=channels_first,
+        stored_layout=_kernel_layout(rhs_spec) if options.in_model else None,
         options=options,
     )
     input_dilation = tuple(map(int, params["lhs_dilation"]))
@@ -100,6 +101,12 @@ def convolve(
     y = (jax.checkpoint(rewritten) if is_stem and not activation else rewritten)(x, w, bias)
     y = y.transpose(np.argsort((out_spec[0], *out_spec[2:], out_spec[1])))
     return sharding.resharded(y.astype(out.dtype), out.sharding)
+
+
+def _kernel_layout(spec: tuple[int, ...]) -> str | None:
+    """Flax's or Equinox's."""
+    rank = len(spec) - 2
+    return {(rank + 1, rank, *range(rank)): "kio", tuple(range(rank + 2)): "oik"}.get(tuple(spec))
 
 
 def _check_window(params: Params) -> None:
@@ -115,6 +122,7 @@ def _apply(
     activation: Activation,
     precision: Any,
     channels_first: bool,
+    stored_layout: str | None,
     options: Options,
 ) -> jax.Array:
     inputs = {"x": conv.x, "w": conv.w.reshape(1, *conv.w.shape)}
@@ -129,6 +137,7 @@ def _apply(
         transposed=conv.transposed,
         precision=precision,
         outputs_last=True,
+        stored_layout=None if conv.transposed else stored_layout,
     )
     # XLA cancels these transposes against those that made the call channels-last. Either form runs
     # anywhere, but where it has no kernel, a planar x is transposed again for the backward pass.

@@ -79,6 +79,8 @@ class ConvProblem(Problem):
     # cuDNN and the plain forms want a kernel's output channels first. The narrow engine also takes
     # them last, as most callers have them, which saves transposing the kernel and its gradient.
     outputs_last: bool = False
+    # The layout in which a model's optimizer has the kernel, if that is known.
+    stored_layout: str | None = None
 
     @property
     def kernel_layout(self) -> str:
@@ -107,12 +109,33 @@ class ConvProblem(Problem):
         rank, converted = len(self.geometry.axes), dict(arrays)
         for name, array in arrays.items():
             if self.primal(name) == "w" and self.kernel_layout != to.kernel_layout:
-                move = (-2 - rank, -1) if self.kernel_layout == "oki" else (-1, -2 - rank)
-                converted[name] = move_axis(array, *move)
+                converted[name] = self._rearranged(array, self.kernel_layout, to.kernel_layout)
             elif not self.is_parameter(name) and self.planar != to.planar:
                 move = (-1 - rank, -1) if self.planar else (-1, -1 - rank)
                 converted[name] = move_axis(array, *move)
         return converted
+
+    def shielded(self, results: Arrays) -> Arrays:
+        """Transposes dw to the stored layout in a kernel of its own.
+
+        XLA would fuse that into the optimizer's update, which then cannot work in place: it copies
+        the parameter and each of its moments.
+        """
+        own, stored = self.kernel_layout, self.stored_layout or self.kernel_layout
+        if "dw" not in results or own == stored:
+            return results
+        dw = self._rearranged(results["dw"], own, stored)
+        # Flat, or XLA would choose a layout that moves the transposition past the barrier.
+        dw = jax.lax.optimization_barrier(jax.lax.reshape(dw, (dw.size,))).reshape(dw.shape)
+        return {**results, "dw": self._rearranged(dw, stored, own)}
+
+    def _rearranged(self, kernel: jax.Array, source: str, target: str) -> jax.Array:
+        """From one layout to another, where "k" stands for all the axes of taps."""
+        taps = "012"[: len(self.geometry.axes)]
+        source, target = source.replace("k", taps), target.replace("k", taps)
+        batch = kernel.ndim - len(source)
+        order = [*range(batch), *(batch + source.index(axis) for axis in target)]
+        return jax.lax.transpose(kernel, order)
 
     @property
     def on_tensor_cores(self) -> bool:

@@ -123,6 +123,8 @@ def lowering_rule(target: str, plain: PlainForm, platform: str) -> Callable[...,
                 ordered = problem.converted({name: arrays[name] for name in operands}, lowered)
                 folding = Folding.over(lowered, batch, devices)
                 outputs = _call_kernels(target, platform, folding, ordered, wanted)
+                if platform == "cuda" and devices == 1:
+                    outputs = lowered.shielded(outputs)
                 outputs = lowered.converted(outputs, problem)
             if rest := tuple(result for result in results if result[0] not in outputs):
                 lowered = problem.lowered_for(None)

@@ -41,8 +41,9 @@ def _load() -> tuple[Any, str]:
             f"jaxconv was built for FFI version {built}, but jaxlib has {installed};"
             " upgrade jaxlib or rebuild jaxconv"
         )
+    name, registration = module.handler_state()
     for platform in ("cpu", "CUDA"):
-        jax.ffi.register_ffi_type(*module.handler_state(), platform=platform)
+        jax.ffi.register_ffi_type(name, registration, platform=platform)
     for target, platforms in module.handlers().items():
         for platform, stages in platforms.items():
             jax.ffi.register_ffi_target(target, stages, platform=platform)

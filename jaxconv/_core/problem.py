@@ -79,6 +79,10 @@ class Problem(abc.ABC):
         """This problem's arrays as those of `to`, which differs by `lowered_for` at most."""
         return arrays
 
+    def shielded(self, results: Arrays) -> Arrays:
+        """A call's results on one GPU, kept out of fusions that would cost more than they save."""
+        return results
+
     def stays_out_of_graphs(self, samples: int) -> bool:
         """Whether a call on a GPU takes the target that XLA does not capture in a CUDA graph."""
         return False
