@@ -36,6 +36,12 @@ BY_WARP_GROUPS = {
     "4x4": Conv((40, 32, 32, 16), (4, 4, 16, 128)),
     "dilated": Conv((40, 24, 32, 32), (3, 3, 32, 64), rhs_dilation=2),
 }
+WIDE_AND_DILATED = {
+    "line": Conv((3, 200, 128), (11, 128, 128), rhs_dilation=3),
+    "plane": Conv((2, 15, 14, 200), (3, 3, 200, 72), rhs_dilation=(2, 4)),
+    "odd-channels": Conv((2, 50, 67), (5, 67, 131), rhs_dilation=7, padding=((28, 0),)),
+    "groups": Conv((2, 9, 11, 160), (2, 3, 80, 144), rhs_dilation=3),
+}
 
 
 def case_of(name, dtype="bfloat16", **changes):
@@ -64,6 +70,14 @@ def test_products_by_groups_of_warps(name):
 def test_tf32_kernel_gradients(name):
     with forced("narrow"):
         case_of(name, "float32").check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rank", "dtype"), [(0, "bfloat16"), (5, "float16"), (0, "float32")])
+@pytest.mark.parametrize("name", WIDE_AND_DILATED)
+def test_wide_dilated_kernel_gradients(name, rank, dtype):
+    with forced("narrow", rank):
+        dataclasses.replace(WIDE_AND_DILATED[name], dtype=dtype, precision=None).check()
 
 
 @pytest.mark.gpu
@@ -131,3 +145,11 @@ def test_an_ensembles_workspace_is_a_few_times_its_kernels():
 )
 def test_which_engines_a_gpu_would_choose_from(case, engines):
     assert selections_for_cuda(case) == [engines] * 2
+
+
+@pytest.mark.host
+@pytest.mark.cuda_build
+@pytest.mark.parametrize("name", WIDE_AND_DILATED)
+def test_it_rivals_cudnn_for_a_wide_dilated_kernels_gradient(name):
+    case = dataclasses.replace(WIDE_AND_DILATED[name], dtype="bfloat16")
+    assert selections_for_cuda(case) == [["cudnn"], ["cudnn", "narrow"]]

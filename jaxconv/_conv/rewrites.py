@@ -81,7 +81,7 @@ def _undilated(a: Axis) -> Axis:
 def _dilation_to_columns(conv: Conv, run: Run) -> jax.Array:
     """The positions from one tap to the next become a second axis, which is a free reshape.
 
-    cuDNN's kernels for Hopper take no dilation.
+    cuDNN's kernels for Hopper take only small dilations.
     """
     g, batch = conv.geometry, conv.x.shape[0]
     (a,) = g.axes

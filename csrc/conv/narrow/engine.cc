@@ -15,6 +15,7 @@ constexpr int kMaxNarrowChannels = 64;
 constexpr int kMaxReach = 1024;
 constexpr int64_t kMaxKernelElements = 1 << 27;
 constexpr int64_t kMaxPartialSumBytes = 32 << 20;
+constexpr int64_t kMaxWideSumBytes = 16 << 20;  // within what cuDNN has anyway
 constexpr int kMaxParts = 4 * cuda::kNominalDevice.multiprocessors;
 // Padding bands, slices and phases makes a packed kernel larger, a tiny one most of all.
 constexpr int kPackingSlack = 4, kPackingSlackBytes = 1 << 20;
@@ -24,12 +25,21 @@ constexpr double kSlowestWorthTiming = 1.5;
 
 int64_t narrower_side(const Geometry& g) { return lesser(g.group_inputs(), g.group_outputs()); }
 
+bool is_wide(const Pass& pass) {
+  return narrower_side(pass.geometry) > kMaxNarrowChannels && pass.instances == 1;
+}
+
+bool is_dilated(const Geometry& g) {
+  return std::any_of(g.axes, g.axes + kMaxRank, [](const Axis& a) { return a.dilation > 1; });
+}
+
 std::string refusal(const Pass& pass) {
   const Geometry& g = pass.geometry;
   const bool gathers = pass.writes != Writes::kKernel;
   if (size_of(pass.dtype) != 2 && (gathers || pass.dtype != DType::kFloat32 || !pass.numerics.tf32))
     return "takes 16-bit floats, and TF32 for a kernel's gradient";
-  if (narrower_side(g) > kMaxNarrowChannels && pass.instances == 1)
+  // For some dilated kernels' gradients, cuDNN offers only plans that take ten times as long.
+  if (is_wide(pass) && (gathers || !is_dilated(g)))
     return concat("takes up to ", kMaxNarrowChannels, " channels into or out of a group");
   const int64_t in = g.group_inputs(), out = g.group_outputs();
   if (g.groups > 1 && (in % kUnit || out % kUnit) && (in != out || (in != 2 && in != 4)))
@@ -52,10 +62,9 @@ std::string refusal(const Pass& pass) {
 // From timing both engines on an H100, pass by pass, on the benchmark's rows.
 bool leads(const Pass& pass) {
   const Geometry& g = pass.geometry;
+  if (is_wide(pass)) return g.rank == 1 && size_of(pass.dtype) == 2;
   if (pass.instances > 1 || g.groups > 1) return true;
-  for (const Axis& a : g.axes) {
-    if (a.dilation > 1 && g.rank > 1) return false;  // The halo outgrows the tile.
-  }
+  if (is_dilated(g) && g.rank > 1) return false;  // The halo outgrows the tile.
   const bool is_narrow = narrower_side(g) <= kMaxNarrowChannels / 2 ||
                          greater(g.in_channels, g.out_channels) <= kMaxNarrowChannels;
   return g.taps() > 1 && size_of(pass.dtype) == 2 && is_narrow;
@@ -65,7 +74,8 @@ WorkspaceSize workspace(const Pass& pass) {
   const Geometry& g = pass.geometry;
   if (pass.writes == Writes::kKernel) {
     const int64_t row_bytes = g.kernel_size() * sizeof(float);
-    return {lesser(row_bytes * kMaxParts, kMaxPartialSumBytes), 0};
+    return {lesser(row_bytes * kMaxParts, is_wide(pass) ? kMaxWideSumBytes : kMaxPartialSumBytes),
+            0};
   }
   const int64_t padded =
       g.groups * round_up(g.group_outputs(), kUnit) * g.taps() * round_up(g.group_inputs(), kUnit);
