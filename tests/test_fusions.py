@@ -89,6 +89,12 @@ def test_a_dense_bias_is_left_to_the_add_behind_it():
     assert fused(lambda x, w, b: conv(x, w) + b + x, X, W, BIAS) == [()]
 
 
+@pytest.mark.parametrize("activation", [jax.nn.leaky_relu, jax.nn.elu])
+def test_a_dense_bias_is_left_to_an_activation_that_is_not_fused(activation):
+    assert fused(lambda x, w, b: activation(conv(x, w) + b), X, W, BIAS) == [()]
+    assert fused(lambda x, w, b: activation(conv(x, w) + b), X, DEPTHWISE, BIAS) == [("bias",)]
+
+
 def test_a_bias_is_left_to_the_layer_norm_behind_it():
     assert fused(lambda x, w, b: jax.nn.standardize(conv(x, w) + b), X, DEPTHWISE, BIAS) == [()]
 

@@ -26,6 +26,8 @@ _CONV_PARAMS = (
     *("feature_group_count", "batch_group_count", "precision", "preferred_element_type"),
     "out_sharding",
 )
+# How a residual, a gate or an activation that the kernels lack, such as a leaky ReLU, begins.
+_ELEMENTWISE = ("add", "mul", "ge", "gt", "select_n")
 
 
 class Fusion(NamedTuple):
@@ -86,8 +88,11 @@ def _xla_adds_bias_better(biased: Trail, is_depthwise: bool) -> bool:
     if _is_summed(biased.graph, biased.var):
         return True
     # cuDNN's bias is a pass of its own, and XLA has one to make anyway.
-    follower = biased.neighbour(onward=True)
-    return not is_depthwise and follower is not None and follower.primitive.name in ("add", "mul")
+    users = biased.graph.users(biased.var)
+    return not is_depthwise and all(
+        user and user not in biased.graph.taken and user.primitive.name in _ELEMENTWISE
+        for user in users
+    )
 
 
 def fuse_conv(graph: Graph, eqn: Equation) -> Fusion | None:
