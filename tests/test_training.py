@@ -44,6 +44,21 @@ def test_accelerated_steps_follow_the_stock_ones(frozen):
     assert (np.diff(ours[1]) < 0).all()
 
 
+def test_our_layers_have_the_stock_gradients():
+    def network(layers):
+        up = layers.ConvTranspose(8, (2, 2), (2, 2))
+        return nn.Sequential([layers.Conv(72, (3, 3)), layers.GroupNorm(4), up])
+
+    def gradient(layers):
+        return jax.grad(lambda variables: (network(layers).apply(variables, x) ** 2).mean())
+
+    x = normal(0, (2, 6, 6, 80))
+    variables = jax.tree.map(np.asarray, run_plain(network(nn).init, np.zeros(2, "uint32"), x))
+    with jax.default_matmul_precision("highest"):
+        ours = run_ours(gradient(jaxconv.linen), variables)
+        assert_close(ours, run_plain(gradient(nn), variables))
+
+
 # Each has its kernel in another layout than the engine that runs it.
 STORED_KERNELS = {
     "flax-wide": ("HWIO", (3, 5, 128, 96), 1),
