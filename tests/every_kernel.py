@@ -35,6 +35,9 @@ def runs():
         for axis, dtype in ((-1, "bfloat16"), (1, "float32")):
             yield Norm(shape, groups, axis, dtype, "silu", operands), "", 0
     yield Conv((2, 9, 32), (3, 16, 32), dtype="bfloat16"), "cudnn", 0  # its transposes and audit
+    for case in test_narrow.WIDE_AND_DILATED.values():
+        for rank in (0, 4):
+            yield dataclasses.replace(case, dtype="bfloat16"), "narrow", rank
 
 
 def passes_of(case):

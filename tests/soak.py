@@ -117,7 +117,8 @@ def no_memory_for_tuning():
     x = jax.jit(lambda: jnp.ones((samples, 4096, 32), "bfloat16"))()
     y = jax.jit(conv)(x, jnp.ones((3, 32, 32), x.dtype))
     ((_, plan, timed, _),) = native.module.conv_plans(known)
-    assert not timed and (np.asarray(y[-1, 1:-1]) == 96).all()
+    assert (np.asarray(y[-1, 1:-1]) == 96).all()
+    assert not timed, "there was memory for tuning"
     print(f"no memory for tuning: ran {plan}", flush=True)
 
 
@@ -127,6 +128,8 @@ def main():
     parser.add_argument("--shapes", type=int, default=2_000)
     arguments = parser.parse_args()
     if ON_GPU:
+        if os.getenv("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() in ("false", "0"):
+            parser.error("unset XLA_PYTHON_CLIENT_PREALLOCATE: one check needs XLA to fill the GPU")
         no_memory_for_tuning()
     many_steps(arguments.steps)
     many_shapes(arguments.shapes)
