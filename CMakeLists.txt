@@ -34,8 +34,10 @@ endif()
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE
   csrc/module.cc
+  csrc/common/boundary.cc
   csrc/common/call.cc
   csrc/common/ffi.cc
+  csrc/common/memory.cc
   csrc/common/site.cc
   csrc/conv/choice.cc
   csrc/conv/handlers.cc
@@ -44,6 +46,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE
   csrc/conv/selection.cc
   csrc/norm/handlers.cc
   csrc/norm/problem.cc
+  csrc/testing/hooks.cc
   csrc/common/cpu/isa.cc
   csrc/common/cpu/parallel.cc
   csrc/common/cpu/partial_sums.cc

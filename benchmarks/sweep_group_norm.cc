@@ -54,7 +54,7 @@ int main(int argc, char**) {
   std::string name, dtype, layout, activation;
   while (std::cin >> name >> dtype >> layout >> p.batch >> p.positions >> p.channels >> p.groups >>
          activation) {
-    p.dtype = parse_dtype(dtype);
+    p.dtype = p.result_dtype = parse_dtype(dtype);
     p.channels_last = layout == "last";
     p.activation = parse_activation(activation);
     p.epsilon = 1e-5;

@@ -12,6 +12,7 @@
 #include "common/ffi.h"
 #include "conv/cudnn/library.h"
 #include "conv/plan_cache.h"
+#include "testing/hooks.h"
 
 namespace jaxconv {
 namespace {
@@ -56,7 +57,7 @@ auto select(const std::string& target, const std::string& platform, const Buffer
     if (target != one.name) continue;
     const Selection s =
         one.target->select({signature}, platform == "cuda" ? Platform::kCuda : Platform::kCpu);
-    return std::tuple(s.engines, s.reason, s.workspace.fixed, s.workspace.per_sample);
+    return std::tuple(s.engines, s.reason, s.workspace.fixed, s.workspace.per_sample, s.adds_pass);
   }
   fail("unknown target '", target, "'");
 }
@@ -85,6 +86,7 @@ NB_MODULE(_native, module) {
   module.def("cuda_versions", cuda::versions);
   module.def("conv_plan_count", conv::plan_count);
   module.def("conv_plans", conv_plans);
+  module.def("displace_buffers", testing::displace_buffers);
   module.def("override_plans",
              [](std::string prefix, unsigned rank) { conv::override_plans({prefix, rank}); });
 }

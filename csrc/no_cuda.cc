@@ -17,9 +17,11 @@ constexpr auto kFails = [](auto...) -> void { fail(kMissing); };
 
 std::pair<int, int> cuda::versions() { return {0, 0}; }
 
+int cuda::current_ordinal() { fail(kMissing); }
+bool cuda::is_capturing(const Context&) { fail(kMissing); }
+std::shared_ptr<char> cuda::allocate(int64_t) { fail(kMissing); }
+void cuda::copy(void*, const void*, int64_t, const Context&) { fail(kMissing); }
 void cuda::fill(void*, int, int64_t, const Context&) { fail(kMissing); }
-
-void cuda::keep_while_captured(std::shared_ptr<const void>, const Context&) { fail(kMissing); }
 
 const norm::Engine norm::kCudaEngine{[](const Problem&) { return Selection{{}, kMissing, {}}; },
                                      kFails};
@@ -35,7 +37,7 @@ extern const Engine kCudaPlanarEngine{"planar", refusal, nullptr, nullptr};
 extern const Engine kCudnnEngine{"cudnn", refusal, nullptr, nullptr};
 extern const Engine kCudaDirectEngine{"direct", refusal, nullptr, nullptr};
 
-const Backend kCudaBackend{[]() -> int { fail(kMissing); }, kFails, kFails, nullptr, nullptr};
+const Backend kCudaBackend{[]() -> int { fail(kMissing); }, kFails, kFails};
 
 int64_t load_cudnn(const std::vector<std::string>&) { return 0; }
 

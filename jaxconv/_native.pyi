@@ -17,8 +17,8 @@ def handler_state() -> tuple[str, Any]:
 
 def select(
     target: str, platform: str, operands: _Buffers, results: _Buffers, attributes: Mapping[str, Any]
-) -> tuple[list[str], str, int, int]:
-    """The engines for one shard of a call, why none is tuned, and workspace bytes.
+) -> tuple[list[str], str, int, int, bool]:
+    """The fields of `native.Selection`, for one shard of a call.
 
     Buffers are (name, dtype, shape). The workspace is a fixed part and a part per sample.
     """
@@ -34,3 +34,6 @@ def conv_plans(start: int) -> list[tuple[str, str, list[tuple[str, float]], list
 
 def override_plans(prefix: str, rank: int) -> None:
     """For tests: runs a plan whose name starts so, wherever there is one. "" ends the override."""
+
+def displace_buffers(seed: int) -> None:
+    """For tests: misaligns every call's buffers, and overlaps results with operands. 0 ends it."""

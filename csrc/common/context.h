@@ -4,6 +4,8 @@
 
 namespace jaxconv {
 
+class Belongings;
+
 enum class Platform { kCpu, kCuda };
 
 // Where a call runs.
@@ -12,6 +14,7 @@ struct Context {
   void* stream = nullptr;  // CUDA: a cudaStream_t of the current device
   int threads = 1;         // CPU: the size of XLA's pool, and the way into it
   std::function<void(std::function<void()>)> schedule = nullptr;
+  Belongings* belongings = nullptr;  // of the custom call, while it runs
 };
 
 }  // namespace jaxconv

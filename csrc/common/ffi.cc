@@ -113,7 +113,7 @@ ffi::Error with_signature(const Target& target, Site& site, const Frame& frame, 
 
 ffi::Error execute(const Target& target, Site& site, const Frame& frame, const Context& context) {
   return with_signature(target, site, frame, [&](const Signature& signature) {
-    run_shards(target, {signature, frame.addresses()}, context);
+    site.run(target, {signature, frame.addresses()}, context);
   });
 }
 

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 
+#include "common/belongings.h"
 #include "common/target.h"
 
 namespace jaxconv {
@@ -25,13 +26,13 @@ class Site {
   void prepare(const Target& target, const Signature& signature, int device,
                const Context& context);
 
+  void run(const Target& target, const Call& call, Context context);
+
  private:
   std::mutex mutex_;
   std::optional<Signature> signature_;
   std::map<int, int64_t> prepared_epochs_;  // by device
+  Belongings belongings_;
 };
-
-// `call` has the first shard's addresses.
-void run_shards(const Target& target, Call call, const Context& context);
 
 }  // namespace jaxconv

@@ -16,6 +16,8 @@ struct Selection {
   // Why no tuned engine takes the call. With engines, it means that they are right but slow.
   std::string reason;
   WorkspaceSize workspace;
+  // Whether the stages around the op, such as a bias, take a kernel of their own.
+  bool adds_pass = false;
 
   // Engines take turns, so they share the workspace.
   void use(const std::string& engine, WorkspaceSize size) {

@@ -8,13 +8,18 @@ namespace jaxconv::conv {
 struct Backend {
   int (*current_device)();
 
-  // Adds the bias to z in place, and writes its activation to y, which may be z.
+  // Adds the bias and the residual to z in place, and writes its activation to y, which may be z.
   void (*finish_forward)(const Problem&, void* z, const Context&);
 
   // Writes dz, the gradient of the activation's input, if there is an activation, and dbias if it
   // is wanted. When the problem recomputes its activation, dz comes in holding conv(x, w).
   void (*start_backward)(const Problem&, void* dz, Workspace, const Context&);
   WorkspaceSize (*start_backward_workspace)(const Problem&);
+
+  // The rest is null on the CPU, which has one plan for a pass.
+
+  // Whether there is memory to time and audit plans in.
+  bool (*can_try)(const Pass&, int64_t workspace_bytes);
 
   // Microseconds for each plan, infinite for one that fails. Those after a hopeless one of their
   // engine are given its time. Empty if they cannot be timed.

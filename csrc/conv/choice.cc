@@ -27,7 +27,7 @@ std::string describe(const Pass& pass) {
 class Chooser {
  public:
   Chooser(const Pass& pass, int64_t workspace_bytes, const Context& context, bool may_try)
-      : record{describe(pass)},
+      : record_{describe(pass)},
         pass_(pass),
         workspace_bytes_(workspace_bytes),
         context_(context),
@@ -35,10 +35,12 @@ class Chooser {
         backend_(backend_for(context.platform)),
         candidates_(candidates_for(pass, context.platform)) {}
 
-  Plan choose(const PlanOverride& override) {
+  Choice choose(const PlanOverride& override) {
     std::optional<Plan> plan = first_sound(overriding(override));
-    const bool tunes = may_try_ && pass_.numerics.autotune && !pass_.numerics.deterministic;
-    if (!plan && tunes) plan = first_sound(fastest_first());
+    const bool tunes =
+        backend_.time_plans && pass_.numerics.autotune && !pass_.numerics.deterministic;
+    if (!plan && tunes && may_try_) plan = first_sound(fastest_first());
+    is_provisional_ |= !plan && tunes && !may_try_;
     for (const Engine* engine : candidates_.tuned) {
       for (int limit : {1, kPlansToAudit}) {
         if (!plan) plan = first_sound(plans_of(engine, limit));
@@ -46,11 +48,9 @@ class Chooser {
     }
     if (!plan && candidates_.last_resort) plan = first_sound(plans_of(candidates_.last_resort, 1));
     require(bool(plan), "no engine has a sound plan (", candidates_.refusals, ")");
-    record.chosen = plan->name;
-    return *plan;
+    record_.chosen = plan->name;
+    return {*plan, record_, is_provisional_};
   }
-
-  PlanRecord record;
 
  private:
   std::vector<Plan> plans_of(const Engine* engine, int limit) const {
@@ -80,33 +80,37 @@ class Chooser {
     }
     if (plans.size() < 2) return plans;
     const std::vector<float> times = backend_.time_plans(pass_, plans, workspace_bytes_, context_);
+    is_provisional_ |= times.empty();
     if (times.empty()) return plans;
     std::vector<size_t> order(plans.size());
     std::iota(order.begin(), order.end(), 0);
     std::stable_sort(order.begin(), order.end(),
                      [&](size_t a, size_t b) { return times[a] < times[b]; });
     for (size_t i : order) {
-      record.microseconds.emplace_back(plans[i].name, times[i]);
+      record_.microseconds.emplace_back(plans[i].name, times[i]);
       if (std::isfinite(times[i]))
         sorted.push_back(plans[i]);
       else
-        record.rejected.push_back(plans[i].name);
+        record_.rejected.push_back(plans[i].name);
     }
     return sorted;
   }
 
   std::optional<Plan> first_sound(const std::vector<Plan>& plans) {
     for (const Plan& plan : plans) {
-      if (std::count(record.rejected.begin(), record.rejected.end(), plan.name)) continue;
+      if (std::count(record_.rejected.begin(), record_.rejected.end(), plan.name)) continue;
       if (plan.trust == Trust::kFull) return plan;
       const std::optional<bool> passed =
           may_try_ ? backend_.audit(pass_, plan, workspace_bytes_, context_) : std::nullopt;
+      is_provisional_ |= !passed;
       if (passed.value_or(plan.trust == Trust::kRightIfFinite)) return plan;
-      record.rejected.push_back(plan.name);
+      record_.rejected.push_back(plan.name);
     }
     return std::nullopt;
   }
 
+  PlanRecord record_;
+  bool is_provisional_ = false;
   const Pass& pass_;
   const int64_t workspace_bytes_;
   const Context& context_;
@@ -117,12 +121,9 @@ class Chooser {
 
 }  // namespace
 
-std::pair<Plan, PlanRecord> choose_plan(const Pass& pass, int64_t workspace_bytes,
-                                        const Context& context, bool may_try,
-                                        const PlanOverride& override) {
-  Chooser chooser(pass, workspace_bytes, context, may_try);
-  Plan plan = chooser.choose(override);
-  return {std::move(plan), std::move(chooser.record)};
+Choice choose_plan(const Pass& pass, int64_t workspace_bytes, const Context& context, bool may_try,
+                   const PlanOverride& override) {
+  return Chooser(pass, workspace_bytes, context, may_try).choose(override);
 }
 
 }  // namespace jaxconv::conv

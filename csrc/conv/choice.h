@@ -17,9 +17,14 @@ struct PlanOverride {
   unsigned rank = 0;   // modulo 10, and then the number of such plans
 };
 
+struct Choice {
+  Plan plan;
+  PlanRecord record;
+  bool is_provisional = false;  // it was made without a timing or an audit that was due
+};
+
 // `may_try` says that the caller is free to allocate and synchronise.
-std::pair<Plan, PlanRecord> choose_plan(const Pass& pass, int64_t workspace_bytes,
-                                        const Context& context, bool may_try,
-                                        const PlanOverride& override);
+Choice choose_plan(const Pass& pass, int64_t workspace_bytes, const Context& context, bool may_try,
+                   const PlanOverride& override);
 
 }  // namespace jaxconv::conv

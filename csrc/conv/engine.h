@@ -14,6 +14,18 @@ namespace jaxconv::conv {
 // Three raw passes serve a convolution and its transpose. Each is named for the tensor it writes.
 enum class Writes { kOutput, kInput, kKernel };
 
+// What a forward call does with the result of its pass. A plan that can do it saves a kernel.
+struct Ending {
+  std::optional<DType> bias;
+  bool residual = false;
+  Activation activation = Activation::kNone;
+  bool keeps_sum = false;  // whether the activation's input is a result too
+
+  explicit operator bool() const {
+    return bias || residual || activation != Activation::kNone || keeps_sum;
+  }
+};
+
 struct Pass {
   Writes writes;
   Geometry geometry;
@@ -21,7 +33,7 @@ struct Pass {
   int64_t batch;
   int64_t instances;  // of the kernel, or of its gradient
   Numerics numerics;
-  bool wants_finish = false;  // so a plan that can do it saves a pass over the result
+  Ending ending = {};
 
   JAXCONV_INLINE int64_t samples_per_instance() const { return batch / instances; }
 
@@ -31,11 +43,12 @@ struct Pass {
   }
 };
 
-// The end of a forward call: add the bias to what the pass writes, and activate that into `result`,
-// which may be the same tensor. The bias has one instance, or the kernel's.
+// An Ending's buffers: add the bias and the residual to what the pass writes, and activate that
+// into `result`, which may be the same tensor. The bias has one instance, or the kernel's.
 struct Finish {
   void* result = nullptr;
   Parameter bias;
+  const void* residual = nullptr;
   Activation activation = Activation::kNone;
 };
 
@@ -53,8 +66,13 @@ enum class Trust { kFull, kRightIfFinite, kMayBeWrong };
 struct Plan {
   std::string name;
   std::function<void(const Tensors&, Workspace, const Context&)> launch;
-  bool finishes = false;  // or else it ignores the Finish
+  bool finishes = false;  // whether it does the pass's Ending
   Trust trust = Trust::kFull;
+
+  void run(Tensors tensors, Workspace workspace, const Context& context) const {
+    if (!finishes) tensors.finish = {};
+    launch(tensors, workspace, context);
+  }
 };
 
 // For an engine that can do a whole call at once: all passes, with the bias and the activation.
@@ -77,6 +95,8 @@ struct Engine {
   const Fusion* fusion = nullptr;
   // Whether, with no timing to go by, it keeps its place before the engines after it. Null for yes.
   bool (*leads)(const Pass&) = nullptr;
+  // Whether its plans can do the pass's Ending. Null for no.
+  bool (*finishes)(const Pass&) = nullptr;
 };
 
 }  // namespace jaxconv::conv

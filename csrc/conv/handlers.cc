@@ -30,8 +30,10 @@ Step make_step(const Problem& p, const char* name, Writes writes, const void* x,
   return step;
 }
 
-bool needs_finish(const Problem& p) {
-  return !p.backward && (p.bias || p.activation != Activation::kNone || p.has_saved);
+Ending ending_of(const Problem& p) {
+  if (p.backward) return {};
+  return {p.bias ? std::optional(p.bias.dtype) : std::nullopt, p.has_residual, p.activation,
+          p.has_saved};
 }
 
 // The convolution of x comes first, if there is one.
@@ -39,9 +41,10 @@ std::vector<Step> steps_of(const Problem& p, const void* z) {
   std::vector<Step> steps;
   if (!p.backward || p.recomputes_activation()) {
     Step& step = steps.emplace_back(make_step(p, "forward", Writes::kOutput, p.x, p.w, z));
-    step.pass.wants_finish =
-        needs_finish(p) && (p.bias.instances <= 1 || p.bias.instances == p.w.instances);
-    if (step.pass.wants_finish) step.tensors.finish = {p.y, p.bias, p.activation};
+    if (ending_of(p) && (p.bias.instances <= 1 || p.bias.instances == p.w.instances)) {
+      step.pass.ending = ending_of(p);
+      step.tensors.finish = {p.y, p.bias, p.residual, p.activation};
+    }
   }
   if (p.wants_dx) steps.push_back(make_step(p, "input-gradient", Writes::kInput, p.dx, p.w, z));
   if (p.dw) steps.push_back(make_step(p, "kernel-gradient", Writes::kKernel, p.x, p.dw, z));
@@ -92,12 +95,14 @@ Selection select(const Call& call, Platform platform) {
     const Candidates candidates = candidates_for(step.pass, platform);
     for (const Engine* engine : candidates.tuned)
       selection.use(engine->name, engine->workspace(step.pass));
+    if (ending_of(p)) selection.adds_pass = !candidates.finish(step.pass);
     if (!candidates.tuned.empty()) continue;
     if (!candidates.last_resort) return {{}, candidates.refusals, {}};
     selection.reason = candidates.refusals;
     selection.use(candidates.last_resort->name, {});
   }
   if (!kIsBackward) return selection;
+  selection.adds_pass = p.activation != Activation::kNone || p.dbias;
   const Problem rest = after_activation(p, nullptr);
   if (const Engine* engine = fusing_engine(rest, platform))
     selection.use(engine->name, engine->fusion->select(rest).workspace);
@@ -125,12 +130,12 @@ bool run_fused(const Problem& p, Workspace workspace, const Context& context) {
                                       [&] { return engine->fusion->run(p, workspace, context); });
 }
 
-// Returns whether the step also added the bias and applied the activation.
+// Returns whether the step also did the call's Ending.
 bool run_step(const Problem& p, const Step& step, Workspace workspace, const Context& context) {
   return explaining_failure(p, step.name, [&] {
     const auto plan = plan_for(step.pass, workspace.bytes(), context, false);
-    plan->launch(step.tensors, workspace, context);
-    return step.pass.wants_finish && plan->finishes;
+    plan->run(step.tensors, workspace, context);
+    return step.pass.ending && plan->finishes;
   });
 }
 
@@ -138,7 +143,7 @@ void run_forward(const Call& call, const Context& context) {
   const Problem p = parse_problem(call, false);
   if (run_fused(p, call.workspace(), context)) return;
   void* z = p.has_saved ? p.saved : p.y;
-  if (run_step(p, steps_of(p, z).front(), call.workspace(), context) || !needs_finish(p)) return;
+  if (run_step(p, steps_of(p, z).front(), call.workspace(), context) || !ending_of(p)) return;
   explaining_failure(p, "forward",
                      [&] { backend_for(context.platform).finish_forward(p, z, context); });
 }

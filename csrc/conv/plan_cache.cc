@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdlib>
 #include <deque>
 #include <map>
 #include <mutex>
 
+#include "common/belongings.h"
 #include "common/cuda/services.h"
 #include "conv/backend.h"
 
@@ -16,13 +18,23 @@ namespace {
 // A layer has three. JAXCONV_CACHED_PLANS overrides it.
 constexpr size_t kCachedPlans = 2048;
 constexpr size_t kRecords = 256;
+// Looking for free memory on every execution would slow a step down.
+constexpr std::chrono::seconds kRetryPeriod{1};
 
+using Clock = std::chrono::steady_clock;
 using Key = std::vector<int64_t>;
 
 struct Entry {
   std::mutex mutex;  // Held while choosing, so that a pass is tuned once and others need not wait.
-  std::optional<Plan> plan;
+  std::shared_ptr<const Plan> plan;
+  bool is_provisional = false;
   int64_t last_use = 0;
+};
+
+// What a captured call keeps. Its entry is not idle.
+struct Held {
+  std::shared_ptr<Entry> entry;
+  std::shared_ptr<const Plan> plan;
 };
 
 struct Cache {
@@ -30,11 +42,11 @@ struct Cache {
   std::map<Key, std::shared_ptr<Entry>> entries;
   int64_t uses = 0, choices = 0;
   std::atomic<int64_t> epoch = 0;
+  std::atomic<Clock::time_point> next_retry = Clock::time_point::max();
   std::deque<PlanRecord> records;
   PlanOverride override;
 
-  // The limit is on idle plans, which no call or CUDA graph holds. A graph needs its plans' code,
-  // and XLA can only update it with the same kernels.
+  // The limit is on idle plans, which no call holds.
   std::vector<std::shared_ptr<Entry>> evict_excess() {
     static const long long asked = atoll(getenv("JAXCONV_CACHED_PLANS") ?: "");
     const size_t limit = asked > 0 ? asked : kCachedPlans;
@@ -61,45 +73,61 @@ Cache& cache() {
 
 Key key_of(const Pass& pass, int64_t workspace_bytes, Platform platform) {
   Key key = pass.geometry.key();
-  key.insert(key.end(),
-             {int(platform), backend_for(platform).current_device(), workspace_bytes,
-              int(pass.writes), int(pass.dtype), pass.batch, pass.instances, pass.wants_finish,
-              pass.numerics.tf32, pass.numerics.deterministic, pass.numerics.autotune});
+  const Ending& e = pass.ending;
+  key.insert(key.end(), {int(platform), backend_for(platform).current_device(), workspace_bytes,
+                         int(pass.writes), int(pass.dtype), pass.batch, pass.instances,
+                         pass.numerics.tf32, pass.numerics.deterministic, pass.numerics.autotune,
+                         e.bias ? int(*e.bias) : -1, e.residual, int(e.activation), e.keeps_sum});
   return key;
+}
+
+std::shared_ptr<Entry> entry_for(Key key, bool may_evict, PlanOverride& override) {
+  std::vector<std::shared_ptr<Entry>> evicted;  // destroyed outside the lock
+  const std::lock_guard lock(cache().mutex);
+  override = cache().override;
+  key.push_back(override.rank);
+  key.insert(key.end(), override.prefix.begin(), override.prefix.end());
+  std::shared_ptr<Entry>& slot = cache().entries[std::move(key)];
+  const bool is_new = !slot;
+  const std::shared_ptr<Entry> entry = is_new ? slot = std::make_shared<Entry>() : slot;
+  entry->last_use = ++cache().uses;
+  if (is_new && may_evict) evicted = cache().evict_excess();
+  return entry;
+}
+
+Held look_up(const Pass& pass, int64_t workspace_bytes, const Context& context, bool may_tune) {
+  PlanOverride override;
+  // Plans are not destroyed while a CUDA graph may be under capture.
+  const auto entry = entry_for(key_of(pass, workspace_bytes, context.platform),
+                               may_tune || context.platform == Platform::kCpu, override);
+  const std::lock_guard choosing(entry->mutex);
+  if (!entry->plan || (entry->is_provisional && may_tune &&
+                       backend_for(context.platform).can_try(pass, workspace_bytes))) {
+    Choice choice = choose_plan(pass, workspace_bytes, context, may_tune, override);
+    entry->plan = std::make_shared<Plan>(std::move(choice.plan));
+    entry->is_provisional = choice.is_provisional;
+    const std::lock_guard lock(cache().mutex);
+    ++cache().choices;
+    cache().records.push_back(std::move(choice.record));
+    if (cache().records.size() > kRecords) cache().records.pop_front();
+  }
+  if (Clock::time_point never = Clock::time_point::max(); entry->is_provisional)
+    cache().next_retry.compare_exchange_strong(never, Clock::now() + kRetryPeriod);
+  return {entry, entry->plan};
 }
 
 }  // namespace
 
 std::shared_ptr<const Plan> plan_for(const Pass& pass, int64_t workspace_bytes,
                                      const Context& context, bool may_tune) {
-  Key key = key_of(pass, workspace_bytes, context.platform);
-  std::shared_ptr<Entry> entry;
-  std::vector<std::shared_ptr<Entry>> evicted;  // destroyed outside the lock
-  PlanOverride override;
-  {
-    const std::lock_guard lock(cache().mutex);
-    override = cache().override;
-    key.push_back(override.rank);
-    key.insert(key.end(), override.prefix.begin(), override.prefix.end());
-    std::shared_ptr<Entry>& slot = cache().entries[std::move(key)];
-    const bool is_new = !slot;
-    entry = is_new ? slot = std::make_shared<Entry>() : slot;
-    entry->last_use = ++cache().uses;
-    // Not while a CUDA graph may be under capture.
-    if (is_new && (may_tune || context.platform == Platform::kCpu))
-      evicted = cache().evict_excess();
-  }
-  const std::lock_guard choosing(entry->mutex);
-  if (!entry->plan) {
-    auto [plan, record] = choose_plan(pass, workspace_bytes, context, may_tune, override);
-    entry->plan = std::move(plan);
-    const std::lock_guard lock(cache().mutex);
-    ++cache().choices;
-    cache().records.push_back(std::move(record));
-    if (cache().records.size() > kRecords) cache().records.pop_front();
-  }
-  if (!may_tune && context.platform == Platform::kCuda) cuda::keep_while_captured(entry, context);
-  return {entry, &*entry->plan};
+  auto find = [&] { return look_up(pass, workspace_bytes, context, may_tune); };
+  if (may_tune || context.platform == Platform::kCpu || !cuda::is_capturing(context))
+    return find().plan;
+  // A call has one pass that writes each tensor.
+  return context.belongings
+      ->get<Held>({cuda::current_ordinal(), int(pass.writes)},
+                  [&] { return std::make_shared<Held>(find()); })
+      ->plan;
 }
 
 void override_plans(const PlanOverride& override) {
@@ -108,7 +136,14 @@ void override_plans(const PlanOverride& override) {
   ++cache().epoch;
 }
 
-int64_t plan_epoch() { return cache().epoch; }
+int64_t plan_epoch() {
+  constexpr Clock::time_point kNever = Clock::time_point::max();
+  if (const Clock::time_point due = cache().next_retry; due != kNever && due <= Clock::now()) {
+    cache().next_retry = kNever;
+    ++cache().epoch;
+  }
+  return cache().epoch;
+}
 
 int64_t plan_count() {
   const std::lock_guard lock(cache().mutex);

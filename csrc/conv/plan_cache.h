@@ -7,12 +7,13 @@
 
 namespace jaxconv::conv {
 
-// `may_tune` says that the caller is free to allocate and synchronise. If it is not, and a CUDA
-// graph is under capture, the plan stays cached for as long as that graph lives.
+// `may_tune` says that the caller is free to allocate and synchronise. A plan that was chosen
+// without that, or without free memory, is chosen again once both are there. But a call that has
+// been captured keeps its plan, since XLA can only update a CUDA graph with the same kernels.
 std::shared_ptr<const Plan> plan_for(const Pass& pass, int64_t workspace_bytes,
                                      const Context& context, bool may_tune);
 
-// Changes whenever a pass that had a plan may have lost it.
+// Changes whenever a pass may have lost its plan, and now and then while one awaits a better one.
 int64_t plan_epoch();
 
 // How many plans have been chosen, and the recent choices from number `start` on.

@@ -93,6 +93,7 @@ Problem parse_problem(const Call& call, bool backward) {
   const char* saved = backward && p.activation == Activation::kRelu ? "y" : "preactivation";
   p.has_saved = call.find(saved);
   p.wants_dx = call.find("dx");
+  p.has_residual = call.find("residual");
 
   if (backward) {
     call.expect_roles({{"dy", false},
@@ -108,6 +109,7 @@ Problem parse_problem(const Call& call, bool backward) {
     call.expect_roles({{"x", false},
                        {"w", false},
                        {"bias", false},
+                       {"residual", false},
                        {"y", true},
                        {saved, true},
                        {"workspace", true}});
@@ -129,13 +131,15 @@ Problem parse_problem(const Call& call, bool backward) {
   p.x = call.data("x", p.dtype, x_shape);
   p.dx = call.data("dx", p.dtype, x_shape);
   p.dy = call.data("dy", p.dtype, y_shape);
+  p.residual = call.data("residual", p.dtype, y_shape);
   p.saved = call.data(saved, p.dtype, y_shape);
   if (!backward) p.y = call.data("y", p.dtype, y_shape);
   p.w = call.parameter("w", p.dtype, false, p.batch, kernel_shape(g));
   p.dw = call.parameter("dw", p.dtype, false, p.batch, kernel_shape(g));
   p.bias = call.parameter("bias", p.dtype, true, p.batch, {p.y_channels()});
   p.dbias = call.parameter("dbias", p.dtype, true, p.batch, {p.y_channels()});
-  const bool bare = !p.bias && !p.dbias && !p.has_saved && p.activation == Activation::kNone;
+  const bool bare =
+      !p.bias && !p.dbias && !p.has_saved && !p.has_residual && p.activation == Activation::kNone;
   require(
       !g.planar || (g.is_depthwise() && bare && g.axes[2].stride == 1),
       "channels_last=0 needs a depthwise conv with a last stride of 1, and no bias or activation");

@@ -1,4 +1,4 @@
-// y = activation(conv(x, w) + bias), and its gradients.
+// y = activation(conv(x, w) + bias + residual), and its gradients. The residual's is left to XLA.
 #pragma once
 
 #include "common/activation.h"
@@ -83,9 +83,9 @@ struct Problem {
   Numerics numerics;
 
   // What the call has. Unless it runs, the addresses below are all null and cannot tell.
-  bool wants_dx, has_saved;
+  bool wants_dx, has_saved, has_residual;
 
-  const void *x, *dy;
+  const void *x, *residual, *dy;
   Parameter w, bias;
   // The activation's input: an optional result, and backward's operand. For ReLU, y does as well.
   void* saved;

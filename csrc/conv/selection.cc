@@ -24,6 +24,13 @@ const Engine* fusing_engine(const Problem& problem, const Pass& first, Platform 
   return (*found)->fusion->select(problem).engines.empty() ? nullptr : *found;
 }
 
+bool Candidates::finish(const Pass& pass) const {
+  return pass.ending && std::any_of(tuned.begin(), tuned.end(), [&](const Engine* engine) {
+           return (!engine->leads || engine->leads(pass)) && engine->finishes &&
+                  engine->finishes(pass);
+         });
+}
+
 Candidates candidates_for(const Pass& pass, Platform platform) {
   if (pass.geometry.planar) {
     const Engine* engine = platform == Platform::kCpu ? &kCpuPlanarEngine : &kCudaPlanarEngine;

@@ -9,6 +9,9 @@ struct Candidates {
   std::vector<const Engine*> tuned;     // in order of preference
   const Engine* last_resort = nullptr;  // right, but slow
   std::string refusals;                 // of the other engines
+
+  // Whether an engine that is likely to win does the pass's Ending in its own kernel.
+  bool finish(const Pass& pass) const;
 };
 
 // The best engine for a call's first pass, if it can do the whole call.

@@ -28,7 +28,6 @@ Problem parse_problem(const Call& call, bool backward) {
                        {"dinput_bias", true},
                        {"dresidual", true},
                        {"workspace", true}});
-    call.get("dy");
     call.get("statistics");
   } else {
     call.expect_roles({{"x", false},
@@ -39,7 +38,6 @@ Problem parse_problem(const Call& call, bool backward) {
                        {"y", true},
                        {"statistics", true},
                        {"workspace", true}});
-    call.get("y");
   }
 
   const Buffer& x = call.either("x", "x", greater(call.get("x").shape.size(), 2u));
@@ -47,6 +45,11 @@ Problem parse_problem(const Call& call, bool backward) {
   Problem p{};
   p.backward = backward;
   p.dtype = x.dtype;
+  const char* y_name = backward ? "dy" : "y";
+  p.result_dtype = call.get(y_name).dtype;
+  const int bytes = size_of(p.dtype) + size_of(p.result_dtype);
+  require(p.result_dtype == p.dtype || bytes == 4 + 2, "'", y_name, "' cannot be ", p.result_dtype,
+          " when 'x' is ", p.dtype);
   p.channels_last = call.flag("channels_last");
   p.batch = x.shape[0];
   p.channels = p.channels_last ? x.shape.back() : x.shape[1];
@@ -64,12 +67,13 @@ Problem parse_problem(const Call& call, bool backward) {
   p.wants_dx = call.find("dx");
 
   auto like_x = [&](const char* name) { return call.data(name, x.dtype, x.shape); };
+  auto like_y = [&](const char* name) { return call.data(name, p.result_dtype, x.shape); };
   p.x = like_x("x");
-  p.residual = like_x(reads_output ? "y" : "residual");
-  p.dy = like_x("dy");
-  p.y = backward ? nullptr : like_x("y");
+  p.residual = like_y(reads_output ? "y" : "residual");
+  p.dy = like_y("dy");
+  p.y = backward ? nullptr : like_y("y");
   p.dx = like_x("dx");
-  p.dresidual = like_x("dresidual");
+  p.dresidual = like_y("dresidual");
   p.statistics = call.data("statistics", accumulator_of(x.dtype), {p.batch, p.groups, 2});
 
   auto per_channel = [&](const char* name) {
@@ -91,6 +95,7 @@ std::string reproduction(const Problem& p) {
                                 ", channel_axis=", p.channels_last ? -1 : 1);
   if (p.input_bias) keywords += ", input_bias=p";
   if (p.has_residual) keywords += ", residual=x";
+  if (p.result_dtype != p.dtype) keywords += concat(", dtype='", p.result_dtype, "'");
   if (p.activation != Activation::kNone) keywords += concat(", activation='", p.activation, "'");
   return concat("import jax, jax.numpy as jnp, jaxconv\n",  //
                 "x, p = jnp.ones(", to_tuple(shape), ", '", p.dtype, "'), jnp.ones(", p.channels,

@@ -10,7 +10,9 @@ namespace jaxconv::norm {
 // positions.
 struct Problem {
   bool backward;
-  DType dtype;
+  // Of x and dx, and of y, the residual and their gradients. If they differ, one is float32 and the
+  // other has 16 bits.
+  DType dtype, result_dtype;
   int64_t batch, positions, channels, groups;
   bool channels_last;
   double epsilon;

@@ -14,6 +14,7 @@ from jaxconv._conv import canonical
 from jaxconv._conv.plain import swap_channels
 from jaxconv._core.activations import check_activation
 from jaxconv._core.arguments import as_array, check_parameter, hashable
+from jaxconv._core.contexts import own_settings
 from jaxconv._core.options import Options, current_options
 from jaxconv._core.problem import Activation
 
@@ -159,8 +160,12 @@ def convolve(
     arguments: tuple[Any, ...],
     activation: Activation,
     options: Options,
+    residual: jax.Array | None = None,
 ) -> jax.Array:
-    """`arguments` are those of lax's function that follow the arrays."""
+    """`arguments` are those of lax's function that follow the arrays.
+
+    A `residual` has the result's type, and needs an input that is not dilated.
+    """
     lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
     params, out = _lax_equation(lambda x, w: lax.conv_general_dilated(x, w, *arguments), lhs, rhs)
     if options.note:
@@ -173,7 +178,8 @@ def convolve(
             raise TypeError(f"bias must have the result's dtype {out.dtype}, got {bias.dtype}")
     if activation and not is_float and not (activation == "relu" and out.dtype.kind in "iu"):
         raise TypeError(f"activation={activation!r} needs a float result, got {out.dtype}")
-    return canonical.convolve(lhs, rhs, bias, params, out, activation, options)
+    with own_settings():
+        return canonical.convolve(lhs, rhs, bias, residual, params, out, activation, options)
 
 
 @functools.partial(jax.jit, static_argnums=range(3, 15))

@@ -42,6 +42,7 @@ def convolve(
     lhs: jax.Array,
     rhs: jax.Array,
     bias: jax.Array | None,
+    residual: jax.Array | None,
     params: Params,
     out: Any,
     activation: Activation,
@@ -53,6 +54,7 @@ def convolve(
     if reason and options.implementation == "native":
         raise refuse(ConvProblem.op, reason)
     if reason or options.implementation == "xla" or 0 in lhs.shape + rhs.shape + out.shape:
+        assert residual is None
         return _through_lax(lhs, rhs, bias, params, out, activation)
 
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
@@ -66,6 +68,9 @@ def convolve(
     if bias is not None:
         bias = sharding.split_by_batch(bias, x, None)
         bias = bias.astype(bias.dtype if bias.dtype == np.float32 else dtype)
+    y_order = (out_spec[0], *out_spec[2:], out_spec[1])
+    if residual is not None:
+        residual = sharding.split_by_batch(residual.transpose(y_order).astype(dtype), x, 0)
 
     groups = params["feature_group_count"]
     if (count := params["batch_group_count"]) > 1:  # Its parts of the batch are groups of channels.
@@ -85,6 +90,7 @@ def convolve(
     channels_first = lhs_spec == out_spec == tuple(range(lhs.ndim))
     run = functools.partial(
         _apply,
+        residual=residual,
         activation=activation,
         precision=precision,
         channels_first=channels_first,
@@ -99,7 +105,7 @@ def convolve(
     # A model's input stays alive anyway, so a stem does not save its rearranged copy as well.
     is_stem = options.in_model and max(input_dilation) == 1 and rewrites.copies_input(geometry)
     y = (jax.checkpoint(rewritten) if is_stem and not activation else rewritten)(x, w, bias)
-    y = y.transpose(np.argsort((out_spec[0], *out_spec[2:], out_spec[1])))
+    y = y.transpose(np.argsort(y_order))
     return sharding.resharded(y.astype(out.dtype), out.sharding)
 
 
@@ -119,6 +125,7 @@ def _check_window(params: Params) -> None:
 
 def _apply(
     conv: rewrites.Conv,
+    residual: jax.Array | None,
     activation: Activation,
     precision: Any,
     channels_first: bool,
@@ -128,6 +135,9 @@ def _apply(
     inputs = {"x": conv.x, "w": conv.w.reshape(1, *conv.w.shape)}
     if conv.bias is not None:
         inputs["bias"] = conv.bias[None]
+    if residual is not None:  # The rewrites of such a convolution only reshape its result.
+        item = (*conv.geometry.each("output"), conv.geometry.out_channels)
+        inputs["residual"] = residual.reshape(conv.x.shape[0], *item)
     problem = ConvProblem(
         dtype=conv.x.dtype,
         inputs=tuple((name, array.dtype) for name, array in inputs.items()),

@@ -13,9 +13,8 @@ import numpy as np
 from jax import lax
 
 from jaxconv._conv.problem import ConvProblem, move_axis
-from jaxconv._core.activations import activate, times_derivative
 from jaxconv._core.lowering import own_batch
-from jaxconv._core.problem import Arrays, Results, accumulator
+from jaxconv._core.problem import Arrays, Results
 
 
 def crop(array: jax.Array, axes: Sequence[int], padding: Sequence[tuple[int, int]]) -> jax.Array:
@@ -179,42 +178,11 @@ def _kernel_gradient(
     return dw.reshape(*own_batch(batch, summed), *problem.item_shape("w"))
 
 
-def spread_bias(problem: ConvProblem, bias: jax.Array) -> jax.Array:
-    """The bias in the accumulator's dtype, ready to broadcast against y."""
-    spatial = range(bias.ndim - 1, bias.ndim - 1 + len(problem.geometry.axes))
-    return jnp.expand_dims(bias, tuple(spatial)).astype(accumulator(problem.dtype))
-
-
-def through_activation(problem: ConvProblem, z: jax.Array, value: jax.Array) -> jax.Array:
-    wide = accumulator(problem.dtype)
-    return times_derivative(problem.activation, z.astype(wide), value.astype(wide))
-
-
-def _preactivation(problem: ConvProblem, arrays: Arrays, on_cpu: bool) -> jax.Array:
-    z = _convolve(problem, "x", arrays, on_cpu).astype(accumulator(problem.dtype))
-    return z + spread_bias(problem, arrays["bias"]) if "bias" in arrays else z
-
-
-def forward(problem: ConvProblem, arrays: Arrays, results: Results, on_cpu: bool) -> Arrays:
-    z = _preactivation(problem, arrays, on_cpu)
-    outputs = {"y": activate(problem.activation, z), "preactivation": z}
-    return {name: outputs[name].astype(problem.dtype) for name, _ in results}
-
-
-def backward(problem: ConvProblem, arrays: Arrays, results: Results, on_cpu: bool) -> Arrays:
-    dz = arrays["dy"].astype(accumulator(problem.dtype))
-    if problem.activation:
-        z = arrays.get("y", arrays.get("preactivation"))
-        z = _preactivation(problem, arrays, on_cpu) if z is None else z
-        dz = through_activation(problem, z, dz)
-    rounded = dz.astype(problem.dtype) if problem.activation else arrays["dy"]
-    outputs = {}
-    for name, summed in results:
-        if name == "dx":
-            outputs[name] = _convolve(problem, "dy", {**arrays, "dy": rounded}, on_cpu)
-        elif name == "dw":
-            outputs[name] = _kernel_gradient(problem, arrays["x"], rounded, summed, on_cpu)
-        else:
-            total = dz.sum(range(-1 - len(problem.geometry.axes), -1)).sum(summed, keepdims=True)
-            outputs[name] = total.astype(problem.item_dtype(name))
-    return outputs
+def bare(problem: ConvProblem, arrays: Arrays, results: Results, on_cpu: bool) -> Arrays:
+    """y, or dx and dw, without any stage."""
+    return {
+        name: _kernel_gradient(problem, arrays["x"], arrays["dy"], summed, on_cpu)
+        if name == "dw"
+        else _convolve(problem, "x" if name == "y" else "dy", arrays, on_cpu)
+        for name, summed in results
+    }

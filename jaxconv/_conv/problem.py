@@ -148,7 +148,7 @@ class ConvProblem(Problem):
 
     @property
     def bare(self) -> "ConvProblem":
-        """The same without the bias and the activation."""
+        """The same without the bias, the residual and the activation."""
         return dataclasses.replace(self, activation=None, inputs=self.inputs[:2])
 
     def item_shape(self, name: str) -> Shape:
@@ -181,7 +181,7 @@ class ConvProblem(Problem):
         if self.activation and gradients:
             if self.activation == "relu":
                 needed.add("y")
-            elif self.geometry.is_depthwise:
+            elif self.geometry.is_depthwise and "residual" not in self.input_names:
                 needed.update(self.input_names)  # Recomputing costs less than a pass over memory.
             else:
                 needed.add("preactivation")
@@ -189,8 +189,8 @@ class ConvProblem(Problem):
 
     def kernel_gradients(self, gradients: Collection[str]) -> tuple[str, ...]:
         # The bias's gradient alone is a plain sum, unless it takes a convolution to get there.
-        only_bias = list(gradients) == ["dbias"] and "w" not in self.saved(gradients)
-        return () if only_bias else tuple(gradients)
+        rest = tuple(name for name in gradients if name != "dresidual")
+        return () if rest == ("dbias",) and "w" not in self.saved(rest) else rest
 
     def attributes(self) -> dict[str, Any]:
         g = self.geometry

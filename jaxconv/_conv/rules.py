@@ -11,9 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxconv._conv import plain
+from jaxconv._conv import epilogue, plain
 from jaxconv._conv.problem import ConvProblem
-from jaxconv._core.lowering import PlainForm
+from jaxconv._core import nan_checks
+from jaxconv._core.lowering import Form
 from jaxconv._core.op import Op, gradients_of, jvp_by_name
 from jaxconv._core.problem import Arrays, Results
 
@@ -29,14 +30,19 @@ class _Convolution(Op[ConvProblem]):
         z = arrays.get("y" if problem.activation == "relu" else "preactivation")
         if z is None:
             z = self.forward(problem.linear, arrays)["y"]
-        return plain.through_activation(problem, z, value).astype(problem.dtype)
+        return epilogue.through_activation(problem, z, value).astype(problem.dtype)
 
-    def plain_forms(self, platform: str | None) -> tuple[PlainForm, PlainForm]:
-        on_cpu = platform == "cpu"
-        return (
-            functools.partial(plain.forward, on_cpu=on_cpu),
-            functools.partial(plain.backward, on_cpu=on_cpu),
-        )
+    def plain_form(
+        self, problem: ConvProblem, arrays: Arrays, results: Results, platform: str | None
+    ) -> Arrays:
+        core = functools.partial(plain.bare, on_cpu=platform == "cpu")
+        return self.around_core(problem, arrays, results, core)
+
+    def around_core(
+        self, problem: ConvProblem, arrays: Arrays, results: Results, core: Form
+    ) -> Arrays:
+        stages = epilogue.backward if "dy" in arrays else epilogue.forward
+        return stages(problem, arrays, results, core)
 
     def expand_tangent(self, problem: ConvProblem, arrays: Arrays) -> jax.Array:
         terms = [
@@ -44,8 +50,9 @@ class _Convolution(Op[ConvProblem]):
             for name, other in _PARTNER.items()
             if "d" + name in arrays
         ]
+        terms += [arrays[name] for name in ["dresidual"] if name in arrays]
         if "dbias" in arrays:
-            bias = plain.spread_bias(problem, arrays["dbias"])
+            bias = epilogue.spread_bias(problem, arrays["dbias"])
             terms = [term.astype(bias.dtype) for term in terms] + [bias]
         dz = functools.reduce(jnp.add, terms).astype(problem.dtype)
         return self._through_activation(problem, arrays, dz)
@@ -100,4 +107,4 @@ def _as_inputs(arrays: Arrays) -> Arrays:
     return {name: arrays["d" + name] for name in _PARTNER if "d" + name in arrays}
 
 
-CONVOLUTION = _Convolution("conv")
+CONVOLUTION = _Convolution("conv", nan_checks.through_convolution)

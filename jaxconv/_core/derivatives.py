@@ -12,6 +12,8 @@ from typing import Any
 import jax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from jaxconv._core.contexts import own_settings
+from jaxconv._core.nan_checks import show_to_checkify
 from jaxconv._core.op import Op, gradients_of, pick
 from jaxconv._core.problem import Arrays, Problem, Results
 from jaxconv._core.sharding import varying_together
@@ -51,7 +53,12 @@ def _backward(
 _with_vjp = jax.custom_vjp(_primal, nondiff_argnums=(0, 1))
 _with_vjp.defvjp(_forward, _backward, symbolic_zeros=True)
 
-_with_jvp = jax.custom_jvp(_primal, nondiff_argnums=(0, 1))
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _with_jvp(op: Op[Any], problem: Problem, inputs: Arrays) -> jax.Array:
+    y = _primal(op, problem, inputs)
+    show_to_checkify([y], op.nan_probe)
+    return y
 
 
 @functools.partial(_with_jvp.defjvp, symbolic_zeros=True)
@@ -63,10 +70,12 @@ def _jvp(
     if not live:
         y = _primal(op, problem, inputs)
         return y, SymbolicZero(jax.typeof(y).to_tangent_aval())
-    y, pullback = jax.vjp(
-        lambda some: _with_vjp(op, problem, {**inputs, **some}), pick(inputs, live)
-    )
-    (dy,) = jax.linear_transpose(pullback, y)((live,))
+    with own_settings(problem.dtype.itemsize == 8):
+        y, pullback = jax.vjp(
+            lambda some: _with_vjp(op, problem, {**inputs, **some}), pick(inputs, live)
+        )
+        (dy,) = jax.linear_transpose(pullback, y)((live,))
+        show_to_checkify([y], op.nan_probe)
     return y, dy
 
 

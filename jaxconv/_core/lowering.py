@@ -1,5 +1,7 @@
 """Lowers a forward or backward primitive to a custom call, or to plain JAX."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -13,7 +15,8 @@ from jaxconv._core.custom_call import custom_call
 from jaxconv._core.instances import Folding
 from jaxconv._core.problem import Arrays, Problem, Results, Shape
 
-PlainForm = Callable[[Any, Arrays, Results], Arrays]
+# Computes the results of a problem's forward or backward pass.
+Form = Callable[[Any, Arrays, Results], Arrays]
 
 
 def refuse(problem_name: str, reason: str) -> NotImplementedError:
@@ -25,13 +28,9 @@ def own_batch(batch: Shape, summed: tuple[int, ...]) -> Shape:
 
 
 def _select(
-    target: str,
-    platform: str,
-    folding: Folding,
-    operands: Mapping[str, Shape],
-    results: Mapping[str, Shape],
+    target: str, platform: str, folding: Folding, arrays: Mapping[str, Any], results: Results
 ) -> native.Selection:
-    """What would run a call on arrays with these batch axes."""
+    """What would run a call on these arrays, or on arrays of these types."""
     problem = folding.problem
     symbolic = not isinstance(math.prod(folding.batch), int)
 
@@ -39,8 +38,20 @@ def _select(
         count, *item = folding.shape(name, own)[len(folding.shard_axis) :]
         return name, problem.item_dtype(name).name, (1 if symbolic else count, *item)
 
-    buffers = [[buffer(*entry) for entry in side.items()] for side in (operands, results)]
-    return native.select(target, platform, buffers[0], buffers[1], problem.attributes())
+    return native.select(
+        target,
+        platform,
+        [buffer(name, problem.batch_shape(name, array)) for name, array in arrays.items()],
+        [buffer(name, own_batch(folding.batch, summed)) for name, summed in results],
+        problem.attributes(),
+    )
+
+
+def leaves_stages_to_xla(problem: Problem, selection: native.Selection) -> bool:
+    """In a model, XLA can fuse them with the neighbouring layers, which a pass of ours cannot."""
+    # "native" insists on those stages that the public function has.
+    may = problem.options.implementation != "native" or "residual" in problem.input_names
+    return problem.options.in_model and may and selection.adds_pass
 
 
 def _for_kernels(problem: Problem, operands: Collection[str], results: Results) -> Results:
@@ -53,26 +64,25 @@ def selection_for(
     target: str, platform: str, problem: Problem, types: Mapping[str, Any], results: Results
 ) -> native.Selection | None:
     """What would run a primitive on one device; None if it needs no kernel."""
-    operands = {name: problem.batch_shape(name, aval) for name, aval in types.items()}
-    batch = next(iter(operands.values()))
-    wanted = {
-        name: own_batch(batch, summed) for name, summed in _for_kernels(problem, types, results)
-    }
+    batch = problem.batch_shape(*next(iter(types.items())))
+    wanted = _for_kernels(problem, types, results)
     if not wanted or 0 in batch:
         return None
-    return _select(
-        target, platform, Folding(problem.lowered_for(platform), batch, 1), operands, wanted
-    )
+    folding = Folding(problem.lowered_for(platform), batch, 1)
+    return _select(target, platform, folding, types, wanted)
 
 
 def _call_kernels(
-    target: str, platform: str, folding: Folding, arrays: Arrays, results: Results
+    target: str,
+    platform: str,
+    folding: Folding,
+    selection: native.Selection,
+    arrays: Arrays,
+    results: Results,
 ) -> Arrays:
     """The results from one custom call; none if XLA is to compute them."""
     problem = folding.problem
-    operands = {name: problem.batch_shape(name, array) for name, array in arrays.items()}
     wanted = {name: own_batch(folding.batch, summed) for name, summed in results}
-    selection = _select(target, platform, folding, operands, wanted)
     if selection.reason and problem.options.implementation != "native":
         return {}
     if not selection.engines:
@@ -93,50 +103,62 @@ def _call_kernels(
     return {name: folding.unfold(name, outputs[name], own) for name, own in wanted.items()}
 
 
-def lowering_rule(target: str, plain: PlainForm, platform: str) -> Callable[..., Any]:
+@dataclasses.dataclass(frozen=True)
+class Lowering:
+    op: Any
+    platform: str | None
+
     def rule(
-        ctx: Any, *args: Any, problem: Problem, operands: tuple[str, ...], results: Results
+        self, ctx: Any, *args: Any, problem: Problem, operands: tuple[str, ...], results: Results
     ) -> Any:
         mesh = ctx.avals_in[0].sharding.mesh
         devices = sharding.automatic_devices(ctx.module_context.axis_context, mesh)
-        names = [name for name, _ in results]
-
-        def compute(arrays: Arrays) -> Arrays:
-            first = arrays[operands[0]]
-            batch = problem.batch_shape(operands[0], first)
-            if 0 in batch:
-                return {
-                    name: jax.lax.full_like(
-                        first,
-                        0,
-                        problem.item_dtype(name),
-                        own_batch(batch, summed) + problem.item_shape(name),
-                    )
-                    for name, summed in results
-                }
-            outputs: Arrays = {}
-            if wanted := _for_kernels(problem, operands, results):
-                instanced = [
-                    name for name, summed in wanted if math.prod(own_batch(batch, summed)) != 1
-                ]
-                lowered = problem.lowered_for(platform, instanced)
-                ordered = problem.converted({name: arrays[name] for name in operands}, lowered)
-                folding = Folding.over(lowered, batch, devices)
-                outputs = _call_kernels(target, platform, folding, ordered, wanted)
-                if platform == "cuda" and devices == 1:
-                    outputs = lowered.shielded(outputs)
-                outputs = lowered.converted(outputs, problem)
-            if rest := tuple(result for result in results if result[0] not in outputs):
-                lowered = problem.lowered_for(None)
-                computed = plain(lowered, problem.converted(arrays, lowered), rest)
-                outputs = {**outputs, **lowered.converted(computed, problem)}
-            return outputs
 
         def flat(*args: jax.Array) -> list[jax.Array]:
-            arrays = dict(zip(operands, args, strict=True))
-            outputs = sharding.on_each_shard(compute, problem, arrays, results)
-            return [outputs[name] for name in names]
+            outputs = sharding.on_each_shard(
+                lambda local: self._compute(devices, problem, local, results),
+                problem,
+                dict(zip(operands, args, strict=True)),
+                results,
+            )
+            return [outputs[name] for name, _ in results]
 
         return mlir.lower_fun(flat)(ctx, *args)
 
-    return rule
+    def _compute(self, devices: int, problem: Problem, arrays: Arrays, results: Results) -> Arrays:
+        data = "dy" if "dy" in arrays else "x"
+        batch = problem.batch_shape(data, arrays[data])
+        if 0 in batch:
+            return {
+                name: jax.lax.full_like(
+                    arrays[data],
+                    0,
+                    problem.item_dtype(name),
+                    own_batch(batch, summed) + problem.item_shape(name),
+                )
+                for name, summed in results
+            }
+        outputs: Arrays = {}
+        if wanted := _for_kernels(problem, arrays, results):
+            platform = self.platform or "this platform"
+            target = (self.op.backward_p if data == "dy" else self.op.forward_p).name
+            instanced = [
+                name for name, summed in wanted if math.prod(own_batch(batch, summed)) != 1
+            ]
+            lowered = problem.lowered_for(platform, instanced)
+            converted = problem.converted(arrays, lowered)
+            folding = Folding.over(lowered, batch, devices)
+            selection = _select(target, platform, folding, converted, wanted)
+            if leaves_stages_to_xla(problem, selection):
+                core = functools.partial(self._compute, devices)
+                return self.op.around_core(problem, arrays, results, core)
+            outputs = _call_kernels(target, platform, folding, selection, converted, wanted)
+            if platform == "cuda" and devices == 1:
+                outputs = lowered.shielded(outputs)
+            outputs = lowered.converted(outputs, problem)
+        if rest := tuple(result for result in results if result[0] not in outputs):
+            lowered = problem.lowered_for(None)
+            converted = problem.converted(arrays, lowered)
+            computed = self.op.plain_form(lowered, converted, rest, self.platform)
+            outputs = {**outputs, **lowered.converted(computed, problem)}
+        return outputs

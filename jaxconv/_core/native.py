@@ -21,6 +21,7 @@ class Selection(NamedTuple):
     reason: str  # why no tuned engine does; empty if one does
     fixed_bytes: int = 0  # of workspace
     bytes_per_sample: int = 0
+    adds_pass: bool = False  # whether a bias or an activation takes a kernel of its own
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...]:

@@ -17,6 +17,7 @@ class Note:
     shapes: tuple[tuple[Any, ...], ...] = ()  # as the caller gave them
     fused: tuple[str, ...] = ()  # besides what the problem shows
     summed: tuple[str, ...] = ()  # gradients that are plain sums of dy, with no backward call
+    is_differentiated: bool = False  # before `accelerate` saw it, or by a rule of the user's
     reason: str = ""  # why a group norm is plain JAX
 
 

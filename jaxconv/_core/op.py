@@ -10,7 +10,9 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from jaxconv._core.lowering import PlainForm, lowering_rule
+from jaxconv._core.contexts import with_own_settings
+from jaxconv._core.lowering import Form, Lowering
+from jaxconv._core.nan_checks import Probe, show_to_checkify
 from jaxconv._core.primitives import bind, make_primitive
 from jaxconv._core.problem import Arrays, Problem, Results, accumulator
 from jaxconv._core.sharding import broadcast_like
@@ -46,19 +48,23 @@ def jvp_by_name(function: Callable[[Arrays], Arrays], arrays: Arrays, tangents: 
 
 
 class Op(abc.ABC, Generic[P]):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, nan_probe: Probe) -> None:
+        self.nan_probe = nan_probe
         self.forward_p = make_primitive(f"jaxconv_{name}_forward")
         self.backward_p = make_primitive(f"jaxconv_{name}_backward")
         self.tangent_p = make_primitive(f"jaxconv_{name}_tangent")
         for platform in (None, "cpu", "cuda"):
-            forms = self.plain_forms(platform)
-            for primitive, plain in zip((self.forward_p, self.backward_p), forms, strict=True):
-                rule = lowering_rule(primitive.name, plain, platform or "this platform")
-                mlir.register_lowering(primitive, rule, platform)
-        mlir.register_lowering(self.tangent_p, mlir.lower_fun(self._lower_tangent))
+            rule = with_own_settings(Lowering(self, platform).rule)
+            mlir.register_lowering(self.forward_p, rule, platform)
+            mlir.register_lowering(self.backward_p, rule, platform)
+        tangent_rule = mlir.lower_fun(self._lower_tangent)
+        mlir.register_lowering(self.tangent_p, with_own_settings(tangent_rule))
         for primitive in (self.forward_p, self.backward_p, self.tangent_p):
-            ad.primitive_jvps[primitive] = functools.partial(self._jvp, primitive)
-            ad.primitive_transposes[primitive] = functools.partial(self._transpose, primitive)
+            for rules, rule in (
+                (ad.primitive_jvps, self._jvp),
+                (ad.primitive_transposes, self._transpose),
+            ):
+                rules[primitive] = functools.partial(with_own_settings(rule), primitive)
 
     def forward(
         self, problem: P, inputs: Arrays, keep: Collection[str] = ()
@@ -90,8 +96,14 @@ class Op(abc.ABC, Generic[P]):
         return bind(self.tangent_p, problem, operands, _DY)["dy"]
 
     @abc.abstractmethod
-    def plain_forms(self, platform: str | None) -> tuple[PlainForm, PlainForm]:
+    def plain_form(
+        self, problem: P, arrays: Arrays, results: Results, platform: str | None
+    ) -> Arrays:
         """What `forward` and `backward` lower to where no kernel runs."""
+
+    def around_core(self, problem: P, arrays: Arrays, results: Results, core: Form) -> Arrays:
+        """The same, but `core` computes the bare op. Only for an op whose stages may add a pass."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def expand_tangent(self, problem: P, arrays: Arrays) -> jax.Array:
@@ -186,10 +198,11 @@ class Op(abc.ABC, Generic[P]):
             if "dy" in linear:
                 found = {**found, "dy": self.tangent(problem, live, arrays, linear["dy"])}
             elif linear:
-                found = {
-                    **found,
-                    **self.backward(problem, live["dy"], arrays, gradients_of(problem, linear)),
-                }
+                gradients = self.backward(
+                    problem, live["dy"], arrays, gradients_of(problem, linear)
+                )
+                show_to_checkify(gradients.values(), self.nan_probe)
+                found = {**found, **gradients}
         return [found.get(name) for name in operands]
 
     def _transpose_forward(

@@ -28,6 +28,9 @@ _CONTEXTS = {
     for name, value in Options()._asdict().items()
     if name not in ("note", "in_model")
 }
+# Whether `accelerate` is tracing. It then learns of a block's options from its equations' names.
+_LEAVES_SCOPES = jax.make_user_context(False)
+_SCOPE = re.compile(r"jaxconv\.(\w+)=(\w+)")
 _IN_LAYER = contextvars.ContextVar("in_layer", default=False)
 
 
@@ -86,7 +89,30 @@ def options(
     with contextlib.ExitStack() as stack:
         for name, value in given.items():
             stack.enter_context(_CONTEXTS[name](value))
+            if _LEAVES_SCOPES.value:
+                stack.enter_context(jax.named_scope(f"jaxconv.{name}={value}"))
         yield
+
+
+@contextlib.contextmanager
+def resumed(kept: Options) -> Iterator[None]:
+    """For what `accelerate` traces, which may be long after its call."""
+    with contextlib.ExitStack() as stack:
+        for name, context in _CONTEXTS.items():
+            stack.enter_context(context(getattr(kept, name)))
+        stack.enter_context(_LEAVES_SCOPES(True))
+        yield
+
+
+def options_in(name_stack: str) -> dict[str, Any]:
+    """Those of the `options` blocks that an equation was traced in, under `resumed`."""
+    flags = {"True": True, "False": False}
+    found = {name: flags.get(value, value) for name, value in _SCOPE.findall(name_stack)}
+    return found | ({"deterministic": True} if found and _xla_is_deterministic() else {})
+
+
+def without_options(name_stack: str) -> str:
+    return _SCOPE.sub("", name_stack)
 
 
 def set_options(

@@ -11,6 +11,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, partial_eval
 
+from jaxconv._core.contexts import with_own_settings
 from jaxconv._core.lowering import own_batch
 from jaxconv._core.problem import Arrays, Problem, Results
 from jaxconv._core.sharding import derived_type, spec_of
@@ -97,7 +98,7 @@ def make_primitive(name: str) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(_abstract_eval)
-    batching.fancy_primitive_batchers[primitive] = _batching_rule(primitive)
+    batching.fancy_primitive_batchers[primitive] = with_own_settings(_batching_rule(primitive))
     partial_eval.dce_rules[primitive] = _prune
 
     # Reached under `jax.disable_jit`, and when a jaxpr is evaluated eagerly.

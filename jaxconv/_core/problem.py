@@ -38,7 +38,7 @@ class Problem(abc.ABC):
     op: ClassVar[str]
     parameters: ClassVar[frozenset[str]]
 
-    dtype: np.dtype  # of the data
+    dtype: np.dtype  # of y
     inputs: tuple[tuple[str, np.dtype], ...]  # those that the call has
     activation: Activation
     options: Options

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from jaxconv._graph.rewrite import run_rewritten
-from jaxconv._graph.state import as_call, run_with_state
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -18,14 +17,14 @@ def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
     the pads, biases, residuals and activations around them. `fn` is traced at each call, so use
     the result under `jax.jit`. The fast order is `jit(grad(accelerate(loss)))`.
 
-    Arguments and results may be anything. nnx objects that `fn` changes must be among its
-    arguments, or be `fn` itself, as for `nnx.jit`.
+    Arguments and results may be anything, and `fn` may change them or store arrays elsewhere. As
+    under `jax.jit`, it cannot look at the values of the arrays that it computes.
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {fn!r}")
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> R:
-        return run_with_state(run_rewritten, as_call(fn, args, kwargs))
+        return run_rewritten(functools.partial(fn, *args, **kwargs))
 
     return accelerated

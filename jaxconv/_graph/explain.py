@@ -1,8 +1,9 @@
 """The public `explain`, which reads a function's jaxpr and asks the engines' selection."""
 
 import dataclasses
+import functools
+import inspect
 import re
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,10 +14,11 @@ from jax.interpreters import partial_eval
 from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._core import lowering, native
 from jaxconv._core.notes import Note, explaining
-from jaxconv._graph.fusions import conv_refusal
-from jaxconv._graph.jaxprs import Equation, opened
+from jaxconv._core.options import without_options
+from jaxconv._graph import holders
+from jaxconv._graph.match.jaxprs import Equation, opened
+from jaxconv._graph.patterns import conv
 from jaxconv._graph.records import Explanation, Record
-from jaxconv._graph.state import as_call
 from jaxconv._layers.swap import marking_norms
 from jaxconv._norm.rules import GROUP_NORM
 
@@ -42,11 +44,20 @@ def explain(fn: Callable[..., Any], platform: str | None = None) -> Callable[...
 
     def explained(*args: Any, **kwargs: Any) -> Explanation:
         with explaining(object()), marking_norms():
-            jaxpr = _live_jaxpr(as_call(fn, args, kwargs))
+            jaxpr = _live_jaxpr(_as_call(fn, args, kwargs))
         default = "cuda" if platform is None and native.gpus() else jax.default_backend()
         return _records(jaxpr, _PLATFORMS[platform] if platform else default)
 
     return explained
+
+
+def _as_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """The same call, with the objects that `function` is bound to among its arguments."""
+    if type(function) is functools.partial:
+        return _as_call(function.func, (*function.args, *args), function.keywords | kwargs)
+    if inspect.ismethod(function):
+        return _as_call(function.__func__, (function.__self__, *args), kwargs)
+    return function, args, kwargs
 
 
 def _live_jaxpr(call: tuple[Any, ...]) -> Any:
@@ -58,9 +69,9 @@ def _live_jaxpr(call: tuple[Any, ...]) -> Any:
         own = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
         function, args, kwargs = own
         result = function(*args, **kwargs)
-        # An nnx step's results may all be changes to its arguments.
-        kept = jax.tree.leaves((result, own if "flax.nnx" in sys.modules else None))
-        return [leaf for leaf in kept if isinstance(leaf, jax.core.Tracer)]
+        # A step's results may all be changes to its arguments.
+        kept = holders.reachable([result, own])
+        return [value for value in kept if issubclass(type(value), jax.core.Tracer)]
 
     arrays = {i: leaf for i, leaf in enumerate(leaves) if is_abstract[i]}
     jaxpr = opened(jax.make_jaxpr(traced_leaves)(arrays))
@@ -71,6 +82,8 @@ def _equations(
     jaxpr: Any, scope: str = "", recomputed: bool = False
 ) -> Iterator[tuple[Equation, str, bool]]:
     for eqn in jaxpr.eqns:
+        if not (eqn.outvars or eqn.effects):  # JAX prunes nothing in a while loop.
+            continue
         names = f"{scope}/{eqn.source_info.name_stack}"
         yield eqn, names, recomputed
         for inner in jaxprs_in_params(eqn.params):
@@ -79,7 +92,8 @@ def _equations(
 
 def _name(scope: str) -> str:
     """Without the transformations that JAX writes into a name stack."""
-    return "/".join(filter(None, re.sub(r"\w+\(|\)|rematted_computation", "", scope).split("/")))
+    scope = re.sub(r"\w+\(|\)|rematted_computation", "", without_options(scope))
+    return "/".join(filter(None, scope.split("/")))
 
 
 def _records(jaxpr: Any, platform: str) -> Explanation:
@@ -110,7 +124,7 @@ def _of_xla(name: str, eqn: Equation) -> Record:
     record = Record(name, "convolution", (), out.dtype.name, ("xla",))
     if note := eqn.params.get("name"):
         return dataclasses.replace(record, op="group norm", shapes=note.shapes, reason=note.reason)
-    reason = conv_refusal(eqn) or "it is lax's: not under accelerate, or implementation='xla'"
+    reason = conv.refusal(eqn) or "it is lax's: not under accelerate, or implementation='xla'"
     shapes = tuple(var.aval.shape for var in (*eqn.invars, *eqn.outvars))
     return dataclasses.replace(record, shapes=shapes, reason=reason)
 
@@ -119,7 +133,7 @@ def _of_ours(name: str, eqns: list[Equation], platform: str) -> Record:
     problem = eqns[0].params["problem"]
     note = problem.options.note or Note()
     engines: list[str] = []
-    reasons, wanted = [], set(note.summed)
+    reasons, wanted, has_stages = [], set(note.summed), True
     for eqn in eqns:
         p = eqn.params
         avals = {operand: var.aval for operand, var in zip(p["operands"], eqn.invars, strict=True)}
@@ -131,17 +145,21 @@ def _of_ours(name: str, eqns: list[Equation], platform: str) -> Record:
         if found:
             falls_back = found.reason and problem.options.implementation != "native"
             engines += ["xla"] if falls_back else found.engines
+            if eqn is eqns[0] and not falls_back:
+                has_stages = not lowering.leaves_stages_to_xla(problem, found)
             reasons += [found.reason] * bool(found.reason)
     own = ("x", "w") if "w" in problem.input_names else ("x", "scale", "bias")
-    fused = [*note.fused, *(name for name in problem.input_names if name not in own)]
+    stages = [*(name for name in problem.input_names if name not in own), problem.activation]
+    fused = [*note.fused, *filter(None, stages * has_stages)]
+    skipped = [name for name in problem.input_names if name not in wanted]
     return Record(
         name,
         problem.op,
         note.shapes,
         problem.dtype.name,
         tuple(dict.fromkeys(engines)),
-        (*dict.fromkeys(fused), *filter(None, [problem.activation])),
+        tuple(dict.fromkeys(fused)),
         tuple(name for name in problem.input_names if name in wanted),
-        tuple(name for name in problem.input_names if name not in wanted),
+        () if note.is_differentiated else tuple(skipped),
         "; ".join(dict.fromkeys(reasons)),
     )

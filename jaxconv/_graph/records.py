@@ -1,5 +1,6 @@
 """What `explain` returns."""
 
+import collections
 import dataclasses
 from typing import Any
 
@@ -15,7 +16,7 @@ class Record:
     engines: tuple[str, ...]  # of all passes; "xla" for a fallback
     fused: tuple[str, ...] = ()
     gradients: tuple[str, ...] = ()  # the inputs whose gradients jaxconv computes
-    skipped: tuple[str, ...] = ()  # its other inputs
+    skipped: tuple[str, ...] = ()  # those whose gradients nothing computes
     reason: str = ""  # why no tuned kernel runs
 
 
@@ -25,8 +26,18 @@ def _cell(value: Any) -> str:
     return ", ".join(v if isinstance(v, str) else "×".join(map(str, v)) for v in value)
 
 
+def _total(op: str, records: list[Record]) -> str:
+    """Each counts for the first of its engines."""
+    places = {"cudnn": "cuDNN", "xla": "XLA"}
+    engines = [record.engines[:1] or ("xla",) for record in records if record.op == op]
+    counts = collections.Counter(places.get(first, "jaxconv's kernels") for (first,) in engines)
+    shown = ("jaxconv's kernels", *["cuDNN"] * (op == "convolution"), "XLA")
+    each = ", ".join(f"{counts[place]} on {place}" for place in shown)
+    return f"{len(engines)} {op}{'s' * (len(engines) != 1)}: {each}"
+
+
 class Explanation(list[Record]):
-    """A list that prints as a table."""
+    """A list that prints as a table, with totals below it."""
 
     def __repr__(self) -> str:
         if not self:
@@ -40,4 +51,5 @@ class Explanation(list[Record]):
             for column in columns
             if any(column[1:])
         ]
-        return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
+        rows = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+        return "\n".join([*rows, "", _total("convolution", self), _total("group norm", self)])

@@ -6,6 +6,7 @@ serves the options that the kernels lack, and raises the framework's errors for 
 
 import math
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -37,6 +38,12 @@ def _refusal(epsilon: Any, *arrays: Any) -> str:
     if not all(jnp.issubdtype(dtype, jnp.floating) for dtype in map(jnp.result_type, arrays)):
         return "the kernels take real floats"
     return ""
+
+
+def _misfit(parameters: list[Any], channels: int) -> str:
+    shapes = [jnp.shape(parameter) for parameter in parameters if parameter is not None]
+    fits = all(shape == (channels,) for shape in shapes)
+    return "" if fits else f"the kernels take parameters of shape ({channels},), got {shapes}"
 
 
 def _flax_grouping(layer: Any, x: Any, mask: Any, dtypes: list[Any]) -> _Grouping | str:
@@ -106,6 +113,7 @@ def linen_norm(
         )
     ]
     dtype = _result_dtype(layer, x, *parameters)
+    parameters = [None if p is None else p.reshape(shape) for p in parameters]
     return _normalise(x, parameters, grouping, dtype, epsilon=layer.epsilon, activation=activation)
 
 
@@ -114,17 +122,27 @@ def nnx_norm(
 ) -> jax.Array:
     parameters = [None if p is None else p[...] for p in (layer.scale, layer.bias)]
     grouping = _flax_grouping(layer, x, mask, [layer.dtype, *parameters])
+    if getattr(layer, "feature_axis", -1) != -1:
+        grouping = f"the kernels take features on the last axis, got {layer.feature_axis}"
+    if not isinstance(grouping, str):
+        grouping = _misfit(parameters, x.shape[grouping.channel_axis]) or grouping
     if isinstance(grouping, str):
         return _through_stock(stock, grouping, activation)
-    x, *parameters = layer.promote_dtype((x, *parameters), dtype=layer.dtype)
-    dtype = _result_dtype(layer, x, *parameters)
+    promoted, *parameters = layer.promote_dtype((x, *parameters), dtype=layer.dtype)
+    dtype = _result_dtype(layer, promoted, *parameters)
+    # The kernels widen x themselves.
+    is_cast = layer.promote_dtype is sys.modules["flax.nnx.nn.dtypes"].promote_dtype
+    x = x if is_cast and promoted.dtype.itemsize > x.dtype.itemsize == 2 else promoted
     return _normalise(x, parameters, grouping, dtype, epsilon=layer.epsilon, activation=activation)
 
 
 def equinox_norm(layer: Any, x: Any, stock: Stock, activation: Activation = None) -> jax.Array:
     """It runs channels last, like the convolutions around it, so XLA cancels the transposes."""
     parameters = [layer.weight, layer.bias] if layer.channelwise_affine else [None, None]
-    if reason := _refusal(layer.eps, x, *(p for p in parameters if p is not None)):
+    reason = _refusal(layer.eps, x, *(p for p in parameters if p is not None))
+    if x.ndim == 0 or x.shape[0] % layer.groups:
+        reason = "the groups do not divide the channels"
+    if reason := reason or _misfit(parameters, x.shape[0]):
         return _through_stock(stock, reason, activation)
     x = jnp.moveaxis(x, 0, -1)
     grouping = _Grouping(0, -1, layer.groups)

@@ -7,7 +7,6 @@ thread's mode. The mode is part of jit's cache key, so stock and swapped traces 
 
 import contextlib
 import functools
-import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -45,8 +44,10 @@ def unswapped(stock: norms.Stock) -> norms.Stock:
 
 def _intercept_linen(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
     linen: Any = sys.modules["flax.linen"]
-    method = inspect.unwrap(getattr(context.orig_method, "func", context.orig_method))
-    if all(method is not inspect.unwrap(c.__call__) for c in (linen.GroupNorm, linen.InstanceNorm)):
+    stock = [layer.__call__.__wrapped__ for layer in (linen.GroupNorm, linen.InstanceNorm)]
+    # The user's interceptors that come after this one must see the call.
+    is_last = call is context.orig_method
+    if context.orig_method.func not in stock or not is_last:
         return call(*args, **kwargs)
 
     def swapped(x: Any, *, mask: Any = None) -> jax.Array:

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxconv._core import derivatives, sharding
 from jaxconv._core.activations import check_activation
 from jaxconv._core.arguments import as_array, check_parameter, is_static
+from jaxconv._core.contexts import own_settings
 from jaxconv._core.lowering import refuse
 from jaxconv._core.notes import mark_plain_norm
 from jaxconv._core.options import Options, current_options
@@ -138,25 +139,14 @@ def _group_norm(
     if residual is not None:
         data["residual"] = check_parameter("residual", residual, [x.shape], x.dtype)
 
-    # The kernels have one dtype for all data, so they run in the widest.
-    dtypes = {dtype, *(array.dtype for array in data.values())}
-    working = (
-        x.dtype
-        if len(dtypes) == 1
-        else max(np.dtype(np.float32), *dtypes, key=lambda d: d.itemsize)
-    )
     kernel_axis = 1 if axis == 1 and x.ndim > 2 else x.ndim - 1
     data = {
-        name: jnp.moveaxis(sharding.split_by_batch(array, x, 0), axis, kernel_axis).astype(working)
+        name: jnp.moveaxis(sharding.split_by_batch(array, x, 0), axis, kernel_axis)
         for name, array in data.items()
     }
-    inputs = data | {
-        name: value.astype(value.dtype if value.dtype == np.float32 else working)
-        for name, value in parameters.items()
-    }
-    problem = NormProblem(
-        dtype=working,
-        inputs=tuple((name, array.dtype) for name, array in inputs.items()),
+    problem, inputs = NormProblem(
+        dtype=dtype,
+        inputs=(),
         activation=activation,
         options=options,
         spatial=tuple(size for i, size in enumerate(x.shape) if i not in (0, axis)),
@@ -164,14 +154,15 @@ def _group_norm(
         groups=groups,
         channels_last=kernel_axis == x.ndim - 1,
         epsilon=epsilon,
-    )
-    refusal = _refusal(data["x"])
+    ).on(data | parameters)
+    refusal = _refusal(inputs["x"])
     if refusal and options.implementation == "native":
         raise refuse(problem.op, refusal)
     if 0 in x.shape:
         y = data["x"]
     elif refusal or options.implementation == "xla":
-        y = plain.forward(problem, inputs, ())["y"]
+        with own_settings():
+            y = plain.forward(problem, inputs, ())["y"]
         y = mark_plain_norm(y, refusal or "implementation='xla'")
     else:
         y = derivatives.apply(GROUP_NORM, problem, inputs)

@@ -4,9 +4,14 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxconv._core.problem import Problem, Shape, accumulator
+from jaxconv._core.problem import Arrays, Problem, Shape, accumulator
+
+
+def _holding(a: np.dtype, b: np.dtype) -> np.dtype:
+    return a if a == b else max(np.dtype(np.float32), a, b, key=lambda dtype: dtype.itemsize)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +24,23 @@ class NormProblem(Problem):
     groups: int
     channels_last: bool
     epsilon: float
+
+    def on(self, inputs: Arrays) -> tuple["NormProblem", dict[str, jax.Array]]:
+        """The problem for these inputs, and those in dtypes that the kernels take.
+
+        x may have 16 bits and y 32, or the other way round. The residual has y's dtype. Where that
+        does not hold already, they are widened, and y is left to be rounded.
+        """
+        x, y = inputs["x"].dtype, self.dtype
+        if "residual" in inputs:
+            y = _holding(y, inputs["residual"].dtype)
+        if x != y and {x.itemsize, y.itemsize} != {2, 4}:
+            y = _holding(x, y)
+            x = x if (x.itemsize, y.itemsize) == (2, 4) else y
+        dtypes = {name: a.dtype if a.dtype == np.float32 else x for name, a in inputs.items()}
+        dtypes |= {name: dtype for name, dtype in (("x", x), ("residual", y)) if name in inputs}
+        problem = dataclasses.replace(self, dtype=y, inputs=tuple(dtypes.items()))
+        return problem, {name: inputs[name].astype(dtype) for name, dtype in dtypes.items()}
 
     def data_shape(self, spatial: Shape) -> Shape:
         return (*spatial, self.channels) if self.channels_last else (self.channels, *spatial)

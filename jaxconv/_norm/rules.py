@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxconv._core.lowering import PlainForm
+from jaxconv._core import nan_checks
 from jaxconv._core.op import Op, jvp_by_name
 from jaxconv._core.problem import Arrays, Results
 from jaxconv._norm import plain
@@ -13,8 +13,10 @@ from jaxconv._norm.problem import NormProblem
 
 
 class _GroupNorm(Op[NormProblem]):
-    def plain_forms(self, platform: str | None) -> tuple[PlainForm, PlainForm]:
-        return plain.forward, plain.backward
+    def plain_form(
+        self, problem: NormProblem, arrays: Arrays, results: Results, platform: str | None
+    ) -> Arrays:
+        return (plain.backward if "dy" in arrays else plain.forward)(problem, arrays, results)
 
     def expand_tangent(self, problem: NormProblem, arrays: Arrays) -> jax.Array:
         return plain.tangent(problem, arrays)
@@ -36,4 +38,4 @@ class _GroupNorm(Op[NormProblem]):
         return jvp_by_name(lambda a: {"dy": plain.tangent(problem, a)}, arrays, tangents)
 
 
-GROUP_NORM = _GroupNorm("group_norm")
+GROUP_NORM = _GroupNorm("group_norm", nan_checks.through_sum)

@@ -19,20 +19,41 @@ void fill(void* data, int byte, int64_t bytes, const Context& context) {
   check(cudaMemsetAsync(data, byte, bytes, stream_of(context)), "cudaMemsetAsync");
 }
 
-void keep_while_captured(std::shared_ptr<const void> object, const Context& context) {
-  using Kept = std::shared_ptr<const void>;
+void copy(void* to, const void* from, int64_t bytes, const Context& context) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_of(context)),
+        "cudaMemcpyAsync");
+}
+
+int current_ordinal() { return current_device().ordinal; }
+
+bool is_capturing(const Context& context) {
   cudaStreamCaptureStatus status;
-  cudaGraph_t graph;
-  check(cudaStreamGetCaptureInfo(stream_of(context), &status, nullptr, &graph),
-        "cudaStreamGetCaptureInfo");
-  if (status != cudaStreamCaptureStatusActive) return;
-  cudaUserObject_t owner;
-  const auto release = [](void* kept) { delete static_cast<Kept*>(kept); };
-  check(cudaUserObjectCreate(&owner, new Kept(std::move(object)), release, 1,
-                             cudaUserObjectNoDestructorSync),
-        "cudaUserObjectCreate");
-  check(cudaGraphRetainUserObject(graph, owner, 1, cudaGraphUserObjectMove),
-        "cudaGraphRetainUserObject");
+  check(cudaStreamIsCapturing(stream_of(context), &status), "cudaStreamIsCapturing");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+template <class Body>
+static cudaError_t despite_capture(Body&& body) {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  const cudaError_t status = body();
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  return status;
+}
+
+std::shared_ptr<char> allocate(int64_t bytes) {
+  char* data = nullptr;
+  check(despite_capture([&] { return cudaMalloc(&data, bytes); }),
+        concat("allocating ", bytes, " bytes outside XLA's pool, which a lower ",
+               "XLA_PYTHON_CLIENT_MEM_FRACTION leaves room for")
+            .c_str());
+  // Any thread may let go last, and must not start a context on its default device.
+  return {data, [ordinal = current_ordinal()](char* data) {
+            despite_capture([&] {
+              cudaSetDevice(ordinal);
+              return cudaFree(data);
+            });
+          }};
 }
 
 static Device describe(int ordinal) {

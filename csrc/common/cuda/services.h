@@ -12,10 +12,15 @@ namespace jaxconv::cuda {
 // Of this build and of the driver, as 1000 * major + 10 * minor; 0 for what is missing.
 std::pair<int, int> versions();
 
-void fill(void* data, int byte, int64_t bytes, const Context& context);
+int current_ordinal();
 
-// If the stream is under capture, its CUDA graph shares `object`. The graph lets go where CUDA must
-// not be called, so it must not be the last owner.
-void keep_while_captured(std::shared_ptr<const void> object, const Context& context);
+// Whether the stream's work goes into a CUDA graph.
+bool is_capturing(const Context& context);
+
+// On the current device. It may be called, and let go of, during a capture.
+std::shared_ptr<char> allocate(int64_t bytes);
+
+void copy(void* to, const void* from, int64_t bytes, const Context& context);
+void fill(void* data, int byte, int64_t bytes, const Context& context);
 
 }  // namespace jaxconv::cuda

@@ -44,9 +44,6 @@ const Backend kCpuBackend{
     [] { return 0; },
     [](const Problem& p, void* z, const Context& context) { for_rows(p, z, nullptr, context); },
     start_backward,
-    [](const Problem& p) { return WorkspaceSize{0, tasks_per_sample(p) * sum_bytes(p)}; },
-    [](const Pass&, const std::vector<Plan>&, int64_t, const Context&) {
-      return std::vector<float>{};
-    }};
+    [](const Problem& p) { return WorkspaceSize{0, tasks_per_sample(p) * sum_bytes(p)}; }};
 
 }  // namespace jaxconv::conv

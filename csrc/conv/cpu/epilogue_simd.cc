@@ -33,7 +33,8 @@ __attribute__((flatten, noinline)) void run(const Problem& p, const Rows& rows) 
       typename Data::V sum{};
       for (int64_t at = top * channels + c; at < end; at += channels) {
         if (!p.backward) {
-          const auto value = Data::load(z + at, lanes) + bias;
+          auto value = Data::load(z + at, lanes) + bias;
+          if (p.residual) value += Data::load(static_cast<const T*>(p.residual) + at, lanes);
           if (p.has_saved) Data::store(z + at, value, lanes);
           Data::store(static_cast<T*>(p.y) + at, Activator::value(value), lanes);
           continue;

@@ -22,6 +22,7 @@ template <class T>
 struct Spoiling {
   T* data;
   int64_t pixels, pixel_period, channels, group_channels, channel_period;
+  float value = -INFINITY;
 };
 
 template <class T>
@@ -31,7 +32,7 @@ __global__ void spoil(Spoiling<T> s) {
     const int64_t channel = i % s.channels, first = i / s.channels * s.pixel_period;
     const int64_t pixel = lesser(first + s.pixel_period / 2, s.pixels - 1);
     if (channel / s.group_channels % 2 == 0 && channel % s.group_channels % s.channel_period == 0)
-      s.data[pixel * s.channels + channel] = T(-INFINITY);
+      s.data[pixel * s.channels + channel] = T(s.value);
   }
 }
 
@@ -43,6 +44,7 @@ struct Comparison {
   double tolerance;
   bool is_spoilt;
   int* failed;
+  Finish finish;  // if the plan does it
 };
 
 template <class T>
@@ -60,6 +62,9 @@ __global__ void __launch_bounds__(kKernelThreads)
   if (threadIdx.x != 0) return;
   double exact = 0;
   for (int i = 0; i < blockDim.x; ++i) exact += parts[i];
+  exact += cuda::load_bias<1>(c.finish.bias, 0, element % c.channels)[0];
+  if (c.finish.residual) exact += float(static_cast<const T*>(c.finish.residual)[element]);
+  if (c.finish.activation == Activation::kRelu && exact < 0) exact = 0;
   const float result = float(c.results[element]);
   const int64_t group = element / c.channel_pitch % c.channels * c.groups / c.channels;
   // Within its group an infinity may spread, but it must not vanish.
@@ -69,8 +74,8 @@ __global__ void __launch_bounds__(kKernelThreads)
   if (!is_right) *c.failed = 1;
 }
 
-// What the noise is overwritten with: nothing, lone infinities, or every other group.
-enum class Trial { kValues, kSaturation, kMixing };
+// What the noise is overwritten with: nothing, lone infinities or NaNs, or every other group.
+enum class Trial { kValues, kSaturation, kNan, kMixing };
 
 template <class T>
 Spoiling<T> spoiling_of(const Pass& pass, const Tensors& tensors, Trial trial) {
@@ -89,6 +94,7 @@ Spoiling<T> spoiling_of(const Pass& pass, const Tensors& tensors, Trial trial) {
          g.group_outputs(),
          1};
   if (trial == Trial::kMixing) return s;
+  if (trial == Trial::kNan) s.value = NAN;
   const bool is_kernel = pass.writes == Writes::kKernel;
   s.pixel_period = is_kernel ? s.pixels + 1 : kWindowsPerInfinity * g.taps() + 1;
   s.channel_period = is_kernel ? 2 : s.group_channels;
@@ -104,7 +110,7 @@ void run_and_compare(const Pass& pass, const Plan& plan, const Scratch& scratch,
     cuda::launch(spoil<T>, {256, 256}, context, spoiling_of<T>(pass, scratch.tensors, trial));
   cuda::fill(scratch.written, 0xff, scratch.written_bytes, context);
   cuda::fill(scratch.workspace.data(), 0xff, scratch.workspace.bytes(), context);
-  plan.launch(scratch.tensors, scratch.workspace, context);
+  plan.run(scratch.tensors, scratch.workspace, context);
 
   const bool is_input = pass.writes == Writes::kInput, is_kernel = pass.writes == Writes::kKernel;
   const int64_t terms = is_kernel ? pass.samples_per_instance() * g.output_positions()
@@ -119,7 +125,8 @@ void run_and_compare(const Pass& pass, const Plan& plan, const Scratch& scratch,
                                  pitch,
                                  kTolerance * typical,
                                  is_spoilt,
-                                 scratch.flag};
+                                 scratch.flag,
+                                 plan.finishes ? scratch.tensors.finish : Finish{}};
   const int threads = is_kernel ? kKernelThreads : 1;
   cuda::launch(compare_sample<T>,
                {is_kernel ? kKernelSamples : kSamples, threads, threads * int(sizeof(double))},
@@ -138,6 +145,7 @@ std::optional<bool> audit_on_cuda(const Pass& pass, const Plan& plan, int64_t wo
     auto run = [&](Trial trial) { run_and_compare<T>(pass, plan, scratch, trial, context); };
     if (plan.trust == Trust::kMayBeWrong) run(Trial::kValues);
     if (pass.dtype == DType::kFloat16) run(Trial::kSaturation);
+    if (plan.finishes && pass.ending.activation != Activation::kNone) run(Trial::kNan);
     if (pass.geometry.groups > 1) run(Trial::kMixing);
   });
   int failed;

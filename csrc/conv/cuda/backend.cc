@@ -1,17 +1,16 @@
 #include "conv/backend.h"
 
-#include "common/cuda/device.h"
+#include "common/cuda/services.h"
 #include "conv/cuda/audit.h"
 #include "conv/cuda/epilogue.h"
+#include "conv/cuda/scratch.h"
 #include "conv/cuda/timing.h"
 
 namespace jaxconv::conv {
 
-const Backend kCudaBackend{[] { return cuda::current_device().ordinal; },
-                           finish_forward_on_cuda,
-                           start_backward_on_cuda,
-                           start_backward_workspace_on_cuda,
-                           time_plans_on_cuda,
+const Backend kCudaBackend{cuda::current_ordinal,  finish_forward_on_cuda,
+                           start_backward_on_cuda, start_backward_workspace_on_cuda,
+                           Scratch::fits,          time_plans_on_cuda,
                            audit_on_cuda};
 
 }  // namespace jaxconv::conv

@@ -91,15 +91,25 @@ template <class T, int kVector>
 __global__ void __launch_bounds__(kThreads) bias_then_activation(const __grid_constant__ Strips s) {
   const Place<kVector> place(s);
   T *z = static_cast<T*>(s.z), *y = static_cast<T*>(s.problem.y);
-  place.for_rows([&](int64_t at) { return cuda::load_packed<kVector>(z + at); },
-                 [&](int64_t at, const auto& row) {
-                   auto value = cuda::unpack(row);
-                   value += place.bias;
-                   if (z != y && s.problem.bias) cuda::store(z + at, value);
-                   with_activation<cuda::Math<T>>(
-                       s.problem.activation, [&](auto f) { value = cuda::activate(f, value); });
-                   cuda::store(y + at, value);
-                 });
+  const T* residual = static_cast<const T*>(s.problem.residual);
+  struct Row {
+    cuda::Packed<T, kVector> z, residual;
+  };
+  place.for_rows(
+      [&](int64_t at) {
+        Row row{cuda::load_packed<kVector>(z + at), {}};
+        if (residual) row.residual = cuda::load_packed<kVector>(residual + at);
+        return row;
+      },
+      [&](int64_t at, const Row& row) {
+        auto value = cuda::unpack(row.z);
+        value += place.bias;
+        if (residual) value += cuda::unpack(row.residual);
+        if (z != y && (s.problem.bias || residual)) cuda::store(z + at, value);
+        with_activation<cuda::Math<T>>(s.problem.activation,
+                                       [&](auto f) { value = cuda::activate(f, value); });
+        cuda::store(y + at, value);
+      });
 }
 
 template <class T, int kVector>

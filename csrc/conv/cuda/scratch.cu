@@ -20,31 +20,73 @@ __global__ void fill_with_noise(Noise noise) {
   }
 }
 
+// The bytes of each part, in their order in memory. Those before the bias have the pass's dtype.
+struct Parts {
+  int64_t input, kernel, output, written, residual, activated, bias;
+
+  explicit Parts(const Pass& pass) {
+    const Geometry& g = pass.geometry;
+    auto bytes = [](int64_t size, DType dtype) {
+      return round_up(size * size_of(dtype), kWorkspaceAlignment);
+    };
+    input = bytes(pass.batch * g.input_size(), pass.dtype);
+    kernel = bytes(pass.instances * g.kernel_size(), pass.dtype);
+    output = bytes(pass.batch * g.output_size(), pass.dtype);
+    written = pass.writes == Writes::kInput    ? input
+              : pass.writes == Writes::kKernel ? kernel
+                                               : output;
+    residual = pass.ending.residual * written;
+    activated = pass.ending.keeps_sum * written;
+    bias = bytes(greater(g.in_channels, g.out_channels), DType::kFloat32);
+  }
+
+  int64_t tensors() const { return input + kernel + output + residual + activated; }
+  int64_t all_but_workspace() const { return tensors() + bias + kWorkspaceAlignment; }
+};
+
 }  // namespace
 
+bool Scratch::fits(const Pass& pass, int64_t workspace_bytes) {
+  size_t free, total;
+  cuda::check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+  return Parts(pass).all_but_workspace() + workspace_bytes < int64_t(free);
+}
+
 Scratch::Scratch(const Pass& pass, int64_t workspace_bytes, const Context& context) {
-  const Geometry& g = pass.geometry;
-  auto bytes = [&](int64_t size) {
-    return round_up(size * size_of(pass.dtype), kWorkspaceAlignment);
-  };
-  const int64_t input = bytes(pass.batch * g.input_size()),
-                output = bytes(pass.batch * g.output_size());
-  const int64_t kernel = bytes(pass.instances * g.kernel_size()), all = input + kernel + output;
+  const Parts parts(pass);
   char* data = nullptr;
-  if (cudaMalloc(&data, all + kWorkspaceAlignment + workspace_bytes) != cudaSuccess) {
+  if (cudaMalloc(&data, parts.all_but_workspace() + workspace_bytes) != cudaSuccess) {
     cudaGetLastError();
     return;
   }
   memory_.reset(data, cudaFree);
-  tensors = {data, data + input, data + input + kernel};
-  flag = reinterpret_cast<int*>(data + all);
-  workspace = {data + all + kWorkspaceAlignment, workspace_bytes};
-  std::tie(written, written_bytes) = pass.writes == Writes::kInput ? std::pair(tensors.input, input)
-                                     : pass.writes == Writes::kKernel
-                                         ? std::pair(tensors.kernel, kernel)
-                                         : std::pair(tensors.output, output);
-  cuda::launch(fill_with_noise, {1024, 256}, context,
-               Noise{{data, pass.dtype, 1, 1, all / size_of(pass.dtype)}});
+  auto take = [&](int64_t bytes) { return bytes ? std::exchange(data, data + bytes) : nullptr; };
+  auto add_noise = [&](int64_t bytes, DType dtype) {
+    cuda::launch(fill_with_noise, {1024, 256}, context,
+                 Noise{{data, dtype, 1, 1, bytes / size_of(dtype)}});
+  };
+
+  add_noise(parts.tensors(), pass.dtype);
+  tensors = {take(parts.input), take(parts.kernel), take(parts.output)};
+  written = pass.writes == Writes::kInput    ? tensors.input
+            : pass.writes == Writes::kKernel ? tensors.kernel
+                                             : tensors.output;
+  written_bytes = parts.written;
+  const Ending& ending = pass.ending;
+  Finish finish{ending.keeps_sum ? take(parts.activated) : written,
+                {},
+                take(parts.residual),
+                ending.activation};
+  if (ending.bias) {
+    add_noise(parts.bias, *ending.bias);
+    const Geometry& g = pass.geometry;
+    finish.bias = {data, *ending.bias, 1, pass.batch,
+                   pass.writes == Writes::kInput ? g.in_channels : g.out_channels};
+  }
+  if (ending) tensors.finish = finish;
+  take(parts.bias);
+  flag = reinterpret_cast<int*>(take(kWorkspaceAlignment));
+  workspace = {data, workspace_bytes};
 }
 
 }  // namespace jaxconv::conv

@@ -13,6 +13,8 @@ class Scratch {
   Scratch(const Pass& pass, int64_t workspace_bytes, const Context& context);
   explicit operator bool() const { return bool(memory_); }
 
+  static bool fits(const Pass& pass, int64_t workspace_bytes);
+
   Tensors tensors{};
   Workspace workspace;
   void* written = nullptr;  // the tensor that the pass writes

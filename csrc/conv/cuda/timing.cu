@@ -26,8 +26,8 @@ constexpr int kMaxLaunchesPerRound = 8;
 // The host needs about this long to issue a launch.
 constexpr int kNanosecondsPerLaunch = 30000;
 
-// What a separate kernel for the bias and the activation adds to a plan that cannot finish.
-constexpr float kFinishMicroseconds = 2, kFinishBytesPerMicrosecond = 1.4e6;
+// What a separate kernel for the Ending adds to a plan that cannot finish.
+constexpr float kFinishMicroseconds = 2, kFinishBytesPerMicrosecond = 2.8e6;
 
 // Holds the stream while the host queues what follows, so that the events see no gaps.
 __global__ void hold_stream(int launches) {
@@ -71,8 +71,9 @@ std::vector<float> time_plans_on_cuda(const Pass& pass, const std::vector<Plan>&
   const Scratch scratch(pass, workspace_bytes, context);
   if (!scratch) return {};
   const float finish =
-      pass.wants_finish ? kFinishMicroseconds + scratch.written_bytes / kFinishBytesPerMicrosecond
-                        : 0;
+      pass.ending ? kFinishMicroseconds + (2 + pass.ending.residual + pass.ending.keeps_sum) *
+                                              scratch.written_bytes / kFinishBytesPerMicrosecond
+                  : 0;
 
   const Stopwatch stopwatch(context);
   std::chrono::duration<float, std::micro> issuing{};  // the host's time for the latest launch
@@ -80,7 +81,7 @@ std::vector<float> time_plans_on_cuda(const Pass& pass, const std::vector<Plan>&
     try {
       return (plan.finishes ? 0 : finish) + stopwatch.microseconds_each(launches, [&] {
         const auto start = std::chrono::steady_clock::now();
-        plan.launch(scratch.tensors, scratch.workspace, context);
+        plan.run(scratch.tensors, scratch.workspace, context);
         issuing = std::chrono::steady_clock::now() - start;
       });
     } catch (const std::exception&) {
@@ -88,10 +89,10 @@ std::vector<float> time_plans_on_cuda(const Pass& pass, const std::vector<Plan>&
     }
   };
   std::vector<float> times;
-  std::map<std::string, float> latest;  // by engine
+  std::map<std::pair<std::string, bool>, float> latest;  // by engine, and whether they finish
   float best = INFINITY;
   for (const Plan& plan : plans) {
-    float& previous = latest[plan.name.substr(0, plan.name.find(' '))];
+    float& previous = latest[{plan.name.substr(0, plan.name.find(' ')), plan.finishes}];
     if (previous > kHopelessRatio * best) {
       times.push_back(previous);
       continue;

@@ -10,6 +10,11 @@ namespace {
 // cuDNN's fastest plans split sums: up to a 256 x 128 tile of floats for each of 132
 // multiprocessors.
 constexpr int64_t kBaseWorkspaceBytes = 17 << 20;
+// Only an output of few tiles leaves multiprocessors idle unless its sums are split. Larger ones
+// are where inference needs the most memory.
+constexpr int64_t kMostSplitElements = 4 * 132 * 256 * 128, kUnsplitWorkspaceBytes = 1 << 20;
+// A bare plan rarely beats a fused one by a whole pass over the result.
+constexpr int kBarePlansBesideFused = 3;
 // Tensor cores want this many channels; cuDNN pads copies in its workspace otherwise.
 constexpr int kChannelAlignment = 8;
 
@@ -44,13 +49,23 @@ std::string refusal(const Pass& pass) {
   return cudnn_load_error();
 }
 
+bool finishes(const Pass& pass) {
+  const Ending& ending = pass.ending;
+  const bool activates =
+      ending.activation == Activation::kNone || ending.activation == Activation::kRelu;
+  return pass.writes == Writes::kOutput && pass.instances == 1 && activates && !ending.keeps_sum;
+}
+
 WorkspaceSize workspace(const Pass& pass) {
   const Geometry& g = pass.geometry;
   auto padded_copy = [&](int64_t positions, int64_t channels) -> int64_t {
     if (channels % kChannelAlignment == 0) return 0;
     return positions * round_up(channels, kChannelAlignment) * size_of(pass.dtype);
   };
-  return {kBaseWorkspaceBytes + (transposes_kernel(pass) ? kernel_bytes(pass) : 0),
+  const bool is_unsplit = pass.writes == Writes::kOutput &&
+                          pass.samples_per_instance() * g.output_size() > kMostSplitElements;
+  return {(is_unsplit ? kUnsplitWorkspaceBytes : kBaseWorkspaceBytes) +
+              (transposes_kernel(pass) ? kernel_bytes(pass) : 0),
           padded_copy(g.input_positions(), g.in_channels) +
               padded_copy(g.output_positions(), g.out_channels)};
 }
@@ -67,7 +82,8 @@ void run_instances(const Pass& pass, const Plan& plan, Tensors tensors, Workspac
     if (oki && pass.writes != Writes::kKernel) {
       transpose_matrix({tensors.kernel, oki, rest, g.out_channels, pass.dtype}, context);
     }
-    plan.launch({tensors.input, oki ? oki : tensors.kernel, tensors.output}, workspace, context);
+    plan.launch({tensors.input, oki ? oki : tensors.kernel, tensors.output, tensors.finish},
+                workspace, context);
     if (oki && pass.writes == Writes::kKernel) {
       transpose_matrix({oki, tensors.kernel, g.out_channels, rest, pass.dtype}, context);
     }
@@ -78,18 +94,28 @@ void run_instances(const Pass& pass, const Plan& plan, Tensors tensors, Workspac
 }
 
 // Some of cuDNN 9.19's plans accept uneven padding and then return wrong values. Others multiply
-// several groups as one matrix, so that a NaN spreads, or turn a float16 infinity into a number.
-Trust trust_in(const Pass& pass) {
+// several groups as one matrix, so that a NaN spreads, or turn a float16 infinity into a number. A
+// fused ReLU may do that to a NaN.
+Trust trust_in(const Pass& pass, bool finishes) {
   const Geometry& g = pass.geometry;
   if (g.per_axis(&Axis::pad_low) != g.per_axis(&Axis::pad_high)) return Trust::kMayBeWrong;
-  return g.groups > 1 || pass.dtype == DType::kFloat16 ? Trust::kRightIfFinite : Trust::kFull;
+  const bool activates = finishes && pass.ending.activation != Activation::kNone;
+  return activates || g.groups > 1 || pass.dtype == DType::kFloat16 ? Trust::kRightIfFinite
+                                                                    : Trust::kFull;
 }
 
 std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
   if (transposes_kernel(pass)) workspace_bytes -= round_up(kernel_bytes(pass), kWorkspaceAlignment);
-  std::vector<Plan> plans = cudnn_plans(one_instance(pass), workspace_bytes, limit);
+  Pass bare = one_instance(pass);
+  std::vector<Plan> plans;
+  if (pass.ending && finishes(pass)) plans = cudnn_plans(bare, workspace_bytes, limit);
+  bare.ending = {};
+  const int more = plans.empty() ? limit : limit > 1 ? kBarePlansBesideFused : 0;
+  if (more) {
+    for (Plan& plan : cudnn_plans(bare, workspace_bytes, more)) plans.push_back(std::move(plan));
+  }
   for (Plan& plan : plans) {
-    plan.trust = trust_in(one_instance(pass));
+    plan.trust = trust_in(bare, plan.finishes);
     plan.launch = [pass, single = plan](const Tensors& tensors, Workspace workspace,
                                         const Context& context) {
       run_instances(pass, single, tensors, workspace, context);
@@ -100,6 +126,8 @@ std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
 
 }  // namespace
 
-extern const Engine kCudnnEngine{"cudnn", refusal, workspace, plans};
+extern const Engine kCudnnEngine{
+    "cudnn",           refusal, workspace, plans, /*unrivalled=*/false, /*fusion=*/nullptr,
+    /*leads=*/nullptr, finishes};
 
 }  // namespace jaxconv::conv

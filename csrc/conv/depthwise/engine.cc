@@ -96,7 +96,7 @@ WorkspaceSize workspace_of(const Task& task) {
 
 // One task, or one for each gradient if that is faster. None if the kernels cannot do the call.
 std::vector<Task> tasks_of(const Problem& p) {
-  if (p.has_saved != (p.backward && p.activation == Activation::kRelu)) return {};
+  if (p.has_residual || p.has_saved != (p.backward && p.activation == Activation::kRelu)) return {};
   const Task whole = task_of(p);
   Task gather = whole, correlate = whole;
   gather.kernel_gradient = gather.bias_gradient = {};

@@ -70,6 +70,8 @@ bool leads(const Pass& pass) {
   return g.taps() > 1 && size_of(pass.dtype) == 2 && is_narrow;
 }
 
+bool finishes(const Pass& pass) { return pass.writes != Writes::kKernel && !pass.ending.residual; }
+
 WorkspaceSize workspace(const Pass& pass) {
   const Geometry& g = pass.geometry;
   if (pass.writes == Writes::kKernel) {
@@ -93,9 +95,8 @@ std::vector<Plan> best_of(std::vector<Rated<Launch>> all, int64_t workspace_byte
     if (plans.empty()) least = one.cycles;
     if (int(plans.size()) == limit || one.cycles > kSlowestWorthTiming * least) break;
     if (taken[one.launch.warp_tile]++ >= kPlansPerWarpTile) continue;
-    plans.push_back({one.name,
-                     [launch = one.launch](auto&&... arguments) { run(launch, arguments...); },
-                     std::is_same_v<Launch, Gather>});
+    plans.push_back(
+        {one.name, [launch = one.launch](auto&&... arguments) { run(launch, arguments...); }});
   }
   return plans;
 }
@@ -104,7 +105,9 @@ std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
   const cuda::Device device = cuda::current_device();
   if (pass.writes == Writes::kKernel)
     return best_of(correlations_for(pass, device, workspace_bytes), workspace_bytes, limit);
-  return best_of(gathers_for(pass, device), workspace_bytes, limit);
+  std::vector<Plan> plans = best_of(gathers_for(pass, device), workspace_bytes, limit);
+  for (Plan& plan : plans) plan.finishes = finishes(pass);
+  return plans;
 }
 
 }  // namespace
@@ -116,6 +119,7 @@ extern const Engine kNarrowEngine{"narrow",
                                   narrow::plans,
                                   /*unrivalled=*/false,
                                   /*fusion=*/nullptr,
-                                  narrow::leads};
+                                  narrow::leads,
+                                  narrow::finishes};
 
 }  // namespace jaxconv::conv

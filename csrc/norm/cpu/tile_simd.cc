@@ -12,9 +12,23 @@ constexpr int kRowsPerColumn = 8;
 // Channels first: how far ahead memory is asked for. Channels last, it is the next rows.
 constexpr int kPrefetchBytes = 2048;
 
+// In place of an element type: the call's tensors have two, so each access asks for its own.
+struct Mixed {};
+
+// Calls `body` with the Tag of a tensor's elements.
+template <class T, class Body>
+JAXCONV_INLINE auto with_elements(DType dtype, Body&& body) {
+  if constexpr (!std::is_same_v<T, Mixed>) {
+    return body(Tag<T>{});
+  } else {
+    if (dtype == DType::kFloat32) return body(Tag<float>{});
+    return dtype == DType::kFloat16 ? body(Tag<cpu::Float16>{}) : body(Tag<cpu::BFloat16>{});
+  }
+}
+
 template <class T, class Activator, Sweep kSweep>
 class Column {
-  using Data = cpu::Simd<T>;
+  using Data = cpu::Simd<cpu::RealOf<T>>;
   using V = typename Data::V;
 
  public:
@@ -31,30 +45,38 @@ class Column {
 
   template <class Lanes>
   JAXCONV_INLINE void visit(int64_t at, Lanes lanes, int64_t ahead) {
-    auto load = [&](const void* from) {
-      __builtin_prefetch(static_cast<const T*>(from) + at + ahead, 0, 2);
-      return Data::load(static_cast<const T*>(from) + at, lanes);
+    auto load = [&](const void* from, DType dtype) {
+      return with_elements<T>(dtype, [&](auto tag) {
+        using Element = typename decltype(tag)::Type;
+        __builtin_prefetch(static_cast<const Element*>(from) + at + ahead, 0, 2);
+        return cpu::Simd<Element>::load(static_cast<const Element*>(from) + at, lanes);
+      });
     };
-    auto store = [&](void* to, V value) {
-      __builtin_prefetch(static_cast<T*>(to) + at + ahead, 1, 2);
-      Data::store(static_cast<T*>(to) + at, value, lanes);
+    auto store = [&](void* to, DType dtype, V value) {
+      with_elements<T>(dtype, [&](auto tag) {
+        using Element = typename decltype(tag)::Type;
+        __builtin_prefetch(static_cast<Element*>(to) + at + ahead, 1, 2);
+        cpu::Simd<Element>::store(static_cast<Element*>(to) + at, value, lanes);
+      });
     };
-    const V d = Data::keep(load(p_.x) - centre_, lanes);
+    const V d = Data::keep(load(p_.x, p_.dtype) - centre_, lanes);
     if constexpr (kSweep == Sweep::kMoments) {
       first += d, second += d * d;
       return;
     }
     V z = d * gain_ + bias_;
-    if (p_.residual) z = z * typename Data::Real(p_.affine_weight) + load(p_.residual);
-    if constexpr (kSweep == Sweep::kOutput) return store(p_.y, Activator::value(z));
-    const V dz = Activator::gradient(z, load(p_.dy));
+    if (p_.residual)
+      z = z * typename Data::Real(p_.affine_weight) + load(p_.residual, p_.result_dtype);
+    if constexpr (kSweep == Sweep::kOutput)
+      return store(p_.y, p_.result_dtype, Activator::value(z));
+    const V dz = Activator::gradient(z, load(p_.dy, p_.result_dtype));
     if constexpr (kSweep == Sweep::kProducts) {
       first += dz, second += dz * d;
-      if (p_.dresidual) store(p_.dresidual, dz);
+      if (p_.dresidual) store(p_.dresidual, p_.result_dtype, dz);
     } else {
       const V dx = dz * gain_ + (d * slope_ + offset_);
       first += Data::keep(dx, lanes);
-      if (p_.dx) store(p_.dx, dx);
+      if (p_.dx) store(p_.dx, p_.dtype, dx);
     }
   }
 
@@ -77,9 +99,10 @@ __attribute__((flatten, noinline)) void run(const Problem p, const CpuTile tile)
       Column<T, Activator, kSweep> column(
           p, [&](int row) { return Wide::splat(table[row * p.channels + c]); });
       const int64_t line = origin + c * p.positions;
-      Wide::for_each(
-          line + tile.first_position, line + tile.end_position,
-          [&](int64_t at, auto lanes) { column.visit(at, lanes, kPrefetchBytes / sizeof(T)); });
+      Wide::for_each(line + tile.first_position, line + tile.end_position,
+                     [&](int64_t at, auto lanes) {
+                       column.visit(at, lanes, kPrefetchBytes / size_of(p.dtype));
+                     });
       if (kSums) firsts[c] = Wide::total(column.first), seconds[c] = Wide::total(column.second);
     }
     return;
@@ -107,9 +130,9 @@ __attribute__((flatten, noinline)) void run(const Problem p, const CpuTile tile)
 
 template <>
 void sweep_tile<cpu::kThisIsa>(Sweep sweep, const Problem& p, const CpuTile& tile) {
-  cpu::with_dtype(p.dtype, [&](auto tag) {
+  auto sweep_as = [&](auto tag) {
     using T = typename decltype(tag)::Type;
-    using Math = cpu::Simd<T>;
+    using Math = cpu::Simd<cpu::RealOf<T>>;
     if (sweep == Sweep::kMoments) {
       return run<T, Activator<Activation::kNone, Math>, Sweep::kMoments>(p, tile);
     }
@@ -119,7 +142,8 @@ void sweep_tile<cpu::kThisIsa>(Sweep sweep, const Problem& p, const CpuTile& til
       if (sweep == Sweep::kProducts) return run<T, A, Sweep::kProducts>(p, tile);
       run<T, A, Sweep::kGradient>(p, tile);
     });
-  });
+  };
+  p.dtype == p.result_dtype ? cpu::with_dtype(p.dtype, sweep_as) : sweep_as(Tag<Mixed>{});
 }
 
 }  // namespace jaxconv::norm

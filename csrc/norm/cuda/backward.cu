@@ -67,17 +67,18 @@ struct Share {
   }
 };
 
-template <class T, int kVector, int kChannels>
+template <class X, class Y, int kVector, int kChannels>
 __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     team_backward(const __grid_constant__ Launch launch) {
   const Problem& p = launch.problem;
   const Tiling& t = launch.tiling;
   const Tile<kVector, kChannels> tile(p, t);
   const Sums sums(tile, launch.mailbox);
-  auto ring = tile.template ring<T>({p.x, p.dy, p.residual});
+  auto ring = tile.template ring<X, Y>({p.x, p.dy, p.residual});
   Share scale_share{launch.scale_sums}, bias_share{launch.bias_sums},
       input_bias_share{launch.input_bias_sums};
-  const float rescaling = cuda::rescaling<T>(p.activation);
+  using Finer = std::conditional_t<(sizeof(X) > sizeof(Y)), X, Y>;
+  const float rescaling = cuda::rescaling<Finer>(p.activation);
 
   Unit unit = tile.first_unit(), next;
   Kept kept{};
@@ -109,9 +110,9 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
         products[i % kChannels].y += dh[i] * d[i];
       }
       if (p.dresidual)
-        cuda::store(static_cast<T*>(p.dresidual) + row.offset, dh * activator.kScale);
+        cuda::store(static_cast<Y*>(p.dresidual) + row.offset, dh * activator.kScale);
     };
-    ring.first_visit(unit.origin, next.origin, with_activator<T>(p.activation, add_products));
+    ring.first_visit(unit.origin, next.origin, with_activator<Finer>(p.activation, add_products));
 
     const float2 channel = sums.by_channel(products);
     const float dbias = rescaling * channel.x, dscale = rescaling * channel.y * inverse_deviation;
@@ -142,9 +143,10 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
         dx[i] = fmaf(dh[i], affine[c].y, fmaf(d[i], line[c].x, line[c].y));
         dx_sums[c].x += dx[i];
       }
-      if (p.dx) cuda::store(static_cast<T*>(p.dx) + row.offset, dx);
+      if (p.dx) cuda::store(static_cast<X*>(p.dx) + row.offset, dx);
     };
-    ring.second_visit(unit.origin, next.origin, with_activator<T>(p.activation, write_gradient));
+    ring.second_visit(unit.origin, next.origin,
+                      with_activator<Finer>(p.activation, write_gradient));
     if (launch.input_bias_sums) {
       input_bias_share.add(tile, unit, sums.by_channel(dx_sums).x);
     }
@@ -156,7 +158,7 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
 void launch_backward(const Launch& launch, const Context& context) {
   with_access(launch, [&](auto access) {
     using A = decltype(access);
-    cuda::launch(team_backward<typename A::T, A::kVector, A::kChannels>,
+    cuda::launch(team_backward<typename A::X, typename A::Y, A::kVector, A::kChannels>,
                  grid_of(launch.problem, launch.tiling), context, launch);
   });
 }

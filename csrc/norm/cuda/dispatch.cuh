@@ -1,3 +1,4 @@
+// The kernels' template instances.
 #pragma once
 
 #include "common/cuda/numeric.cuh"
@@ -5,21 +6,29 @@
 
 namespace jaxconv::norm {
 
-// A thread's access: kVector elements of type T that span kChannels channels.
-template <class Element, int kElements, int kChannelsSpanned>
+// A thread's access: kVector elements that span kChannels channels. x and dx are of type X, and the
+// other tensors of type Y.
+template <class Input, class Result, int kElements, int kChannelsSpanned>
 struct Access {
-  using T = Element;
+  using X = Input;
+  using Y = Result;
   static constexpr int kVector = kElements, kChannels = kChannelsSpanned;
 };
 
+template <class X, class Y, class Body>
+void with_vector(Tag<X>, Tag<Y>, const Launch& launch, Body& body) {
+  if constexpr (std::is_same_v<X, Y> || sizeof(X) != sizeof(Y)) {
+    constexpr int kFull = cuda::kVectorBytes / greater(sizeof(X), sizeof(Y));
+    if (launch.tiling.vector == 1) return body(Access<X, Y, 1, 1>{});
+    if (launch.problem.channels_last) return body(Access<X, Y, kFull, kFull>{});
+    body(Access<X, Y, kFull, 1>{});
+  }
+}
+
 template <class Body>
 void with_access(const Launch& launch, Body&& body) {
-  cuda::with_dtype(launch.problem.dtype, [&](auto tag) {
-    using T = typename decltype(tag)::Type;
-    constexpr int kFull = cuda::kVectorBytes / sizeof(T);
-    if (launch.tiling.vector == 1) return body(Access<T, 1, 1>{});
-    if (launch.problem.channels_last) return body(Access<T, kFull, kFull>{});
-    body(Access<T, kFull, 1>{});
+  cuda::with_dtype(launch.problem.dtype, [&](auto x) {
+    cuda::with_dtype(launch.problem.result_dtype, [&](auto y) { with_vector(x, y, launch, body); });
   });
 }
 

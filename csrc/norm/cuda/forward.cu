@@ -35,18 +35,18 @@ struct Kept {
   }
 };
 
-template <class T, int kVector, int kChannels>
+template <class X, class Y, int kVector, int kChannels>
 __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     team_forward(const __grid_constant__ Launch launch) {
   const Problem& p = launch.problem;
   const Tiling& t = launch.tiling;
   const Tile<kVector, kChannels> tile(p, t);
   const Sums sums(tile, launch.mailbox);
-  auto ring = tile.template ring<T>({p.x, p.residual});
-  const float rescaling = cuda::rescaling<T>(p.activation);
+  auto ring = tile.template ring<X, Y>({p.x, p.residual});
+  const float rescaling = cuda::rescaling<Y>(p.activation);
 
   Unit unit = tile.first_unit();
-  Kept<T> kept{};
+  Kept<X> kept{};
   kept.load(tile, unit);
   ring.fill(unit.origin);
   sums.clear();
@@ -107,9 +107,9 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
       if (p.residual) h += row[kResidual] * activator.kScale;
 #pragma unroll
       for (int i = 0; i < kVector; ++i) h[i] = activator.value(h[i]);
-      cuda::store(static_cast<T*>(p.y) + row.offset, h);
+      cuda::store(static_cast<Y*>(p.y) + row.offset, h);
     };
-    ring.second_visit(unit.origin, next.origin, with_activator<T>(p.activation, write_output));
+    ring.second_visit(unit.origin, next.origin, with_activator<Y>(p.activation, write_output));
     unit = next;
   }
 }
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
 void launch_forward(const Launch& launch, const Context& context) {
   with_access(launch, [&](auto access) {
     using A = decltype(access);
-    cuda::launch(team_forward<typename A::T, A::kVector, A::kChannels>,
+    cuda::launch(team_forward<typename A::X, typename A::Y, A::kVector, A::kChannels>,
                  grid_of(launch.problem, launch.tiling), context, launch);
   });
 }

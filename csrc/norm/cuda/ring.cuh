@@ -15,14 +15,42 @@ namespace jaxconv::norm {
 
 inline constexpr int64_t kNoUnit = -1;
 
-// The last of the kTensors sources may be null.
-template <class T, int kVector, int kTensors>
-class Ring {
+// How kVector elements of one tensor get into a thread's slot, and out of it.
+template <class T, int kVector>
+struct Slot {
   // cp.async moves at least 4 bytes, so a lone 16-bit element comes with its word.
   static constexpr bool kWholeWords = sizeof(T) * kVector < 4;
   static constexpr int kBytes = kWholeWords ? 4 : sizeof(T) * kVector;
-  static constexpr int kTensorPitch = kThreads * kBytes;
+  static constexpr int kPitch = kThreads * kBytes;  // to the next tensor's slots
   using Word = cuda::Word<sizeof(T) * kVector>;
+
+  static __device__ bool is_odd(const T* element) {
+    return kWholeWords && reinterpret_cast<uintptr_t>(element) & 2;
+  }
+
+  static __device__ void fill(char* slot, const T* from, const T* last) {
+    if (kWholeWords && from == last && !is_odd(from))  // The array ends inside its word.
+      *reinterpret_cast<T*>(slot) = *from;
+    else
+      cuda::copy_async<kBytes>(slot, from - is_odd(from));
+  }
+
+  static __device__ Word read(const char* slot, bool odd) {
+    return reinterpret_cast<const Word*>(slot)[odd];
+  }
+
+  static __device__ cuda::Floats<kVector> unpack(Word word) {
+    return cuda::unpack(reinterpret_cast<const cuda::Packed<T, kVector>&>(word));
+  }
+};
+
+// The first of the kTensors sources is x, of type X. The others are of type Y, and the last may be
+// null.
+template <class X, class Y, int kVector, int kTensors>
+class Ring {
+  using XSlot = Slot<X, kVector>;
+  using YSlot = Slot<Y, kVector>;
+  static constexpr int kOthers = kTensors - 1;
 
  public:
   // One row of each tensor. The last, which is rarely there, is read only when asked for.
@@ -30,18 +58,20 @@ class Ring {
     int64_t offset;  // in elements, the same in every tensor
     const char* last;
     bool last_is_odd;
-    Word tensors[kTensors - 1];
+    typename XSlot::Word x;
+    typename YSlot::Word others[kOthers];
 
     __device__ cuda::Floats<kVector> operator[](int tensor) const {
-      const Word word = tensor + 1 < kTensors ? tensors[tensor] : element(last, last_is_odd);
-      return cuda::unpack(reinterpret_cast<const cuda::Packed<T, kVector>&>(word));
+      if (tensor == 0) return XSlot::unpack(x);
+      return YSlot::unpack(tensor < kOthers ? others[tensor - 1] : YSlot::read(last, last_is_odd));
     }
   };
 
   __device__ Ring(const void* const (&sources)[kTensors], const Tiling& tiling, char* memory,
                   int rows, int64_t row_stride, int64_t elements)
-      : memory_(memory + threadIdx.x * kBytes),
-        row_pitch_(kTensorPitch * (kTensors - !sources[kTensors - 1])),
+      : x_(static_cast<const X*>(sources[0])),
+        memory_(memory + threadIdx.x * XSlot::kBytes),
+        row_pitch_(XSlot::kPitch + YSlot::kPitch * (kOthers - !sources[kOthers])),
         chunk_rows_(tiling.chunk_rows),
         chunks_(tiling.chunks),
         rows_(rows),
@@ -49,7 +79,7 @@ class Ring {
         chunk_stride_(chunk_rows_ * row_stride),
         last_(elements - 1) {
 #pragma unroll
-    for (int i = 0; i < kTensors; ++i) sources_[i] = static_cast<const T*>(sources[i]);
+    for (int i = 0; i < kOthers; ++i) others_[i] = static_cast<const Y*>(sources[i + 1]);
   }
 
   // Starts to load the unit whose first row is at `origin`.
@@ -83,18 +113,20 @@ class Ring {
   }
 
  private:
-  static __device__ bool is_odd(const T* element) {
-    return reinterpret_cast<uintptr_t>(element) & 2;
+  // From a thread's slot for x to its slot for one of the others.
+  static __device__ int distance_to(int other) {
+    return XSlot::kPitch + other * YSlot::kPitch +
+           int(threadIdx.x) * (YSlot::kBytes - XSlot::kBytes);
   }
 
   __device__ char* head() const { return memory_ + place_ * chunk_rows_ * row_pitch_; }
   __device__ int rows_of(int chunk) const { return min(chunk_rows_, rows_ - chunk * chunk_rows_); }
 
   template <class Body>
-  __device__ void for_each_source(Body&& body) const {
+  __device__ void for_each_other(Body&& body) const {
 #pragma unroll
-    for (int i = 0; i < kTensors; ++i) {
-      if (i + 1 < kTensors || sources_[i]) body(sources_[i], i);
+    for (int i = 0; i < kOthers; ++i) {
+      if (i + 1 < kOthers || others_[i]) body(i);
     }
   }
 
@@ -102,7 +134,8 @@ class Ring {
   __device__ void prefetch(int64_t origin) const {
 #pragma unroll 1
     for (int i = rows_of(0); i > 0; --i, origin += stride_) {
-      for_each_source([&](const T* source, int) { cuda::prefetch_to_l2(source + origin); });
+      cuda::prefetch_to_l2(x_ + origin);
+      for_each_other([&](int other) { cuda::prefetch_to_l2(others_[other] + origin); });
     }
   }
 
@@ -125,29 +158,28 @@ class Ring {
   }
 
   __device__ Row read(const char* slot, int64_t offset) const {
-    Row row{offset, slot + (kTensors - 1) * kTensorPitch, is_odd(sources_[kTensors - 1] + offset)};
+    Row row{offset, slot + distance_to(kOthers - 1), YSlot::is_odd(others_[kOthers - 1] + offset),
+            XSlot::read(slot, XSlot::is_odd(x_ + offset))};
 #pragma unroll
-    for (int i = 0; i + 1 < kTensors; ++i) {
-      row.tensors[i] = element(slot + i * kTensorPitch, is_odd(sources_[i] + offset));
-    }
+    for (int i = 0; i < kOthers - 1; ++i)
+      row.others[i] = YSlot::read(slot + distance_to(i), YSlot::is_odd(others_[i] + offset));
     return row;
-  }
-
-  static __device__ Word element(const char* slot, bool odd) {
-    return reinterpret_cast<const Word*>(slot)[kWholeWords && odd];
   }
 
   // Loads a chunk into the place at the head, or with kNoUnit leaves what is there, and moves on.
   __device__ void refill(int64_t origin, int chunk) {
     if (origin != kNoUnit) {
-      const T* from[kTensors];
+      const int64_t first = origin + chunk * chunk_stride_;
+      const X* x = x_ + first;
+      const Y* from[kOthers];
 #pragma unroll
-      for (int i = 0; i < kTensors; ++i) from[i] = sources_[i] + origin + chunk * chunk_stride_;
+      for (int i = 0; i < kOthers; ++i) from[i] = others_[i] + first;
       char* to = head();
 #pragma unroll 1
-      for (int left = rows_of(chunk); left > 0; --left, to += row_pitch_) {
-        for_each_source([&](const T* source, int i) {
-          copy(to + i * kTensorPitch, from[i], source + last_);
+      for (int left = rows_of(chunk); left > 0; --left, to += row_pitch_, x += stride_) {
+        XSlot::fill(to, x, x_ + last_);
+        for_each_other([&](int i) {
+          YSlot::fill(to + distance_to(i), from[i], others_[i] + last_);
           from[i] += stride_;
         });
       }
@@ -156,14 +188,8 @@ class Ring {
     place_ = (place_ + 1) % kRingChunks;
   }
 
-  static __device__ void copy(char* to, const T* from, const T* last) {
-    if (kWholeWords && from == last && !is_odd(from))  // The array ends inside its word.
-      *reinterpret_cast<T*>(to) = *from;
-    else
-      cuda::copy_async<kBytes>(to, from - (kWholeWords && is_odd(from)));
-  }
-
-  const T* sources_[kTensors];
+  const X* const x_;
+  const Y* others_[kOthers];
   char* const memory_;
   const int row_pitch_, chunk_rows_, chunks_, rows_;
   const int64_t stride_, chunk_stride_, last_;

@@ -47,8 +47,8 @@ struct Tile {
     kept_group = is_keeper() ? (first_channel + threadIdx.x) / t.group_channels : 0;
   }
 
-  template <class T, int kTensors>
-  __device__ Ring<T, kVector, kTensors> ring(const void* const (&sources)[kTensors]) const {
+  template <class X, class Y, int kTensors>
+  __device__ Ring<X, Y, kVector, kTensors> ring(const void* const (&sources)[kTensors]) const {
     const bool active = column * kChannels < channels && lane < t.lanes && lane < rows;
     return {sources,
             t,

@@ -30,14 +30,14 @@ constexpr double kHalfSpeedPiece = 22, kHalfSpeedPieceInCompany = 15.5, kDriftPe
 constexpr int kSectorBytes = 32, kBurstBytes = 64;
 
 int vector_size(const Problem& p) {
-  const int full = kAccessBytes / size_of(p.dtype);
+  const int full = kAccessBytes / std::max(size_of(p.dtype), size_of(p.result_dtype));
   return (p.channels_last ? p.channels : p.positions) % full == 0 ? full : 1;
 }
 
 // Shared memory for one row of every thread.
 int slot_bytes(const Problem& p, const Tiling& t) {
-  const int tensors = 1 + p.backward + p.has_residual;
-  return tensors * kThreads * std::max(t.vector * size_of(p.dtype), 4);
+  auto bytes = [&](DType dtype) { return kThreads * std::max(t.vector * size_of(dtype), 4); };
+  return bytes(p.dtype) + (p.backward + p.has_residual) * bytes(p.result_dtype);
 }
 
 int run_length(const Problem& p) {

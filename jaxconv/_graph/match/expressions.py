@@ -10,7 +10,8 @@ from jax.extend.core import Literal, Var
 
 from jaxconv._core.activations import ACTIVATIONS, activate
 from jaxconv._core.problem import Activation
-from jaxconv._graph.jaxprs import Atom, Equation, Graph, as_function, opened, trace
+from jaxconv._graph.match.graph import Graph
+from jaxconv._graph.match.jaxprs import Atom, Equation, as_function, opened, trace
 
 # A tree of operations on named leaves and scalars; None if it depends on anything else.
 Expression = Hashable
@@ -41,6 +42,8 @@ def _apply(eqn: Equation, operands: list[Expression]) -> Expression:
         return operands[0]
     if name == "custom_jvp_call" and operands == ["x"]:
         return _custom_rule(eqn)
+    if name == "custom_jvp_call" and operands == ["z"]:
+        return _result(eqn.params["call_jaxpr"], "z")
     if name not in _COMMUTATIVE + _OTHERS:
         return None
     params = [(key, value) for key, value in eqn.params.items() if value is not None]
@@ -58,7 +61,10 @@ def _result(jaxpr: Any, *leaves: Expression) -> Expression:
             return dict(zip(opened(jaxpr).invars, leaves, strict=True)).get(atom)
         return _apply(eqn, list(map(of, eqn.invars)))
 
-    return of(graph.outvars[0]) if len(graph.eqns) <= _MOST_EQUATIONS else None
+    if len(graph.eqns) > _MOST_EQUATIONS or jaxpr.effects:
+        return None
+    first, *others = map(of, graph.outvars)
+    return (first, *others) if others else first
 
 
 def _custom_rule(eqn: Equation) -> Expression:
@@ -66,8 +72,8 @@ def _custom_rule(eqn: Equation) -> Expression:
     value = _result(eqn.params["call_jaxpr"], "x")
     if value != ("max", *sorted(["x", 0.0], key=repr)):
         return None
-    jvp = trace(lambda x, dx: jax.jvp(as_function(eqn), (x,), (dx,))[1], [*eqn.invars] * 2, eqn)
-    # Other names for the leaves keep a rule that calls its own function from being entered.
+    jvp = trace(lambda x, dx: jax.jvp(as_function(eqn), (x,), (dx,)), [*eqn.invars] * 2, eqn)
+    # Under other names, a rule's call of its own function counts by its value alone.
     return "custom", value, _result(jvp, "z", "dz")
 
 
@@ -101,3 +107,9 @@ def activation_of(graph: Graph, x: Atom) -> tuple[Activation, list[Equation]]:
         known[eqn.outvars[0]] = expression
         waiting.update(graph.users(eqn.outvars[0]))
     return None, []
+
+
+def is_maximum_with_zero(graph: Graph, eqn: Equation, x: Atom) -> bool:
+    """It has ReLU's values, and half its derivative at 0."""
+    is_maximum = eqn.primitive.name == "max" and eqn.outvars[0].aval == x.aval
+    return is_maximum and 0 in (constant(graph, atom) for atom in eqn.invars)

@@ -1,6 +1,7 @@
 """Follows an op's input or output through a graph, as long as nothing else uses it.
 
-On the way it may be transposed, or gain and lose axes of size 1, as it does under `vmap`.
+On the way it may be transposed, gain and lose axes of size 1 as it does under `vmap`, be cast
+between 16 and 32 bits, and be named for a remat policy.
 """
 
 import dataclasses
@@ -10,12 +11,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Var
 
-from jaxconv._core.problem import Activation, Shape
+from jaxconv._core.problem import KERNEL_DTYPES, Activation, Shape
 from jaxconv._core.sharding import spec_of
-from jaxconv._graph.expressions import activation_of
-from jaxconv._graph.jaxprs import Atom, Equation, Graph
+from jaxconv._graph.match.expressions import activation_of
+from jaxconv._graph.match.graph import Graph
+from jaxconv._graph.match.jaxprs import Atom, Equation
 
 
 class View(NamedTuple):
@@ -51,7 +54,7 @@ class View(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """What a trail is added to or multiplied by, from before any broadcast."""
+    """What a trail is added to or multiplied by, from before any broadcast or widening."""
 
     atom: Atom
     positions: tuple[int, ...]  # of its axes, among the trail's
@@ -68,11 +71,27 @@ class Operand(NamedTuple):
         return self.view.to_op(lax.expand_dims(array, missing))
 
 
+def _cast(eqn: Equation) -> tuple[int, int] | None:
+    """The bytes of an element before and after, if `eqn` casts between the kernels' dtypes."""
+    if eqn is None or eqn.primitive.name != "convert_element_type":
+        return None
+    before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+    is_plain = not after.weak_type and spec_of(before) == spec_of(after)
+    if not is_plain or not {before.dtype, after.dtype} <= KERNEL_DTYPES:
+        return None
+    return before.dtype.itemsize, after.dtype.itemsize
+
+
+_WIDENING, _NARROWING = (2, 4), (4, 2)
+
+
 def _permutation(eqn: Equation) -> Sequence[int] | None:
     """Of a transpose. It is empty for other equations that move no data, and None for the rest."""
     name = eqn.primitive.name
     if name == "transpose":
         return eqn.params["permutation"]
+    if name == "name":
+        return ()
     if name not in ("squeeze", "reshape", "broadcast_in_dim", "copy"):
         return None
     axes = list(eqn.params.get("broadcast_dimensions", ()))
@@ -91,38 +110,76 @@ class Trail:
     var: Any
     view: View
     eqns: tuple[Equation, ...] = ()  # between the op and `var`
+    may_cast: bool = True
 
     @classmethod
-    def start(cls, graph: Graph, atom: Atom) -> "Trail":
+    def start(cls, graph: Graph, atom: Atom, may_cast: bool = True) -> "Trail":
         shape = atom.aval.shape
         order = [axis for axis, size in enumerate(shape) if size != 1]
-        return cls(graph, atom, View.of(shape, order, len(shape)))
+        return cls(graph, atom, View.of(shape, order, len(shape)), (), may_cast)
 
     def across(self, eqn: Equation, to: Atom, view: View | None = None) -> "Trail":
-        return Trail(self.graph, to, view or self.view, (*self.eqns, eqn))
+        return Trail(self.graph, to, view or self.view, (*self.eqns, eqn), self.may_cast)
 
-    def neighbour(self, onward: bool) -> Equation | None:
-        """The variable's user or its producer, if it has only one use and that one is free."""
+    @property
+    def dtype(self) -> np.dtype:
+        return self.var.aval.dtype
+
+    @property
+    def has_names(self) -> bool:
+        return any(eqn.primitive.name == "name" for eqn in self.eqns)
+
+    def named(self, array: jax.Array) -> jax.Array:
+        """Moves the trail's names to an end of the fused call, so that a policy saves that."""
+        for eqn in self.eqns:
+            if eqn.primitive.name == "name":
+                array = checkpoint_name(array, eqn.params["name"])
+        return array
+
+    @property
+    def skips_a_rounding(self) -> bool:
+        """Whether a result of 32 bits would lose a cast to 16, which the user asked for."""
+        casts = [eqn.outvars[0].aval.dtype for eqn in self.eqns if _cast(eqn) == _NARROWING]
+        return any(dtype != self.dtype for dtype in casts)
+
+    def neighbour(self, onward: bool) -> Equation:
+        """The variable's user or its producer, if it has only one use and that is free; or None."""
         if not isinstance(self.var, Var) or len(users := self.graph.users(self.var)) != 1:
             return None
         eqn = users[0] if onward else self.graph.producer(self.var)
         return None if eqn in self.graph.taken else eqn
 
-    def past_layout(self, onward: bool) -> "Trail":
+    def past_idle(self, onward: bool) -> "Trail":
+        """Past what computes nothing. A cast to 16 bits before the op is part of its input."""
         eqn = self.neighbour(onward)
-        if eqn is None or (permutation := _permutation(eqn)) is None:
+        casts = (_WIDENING, _NARROWING) if onward else (_WIDENING,)
+        is_cast = self.may_cast and _cast(eqn) in casts
+        if eqn is None or (permutation := () if is_cast else _permutation(eqn)) is None:
             return self
         axes, to = self.view.axes, eqn.outvars[0] if onward else eqn.invars[0]
         if permutation:
             axes = tuple(axes[i] for i in (permutation if onward else np.argsort(permutation)))
         view = View.of(to.aval.shape, View(axes, 0).order, self.view.op_rank)
-        return self.across(eqn, to, view).past_layout(onward)
+        return self.across(eqn, to, view).past_idle(onward)
+
+    def in_16_bits(self, onward: bool) -> "Trail":
+        """Up to where the value has 16 bits, if that takes no arithmetic."""
+        if self.dtype.itemsize != 4 or not self.may_cast:
+            return self
+        trail = dataclasses.replace(self, may_cast=False).past_idle(onward)
+        if onward and _cast(eqn := trail.neighbour(onward)) == _NARROWING:
+            return trail.across(eqn, eqn.outvars[0])
+        if not onward and _cast(eqn := self.graph.producer(trail.var)) == _WIDENING:
+            if trail.neighbour(onward):
+                return trail.across(eqn, eqn.invars[0])
+            return dataclasses.replace(trail, var=eqn.invars[0])  # The cast stays for the others.
+        return self
 
     def past(
         self, name: str, onward: bool, axes: Collection[int] | None
     ) -> tuple["Trail", Operand] | None:
         """Past an `add` or `mul` whose operand varies along `axes` at most; if None, along all."""
-        trail = self.past_layout(onward)
+        trail = self.past_idle(onward)
         eqn = trail.neighbour(onward)
         if eqn is None or eqn.primitive.name != name:
             return None
@@ -138,16 +195,21 @@ class Trail:
         return None
 
     def past_activation(self) -> tuple["Trail", Activation]:
-        trail = self.past_layout(onward=True)
+        trail = self.past_idle(onward=True)
         name, eqns = activation_of(self.graph, trail.var)
         if name is None:
             return self, None
-        return Trail(self.graph, eqns[-1].outvars[0], trail.view, (*trail.eqns, *eqns)), name
+        return dataclasses.replace(trail, var=eqns[-1].outvars[0], eqns=(*trail.eqns, *eqns)), name
 
     def _operand(self, atom: Atom) -> Operand:
         positions = tuple(range(atom.aval.ndim))
-        while (eqn := self.graph.producer(atom)) and eqn.primitive.name == "broadcast_in_dim":
-            inner = tuple(positions[i] for i in eqn.params["broadcast_dimensions"])
+        while eqn := self.graph.producer(atom):
+            if eqn.primitive.name == "broadcast_in_dim":
+                inner = tuple(positions[i] for i in eqn.params["broadcast_dimensions"])
+            elif _cast(eqn) == _WIDENING:
+                inner = positions
+            else:
+                break
             if list(inner) != sorted(inner) or eqn in self.graph.taken:
                 break
             atom, positions = eqn.invars[0], inner

@@ -1,0 +1,1 @@
+"""What `accelerate` recognises, and the calls that replace it."""

@@ -1,0 +1,38 @@
+"""What a pattern puts in place of the equations that it recognises."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Var
+
+from jaxconv._graph.match.jaxprs import Atom, Equation
+
+Function = Callable[..., jax.Array]
+
+
+class Fusion(NamedTuple):
+    """`function` of `inputs` gives `output`, in place of `eqns`."""
+
+    op: Equation
+    eqns: Sequence[Equation]
+    inputs: Sequence[Atom]
+    output: Var
+    function: Function
+
+
+def unless_differentiated(whole: Function, in_parts: Function) -> Function:
+    """`whole`, but under differentiation the same values from `in_parts`."""
+
+    def rule(primals: Any, tangents: Any) -> Any:
+        live = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+        def of_live(some: dict[int, jax.Array]) -> jax.Array:
+            return in_parts(*(some.get(i, value) for i, value in enumerate(primals)))
+
+        return jax.jvp(of_live, ({i: primals[i] for i in live},), (live,))
+
+    function = jax.custom_jvp(lambda *arrays: whole(*arrays))
+    function.defjvp(rule, symbolic_zeros=True)
+    return function

@@ -1,0 +1,120 @@
+"""A group norm with what surrounds it, through any casts:
+
+    h = group_norm(x + conv_bias + embedding)  # jaxconv's, which stands in for a stock layer
+    y = silu(h * (1 + gain) + shift + skip).astype(bfloat16)
+
+becomes
+
+    group_norm(x, scale, bias, input_bias=..., residual=skip, activation="silu", dtype=bfloat16)
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxconv._core import derivatives
+from jaxconv._core.problem import Activation, Arrays, accumulator
+from jaxconv._graph.match import readers
+from jaxconv._graph.match.graph import Graph
+from jaxconv._graph.match.jaxprs import Equation
+from jaxconv._graph.match.trails import Operand, Trail
+from jaxconv._graph.patterns.fusion import Fusion
+from jaxconv._norm.problem import NormProblem
+from jaxconv._norm.rules import GROUP_NORM
+
+_apply = jax.jit(functools.partial(derivatives.apply, GROUP_NORM), static_argnums=0)
+
+
+class _Side(NamedTuple):
+    """What is fused before the norm, or after it."""
+
+    trail: Trail
+    steps: list[tuple[str, Operand]]  # each names the input that an operand goes into
+    activation: Activation = None
+
+
+def _before(trail: Trail, parameter_axes: list[int]) -> _Side:
+    steps = []
+    while found := trail.past("add", False, parameter_axes):
+        trail = found[0]
+        steps.append(("input_bias", found[1]))
+    return _Side(trail.in_16_bits(onward=False), steps)
+
+
+def _after(trail: Trail, parameter_axes: list[int], problem: NormProblem) -> _Side:
+    steps = []
+
+    def take(name: str, primitive: str, axes: list[int] | None) -> bool:
+        nonlocal trail
+        if found := trail.past(primitive, True, axes):
+            trail = found[0]
+            steps.append((name, found[1]))
+        return bool(found)
+
+    activation = problem.activation
+    if not activation and "residual" not in problem.input_names:
+        while take("scale", "mul", parameter_axes) or take("bias", "add", parameter_axes):
+            pass
+        take("residual", "add", None)
+    if not activation:
+        trail, activation = trail.past_activation()
+    return _Side(trail.in_16_bits(onward=True), steps, activation)
+
+
+def fuse(graph: Graph, eqn: Equation) -> Fusion:
+    problem: NormProblem = eqn.params["problem"]
+    given = dict(zip(eqn.params["operands"], eqn.invars, strict=True))
+    rank, batch = given["x"].aval.ndim, len(problem.batch_shape("x", given["x"].aval))
+    parameter_axes = [*range(batch), rank - 1 if problem.channels_last else batch]
+
+    source, steps, _ = _before(Trail.start(graph, given["x"]), parameter_axes)
+    after = _after(Trail.start(graph, eqn.outvars[0]), parameter_axes, problem)
+    if after.trail.skips_a_rounding:
+        plain = Trail.start(graph, eqn.outvars[0], may_cast=False)
+        after = _after(plain, parameter_axes, problem)
+        after = after._replace(
+            trail=dataclasses.replace(after.trail, may_cast=True).in_16_bits(True)
+        )
+    result, steps = after.trail, steps + after.steps
+    if problem.options.note and {"scale", "bias"} & dict(steps).keys():
+        problem.options.note.fused += ("film",)
+
+    # XLA would keep a float32 result inside its fusion, all the way to a cast. We cannot, so it is
+    # rounded earlier, to no fewer bits than the norm's input has.
+    dtype = result.dtype
+    if source.dtype.itemsize < dtype.itemsize == 4 and readers.ends_as(
+        graph, result.var, source.dtype
+    ):
+        dtype = source.dtype
+
+    def as_parameter(array: jax.Array) -> jax.Array:
+        array = jax.lax.squeeze(array, [i for i in range(rank) if i not in parameter_axes])
+        wide = array.astype(accumulator(problem.dtype))
+        return jnp.broadcast_to(wide, (*wide.shape[:-1], problem.channels))
+
+    def fused(*arrays: jax.Array) -> jax.Array:
+        inputs = dict(zip(given, arrays, strict=False))
+        inputs["x"] = source.view.to_op(source.named(inputs["x"]))
+        for (name, operand), array in zip(steps, arrays[len(given) :], strict=True):
+            array = operand.to_op(array)
+            inputs |= _merged(inputs, name, array if name == "residual" else as_parameter(array))
+        whole = dataclasses.replace(problem, dtype=dtype, activation=after.activation)
+        y = _apply(*whole.on(inputs)).astype(dtype)
+        return result.named(result.view.from_op(y) if result.eqns else y).astype(result.dtype)
+
+    atoms = [*(given | {"x": source.var}).values(), *(operand.atom for _, operand in steps)]
+    return Fusion(eqn, [*source.eqns, eqn, *result.eqns], atoms, result.var, fused)
+
+
+def _merged(inputs: Arrays, name: str, value: jax.Array) -> Arrays:
+    """The inputs that change when the norm's result is scaled, or something is added."""
+
+    def old(name: str) -> jax.Array:
+        return inputs[name].astype(value.dtype)
+
+    if name == "scale":
+        return {name: value} | {key: old(key) * value for key in ("scale", "bias") if key in inputs}
+    return {name: old(name) + value if name in inputs else value}
