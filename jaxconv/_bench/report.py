@@ -84,6 +84,8 @@ def model_table(results: dict[str, Result], only_times: bool = False) -> str:
     others = {
         "memory MB": _figure("jaxconv", "megabytes", "{:,.0f}"),
         "stock's MB": _figure("xla", "megabytes", "{:,.0f}"),
+        "temporary MB": _figure("jaxconv", "temporary_megabytes", "{:,.0f}"),
+        "stock's temporary": _figure("xla", "temporary_megabytes", "{:,.0f}"),
         "first step s": _figure("jaxconv", "first_call_seconds", "{:.1f}"),
         "stock's s": _figure("xla", "first_call_seconds", "{:.1f}"),
         "gradient gap": _figure("jaxconv", "gradient_gap", "{:.1%}"),

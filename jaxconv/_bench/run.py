@@ -14,10 +14,14 @@ from typing import Any
 import jax
 
 from jaxconv._bench import overhead, report, with_jax, workloads
-from jaxconv._bench.workloads import Row
+from jaxconv._bench.rows import Row
 from jaxconv._core import native
 
 _IMPLEMENTATIONS = ("jaxconv", *report.PEERS)
+_NAMED_VERSIONS = (
+    *("jax", "flax", "torch", "nvidia-cudnn-cu13"),
+    *("diffusers", "keras", "dm-haiku", "transformers"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     instead.add_argument(
         "--workloads", type=pathlib.Path, help="a list of rows to use instead of the built-in one"
     )
-    instead.add_argument("--models", action="store_true", help="time whole training steps instead")
+    instead.add_argument("--models", action="store_true", help="time whole models instead")
 
 
 def _installed(on_gpu: bool) -> list[str]:
@@ -81,7 +85,7 @@ def _open_results(path: pathlib.Path | None) -> dict[str, Any]:
     if path is None or not path.exists():
         return {"device": device, "versions": {}, "rows": {}}
     try:
-        results = json.loads(path.read_text())
+        results = json.loads(path.read_bytes())
         theirs, _, _ = results["device"], results["versions"], results["rows"]
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"--json {path} exists and holds no benchmark results") from None
@@ -131,7 +135,7 @@ def _time_layers(arguments: argparse.Namespace, results: dict[str, Any]) -> int:
             rows = workloads.for_cpu(rows)
         patterns = [pattern for pattern in arguments.filter if pattern != "overhead"]
         rows = workloads.matching(rows, patterns) if patterns or not arguments.filter else []
-    except (OSError, TypeError, ValueError) as error:
+    except (OSError, ValueError) as error:
         return _refuse(error)
 
     failures = 0
@@ -156,19 +160,27 @@ def _time_layers(arguments: argparse.Namespace, results: dict[str, Any]) -> int:
 
 def _time_models(arguments: argparse.Namespace, results: dict[str, Any]) -> int:
     from jaxconv._bench import steps
+    from jaxconv._bench.models.published import PUBLISHED
 
+    models = steps.MODELS | PUBLISHED
     for pattern in arguments.filter:
-        if not any(pattern in name for name in steps.MODELS):
-            return _refuse(f"no model matches {pattern!r}; there are {', '.join(steps.MODELS)}")
+        if not any(pattern in name for name in models):
+            return _refuse(f"no model matches {pattern!r}; there are {', '.join(models)}")
     implementations = arguments.only or ["jaxconv", "xla"]
     if not set(implementations) <= {"jaxconv", "xla"}:
         return _refuse(f"with --models, --only takes jaxconv and xla, got {implementations}")
-    names = [name for name in steps.MODELS if any(p in name for p in arguments.filter or [""])]
+    names = [name for name in models if any(p in name for p in arguments.filter or [""])]
+    for name in list(names):
+        if (package := models[name].package) and not importlib.util.find_spec(package):
+            print(f"{package} is not installed, so {name} is left out.", file=sys.stderr)
+            names.remove(name)
+    if not names:
+        return _refuse(f"none of the models that match {arguments.filter} is installed")
     failures, shown = 0, {}
     for index, name in enumerate(names, 1):
         _progress(f"[{index}/{len(names)}] {name}")
         try:
-            measured = steps.measure(steps.MODELS[name], implementations)
+            measured = steps.measure(models[name], implementations)
         except Exception as error:  # One failure must not lose the other models.
             failures += 1
             _progress(f"  failed: {error}\n")
@@ -177,7 +189,7 @@ def _time_models(arguments: argparse.Namespace, results: dict[str, Any]) -> int:
         shown[name] |= {key: _stamped(key, figures) for key, figures in measured.items()}
         _progress("\n")
         _save(results, arguments.json)
-    print(f"Training steps on {results['device']}\n\n{report.model_table(shown)}")
+    print(f"Whole steps on {results['device']}\n\n{report.model_table(shown)}")
     return 1 if failures else 0
 
 
@@ -191,7 +203,7 @@ def main(arguments: argparse.Namespace) -> int:
         results = _open_results(arguments.json)
     except (OSError, ValueError) as error:
         return _refuse(error)
-    for package in ("jax", "flax", "torch", "nvidia-cudnn-cu13"):
+    for package in _NAMED_VERSIONS:
         for found in importlib.metadata.distributions(name=package):
             results["versions"][package] = found.version
     return (_time_models if arguments.models else _time_layers)(arguments, results)

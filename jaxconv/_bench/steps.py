@@ -1,10 +1,10 @@
-"""Times whole training steps: stock JAX, and the same loss under `accelerate`."""
+"""Times whole steps: stock JAX, and the same loss under `accelerate`."""
 
 import functools
 import multiprocessing
 from collections.abc import Callable, Collection
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,25 +14,12 @@ import optax
 import jaxconv
 from jaxconv._bench import clock
 from jaxconv._bench.models import audio, classifiers, layers, unets
-from jaxconv._bench.workloads import Shape, random_array
+from jaxconv._bench.models.network import Model, Network
+from jaxconv._bench.rows import Shape, random_array
 
 _OPTIMIZER = optax.adam(1e-4)
 _CLIPPED_NORM = 1.0
 _QUEUED_STEPS, _AWAITED_STEPS = 20, 15
-
-
-class Network(NamedTuple):
-    """`apply(parameters, state, *inputs)` gives the output and the new state."""
-
-    apply: Callable[..., tuple[jax.Array, Any]]
-    parameters: Any  # their shapes, as for the state
-    state: Any
-    private: bool = False  # whether each example's gradient is clipped, as in DP-SGD
-
-
-class Model(NamedTuple):
-    build: Callable[..., Network]  # from the inputs
-    shapes: tuple[Shape, ...]  # of the inputs
 
 
 def _linen(module: Any, *inputs: Any) -> Network:
@@ -44,7 +31,7 @@ def _linen(module: Any, *inputs: Any) -> Network:
 
 
 def _private(*inputs: Any) -> Network:
-    return _linen(classifiers.WideResNet16(), *inputs)._replace(private=True)
+    return _linen(classifiers.WideResNet16(), *inputs)._replace(work="private")
 
 
 def _equinox_unet(image: Any, time: Any) -> Network:
@@ -82,9 +69,13 @@ MODELS = {
 
 def _initial(path: Any, like: Any) -> np.ndarray:
     """Drawn on the host: compiling an initialiser would tune XLA's convolutions in advance."""
+    if isinstance(like, np.ndarray):
+        return like
     name, noise = jax.tree_util.keystr(path), random_array(like.shape, "float32")
-    if like.ndim > 1 and "bias" not in name:
-        outputs = like.shape[-1 if "kernel" in name else 0]
+    if not jnp.issubdtype(like.dtype, jnp.floating):
+        return np.ones(like.shape, like.dtype)
+    if sum(size > 1 for size in like.shape) > 1 and "bias" not in name:
+        outputs = like.shape[0 if "weight" in name else -1]
         return noise * np.float32(np.sqrt(outputs / like.size))
     return 0.1 * noise + any(word in name for word in ("scale", "weight", "var"))
 
@@ -94,7 +85,8 @@ def training_step(network: Network, ours: bool) -> Callable[..., Any]:
         y, state = network.apply(parameters, state, *inputs)
         return jnp.mean((y.astype(jnp.float32) - target) ** 2), state
 
-    gradient = jax.value_and_grad(jaxconv.accelerate(loss) if ours else loss, has_aux=True)
+    forward: Any = jaxconv.accelerate(loss) if ours else loss
+    gradient = jax.value_and_grad(forward, has_aux=True)
 
     def clipped_gradient(parameters: Any, state: Any, *batch: jax.Array) -> Any:
         one = functools.partial(gradient, parameters, state)
@@ -105,13 +97,17 @@ def training_step(network: Network, ours: bool) -> Callable[..., Any]:
 
     def step(carried: Any, *batch: jax.Array) -> Any:
         parameters, state, moments = carried
-        (value, state), gradients = (clipped_gradient if network.private else gradient)(
+        if network.work == "inference":
+            return carried, forward(parameters, state, *batch)[0]
+        (value, state), gradients = (clipped_gradient if network.work == "private" else gradient)(
             parameters, state, *batch
         )
+        if network.work == "gradient":
+            return (parameters, state, gradients), value
         updates, moments = _OPTIMIZER.update(gradients, moments)
         return (optax.apply_updates(parameters, updates), state, moments), value
 
-    return jax.jit(step, donate_argnums=0)
+    return jax.jit(step, donate_argnums=0, keep_unused=True)
 
 
 def prepare(model: Model) -> tuple[Network, Any, list[np.ndarray]]:
@@ -119,7 +115,8 @@ def prepare(model: Model) -> tuple[Network, Any, list[np.ndarray]]:
     inputs = [random_array(shape, "bfloat16") for shape in model.shapes]
     network = model.build(*inputs)
     y, _ = jax.eval_shape(network.apply, network.parameters, network.state, *inputs)
-    moments = jax.eval_shape(_OPTIMIZER.init, network.parameters)
+    of_optimizer = jax.eval_shape(_OPTIMIZER.init, network.parameters)
+    moments = {"inference": (), "gradient": network.parameters}.get(network.work, of_optimizer)
     carried = (
         *jax.tree.map_with_path(_initial, (network.parameters, network.state)),
         jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), moments),
@@ -142,7 +139,10 @@ def _measure(model: Model, ours: bool) -> tuple[dict[str, float], np.ndarray]:
         return loss
 
     first = clock.seconds(lambda: jax.block_until_ready(call()))
-    gradients = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(carried[2][0].mu)])
+    leaves = jax.tree.leaves(
+        carried[2][0].mu if network.work in ("adam", "private") else carried[2]
+    )
+    gradients = np.concatenate([np.ravel(leaf) for leaf in leaves] or [np.ones(0)])
     each = clock.median_seconds(call, jax.block_until_ready, _QUEUED_STEPS)
     awaited = clock.median_seconds(call, jax.block_until_ready, 1, _AWAITED_STEPS)
     memory = step.lower(carried, *batch).compile().memory_analysis()  # type: ignore[attr-defined]
@@ -152,9 +152,10 @@ def _measure(model: Model, ours: bool) -> tuple[dict[str, float], np.ndarray]:
         "awaited_microseconds": 1e6 * awaited,
         "first_call_seconds": first,
         "megabytes": size / 1e6,
+        "temporary_megabytes": memory.temp_size_in_bytes / 1e6,
         "loss": float(losses[0]),
     }
-    return figures, gradients.astype(np.float64)
+    return figures, gradients
 
 
 def measure(model: Model, implementations: Collection[str]) -> dict[str, dict[str, float]]:
@@ -164,7 +165,8 @@ def measure(model: Model, implementations: Collection[str]) -> dict[str, dict[st
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             measured = process.submit(_measure, model, name == "jaxconv")
             results[name], gradients[name] = measured.result()
-    if len(gradients) == 2:
-        gap = np.linalg.norm(gradients["jaxconv"] - gradients["xla"])
-        results["jaxconv"]["gradient_gap"] = float(gap / np.linalg.norm(gradients["xla"]))
+    if len(gradients) == 2 and gradients["xla"].size:
+        squares = (gradients["jaxconv"] - gradients["xla"]) ** 2, gradients["xla"] ** 2
+        gap, whole = (square.sum(dtype=np.float64) for square in squares)
+        results["jaxconv"]["gradient_gap"] = float(np.sqrt(gap / whole))
     return results

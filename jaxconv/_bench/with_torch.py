@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from jaxconv._bench import clock
-from jaxconv._bench.workloads import Row, Shape
+from jaxconv._bench.rows import Row, Shape
 
 Layer = Callable[..., Any]
 

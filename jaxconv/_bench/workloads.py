@@ -1,129 +1,129 @@
-"""The layers that the benchmark times, and what the hardware needs for each."""
+"""Reads and filters lists of rows."""
 
 import dataclasses
-import functools
 import json
-import math
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
+from jaxconv._bench.rows import Row
+from jaxconv._core.activations import ACTIVATIONS
 
-from jaxconv._core.problem import Activation
-
-# Measured on an H100 80GB HBM3: a device-to-device copy, and a large matrix product.
-BYTES_PER_MICROSECOND = 3.0e6
-FLOPS_PER_MICROSECOND = {2: 790e6, 4: 395e6}  # by the size of an element; float32 is TF32
-# A timed program holds copies of a row until its inputs are several times any cache.
-_BYTES_PER_PROGRAM = 320e6
+_FAMILIES = ("group_norm", "depthwise", "grouped", "dense", "transposed", "per_example")
+_WINDOW = ("kernel", "stride", "dilation")
+_OF_CONVS = (*_WINDOW, "padding", "transposed", "per_example", "bias")
 _CPU_INPUT_BYTES = {"group_norm": 22_000_000, "depthwise": 10_000_000}
 
-Shape = tuple[int, ...]
+Rule = tuple[str, Callable[[Any], bool]]  # what a value must be, and the test of that
 
 
-@dataclasses.dataclass(frozen=True)
-class Row:
-    name: str
-    family: str
-    dtype: str
-    channels: str  # "first" or "last"
-    batch: int
-    spatial: Shape
-    features_in: int
-    features_out: int
-    groups: int
-    activation: Activation = None
-    # The rest is for convolutions.
-    kernel: Shape = ()
-    stride: Shape = ()
-    dilation: Shape = ()
-    padding: str = "SAME"
-    transposed: bool = False
-    grads: str = "xw"
-    per_example: bool = False
-    bias: bool = False
-    copies_allowed: int = 8
+def _one_of(*choices: Any) -> Rule:
+    names = ", ".join(map(json.dumps, choices))
+    return f"one of {names}", lambda v: any(type(v) is type(c) and v == c for c in choices)
 
-    @classmethod
-    def from_json(cls, entry: dict[str, Any]) -> "Row":
-        fields = {key: tuple(v) if isinstance(v, list) else v for key, v in entry.items()}
-        if "features" in fields:
-            fields["features_in"] = fields["features_out"] = fields.pop("features")
-        return cls(**fields)  # type: ignore[arg-type]
 
-    @property
-    def is_norm(self) -> bool:
-        return self.family == "group_norm"
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value > 0
 
-    @property
-    def windows(self) -> list[int]:
-        return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation, strict=True)]
 
-    @property
-    def pads(self) -> list[tuple[int, int]]:
-        if self.padding == "CAUSAL":
-            return [(window - 1, 0) for window in self.windows]
-        return jax.lax.padtype_to_pads(self.spatial, self.windows, self.stride, self.padding)
+_COUNT: Rule = "a positive integer", _is_count
+_COUNTS: Rule = (
+    "a list of positive integers",
+    lambda value: isinstance(value, list) and all(map(_is_count, value)),
+)
+_RULES: dict[str, Rule] = {
+    "name": ("some text", lambda value: isinstance(value, str) and bool(value.strip())),
+    "family": _one_of(*_FAMILIES),
+    "dtype": _one_of("bfloat16", "float16", "float32", "float64"),
+    "channels": _one_of("first", "last"),
+    "activation": _one_of(None, *ACTIVATIONS),
+    "padding": _one_of("SAME", "SAME_LOWER", "VALID", "CAUSAL"),
+    "grads": _one_of("xw", "wx", "w"),
+    **dict.fromkeys(("transposed", "per_example", "bias"), _one_of(True, False)),
+    **dict.fromkeys(("batch", "groups", "copies_allowed"), _COUNT),
+    **dict.fromkeys(("features", "features_in", "features_out"), _COUNT),
+    **dict.fromkeys(("spatial", *_WINDOW), _COUNTS),
+}
 
-    @property
-    def out_spatial(self) -> Shape:
-        if self.is_norm:
-            return self.spatial
-        if self.transposed:
-            return tuple(n * s for n, s in zip(self.spatial, self.stride, strict=True))
-        sizes = zip(self.spatial, self.pads, self.windows, self.stride, strict=True)
-        return tuple((n + sum(pad) - window) // s + 1 for n, pad, window, s in sizes)
 
-    def _data_shape(self, spatial: Shape, features: int) -> Shape:
-        last = self.channels == "last"
-        return (self.batch, *spatial, features) if last else (self.batch, features, *spatial)
+def _row(entry: Any) -> Row:
+    if not isinstance(entry, dict):
+        raise ValueError(f"must be an object, got {json.dumps(entry)}")
+    for field, value in entry.items():
+        if field not in _RULES:
+            raise ValueError(f'unknown field "{field}"; there are {", ".join(_RULES)}')
+        expected, holds = _RULES[field]
+        if not holds(value):
+            raise ValueError(f'"{field}" must be {expected}, got {json.dumps(value)}')
+    fields: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in entry.items()}
+    if features := fields.pop("features", None):
+        for side in ("features_in", "features_out"):
+            if fields.setdefault(side, features) != features:
+                raise ValueError(f'"features" is {features}, but "{side}" is {fields[side]}')
+    needed = [f.name for f in dataclasses.fields(Row) if f.default is dataclasses.MISSING]
+    for field in (*needed, *_WINDOW * (fields.get("family") != "group_norm")):
+        if field not in fields:
+            raise ValueError(f'"{field}" is missing')
+    row = Row(**fields)
+    _check_together(row)
+    return row
 
-    @property
-    def x_shape(self) -> Shape:
-        return self._data_shape(self.spatial, self.features_in)
 
-    @property
-    def y_shape(self) -> Shape:
-        return self._data_shape(self.out_spatial, self.features_out)
+def _check_together(row: Row) -> None:
+    if row.features_in % row.groups or row.features_out % row.groups:
+        features = f"{row.features_in} and {row.features_out} features"
+        raise ValueError(f'"groups" must divide the {features}, got {row.groups}')
+    if row.is_norm:
+        if row.features_in != row.features_out:
+            raise ValueError(f'"features_out" must be {row.features_in}, got {row.features_out}')
+        for field in _OF_CONVS:
+            if field != "per_example" and getattr(row, field) != getattr(Row, field):
+                raise ValueError(f'a norm has no "{field}"')
+        return
+    if not 1 <= len(row.spatial) <= 3:
+        raise ValueError(f'"spatial" must have 1 to 3 sizes, got {list(row.spatial)}')
+    for field in _WINDOW:
+        if len(sizes := list(getattr(row, field))) != len(row.spatial):
+            raise ValueError(f'"{field}" must have {len(row.spatial)} sizes, got {sizes}')
+    for field in ("transposed", "per_example"):
+        if row.family == field and not getattr(row, field):
+            raise ValueError(f'"{field}" must be true in the family of that name')
+    if row.transposed and row.groups != 1:
+        raise ValueError(f'"groups" must be 1 if it is transposed, got {row.groups}')
+    if row.transposed and row.padding not in ("SAME", "VALID"):
+        raise ValueError(f'"padding" must be "SAME" or "VALID" if transposed, got "{row.padding}"')
+    if min(row.out_spatial) < 1:
+        raise ValueError(f'"kernel" spans {row.windows}, but the input only {list(row.spatial)}')
 
-    @property
-    def w_shape(self) -> Shape:
-        inputs, outputs = self.features_in // self.groups, self.features_out
-        return (
-            (*self.kernel, inputs, outputs)
-            if self.channels == "last"
-            else (outputs, inputs, *self.kernel)
-        )
 
-    def bytes_of(self, shape: Shape) -> int:
-        return math.prod(shape) * jnp.dtype(self.dtype).itemsize
-
-    @property
-    def copies(self) -> int:
-        inputs = self.bytes_of(self.x_shape) + self.bytes_of(self.y_shape)
-        return min(max(math.ceil(_BYTES_PER_PROGRAM / inputs), 2), self.copies_allowed)
-
-    @property
-    def floor(self) -> float:
-        """An H100's microseconds for the fewest bytes or for the arithmetic, whichever is more."""
-        x, y = self.bytes_of(self.x_shape), self.bytes_of(self.y_shape)
-        moved = (2 + ("x" in self.grads)) * x + 2 * y
-        if self.is_norm:
-            return moved / BYTES_PER_MICROSECOND
-        if self.per_example:
-            moved += self.batch * self.bytes_of(self.w_shape)
-        positions = math.prod(self.spatial if self.transposed else self.out_spatial)
-        flops = 2 * self.batch * positions * math.prod(self.w_shape) * (1 + len(self.grads))
-        rate = FLOPS_PER_MICROSECOND[jnp.dtype(self.dtype).itemsize]
-        return max(moved / BYTES_PER_MICROSECOND, flops / rate)
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    for field, value in pairs:
+        if value != fields[field]:
+            raise ValueError(f'"{field}" is given twice in the row {fields.get("name")!r}')
+    return fields
 
 
 def load(path: pathlib.Path | None = None) -> list[Row]:
     path = path or pathlib.Path(__file__).with_name("workloads.json")
-    return [Row.from_json(entry) for entry in json.loads(path.read_text())]
+    try:
+        entries = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(entries, list) or not entries:
+        found = "an object; put [ ] around it" if isinstance(entries, dict) else json.dumps(entries)
+        raise ValueError(f"{path} must hold a list of one or more rows, got {found}")
+    rows: dict[str, Row] = {}
+    for number, entry in enumerate(entries, 1):
+        try:
+            row = _row(entry)
+            if row.name in rows:
+                raise ValueError(f'"name" is also that of row {list(rows).index(row.name) + 1}')
+        except ValueError as error:
+            name = f" ({entry['name']})" if isinstance(entry, dict) and "name" in entry else ""
+            raise ValueError(f"{path}, row {number}{name}: {error}") from None
+        rows[row.name] = row
+    return list(rows.values())
 
 
 def for_cpu(rows: list[Row]) -> list[Row]:
@@ -151,15 +151,3 @@ def matching(rows: list[Row], patterns: Sequence[str]) -> list[Row]:
                 f"no row matches {pattern!r}; there are {', '.join(row.name for row in rows)}"
             )
     return [row for row in rows if not patterns or any(matches(row, p) for p in patterns)]
-
-
-@functools.cache
-def _pool(dtype: str) -> np.ndarray:
-    prime = 4_194_301  # so that no two rows of a tensor repeat each other
-    return np.random.default_rng(0).standard_normal(prime, np.float32).astype(jnp.dtype(dtype))
-
-
-def random_array(shape: Shape, dtype: str) -> np.ndarray:
-    pool, size = _pool(dtype), math.prod(shape)
-    bits = pool.view(f"u{pool.itemsize}")
-    return np.resize(bits[: size or 1], shape).view(pool.dtype)
