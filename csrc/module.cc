@@ -87,6 +87,8 @@ NB_MODULE(_native, module) {
   module.def("conv_plan_count", conv::plan_count);
   module.def("conv_plans", conv_plans);
   module.def("displace_buffers", testing::displace_buffers);
+  module.def("withhold_memory",
+             [](bool is_withheld) { testing::is_memory_withheld = is_withheld; });
   module.def("override_plans",
              [](std::string prefix, unsigned rank) { conv::override_plans({prefix, rank}); });
 }

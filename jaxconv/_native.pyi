@@ -32,6 +32,9 @@ def conv_plan_count() -> int:
 def conv_plans(start: int) -> list[tuple[str, str, list[tuple[str, float]], list[str]]]:
     """The recent choices from that one on: pass, plan, timed plans' µs, and rejected plans."""
 
+def withhold_memory(is_withheld: bool) -> None:
+    """For tests: while set, there is no memory to time or audit plans in."""
+
 def override_plans(prefix: str, rank: int) -> None:
     """For tests: runs a plan whose name starts so, wherever there is one. "" ends the override."""
 

@@ -1,6 +1,7 @@
 """A seeded random campaign against the float64 oracle, with results and workspace poisoned first.
 
-`make campaign` runs it. `python tests/campaign.py --seeds SEED` repeats one problem.
+A third of the problems get misaligned and overlapping buffers. `make campaign` runs it.
+`python tests/campaign.py --seeds SEED` repeats one problem.
 """
 
 import argparse
@@ -23,7 +24,7 @@ import numpy as np
 import problems
 from cases import Conv
 from oracle import wide
-from support import ON_GPU, assert_accurate, forced, normal, run_plain, with_gradients
+from support import ON_GPU, assert_accurate, displaced, forced, normal, run_plain, with_gradients
 
 import jaxconv
 from jaxconv._core import native
@@ -32,6 +33,7 @@ DRAWS = [
     *[problems.draw_conv, problems.draw_depthwise] * 2,
     *[problems.draw_narrow] * 3,
     *[problems.draw_norm] * 2,
+    problems.draw_ending,
     problems.draw_long_norm,
 ]
 MOST_PRODUCTS = 2e8 if ON_GPU else 2e6  # The CPU's direct kernel is slow.
@@ -60,7 +62,7 @@ def examples_of(case, count, shared):
             for name, array in first.items()
         }
         y, pullback = case.exact(**inputs)
-        dy = normal(99 + i, y.shape, case.dtype)
+        dy = normal(99 + i, y.shape, case.result_dtype or case.dtype)
         if case.activation == "relu":  # Rounding decides on which side of the kink these fall.
             dy[np.abs(dataclasses.replace(case, activation=None).exact(**inputs)[0]) < 0.05] = 0
         examples.append((inputs, dy, {"y": y, **pullback(dy)}))
@@ -82,10 +84,10 @@ def reached_by(case, inputs, dy, name, index):
     spoilt = np.zeros((dy if name == "dy" else inputs["x"]).shape)
     spoilt[index] = 1
     if isinstance(case, Conv):  # With ones elsewhere, no padding or inserted zero can meet it.
-        ones = {key: np.ones(array.shape) for key, array in inputs.items() if key != "bias"}
+        ones = {key: np.ones(array.shape) for key, array in inputs.items() if key in ("x", "w")}
         y, pullback = case.exact(**ones | ({"x": spoilt} if name == "x" else {}))
         results = {"y": y, **pullback(spoilt if name == "dy" else np.ones(dy.shape))}
-        names = ("y", "w") if name == "x" else ("x", "w", "bias")
+        names = ("y", "w") if name == "x" else ("x", "w", "bias", "residual")
         must = {key: results[key] != 0 for key in names}
     else:
         y, pullback = case.exact(**inputs)
@@ -142,14 +144,19 @@ def check(seed):
 
     known = native.module.conv_plan_count()
     prefix = rng.choice(["narrow", "narrow wgmma", "cudnn", "direct"], p=[0.6, 0.2, 0.15, 0.05])
+    if getattr(case, "residual", False) and rng.random() < 0.7:
+        prefix = "cudnn fused"
+    displacement = int(rng.integers(1, 2**31)) if rng.random() < 1 / 3 else 0
+    features.update(["displaced"] * bool(displacement), ["two dtypes"] * bool(case.result_dtype))
     with (
+        displaced(displacement),
         mock.patch.object(native, "select", select),
         forced(str(prefix), int(rng.integers(10 if "narrow" in prefix else 3)), 0),
     ):
         ours = run(case.ours, run_native)
     for _, plan, _, rejected in native.module.conv_plans(known):
         features.update(["with a rejected plan"] * bool(rejected))
-        features.add(" ".join(plan.split()[: 1 + plan.startswith("narrow")]))
+        features.add(" ".join(plan.split()[: 1 + plan.startswith(("narrow", "cudnn fused"))]))
     assert set(ours) == {"y", *wanted}
 
     def compare(plain):

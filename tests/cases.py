@@ -10,6 +10,9 @@ import oracle
 from support import ON_GPU, assert_accurate, normal, run_ours, run_plain, with_gradients
 
 import jaxconv
+from jaxconv._conv.api import convolve
+from jaxconv._core.arguments import hashable
+from jaxconv._core.options import current_options
 
 TF32_ROUNDING = 2.0**-10
 JAX_ACTIVATIONS = {
@@ -63,6 +66,7 @@ class Conv(Case):
     precision: str | None = "highest"
     out_sharding: jax.P | None = None
     result_dtype: str | None = None
+    residual: bool = False  # Only `accelerate` adds one, and never to a dilated input.
 
     @property
     def rounding(self):
@@ -103,6 +107,8 @@ class Conv(Case):
             "x": normal(0, self.x, self.dtype),
             "w": normal(1, self.w, self.dtype, fan_in**-0.5),
         }
+        if self.residual:
+            inputs["residual"] = normal(3, self.exact(**inputs)[0].shape, self.dtype)
         return inputs | ({"bias": normal(2, self.w[-1:], self.bias)} if self.bias else {})
 
     def _call(self, function, x, w, **extras):
@@ -123,12 +129,18 @@ class Conv(Case):
         y = function(x, w, *window, layout, *rest, **extras)
         return y.transpose([layout[2].index(c) for c in natural[2]])
 
-    def ours(self, x, w, bias=None):
-        return self._call(jaxconv.conv_general_dilated, x, w, bias=bias, activation=self.activation)
+    def ours(self, x, w, bias=None, residual=None):
+        def with_residual(x, w, *arguments, bias, activation):
+            out_spec = jax.lax.conv_dimension_numbers(x.shape, w.shape, arguments[4]).out_spec
+            skip = jnp.moveaxis(residual, -1, 1).transpose(np.argsort(out_spec))
+            return convolve(x, w, bias, hashable(arguments), activation, current_options(), skip)
 
-    def plain(self, x, w, bias=None):
+        function = jaxconv.conv_general_dilated if residual is None else with_residual
+        return self._call(function, x, w, bias=bias, activation=self.activation)
+
+    def plain(self, x, w, bias=0, residual=0):
         z = self._call(jax.lax.conv_general_dilated, x, w)
-        return JAX_ACTIVATIONS[self.activation](z if bias is None else z + bias).astype(z.dtype)
+        return JAX_ACTIVATIONS[self.activation](z + bias + residual).astype(z.dtype)
 
     def exact(self, **inputs):
         return oracle.conv(
@@ -158,9 +170,8 @@ class Norm(Case):
     @property
     def rounding(self):
         """The GPU's fast sigmoid for 16-bit data shows in float32 parameter gradients."""
-        is_fast = (
-            ON_GPU and self.activation in ("silu", "gelu") and jnp.dtype(self.dtype).itemsize == 2
-        )
+        has_16_bits = {self.dtype, self.result_dtype} & {"float16", "bfloat16"}
+        is_fast = ON_GPU and self.activation in ("silu", "gelu") and has_16_bits
         return 2.0**-14 if is_fast else None
 
     def inputs(self):

@@ -5,6 +5,8 @@ import os
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+os.environ.setdefault("KERAS_BACKEND", "jax")
+
 import jax
 import pytest
 
@@ -20,14 +22,14 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if jax.default_backend() == "gpu":
-        return
-    if config.getoption("--require-gpu"):
+    if config.getoption("--require-gpu") and jax.default_backend() != "gpu":
         raise pytest.UsageError("--require-gpu: JAX found no GPU")
-    jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of the time.
 
 
 def pytest_runtest_setup(item):
+    # On the CPU, compiling is most of a test's time.
+    is_optimised = jax.default_backend() == "gpu" or item.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", not is_optimised)
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
     if item.get_closest_marker("cuda_build") and not native.module.built_with_cuda:

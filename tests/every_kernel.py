@@ -38,6 +38,13 @@ def runs():
     for case in test_narrow.WIDE_AND_DILATED.values():
         for rank in (0, 4):
             yield dataclasses.replace(case, dtype="bfloat16"), "narrow", rank
+    for axis, dtype, result in ((-1, "bfloat16", "float32"), (1, "float32", "float16")):
+        yield Norm((2, 64, 32), 8, axis, dtype, "silu", operands, result_dtype=result), "", 0
+    yield (
+        Conv((2, 9, 16), (3, 16, 16), dtype="bfloat16", bias="float32", residual=True),
+        "direct",
+        0,
+    )
 
 
 def passes_of(case):

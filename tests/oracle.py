@@ -27,7 +27,9 @@ def activation_and_slope(name, z):
     return z * gate, gate + z * gate_slope
 
 
-def conv(x, w, bias=None, *, strides, padding, lhs_dilation, rhs_dilation, groups, activation):
+def conv(
+    x, w, bias=0, residual=0, *, strides, padding, lhs_dilation, rhs_dilation, groups, activation
+):
     """y, and the function from dy to the gradients by name."""
     x, w = wide(x), wide(w)
     (batch, *sizes, _), (*kernel, group_inputs, features) = x.shape, w.shape
@@ -64,7 +66,7 @@ def conv(x, w, bias=None, *, strides, padding, lhs_dilation, rhs_dilation, group
         return array.reshape(math.prod(array.shape[:-2]), *array.shape[-2:]).swapaxes(0, 1)
 
     z = sum(by_group(canvas[read_by(tap)]) @ w[tap].swapaxes(0, 1) for tap in np.ndindex(*kernel))
-    z = z.swapaxes(0, 1).reshape(batch, *out, features) + (0 if bias is None else wide(bias))
+    z = z.swapaxes(0, 1).reshape(batch, *out, features) + wide(bias) + wide(residual)
     y, slope = activation_and_slope(activation, z)
 
     def pullback(dy):
@@ -80,6 +82,7 @@ def conv(x, w, bias=None, *, strides, padding, lhs_dilation, rhs_dilation, group
             "x": dcanvas[holds_x].reshape(x.shape),
             "w": dw.reshape(*kernel, group_inputs, features),
             "bias": dz.sum(tuple(range(dz.ndim - 1))),
+            "residual": dz,
         }
 
     return y, pullback

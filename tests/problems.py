@@ -53,6 +53,7 @@ def draw_norm(rng):
         operands=operands,
         per_sample=pick([(), operands[:1], operands]),
         parameter_dtype=pick([dtype, "float32"]),
+        result_dtype=pick([None, None, pick(DTYPES[1:]) if dtype == "float32" else "float32"]),
     )
 
 
@@ -114,6 +115,16 @@ def draw_narrow(rng):
         activation=pick([None] * 4 + ACTIVATIONS),
         precision=None,
         **window,
+    )
+
+
+def draw_ending(rng):
+    """A dense convolution with what `accelerate` puts into its epilogue."""
+    case = draw_narrow(rng)
+    return dataclasses.replace(
+        case,
+        activation=[None, "relu"][rng.integers(2)],
+        residual=case.lhs_dilation == 1 and rng.random() < 0.7,
     )
 
 

@@ -88,6 +88,16 @@ def forced(prefix, rank=0, passes=1):
     assert sum(name.startswith(prefix) for name in chosen) >= passes, chosen
 
 
+@contextlib.contextmanager
+def displaced(seed):
+    """Kernels get misaligned buffers, and results that overlap operands, unless `seed` is 0."""
+    native.module.displace_buffers(seed)
+    try:
+        yield
+    finally:
+        native.module.displace_buffers(0)
+
+
 def with_gradients(function, wanted):
     """From `function(**inputs)` to `(inputs, dy) -> {"y": y, name: gradient, ...}`."""
 

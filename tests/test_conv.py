@@ -1,6 +1,7 @@
 """Convolution values and gradients, against lax and the oracle."""
 
 import dataclasses
+import time
 
 import jax
 import jax.numpy as jnp
@@ -92,6 +93,69 @@ def test_half_data_with_an_activation(dtype, bias):
 
 def test_bias_over_many_rows_and_channels():
     Conv((3, 70, 2), (1, 2, 1030), bias="float32", activation="relu").check()
+
+
+@pytest.mark.parametrize("activation", [None, "relu"])
+@pytest.mark.parametrize("plans", ["direct", pytest.param("narrow", marks=pytest.mark.gpu)])
+def test_a_residual_in_a_kernel_of_its_own(plans, activation):
+    case = Conv((2, 9, 16), (3, 16, 16), dtype="bfloat16", bias="float32", residual=True)
+    case = dataclasses.replace(case, activation=activation)
+    y, _ = case.exact(**case.inputs())
+    with jaxconv.options(implementation="native"), forced(plans):
+        ours = jax.jit(case.ours)(**case.inputs())
+    assert_accurate({"y": ours}, {"y": y})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("bias", "residual", "activation"),
+    [
+        ("bfloat16", False, None),
+        ("bfloat16", True, None),
+        ("bfloat16", True, "relu"),
+        ("float32", False, "relu"),
+        (None, True, None),
+    ],
+)
+def test_cudnn_does_the_ending_in_its_kernel(bias, residual, activation):
+    case = Conv((4, 14, 14, 128), (3, 3, 128, 128), dtype="bfloat16", bias=bias, residual=residual)
+    with forced("cudnn fused"):
+        dataclasses.replace(case, activation=activation).check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_fused_relu_keeps_a_nan(dtype):
+    case = Conv((4, 14, 14, 128), (1, 1, 128, 128), dtype=dtype, bias=dtype, precision=None)
+    inputs = case.inputs()
+    inputs["x"][1, 2, 3, 4] = np.nan
+    with forced("cudnn fused", passes=0):
+        y = run_ours(
+            lambda inputs: dataclasses.replace(case, activation="relu").ours(**inputs), inputs
+        )
+    is_nan = np.isnan(np.float32(y))
+    assert is_nan[1, 2, 3].all() and is_nan.sum() == 128
+
+
+@pytest.mark.gpu
+def test_a_plan_chosen_without_memory_is_chosen_again():
+    case = Conv((3, 11, 13, 32), (3, 3, 16, 32), dtype="bfloat16")
+    function, known = jax.jit(case.ours), native.module.conv_plan_count()
+
+    def tuned_after_a_call():
+        function(**case.inputs()).block_until_ready()
+        return [bool(timings) for _, _, timings, _ in native.module.conv_plans(known)]
+
+    native.module.withhold_memory(True)
+    try:
+        assert tuned_after_a_call() == [False]
+        time.sleep(1.1)  # The cache looks for memory once a second.
+        assert tuned_after_a_call() == [False]
+    finally:
+        native.module.withhold_memory(False)
+    for _ in range(2):
+        time.sleep(1.1)
+        assert tuned_after_a_call() == [False, True]
 
 
 def test_wider_result():

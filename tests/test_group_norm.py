@@ -73,6 +73,17 @@ def test_result_dtype(dtype, result):
     assert [results[name].dtype for name in ("y", "x", "scale")] == [result, dtype, "float32"]
 
 
+@LAYOUTS
+@pytest.mark.parametrize("name", ["odd-groups", "unaligned", "long"])
+@pytest.mark.parametrize(("dtype", "result"), [("bfloat16", "float32"), ("float32", "bfloat16")])
+def test_the_kernels_read_one_dtype_and_write_another(dtype, result, name, axis):
+    case = Norm(*SHAPES[name], axis, dtype, "silu", EVERYTHING[:3], result_dtype=result)
+    case.check()
+    step = with_gradients(case.ours, ("x",))
+    text = jax.jit(step).lower(case.inputs(), np.ones(case.x, jax.numpy.dtype(result))).as_text()
+    assert "stablehlo.convert" not in text
+
+
 def test_a_scale_of_zero():
     case = Norm((2, 8, 8, 16), 4, activation="silu")
     case.check(inputs=case.inputs() | {"scale": np.zeros(16, "float32")})

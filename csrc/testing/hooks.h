@@ -1,6 +1,8 @@
 // Makes calls harder than XLA usually does, for the tests.
 #pragma once
 
+#include <atomic>
+
 #include "common/target.h"
 
 namespace jaxconv::testing {
@@ -11,7 +13,10 @@ void poison_if_asked(const Call& call, const Context& context);
 // From now on, calls get views at random offsets, and results that overlap operands. 0 ends that.
 void displace_buffers(unsigned seed);
 
-// False if that was not asked for.
+// False if displacing was not asked for.
 bool run_displaced(const Target& target, const Call& call, const Context& context);
+
+// While set, there is no memory to time or audit plans in, as on a full GPU.
+inline std::atomic<bool> is_memory_withheld = false;
 
 }  // namespace jaxconv::testing

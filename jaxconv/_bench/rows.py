@@ -12,7 +12,8 @@ from jaxconv._core.problem import Activation
 
 # Measured on an H100 80GB HBM3: a device-to-device copy, and a large matrix product.
 BYTES_PER_MICROSECOND = 3.0e6
-FLOPS_PER_MICROSECOND = {2: 790e6, 4: 395e6}  # by the size of an element; float32 is TF32
+# By the size of an element. float32 is TF32, and float64 is the data sheet's figure.
+FLOPS_PER_MICROSECOND = {2: 790e6, 4: 395e6, 8: 67e6}
 # A timed program holds copies of a row until its inputs are several times any cache.
 _BYTES_PER_PROGRAM = 320e6
 

@@ -2,6 +2,7 @@
 
 #include "common/cuda/device.h"
 #include "common/cuda/numeric.cuh"
+#include "testing/hooks.h"
 
 namespace jaxconv::conv {
 namespace {
@@ -49,13 +50,15 @@ struct Parts {
 bool Scratch::fits(const Pass& pass, int64_t workspace_bytes) {
   size_t free, total;
   cuda::check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
-  return Parts(pass).all_but_workspace() + workspace_bytes < int64_t(free);
+  return !testing::is_memory_withheld &&
+         Parts(pass).all_but_workspace() + workspace_bytes < int64_t(free);
 }
 
 Scratch::Scratch(const Pass& pass, int64_t workspace_bytes, const Context& context) {
   const Parts parts(pass);
   char* data = nullptr;
-  if (cudaMalloc(&data, parts.all_but_workspace() + workspace_bytes) != cudaSuccess) {
+  if (!fits(pass, workspace_bytes) ||
+      cudaMalloc(&data, parts.all_but_workspace() + workspace_bytes) != cudaSuccess) {
     cudaGetLastError();
     return;
   }
