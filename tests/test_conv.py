@@ -113,7 +113,7 @@ def test_a_residual_in_a_kernel_of_its_own(plans, activation):
         ("bfloat16", False, None),
         ("bfloat16", True, None),
         ("bfloat16", True, "relu"),
-        ("float32", False, "relu"),
+        (None, False, "relu"),
         (None, True, None),
     ],
 )

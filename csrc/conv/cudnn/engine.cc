@@ -1,6 +1,7 @@
 // Fits a pass to what cuDNN runs well: one instance at a time, with an "oki" kernel.
 #include <climits>
 
+#include "common/memory.h"
 #include "conv/cuda/transpose.h"
 #include "conv/cudnn/graph.h"
 
@@ -53,7 +54,14 @@ bool finishes(const Pass& pass) {
   const Ending& ending = pass.ending;
   const bool activates =
       ending.activation == Activation::kNone || ending.activation == Activation::kRelu;
-  return pass.writes == Writes::kOutput && pass.instances == 1 && activates && !ending.keeps_sum;
+  return ending && pass.writes == Writes::kOutput && pass.instances == 1 && activates &&
+         ending.bias.value_or(pass.dtype) == pass.dtype && !ending.keeps_sum;
+}
+
+// A fused plan always adds a bias, which is zeros if the call has none.
+int64_t zeros_bytes(const Pass& pass) {
+  if (!finishes(pass) || pass.ending.bias) return 0;
+  return round_up(pass.geometry.out_channels * size_of(pass.dtype), kWorkspaceAlignment);
 }
 
 WorkspaceSize workspace(const Pass& pass) {
@@ -64,7 +72,7 @@ WorkspaceSize workspace(const Pass& pass) {
   };
   const bool is_unsplit = pass.writes == Writes::kOutput &&
                           pass.samples_per_instance() * g.output_size() > kMostSplitElements;
-  return {(is_unsplit ? kUnsplitWorkspaceBytes : kBaseWorkspaceBytes) +
+  return {(is_unsplit ? kUnsplitWorkspaceBytes : kBaseWorkspaceBytes) + zeros_bytes(pass) +
               (transposes_kernel(pass) ? kernel_bytes(pass) : 0),
           padded_copy(g.input_positions(), g.in_channels) +
               padded_copy(g.output_positions(), g.out_channels)};
@@ -74,6 +82,11 @@ void run_instances(const Pass& pass, const Plan& plan, Tensors tensors, Workspac
                    const Context& context) {
   const Geometry& g = pass.geometry;
   void* oki = transposes_kernel(pass) ? workspace.take(kernel_bytes(pass)) : nullptr;
+  if (plan.finishes && zeros_bytes(pass)) {
+    void* zeros = workspace.take(zeros_bytes(pass));
+    fill(zeros, 0, zeros_bytes(pass), context);
+    tensors.finish.bias = {zeros, pass.dtype, 1, pass.batch, g.out_channels};
+  }
   const int64_t rest = g.kernel_size() / g.out_channels;
   auto advance = [&](void*& pointer, int64_t elements) {
     pointer = static_cast<char*>(pointer) + elements * size_of(pass.dtype);
@@ -96,10 +109,9 @@ void run_instances(const Pass& pass, const Plan& plan, Tensors tensors, Workspac
 // Some of cuDNN 9.19's plans accept uneven padding and then return wrong values. Others multiply
 // several groups as one matrix, so that a NaN spreads, or turn a float16 infinity into a number. A
 // fused ReLU may do that to a NaN.
-Trust trust_in(const Pass& pass, bool finishes) {
+Trust trust_in(const Pass& pass, bool activates) {
   const Geometry& g = pass.geometry;
   if (g.per_axis(&Axis::pad_low) != g.per_axis(&Axis::pad_high)) return Trust::kMayBeWrong;
-  const bool activates = finishes && pass.ending.activation != Activation::kNone;
   return activates || g.groups > 1 || pass.dtype == DType::kFloat16 ? Trust::kRightIfFinite
                                                                     : Trust::kFull;
 }
@@ -108,14 +120,14 @@ std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
   if (transposes_kernel(pass)) workspace_bytes -= round_up(kernel_bytes(pass), kWorkspaceAlignment);
   Pass bare = one_instance(pass);
   std::vector<Plan> plans;
-  if (pass.ending && finishes(pass)) plans = cudnn_plans(bare, workspace_bytes, limit);
+  if (finishes(pass)) plans = cudnn_plans(bare, workspace_bytes - zeros_bytes(pass), limit);
   bare.ending = {};
   const int more = plans.empty() ? limit : limit > 1 ? kBarePlansBesideFused : 0;
   if (more) {
     for (Plan& plan : cudnn_plans(bare, workspace_bytes, more)) plans.push_back(std::move(plan));
   }
   for (Plan& plan : plans) {
-    plan.trust = trust_in(bare, plan.finishes);
+    plan.trust = trust_in(bare, plan.finishes && pass.ending.activation != Activation::kNone);
     plan.launch = [pass, single = plan](const Tensors& tensors, Workspace workspace,
                                         const Context& context) {
       run_instances(pass, single, tensors, workspace, context);

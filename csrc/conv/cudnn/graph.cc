@@ -20,8 +20,6 @@ namespace {
 
 namespace fe = cudnn_frontend;
 
-int variant() { return atoi(getenv("JAXCONV_VARIANT") ?: "0"); }
-
 enum Uid : int64_t { kInput = 1, kKernel, kOutput, kBias, kResidual };
 
 struct Graph : fe::graph::Graph {
@@ -90,7 +88,7 @@ std::shared_ptr<Graph> make_graph(const Pass& pass) {
   g.rank = greater(g.rank, 2);
   auto graph = std::make_shared<Graph>();
   graph->set_io_data_type(to_cudnn(pass.dtype))
-      .set_intermediate_data_type(variant() & 2 ? to_cudnn(pass.dtype) : fe::DataType_t::FLOAT)
+      .set_intermediate_data_type(fe::DataType_t::FLOAT)
       .set_compute_data_type(fe::DataType_t::FLOAT);
 
   auto fill = [&](fe::graph::Tensor_attributes& tensor, Uid uid) {
@@ -98,10 +96,7 @@ std::shared_ptr<Graph> make_graph(const Pass& pass) {
       return describe(tensor, uid, pass.dtype, g.out_channels, g.per_axis(&Axis::kernel),
                       g.group_inputs());
     }
-    if (uid == kBias) {
-      tensor.set_data_type(to_cudnn(*pass.ending.bias));
-      return describe(tensor, uid, *pass.ending.bias, 1, Shape(g.rank, 1), g.out_channels);
-    }
+    if (uid == kBias) return describe(tensor, uid, pass.dtype, 1, Shape(g.rank, 1), g.out_channels);
     describe(tensor, uid, pass.dtype, pass.batch,
              g.per_axis(uid == kInput ? &Axis::input : &Axis::output),
              uid == kInput ? g.in_channels : g.out_channels);
@@ -112,18 +107,15 @@ std::shared_ptr<Graph> make_graph(const Pass& pass) {
     return graph->tensor(tensor);
   };
   auto result = [&](const auto& tensor, Uid uid) { fill(tensor->set_output(true), uid); };
-  // In this order, cuDNN has precompiled kernels for them.
+  // cuDNN has precompiled kernels only for this order, and only with a bias.
   auto ended = [&](auto z) {
     auto step = [](fe::PointwiseMode_t mode) {
       return fe::graph::Pointwise_attributes().set_mode(mode);
     };
     using Mode = fe::PointwiseMode_t;
     if (pass.ending.residual) z = graph->pointwise(z, operand(kResidual), step(Mode::ADD));
-    if (pass.ending.bias) z = graph->pointwise(z, operand(kBias), step(Mode::ADD));
-    if (pass.ending.activation == Activation::kRelu)
-      z = graph->pointwise(z, step(Mode::RELU_FWD));
-    else if (pass.ending && variant() & 4)
-      z = graph->pointwise(z, step(Mode::IDENTITY));
+    if (pass.ending) z = graph->pointwise(z, operand(kBias), step(Mode::ADD));
+    if (pass.ending.activation == Activation::kRelu) z = graph->pointwise(z, step(Mode::RELU_FWD));
     return z;
   };
   using fe::graph::Conv_dgrad_attributes, fe::graph::Conv_fprop_attributes,
@@ -200,8 +192,7 @@ std::vector<Plan> cudnn_plans(const Pass& pass, int64_t workspace_bytes, int lim
   graph->deselect_numeric_notes(barred_notes(pass))
       .deselect_workspace_greater_than(workspace_bytes);
   // Each of those takes up to a second to build.
-  if (pass.ending && !(variant() & 1))
-    graph->deselect_behavior_notes({fe::BehaviorNote_t::RUNTIME_COMPILATION});
+  if (pass.ending) graph->deselect_behavior_notes({fe::BehaviorNote_t::RUNTIME_COMPILATION});
 
   std::vector<Plan> plans;
   for (int64_t i = 0; i < graph->get_execution_plan_count() && int(plans.size()) < limit; ++i) {
@@ -211,8 +202,7 @@ std::vector<Plan> cudnn_plans(const Pass& pass, int64_t workspace_bytes, int lim
         graph->get_workspace_size_plan_at_index(i, needed).is_bad() || needed > workspace_bytes) {
       continue;
     }
-    plans.push_back({concat(pass.ending ? "cudnn fused " : "cudnn ", name,
-                            variant() & 8 ? concat(" ws=", needed) : ""),
+    plans.push_back({concat(pass.ending ? "cudnn fused " : "cudnn ", name),
                      [one = graph->with_only(i), &device](
                          const Tensors& tensors, Workspace workspace, const Context& context) {
                        execute(*one, device, tensors, workspace, context);
