@@ -6,8 +6,23 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-# Each trace of `explain` has a value of its own, so that it meets no cached trace.
-explaining = jax.make_user_context(None)
+from jaxconv._core import native
+
+explaining = jax.make_user_context(None)  # an Inquiry, while `explain` traces
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Inquiry:
+    """Each trace of `explain` has its own, so that it meets no cached trace."""
+
+    platform: str
+
+
+def expected_platform() -> str:
+    """Where what is traced now is likely to run. Only speed may depend on it."""
+    if explaining.value:
+        return explaining.value.platform
+    return "cuda" if native.gpus() else jax.default_backend()
 
 
 @dataclasses.dataclass(eq=False)

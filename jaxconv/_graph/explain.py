@@ -12,8 +12,8 @@ from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxconv._conv.rules import CONVOLUTION
-from jaxconv._core import lowering, native
-from jaxconv._core.notes import Note, explaining
+from jaxconv._core import lowering
+from jaxconv._core.notes import Inquiry, Note, expected_platform, explaining
 from jaxconv._core.options import without_options
 from jaxconv._graph import holders
 from jaxconv._graph.match.jaxprs import Equation, opened
@@ -43,10 +43,10 @@ def explain(fn: Callable[..., Any], platform: str | None = None) -> Callable[...
         raise ValueError(f"platform must be None or one of {list(_PLATFORMS)}, got {platform!r}")
 
     def explained(*args: Any, **kwargs: Any) -> Explanation:
-        with explaining(object()), marking_norms():
+        inquiry = Inquiry(_PLATFORMS[platform] if platform else expected_platform())
+        with explaining(inquiry), marking_norms():
             jaxpr = _live_jaxpr(_as_call(fn, args, kwargs))
-        default = "cuda" if platform is None and native.gpus() else jax.default_backend()
-        return _records(jaxpr, _PLATFORMS[platform] if platform else default)
+        return _records(jaxpr, inquiry.platform)
 
     return explained
 

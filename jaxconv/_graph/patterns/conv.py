@@ -22,6 +22,7 @@ from jaxconv._graph.match.expressions import constant, is_maximum_with_zero
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Equation
 from jaxconv._graph.match.trails import Operand, Trail
+from jaxconv._graph.patterns import upsampling
 from jaxconv._graph.patterns.fusion import Fusion, unless_differentiated
 
 # The parameters of lax's equation, in the order of the function's arguments.
@@ -50,11 +51,23 @@ def refusal(eqn: Equation) -> str:
     return ""
 
 
-def _past_padding(source: Trail, params: dict[str, Any]) -> tuple[Trail, Any]:
-    """Moves a pad with zeros into the convolution's padding. Any cast commutes with it."""
+def _past_casts(source: Trail, dtype: np.dtype) -> Trail:
+    """Back past what commutes with padding and repeating, and ends in the convolution's `dtype`."""
     trail = source.past_idle(onward=False)
-    while (eqn := trail.neighbour(onward=False)) and eqn.primitive.name == "convert_element_type":
-        trail = trail.across(eqn, eqn.invars[0]).past_idle(onward=False)
+    eqn = trail.neighbour(onward=False)
+    if (
+        eqn
+        and eqn.primitive.name == "convert_element_type"
+        and trail.dtype == source.dtype == dtype
+    ):
+        return trail.across(eqn, eqn.invars[0]).past_idle(onward=False)
+    return trail
+
+
+def _past_padding(source: Trail, params: dict[str, Any]) -> tuple[Trail, Any]:
+    """Moves a pad with zeros into the convolution's padding."""
+    trail = _past_casts(source, source.dtype)
+    eqn = trail.neighbour(onward=False)
     if eqn is None or eqn.primitive.name != "pad" or set(params["lhs_dilation"]) != {1}:
         return source, params["padding"]
     spatial = params["dimension_numbers"].lhs_spec[2:]
@@ -127,12 +140,20 @@ def fuse(graph: Graph, eqn: Equation, options: Options) -> Fusion | None:
     if refusal(eqn) and (options.implementation != "native" or 0 in lhs.aval.shape + out.shape):
         return None
     source, padding = _past_padding(Trail.start(graph, lhs), eqn.params)
-    if source.eqns and options.note:
-        options.note.fused += ("pad",)
+    params, names = eqn.params | {"padding": padding}, ("pad",) * bool(source.eqns)
+    always = options.implementation == "native"
+    if upsampled := upsampling.before(
+        _past_casts(source, lhs.aval.dtype), rhs.aval, params, always
+    ):
+        source, params = upsampled.source, upsampled.rewritten(params)
+    if options.note:
+        options.note.fused += ("upsampling",) * bool(upsampled) + names
     features = out.shape[eqn.params["dimension_numbers"].out_spec[1]]
     is_depthwise = eqn.params["feature_group_count"] == features > 1
-    result, added, activation, is_maximum = _choose_ending(graph, eqn, is_depthwise)
-    arguments = tuple((eqn.params | {"padding": padding})[name] for name in _CONV_PARAMS)
+    result, added, activation, is_maximum = _choose_ending(
+        graph, eqn.replace(params=params), is_depthwise
+    )
+    arguments = tuple(params[name] for name in _CONV_PARAMS)
     options = options._replace(in_model=True)
 
     def call(activation: Activation, x: jax.Array, w: jax.Array, *arrays: jax.Array) -> jax.Array:
@@ -141,6 +162,9 @@ def fuse(graph: Graph, eqn: Equation, options: Options) -> Fusion | None:
             bias = jnp.broadcast_to(bias.reshape(-1), (features,))
         if residual is not None:
             residual = added["residual"].to_op(residual)
+        if upsampled:
+            x = x.reshape(upsampled.shape)
+            w = upsampled.summed_taps(w, params["dimension_numbers"].rhs_spec[2:])
         x = source.view.to_op(source.named(x.astype(lhs.aval.dtype)))
         y = api.convolve(x, w, bias, arguments, activation, options, residual)
         return result.named(result.view.from_op(y) if result.eqns else y)
