@@ -98,6 +98,18 @@ def displaced(seed):
         native.module.displace_buffers(0)
 
 
+@contextlib.contextmanager
+def compilations():
+    """Yields a list that gains an item for each."""
+    seen = []
+    listener = lambda event, *_, **__: seen.extend([event] * ("backend_compile" in event))
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
 def with_gradients(function, wanted):
     """From `function(**inputs)` to `(inputs, dy) -> {"y": y, name: gradient, ...}`."""
 

@@ -13,7 +13,7 @@ import pytest
 from accelerated import BIAS, DEPTHWISE, W, X, assert_close, check, conv
 from flax import nnx
 from jax import lax
-from support import custom_calls
+from support import compilations, custom_calls
 
 import jaxconv
 from jaxconv import accelerate, explain
@@ -161,15 +161,8 @@ def test_a_remat_policy_still_saves_convs():
 def test_eager_calls_compile_once():
     function = accelerate(jax.jit(lambda x, w: sum(block(x * i, w) for i in range(4))))
     function(X, DEPTHWISE)
-    compiled = []
-    listener = lambda event, *_, **__: (
-        compiled.append(event) if "backend_compile" in event else None
-    )
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
+    with compilations() as compiled:
         function(X, DEPTHWISE)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
     assert not compiled
 
 

@@ -1,9 +1,13 @@
 """`python -m jaxconv`: the installation check and the benchmark."""
 
 import json
+import re
+import subprocess
+import sys
 
 import flax.linen as nn
 import pytest
+from support import child_environment
 
 import jaxconv
 from jaxconv.__main__ import main
@@ -80,6 +84,24 @@ def test_a_gpu_would_run_every_layer_of_the_models(name):
     records = jaxconv.explain(steps.training_step(network, ours=True), "cuda")(carried, *batch)
     assert records and not [record for record in records if record.reason or not record.gradients]
     assert {record.skipped for record in records[1:]} == {()}
+
+
+@pytest.mark.slow
+@pytest.mark.cuda_build
+@pytest.mark.parametrize("name", ["keras-vgg16-inference", "haiku-mobilenet-v1-training"])
+def test_a_gpu_would_run_every_layer_of_a_published_model(name):
+    """In a process of its own, since the libraries keep their dtype policies in globals."""
+    code = f"""
+import jaxconv
+from jaxconv._bench import steps
+from jaxconv._bench.models.published import PUBLISHED
+network, carried, batch = steps.prepare(PUBLISHED["{name}"])
+print(jaxconv.explain(steps.training_step(network, ours=True), "cuda")(carried, *batch))
+"""
+    output = subprocess.check_output(
+        [sys.executable, "-c", code], env=child_environment(), text=True
+    )
+    assert re.search(r"\n[1-9]\d convolutions: .*, 0 on XLA", output)
 
 
 class Tiny(nn.Module):

@@ -84,6 +84,28 @@ def test_it_leaves_an_nnx_model_alone():
     assert not model.layers[1].mean[...].any()
 
 
+@pytest.mark.cuda_build
+def test_the_totals():
+    parameters = Net().init(jax.random.key(0), X)["params"]
+
+    def function(x):
+        y = accelerate(loss)(parameters, {}, x)
+        return y + conv(x.astype("int32"), W.astype("int32"))
+
+    assert str(explain(function, "cuda")(X)).splitlines()[-2:] == [
+        "3 convolutions: 1 on jaxconv's kernels, 1 on cuDNN, 1 on XLA",
+        "1 group norm: 1 on jaxconv's kernels, 0 on XLA",
+    ]
+
+
+def test_a_gradient_that_is_computed_elsewhere_is_not_skipped():
+    gradient = jax.grad(lambda x, w: (conv(x, w) ** 2).sum(), (0, 1))
+    assert {r.skipped for r in explain(accelerate(gradient))(X, DEPTHWISE)} == {()}
+    summed = lambda bias: conv(X, DEPTHWISE, module=jaxconv, bias=bias).sum()
+    (record,) = explain(jax.value_and_grad(summed))(BIAS)
+    assert "bias" not in record.skipped
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match=r"platform must be .* got 'h100'"):
         explain(abs, "h100")

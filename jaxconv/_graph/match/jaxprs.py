@@ -50,6 +50,16 @@ def as_function(eqn: Equation) -> Callable[..., Any]:
     return lambda *args: eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
 
 
+def _run(eqn: Equation, operands: Iterable[Any]) -> Any:
+    try:
+        return as_function(eqn)(*operands)
+    except Exception as error:  # Under `jax.debug_nans`, JAX leaves this to its own entry points.
+        if type(error).__name__ != "InternalFloatingPointError":
+            raise
+        name, kind = error.args
+        raise FloatingPointError(f"invalid value ({kind}) encountered in {name}") from None
+
+
 def evaluate(closed: Any) -> Iterator[tuple[int, Any]]:
     """Yields each result of a jaxpr without inputs, with its index, as soon as it is known."""
     jaxpr = opened(closed)
@@ -69,7 +79,7 @@ def evaluate(closed: Any) -> Iterator[tuple[int, Any]]:
         source = eqn.source_info
         names = source_info_util.current_name_stack() + source.name_stack
         with source_info_util.user_context(source.traceback, name_stack=names), as_traced(eqn):
-            outputs = as_function(eqn)(*map(read, eqn.invars))
+            outputs = _run(eqn, map(read, eqn.invars))
         outputs = outputs if eqn.primitive.multiple_results else [outputs]
         for atom in eqn.invars:
             if isinstance(atom, Var) and last_uses[atom] is eqn:

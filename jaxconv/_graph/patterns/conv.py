@@ -174,9 +174,9 @@ def fuse(graph: Graph, eqn: Equation, options: Options) -> Fusion | None:
         return jnp.maximum(z, 0) if is_maximum else activate(activation, z)
 
     fused: Any = functools.partial(call, activation)
-    # A policy that saves the activation's input must find it, if the backward pass reads it.
-    saves_input = activation not in (None, "relu") and not is_depthwise
-    if is_maximum or (saves_input and result.has_names):
+    # What a fused activation saves for its derivative has no name, so a policy would not keep it.
+    saves_unnamed = activation == "relu" or (activation and not is_depthwise)
+    if is_maximum or (saves_unnamed and result.has_names):
         fused = unless_differentiated(fused, in_parts)
     inputs = [source.var, rhs, *(operand.atom for operand in added.values())]
     return Fusion(eqn, [*source.eqns, eqn, *result.eqns], inputs, result.var, fused)
