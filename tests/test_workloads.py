@@ -27,6 +27,14 @@ def test_encodings_and_line_ends(encoding, tmp_path):
     assert workloads.load(tmp_path / "saved.json") == workloads.load(tmp_path / "clean.json")
 
 
+def test_whole_numbers_may_have_a_point(tmp_path):
+    (tmp_path / "clean.json").write_text(json.dumps([ROW]))
+    (tmp_path / "saved.json").write_text(json.dumps([ROW | {"batch": 2.0, "spatial": [8.0]}]))
+    assert repr(workloads.load(tmp_path / "saved.json")) == repr(
+        workloads.load(tmp_path / "clean.json")
+    )
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -44,6 +52,8 @@ def test_encodings_and_line_ends(encoding, tmp_path):
         ([ROW | {"groups": 3}], '"groups" must divide the 8 and 8 features, got 3'),
         ([ROW | {"kernel": [3, 3]}], '"kernel" must have 1 sizes, got [3, 3]'),
         ('[{"name": "a", "batch": 1, "batch": 2}]', "\"batch\" is given twice in the row 'a'"),
+        ([ROW | {"batch": float("nan")}], '"batch" must be a positive integer, got NaN'),
+        ([ROW | {"batch": 2.5}], '"batch" must be a positive integer, got 2.5'),
         ('[{"name": "a"},]', "is not valid JSON"),
     ],
 )

@@ -99,15 +99,22 @@ def _check_together(row: Row) -> None:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     for field, value in pairs:
-        if value != fields[field]:
+        if value is not fields[field] and value != fields[field]:
             raise ValueError(f'"{field}" is given twice in the row {fields.get("name")!r}')
     return fields
+
+
+def _number(text: str) -> int | float:
+    """Tables that pass through pandas or a spreadsheet write 64 as 64.0."""
+    return int(value) if (value := float(text)).is_integer() else value
 
 
 def load(path: pathlib.Path | None = None) -> list[Row]:
     path = path or pathlib.Path(__file__).with_name("workloads.json")
     try:
-        entries = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        entries = json.loads(
+            path.read_bytes(), object_pairs_hook=_without_repeats, parse_float=_number
+        )
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(entries, list) or not entries:
@@ -120,7 +127,7 @@ def load(path: pathlib.Path | None = None) -> list[Row]:
             if row.name in rows:
                 raise ValueError(f'"name" is also that of row {list(rows).index(row.name) + 1}')
         except ValueError as error:
-            name = f" ({entry['name']})" if isinstance(entry, dict) and "name" in entry else ""
+            name = f" ({entry['name']})" if isinstance(entry, dict) and entry.get("name") else ""
             raise ValueError(f"{path}, row {number}{name}: {error}") from None
         rows[row.name] = row
     return list(rows.values())
