@@ -2,13 +2,14 @@
 
 import re
 
+import accelerated
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import Conv
 from layers import Layer, calls_in, check, grad_of, over_layers
-from support import normal
+from support import custom_calls, normal
 
 import jaxconv
 
@@ -108,3 +109,18 @@ def test_no_examples(layer):
     assert [a.shape for a in each] == [(0, *a.shape) for a in (x, w, b)]
     np.testing.assert_array_equal(dw, np.zeros_like(w))
     np.testing.assert_array_equal(db, np.zeros_like(b))
+
+
+@pytest.mark.parametrize(
+    ("side", "calls"), [(2, [["dx"], ["dw"]]), (12, [["dx", "dw"]])], ids=["small", "large"]
+)
+def test_per_example_gradients_that_outweigh_their_inputs_get_their_own_call(side, calls):
+    def loss(x, w):
+        return (accelerated.conv(x[None], w) ** 2).sum()
+
+    per_example = lambda f: jax.jit(jax.vmap(jax.grad(f, (0, 1)), (0, None)))
+    arguments = normal(0, (3, side, side, 8)), accelerated.W
+    with jaxconv.options(implementation="native"):
+        lowered = per_example(jaxconv.accelerate(loss)).lower(*arguments)
+    assert [c.results for c in custom_calls(lowered) if "backward" in c.target] == calls
+    accelerated.assert_close(lowered.compile()(*arguments), per_example(loss)(*arguments))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxconv._core.problem import Arrays, Problem, Shape
+from jaxconv._core.problem import Arrays, Problem, Results, Shape
 
 # Whenever a buffer has moved, XLA updates a whole CUDA graph on the host before any of it runs. A
 # call that stays out of graphs cuts a step into shorter ones, which hides that. It costs the host
@@ -165,6 +165,17 @@ class ConvProblem(Problem):
         if name == "bias":
             return shape[-1:]
         return (shape[-1], *shape[:-1]) if self.planar else shape
+
+    def worth_delaying(self, batch: Shape, results: Results) -> Results:
+        """Per-example gradients that outweigh x and dy would sit beside all earlier activations."""
+        summed = dict(results).get("dw")
+        if summed is None or "dx" not in dict(results) or not self.options.in_model:
+            return ()
+        samples = math.prod(batch[i] for i in summed)
+        if self.activation or not isinstance(samples, int) or samples == math.prod(batch):
+            return ()
+        x, y, w = (math.prod(self.item_shape(name)) for name in "xyw")
+        return (("dw", summed),) if w > samples * (x + y) else ()
 
     def stays_out_of_graphs(self, samples: int) -> bool:
         x, y, w = (math.prod(self.item_shape(name)) for name in "xyw")

@@ -127,6 +127,8 @@ class Lowering:
 
     def _compute(self, devices: int, problem: Problem, arrays: Arrays, results: Results) -> Arrays:
         data = "dy" if "dy" in arrays else "x"
+        if data == "dy":
+            arrays = {name: arrays[name] for name in ("dy", *problem.saved(dict(results)))}
         batch = problem.batch_shape(data, arrays[data])
         if 0 in batch:
             return {
@@ -145,6 +147,10 @@ class Lowering:
             instanced = [
                 name for name, summed in wanted if math.prod(own_batch(batch, summed)) != 1
             ]
+            if apart := problem.worth_delaying(batch, results):
+                rest = tuple(result for result in results if result not in apart)
+                compute = functools.partial(self._compute, devices, problem)
+                return {**compute(arrays, rest), **compute(arrays, apart)}
             lowered = problem.lowered_for(platform, instanced)
             converted = problem.converted(arrays, lowered)
             folding = Folding.over(lowered, batch, devices)

@@ -83,6 +83,10 @@ class Problem(abc.ABC):
         """A call's results on one GPU, kept out of fusions that would cost more than they save."""
         return results
 
+    def worth_delaying(self, batch: Shape, results: Results) -> Results:
+        """Some of the results, if they get a call of their own that XLA may schedule later."""
+        return ()
+
     def stays_out_of_graphs(self, samples: int) -> bool:
         """Whether a call on a GPU takes the target that XLA does not capture in a CUDA graph."""
         return False

@@ -76,8 +76,9 @@ WorkspaceSize workspace(const Pass& pass) {
   const Geometry& g = pass.geometry;
   if (pass.writes == Writes::kKernel) {
     const int64_t row_bytes = g.kernel_size() * sizeof(float);
-    return {lesser(row_bytes * kMaxParts, is_wide(pass) ? kMaxWideSumBytes : kMaxPartialSumBytes),
-            0};
+    const int64_t most = is_wide(pass) ? kMaxWideSumBytes : kMaxPartialSumBytes;
+    const bool has_two_parts = 2 * pass.instances * row_bytes <= most;
+    return {has_two_parts ? lesser(row_bytes * kMaxParts, most) : 0, 0};
   }
   const int64_t padded =
       g.groups * round_up(g.group_outputs(), kUnit) * g.taps() * round_up(g.group_inputs(), kUnit);
