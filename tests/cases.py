@@ -138,9 +138,10 @@ class Conv(Case):
         function = jaxconv.conv_general_dilated if residual is None else with_residual
         return self._call(function, x, w, bias=bias, activation=self.activation)
 
-    def plain(self, x, w, bias=0, residual=0):
+    def plain(self, x, w, bias=None, residual=None):
         z = self._call(jax.lax.conv_general_dilated, x, w)
-        return JAX_ACTIVATIONS[self.activation](z + bias + residual).astype(z.dtype)
+        total = sum((term for term in (bias, residual) if term is not None), z)
+        return JAX_ACTIVATIONS[self.activation](total).astype(z.dtype)
 
     def exact(self, **inputs):
         return oracle.conv(
