@@ -32,93 +32,42 @@ if(JAXCONV_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-nanobind_add_module(_native STABLE_ABI NOMINSIZE
-  csrc/module.cc
-  csrc/common/boundary.cc
-  csrc/common/call.cc
-  csrc/common/ffi.cc
-  csrc/common/memory.cc
-  csrc/common/site.cc
-  csrc/conv/choice.cc
-  csrc/conv/handlers.cc
-  csrc/conv/plan_cache.cc
-  csrc/conv/problem.cc
-  csrc/conv/selection.cc
-  csrc/norm/handlers.cc
-  csrc/norm/problem.cc
-  csrc/testing/hooks.cc
-  csrc/common/cpu/isa.cc
-  csrc/common/cpu/parallel.cc
-  csrc/common/cpu/partial_sums.cc
-  csrc/conv/cpu/backend.cc
-  csrc/conv/cpu/depthwise.cc
-  csrc/conv/cpu/planar.cc
-  csrc/conv/direct/cpu.cc
-  csrc/norm/cpu/engine.cc
-)
+# A file's place says how it is built, so a new one needs no line here.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} csrc/*.cc csrc/*.cu)
+set(needs_cuda "\\.cu$|/cuda/|/conv/(dense|depthwise)/")
+foreach(kind cuda simd portable)
+  set(${kind}_sources ${sources})
+endforeach()
+list(FILTER cuda_sources INCLUDE REGEX "${needs_cuda}")
+list(FILTER cuda_sources EXCLUDE REGEX "/cpu/")
+list(FILTER simd_sources INCLUDE REGEX "_simd\\.cc$")
+list(REMOVE_ITEM portable_sources ${cuda_sources} ${simd_sources})
+
+nanobind_add_module(_native STABLE_ABI NOMINSIZE ${portable_sources})
 target_include_directories(_native PRIVATE csrc)
 target_include_directories(_native SYSTEM PRIVATE ${xla_include})
 target_compile_definitions(_native PRIVATE JAXCONV_CUDA=$<BOOL:${JAXCONV_CUDA}>)
 target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
 
 include(cmake/Simd.cmake)
-add_simd_sources(_native
-  csrc/conv/cpu/depthwise_simd.cc
-  csrc/conv/cpu/epilogue_simd.cc
-  csrc/conv/cpu/planar_simd.cc
-  csrc/norm/cpu/tile_simd.cc
-)
+add_simd_sources(_native ${simd_sources})
 
 if(JAXCONV_CUDA)
   include(cmake/Cuda.cmake)
-  target_sources(_native PRIVATE
-    csrc/common/cuda/device.cc
-    csrc/common/cuda/partial_sums.cu
-    csrc/common/cuda/tensor_map.cc
-    csrc/conv/banded/engine.cc
-    csrc/conv/banded/kernel.cu
-    csrc/conv/cuda/audit.cu
-    csrc/conv/cuda/backend.cc
-    csrc/conv/cuda/epilogue.cu
-    csrc/conv/cuda/scratch.cu
-    csrc/conv/cuda/timing.cu
-    csrc/conv/cuda/transpose.cu
-    csrc/conv/cudnn/engine.cc
-    csrc/conv/cudnn/graph.cc
-    csrc/conv/depthwise/engine.cc
-    csrc/conv/depthwise/streamed/scalar_kernel.cu
-    csrc/conv/depthwise/streamed/schedule.cc
-    csrc/conv/depthwise/streamed/tensor_kernel.cu
-    csrc/conv/depthwise/task.cc
-    csrc/conv/depthwise/tiled/kernel.cu
-    csrc/conv/depthwise/tiled/tiling.cc
-    csrc/conv/direct/cuda.cu
-    csrc/conv/narrow/candidates.cc
-    csrc/conv/narrow/correlate.cu
-    csrc/conv/narrow/engine.cc
-    csrc/conv/narrow/gather.cu
-    csrc/conv/narrow/pack.cu
-    csrc/conv/narrow/tiling.cc
-    csrc/conv/planar/engine.cu
-    csrc/norm/cuda/backward.cu
-    csrc/norm/cuda/engine.cc
-    csrc/norm/cuda/forward.cu
-    csrc/norm/cuda/tiling.cc
-  )
+  target_sources(_native PRIVATE ${cuda_sources})
   use_cuda(_native)
-  generate_code_for(_native NEWER_THAN_SM80 "narrow/")
+  generate_code_for(_native NEWER_THAN_SM80 "gemm/")
   # cudnn-frontend is large, and none of it is on a hot path.
-  set_source_files_properties(csrc/conv/cudnn/graph.cc PROPERTIES COMPILE_OPTIONS -O1)
-else()
-  target_sources(_native PRIVATE csrc/no_cuda.cc)
+  set_source_files_properties(csrc/conv/dense/cudnn/graph.cc PROPERTIES
+                              COMPILE_OPTIONS -O1)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION jaxconv)
 
 option(JAXCONV_SWEEPS "Build the programs that time bare CUDA kernels" OFF)
 if(JAXCONV_SWEEPS)
-  set(kernels "common/c(all|uda)|norm/(cuda|problem)|depthwise/(streamed|task|tiled)|narrow")
-  foreach(sweep sweep_depthwise sweep_group_norm sweep_narrow)
+  set(kernels "device/cuda|runtime/(call|cuda)|norm/(cuda|problem)|depthwise/(streamed|task|tiled)|gemm")
+  foreach(sweep sweep_depthwise sweep_group_norm sweep_gemm)
     add_executable(${sweep} benchmarks/${sweep}.cc
                    "$<FILTER:$<TARGET_OBJECTS:_native>,INCLUDE,${kernels}>")
     target_include_directories(${sweep} PRIVATE csrc)

@@ -4,8 +4,8 @@
 #include <random>
 #include <vector>
 
-#include "common/cuda/device.h"
-#include "common/workspace.h"
+#include "device/cuda/device.h"
+#include "device/workspace.h"
 
 namespace jaxconv {
 

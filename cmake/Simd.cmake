@@ -1,4 +1,4 @@
-# Compiles sources once for each instruction set; csrc/common/cpu/isa.h picks one at run time.
+# Compiles sources once for each instruction set; csrc/device/cpu/isa.h picks one at run time.
 
 function(add_simd_sources target)
   set(isas baseline)

@@ -36,7 +36,7 @@ DRAWS = [
     problems.draw_ending,
     problems.draw_long_norm,
 ]
-MOST_PRODUCTS = 2e8 if ON_GPU else 2e6  # The CPU's direct kernel is slow.
+MOST_PRODUCTS = 2e8 if ON_GPU else 2e6  # The CPU's reference kernel is slow.
 
 
 def draw_case(rng):
@@ -139,11 +139,11 @@ def check(seed):
 
     def select(*call, real=native.select):
         selection = real(*call)
-        features.update(e for e in selection.engines if e not in ("narrow", "cudnn", "direct"))
+        features.update(e for e in selection.engines if e not in ("gemm", "cudnn", "reference"))
         return selection
 
     known = native.module.conv_plan_count()
-    prefix = rng.choice(["narrow", "narrow wgmma", "cudnn", "direct"], p=[0.6, 0.2, 0.15, 0.05])
+    prefix = rng.choice(["gemm", "gemm wgmma", "cudnn", "reference"], p=[0.6, 0.2, 0.15, 0.05])
     if getattr(case, "residual", False) and rng.random() < 0.7:
         prefix = "cudnn fused"
     displacement = int(rng.integers(1, 2**31)) if rng.random() < 1 / 3 else 0
@@ -151,12 +151,12 @@ def check(seed):
     with (
         displaced(displacement),
         mock.patch.object(native, "select", select),
-        forced(str(prefix), int(rng.integers(10 if "narrow" in prefix else 3)), 0),
+        forced(str(prefix), int(rng.integers(10 if "gemm" in prefix else 3)), 0),
     ):
         ours = run(case.ours, run_native)
     for _, plan, _, rejected in native.module.conv_plans(known):
         features.update(["with a rejected plan"] * bool(rejected))
-        features.add(" ".join(plan.split()[: 1 + plan.startswith(("narrow", "cudnn fused"))]))
+        features.add(" ".join(plan.split()[: 1 + plan.startswith(("gemm", "cudnn fused"))]))
     assert set(ours) == {"y", *wanted}
 
     def compare(plain):

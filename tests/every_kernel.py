@@ -10,7 +10,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")  # whose kernel
 import jax
 import numpy as np
 import test_depthwise
-import test_narrow
+import test_gemm
 from cases import Conv, Norm
 from support import forced, with_gradients
 
@@ -22,27 +22,27 @@ def runs():
     for index, case in enumerate(test_depthwise.CASES.values()):
         fused = {"bias": "float32", "activation": "silu"} if index % 3 == 0 else {}
         yield dataclasses.replace(case, dtype="bfloat16", **fused), "", 0
-    for index, name in enumerate(test_narrow.CASES):
+    for index, name in enumerate(test_gemm.CASES):
         fused = {"bias": "float32", "activation": "gelu"} if index % 4 == 0 else {}
-        if name != "stem":  # XLA reads its dx, and initcheck does not see bulk stores write it.
-            yield test_narrow.case_of(name, **fused), "narrow", index % 10
-    for case in test_narrow.BY_WARP_GROUPS.values():
-        yield dataclasses.replace(case, x=(4, *case.x[1:]), dtype="bfloat16"), "narrow wgmma", 0
-    yield test_narrow.case_of("odd-channels", "float32"), "narrow", 0
-    yield Conv((2, 9, 12), (3, 12, 5), bias="float32", activation="relu"), "direct", 0
+        if name != "stem":  # XLA reads its dx, and initcheck does not see TMA's stores write it.
+            yield test_gemm.case_of(name, **fused), "gemm", index % 10
+    for case in test_gemm.BY_WARP_GROUPS.values():
+        yield dataclasses.replace(case, x=(4, *case.x[1:]), dtype="bfloat16"), "gemm wgmma", 0
+    yield test_gemm.case_of("odd-channels", "float32"), "gemm", 0
+    yield Conv((2, 9, 12), (3, 12, 5), bias="float32", activation="relu"), "reference", 0
     operands = ("scale", "bias", "input_bias", "residual")
     for shape, groups in (((2, 64, 32), 8), ((3, 49, 15), 5), ((1, 2400, 64), 2)):
         for axis, dtype in ((-1, "bfloat16"), (1, "float32")):
             yield Norm(shape, groups, axis, dtype, "silu", operands), "", 0
     yield Conv((2, 9, 32), (3, 16, 32), dtype="bfloat16"), "cudnn", 0  # its transposes and audit
-    for case in test_narrow.WIDE_AND_DILATED.values():
+    for case in test_gemm.WIDE_AND_DILATED.values():
         for rank in (0, 4):
-            yield dataclasses.replace(case, dtype="bfloat16"), "narrow", rank
+            yield dataclasses.replace(case, dtype="bfloat16"), "gemm", rank
     for axis, dtype, result in ((-1, "bfloat16", "float32"), (1, "float32", "float16")):
         yield Norm((2, 64, 32), 8, axis, dtype, "silu", operands, result_dtype=result), "", 0
     yield (
         Conv((2, 9, 16), (3, 16, 16), dtype="bfloat16", bias="float32", residual=True),
-        "direct",
+        "reference",
         0,
     )
 

@@ -131,7 +131,9 @@ def run_ours(function, *args, implementation="native"):
         assert custom_calls(lowered)
         assert "stablehlo.convolution" not in lowered.as_text()
     if ON_GPU and not jax.config.jax_default_device:
-        assert not [plan for plan in native.module.conv_plans(known_plans) if plan[1] == "direct"]
+        assert not [
+            plan for plan in native.module.conv_plans(known_plans) if plan[1] == "reference"
+        ]
     return results
 
 

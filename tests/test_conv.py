@@ -96,7 +96,7 @@ def test_bias_over_many_rows_and_channels():
 
 
 @pytest.mark.parametrize("activation", [None, "relu"])
-@pytest.mark.parametrize("plans", ["direct", pytest.param("narrow", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("plans", ["reference", pytest.param("gemm", marks=pytest.mark.gpu)])
 def test_a_residual_in_a_kernel_of_its_own(plans, activation):
     case = Conv((2, 9, 16), (3, 16, 16), dtype="bfloat16", bias="float32", residual=True)
     case = dataclasses.replace(case, activation=activation)

@@ -76,8 +76,8 @@ ENGINES = {
     "depthwise-scalar": SCALAR,
     "depthwise-tensor": TENSOR,
     "depthwise-tiled": TILED,
-    "banded": BANDED,
-    "planar": PLANAR,
+    "depthwise-banded": BANDED,
+    "depthwise-planar": PLANAR,
 }
 # Their passes run on different kernels.
 MIXED = {
@@ -90,7 +90,7 @@ CASES = SCALAR | TENSOR | TILED | BANDED | PLANAR | MIXED
 def check(case):
     known = native.module.conv_plan_count()
     case.check()
-    assert not [plan for plan in native.module.conv_plans(known) if plan[1] == "direct"]
+    assert not [plan for plan in native.module.conv_plans(known) if plan[1] == "reference"]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

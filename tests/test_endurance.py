@@ -35,7 +35,7 @@ def test_a_slice_of_the_campaign():
 def test_the_paths_of_older_gpus(capability):
     arguments = ("--first", capability + "000", "--count", 24)
     output = output_of(FOLDER / "campaign.py", *arguments, JAXCONV_GPU_CAPABILITY=capability)
-    assert "narrow mma" in output and "wgmma" not in output
+    assert "gemm mma" in output and "wgmma" not in output
 
 
 @pytest.mark.host

@@ -153,7 +153,7 @@ def test_a_models_channels_first_depthwise_conv_runs_channels_last_on_a_gpu():
         conv = lambda x, w: module.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=8)
         return jaxconv.explain(transform(conv), "cuda")(x, w)[0].engines
 
-    assert engines(jaxconv) == ("planar",)
+    assert engines(jaxconv) == ("depthwise-planar",)
     assert engines(jax.lax, jaxconv.accelerate) == ("depthwise-scalar",)
 
 

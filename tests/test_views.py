@@ -26,7 +26,7 @@ ENGINES = {
     "depthwise-tiled": (Conv((2, 9, 10, 5), (3, 2, 1, 5)), None),
     "banded": (Conv((2, 9, 14, 8), (13, 13, 1, 8)), None),
     "planar": (Conv((2, 12, 16, 8), (3, 3, 1, 8), layout=PLANES), None),
-    "narrow": (Conv((2, 16, 16, 16), (3, 3, 16, 16), bias="float32"), "narrow"),
+    "gemm": (Conv((2, 16, 16, 16), (3, 3, 16, 16), bias="float32"), "gemm"),
     "cudnn": (Conv((2, 8, 8, 72), (3, 3, 72, 72), bias="bfloat16", residual=True), "cudnn"),
 }
 

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "common/target.h"
 #include "conv/problem.h"
+#include "runtime/target.h"
 
 namespace jaxconv::conv {
 

@@ -8,9 +8,9 @@
 #include <map>
 #include <mutex>
 
-#include "common/belongings.h"
-#include "common/cuda/services.h"
 #include "conv/backend.h"
+#include "device/cuda/services.h"
+#include "runtime/belongings.h"
 
 namespace jaxconv::conv {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "conv/choice.h"
+#include "conv/tuner.h"
 
 namespace jaxconv::conv {
 

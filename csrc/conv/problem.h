@@ -1,8 +1,8 @@
 // y = activation(conv(x, w) + bias + residual), and its gradients. The residual's is left to XLA.
 #pragma once
 
-#include "common/activation.h"
-#include "common/call.h"
+#include "device/activation.h"
+#include "runtime/call.h"
 
 namespace jaxconv::conv {
 

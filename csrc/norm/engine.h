@@ -1,8 +1,8 @@
 // Group norm has one engine per platform.
 #pragma once
 
-#include "common/target.h"
 #include "norm/problem.h"
+#include "runtime/target.h"
 
 namespace jaxconv::norm {
 

@@ -1,8 +1,8 @@
 // y = activation(normalise(x + input_bias) * scale + bias + residual), and its gradients.
 #pragma once
 
-#include "common/activation.h"
-#include "common/call.h"
+#include "device/activation.h"
+#include "runtime/call.h"
 
 namespace jaxconv::norm {
 

@@ -4,8 +4,8 @@
 #include <cstdlib>
 #include <random>
 
-#include "common/boundary.h"
-#include "common/memory.h"
+#include "runtime/boundary.h"
+#include "runtime/memory.h"
 
 namespace jaxconv::testing {
 namespace {

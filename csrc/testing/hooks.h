@@ -3,7 +3,7 @@
 
 #include <atomic>
 
-#include "common/target.h"
+#include "runtime/target.h"
 
 namespace jaxconv::testing {
 

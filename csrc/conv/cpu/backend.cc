@@ -2,9 +2,9 @@
 
 #include <cstring>
 
-#include "common/cpu/parallel.h"
-#include "common/cpu/partial_sums.h"
 #include "conv/cpu/epilogue.h"
+#include "device/cpu/parallel.h"
+#include "device/cpu/partial_sums.h"
 
 namespace jaxconv::conv {
 namespace {

@@ -1,8 +1,8 @@
 // Bias and activation on some rows of y as [rows][channels]. See Backend for the contracts.
 #pragma once
 
-#include "common/cpu/isa.h"
 #include "conv/problem.h"
+#include "device/cpu/isa.h"
 
 namespace jaxconv::conv {
 

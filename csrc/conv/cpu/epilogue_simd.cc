@@ -1,5 +1,5 @@
-#include "common/cpu/simd.h"
 #include "conv/cpu/epilogue.h"
+#include "device/cpu/simd.h"
 
 namespace jaxconv::conv {
 namespace {

@@ -2,11 +2,11 @@
 // A block has one element. Latency bounds it.
 #include "conv/cuda/audit.h"
 
-#include "common/cuda/device.h"
-#include "common/cuda/numeric.cuh"
-#include "common/cuda/services.h"
 #include "conv/cuda/scratch.h"
-#include "conv/direct/element.h"
+#include "conv/reference/element.h"
+#include "device/cuda/device.h"
+#include "device/cuda/numeric.cuh"
+#include "device/cuda/services.h"
 
 namespace jaxconv::conv {
 namespace {
@@ -38,7 +38,7 @@ __global__ void spoil(Spoiling<T> s) {
 
 template <class T>
 struct Comparison {
-  Direct<T> direct;
+  Reference<T> reference;
   const T* results;
   int64_t channels, groups, channel_pitch;  // of the results
   double tolerance;
@@ -50,14 +50,14 @@ struct Comparison {
 template <class T>
 __global__ void __launch_bounds__(kKernelThreads)
     compare_sample(const __grid_constant__ Comparison<T> c) {
-  const uint64_t elements = c.direct.elements(),
+  const uint64_t elements = c.reference.elements(),
                  hash = (blockIdx.x + 1) * 0x9e3779b97f4a7c15u >> 20;
   // Some are at the two ends, where padding tells.
   const int64_t element = blockIdx.x % 8 == 0   ? hash % c.channels
                           : blockIdx.x % 8 == 1 ? elements - 1 - hash % c.channels
                                                 : hash % elements;
   double* parts = reinterpret_cast<double*>(cuda::dynamic_shared_memory());
-  parts[threadIdx.x] = c.direct.sum(element, threadIdx.x, blockDim.x);
+  parts[threadIdx.x] = c.reference.sum(element, threadIdx.x, blockDim.x);
   __syncthreads();
   if (threadIdx.x != 0) return;
   double exact = 0;

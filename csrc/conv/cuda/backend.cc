@@ -1,10 +1,10 @@
 #include "conv/backend.h"
 
-#include "common/cuda/services.h"
 #include "conv/cuda/audit.h"
 #include "conv/cuda/epilogue.h"
 #include "conv/cuda/scratch.h"
 #include "conv/cuda/timing.h"
+#include "device/cuda/services.h"
 
 namespace jaxconv::conv {
 

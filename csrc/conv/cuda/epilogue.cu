@@ -6,9 +6,9 @@
 
 #include <numeric>
 
-#include "common/cuda/activation.cuh"
-#include "common/cuda/device.h"
-#include "common/cuda/partial_sums.h"
+#include "device/cuda/activation.cuh"
+#include "device/cuda/device.h"
+#include "device/cuda/partial_sums.h"
 
 namespace jaxconv::conv {
 namespace {

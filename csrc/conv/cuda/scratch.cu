@@ -1,7 +1,7 @@
 #include "conv/cuda/scratch.h"
 
-#include "common/cuda/device.h"
-#include "common/cuda/numeric.cuh"
+#include "device/cuda/device.h"
+#include "device/cuda/numeric.cuh"
 #include "testing/hooks.h"
 
 namespace jaxconv::conv {

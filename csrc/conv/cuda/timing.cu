@@ -7,8 +7,8 @@
 #include <map>
 #include <memory>
 
-#include "common/cuda/device.h"
 #include "conv/cuda/scratch.h"
+#include "device/cuda/device.h"
 
 namespace jaxconv::conv {
 namespace {

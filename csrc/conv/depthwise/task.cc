@@ -4,7 +4,7 @@
 #include <climits>
 #include <numeric>
 
-#include "common/cuda/partial_sums.h"
+#include "device/cuda/partial_sums.h"
 
 namespace jaxconv::conv::depthwise {
 

@@ -8,8 +8,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "common/cpu/parallel.h"
-#include "common/cpu/scalars.h"
+#include "device/cpu/parallel.h"
+#include "device/cpu/scalars.h"
 #include "norm/cpu/tile.h"
 
 namespace jaxconv::norm {

@@ -1,7 +1,7 @@
 // The unit of work that engine.cc hands to the vector kernels.
 #pragma once
 
-#include "common/cpu/isa.h"
+#include "device/cpu/isa.h"
 #include "norm/problem.h"
 
 namespace jaxconv::norm {

@@ -1,7 +1,7 @@
 // The kernels' template instances.
 #pragma once
 
-#include "common/cuda/numeric.cuh"
+#include "device/cuda/numeric.cuh"
 #include "norm/cuda/kernels.h"
 
 namespace jaxconv::norm {

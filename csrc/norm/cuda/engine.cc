@@ -1,6 +1,6 @@
 #include "norm/engine.h"
 
-#include "common/cuda/partial_sums.h"
+#include "device/cuda/partial_sums.h"
 #include "norm/cuda/kernels.h"
 
 namespace jaxconv::norm {

@@ -8,7 +8,7 @@
 // is needed, since a thread reads only what it copied itself.
 #pragma once
 
-#include "common/cuda/activation.cuh"
+#include "device/cuda/activation.cuh"
 #include "norm/cuda/tiling.h"
 
 namespace jaxconv::norm {

@@ -8,8 +8,8 @@
 
 #include <optional>
 
-#include "common/cuda/device.h"
-#include "common/divisor.h"
+#include "device/cuda/device.h"
+#include "device/divisor.h"
 #include "norm/problem.h"
 
 namespace jaxconv::norm {

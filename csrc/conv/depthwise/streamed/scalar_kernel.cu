@@ -6,9 +6,9 @@
 // one age per step, for free: it is just another destination of its first multiply-add.
 // Correlating mirrors that, with rows of the partner in place of the rows of sums. No barrier is
 // needed, since a thread reads only what it copied itself.
-#include "common/cuda/activation.cuh"
 #include "conv/depthwise/streamed/kernel.h"
 #include "conv/depthwise/streamed/stream.cuh"
+#include "device/cuda/activation.cuh"
 
 namespace jaxconv::conv::depthwise::streamed {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <climits>
 
-#include "common/cuda/partial_sums.h"
+#include "device/cuda/partial_sums.h"
 
 namespace jaxconv::conv::depthwise::streamed {
 namespace {

@@ -8,10 +8,10 @@
 
 #include <optional>
 
-#include "common/cuda/device.h"
-#include "common/divisor.h"
 #include "conv/depthwise/streamed/stencil.h"
 #include "conv/depthwise/task.h"
+#include "device/cuda/device.h"
+#include "device/divisor.h"
 
 namespace jaxconv::conv::depthwise::streamed {
 

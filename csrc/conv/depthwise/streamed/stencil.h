@@ -3,7 +3,7 @@
 
 #include <iterator>
 
-#include "common/arithmetic.h"
+#include "device/arithmetic.h"
 
 namespace jaxconv::conv::depthwise::streamed {
 

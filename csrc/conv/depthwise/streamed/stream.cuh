@@ -4,8 +4,8 @@
 // zeros.
 #pragma once
 
-#include "common/cuda/numeric.cuh"
 #include "conv/depthwise/streamed/schedule.h"
+#include "device/cuda/numeric.cuh"
 
 namespace jaxconv::conv::depthwise::streamed {
 

@@ -6,9 +6,9 @@
 // banded matrix for each row of taps, and the rows of sums age as in scalar_kernel.cu. Correlating
 // multiplies its transpose by rows of the partner; the products' diagonals are the taps' gradients.
 // A product never mixes channels, nor does gathering mix strips.
-#include "common/cuda/activation.cuh"
 #include "conv/depthwise/streamed/kernel.h"
 #include "conv/depthwise/streamed/stream.cuh"
+#include "device/cuda/activation.cuh"
 
 namespace jaxconv::conv::depthwise::streamed {
 namespace {

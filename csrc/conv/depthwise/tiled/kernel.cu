@@ -7,8 +7,8 @@
 // keeps those sums in registers from its first tile to its last.
 #include "conv/depthwise/tiled/kernel.h"
 
-#include "common/cuda/activation.cuh"
 #include "conv/depthwise/tiled/strips.cuh"
+#include "device/cuda/activation.cuh"
 
 namespace jaxconv::conv::depthwise::tiled {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <climits>
 
-#include "common/cuda/numeric.cuh"
 #include "conv/depthwise/tiled/tiling.h"
+#include "device/cuda/numeric.cuh"
 
 namespace jaxconv::conv::depthwise::tiled {
 

@@ -4,8 +4,8 @@
 #include <climits>
 #include <numeric>
 
-#include "common/cuda/partial_sums.h"
 #include "conv/taps.h"
+#include "device/cuda/partial_sums.h"
 
 namespace jaxconv::conv::depthwise::tiled {
 namespace {

@@ -8,9 +8,9 @@
 
 #include <optional>
 
-#include "common/cuda/device.h"
-#include "common/divisor.h"
 #include "conv/depthwise/task.h"
+#include "device/cuda/device.h"
+#include "device/divisor.h"
 
 namespace jaxconv::conv::depthwise::tiled {
 

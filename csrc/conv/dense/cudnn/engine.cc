@@ -1,0 +1,145 @@
+// Fits a pass to what cuDNN runs well: one instance at a time, with an "oki" kernel.
+#include <climits>
+
+#include "conv/dense/cudnn/graph.h"
+#include "conv/dense/cudnn/transpose.h"
+#include "runtime/memory.h"
+
+namespace jaxconv::conv {
+namespace {
+
+// cuDNN's fastest plans split sums: up to a 256 x 128 tile of floats for each of 132
+// multiprocessors.
+constexpr int64_t kBaseWorkspaceBytes = 17 << 20;
+// Only an output of few tiles leaves multiprocessors idle unless its sums are split. Larger ones
+// are where inference needs the most memory.
+constexpr int64_t kMostSplitElements = 4 * 132 * 256 * 128, kUnsplitWorkspaceBytes = 1 << 20;
+// A bare plan rarely beats a fused one by a whole pass over the result.
+constexpr int kBarePlansBesideFused = 3;
+// Tensor cores want this many channels; cuDNN pads copies in its workspace otherwise.
+constexpr int kChannelAlignment = 8;
+
+int64_t kernel_bytes(const Pass& pass) { return pass.geometry.kernel_size() * size_of(pass.dtype); }
+
+bool transposes_kernel(const Pass& pass) { return pass.geometry.layout == KernelLayout::kKio; }
+
+Pass one_instance(Pass pass) {
+  pass.batch = pass.samples_per_instance();
+  pass.instances = 1;
+  Geometry& g = pass.geometry;
+  g.layout = KernelLayout::kOki;
+  for (Axis& axis : g.axes) {
+    // More plans take even padding, so use it where the difference is never read.
+    const int64_t room = axis.input + 2 * axis.pad_low - (axis.kernel - 1) * axis.dilation - 1;
+    if (room >= 0 && room / axis.stride + 1 == axis.output) axis.pad_high = axis.pad_low;
+  }
+  // A depth that no window spans is more batch, and 2-D has the better plans.
+  if (Axis& depth = g.axes[0]; depth.kernel * depth.stride == 1 && depth.input == depth.output) {
+    pass.batch *= std::exchange(depth, {}).input;
+    g.rank = lesser(g.rank, 2);
+  }
+  return pass;
+}
+
+std::string refusal(const Pass& pass) {
+  if (pass.dtype == DType::kFloat64) return "does not take float64";
+  const Geometry& g = pass.geometry;
+  const int64_t largest = greater(
+      pass.samples_per_instance() * greater(g.input_size(), g.output_size()), g.kernel_size());
+  if (largest > INT_MAX) return concat("a tensor of ", largest, " elements is too large");
+  return cudnn_load_error();
+}
+
+bool finishes(const Pass& pass) {
+  const Ending& ending = pass.ending;
+  const bool activates =
+      ending.activation == Activation::kNone || ending.activation == Activation::kRelu;
+  return ending && pass.writes == Writes::kOutput && pass.instances == 1 && activates &&
+         ending.bias.value_or(pass.dtype) == pass.dtype && !ending.keeps_sum;
+}
+
+// A fused plan always adds a bias, which is zeros if the call has none.
+int64_t zeros_bytes(const Pass& pass) {
+  if (!finishes(pass) || pass.ending.bias) return 0;
+  return round_up(pass.geometry.out_channels * size_of(pass.dtype), kWorkspaceAlignment);
+}
+
+WorkspaceSize workspace(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  auto padded_copy = [&](int64_t positions, int64_t channels) -> int64_t {
+    if (channels % kChannelAlignment == 0) return 0;
+    return positions * round_up(channels, kChannelAlignment) * size_of(pass.dtype);
+  };
+  const bool is_unsplit = pass.writes == Writes::kOutput &&
+                          pass.samples_per_instance() * g.output_size() > kMostSplitElements;
+  return {(is_unsplit ? kUnsplitWorkspaceBytes : kBaseWorkspaceBytes) + zeros_bytes(pass) +
+              (transposes_kernel(pass) ? kernel_bytes(pass) : 0),
+          padded_copy(g.input_positions(), g.in_channels) +
+              padded_copy(g.output_positions(), g.out_channels)};
+}
+
+void run_instances(const Pass& pass, const Plan& plan, Tensors tensors, Workspace workspace,
+                   const Context& context) {
+  const Geometry& g = pass.geometry;
+  void* oki = transposes_kernel(pass) ? workspace.take(kernel_bytes(pass)) : nullptr;
+  if (plan.finishes && zeros_bytes(pass)) {
+    void* zeros = workspace.take(zeros_bytes(pass));
+    fill(zeros, 0, zeros_bytes(pass), context);
+    tensors.finish.bias = {zeros, pass.dtype, 1, pass.batch, g.out_channels};
+  }
+  const int64_t rest = g.kernel_size() / g.out_channels;
+  auto advance = [&](void*& pointer, int64_t elements) {
+    pointer = static_cast<char*>(pointer) + elements * size_of(pass.dtype);
+  };
+  for (int64_t i = 0; i < pass.instances; ++i) {
+    if (oki && pass.writes != Writes::kKernel) {
+      transpose_matrix({tensors.kernel, oki, rest, g.out_channels, pass.dtype}, context);
+    }
+    plan.launch({tensors.input, oki ? oki : tensors.kernel, tensors.output, tensors.finish},
+                workspace, context);
+    if (oki && pass.writes == Writes::kKernel) {
+      transpose_matrix({oki, tensors.kernel, g.out_channels, rest, pass.dtype}, context);
+    }
+    advance(tensors.input, pass.samples_per_instance() * g.input_size());
+    advance(tensors.kernel, g.kernel_size());
+    advance(tensors.output, pass.samples_per_instance() * g.output_size());
+  }
+}
+
+// Some of cuDNN 9.19's plans accept uneven padding and then return wrong values. Others multiply
+// several groups as one matrix, so that a NaN spreads, or turn a float16 infinity into a number. A
+// fused ReLU may do that to a NaN.
+Trust trust_in(const Pass& pass, bool activates) {
+  const Geometry& g = pass.geometry;
+  if (g.per_axis(&Axis::pad_low) != g.per_axis(&Axis::pad_high)) return Trust::kMayBeWrong;
+  return activates || g.groups > 1 || pass.dtype == DType::kFloat16 ? Trust::kRightIfFinite
+                                                                    : Trust::kFull;
+}
+
+std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
+  if (transposes_kernel(pass)) workspace_bytes -= round_up(kernel_bytes(pass), kWorkspaceAlignment);
+  Pass bare = one_instance(pass);
+  std::vector<Plan> plans;
+  if (finishes(pass)) plans = cudnn_plans(bare, workspace_bytes - zeros_bytes(pass), limit);
+  bare.ending = {};
+  const int more = plans.empty() ? limit : limit > 1 ? kBarePlansBesideFused : 0;
+  if (more) {
+    for (Plan& plan : cudnn_plans(bare, workspace_bytes, more)) plans.push_back(std::move(plan));
+  }
+  for (Plan& plan : plans) {
+    plan.trust = trust_in(bare, plan.finishes && pass.ending.activation != Activation::kNone);
+    plan.launch = [pass, single = plan](const Tensors& tensors, Workspace workspace,
+                                        const Context& context) {
+      run_instances(pass, single, tensors, workspace, context);
+    };
+  }
+  return plans;
+}
+
+}  // namespace
+
+extern const Engine kCudnnEngine{
+    "cudnn",           refusal, workspace, plans, /*unrivalled=*/false, /*fusion=*/nullptr,
+    /*leads=*/nullptr, finishes};
+
+}  // namespace jaxconv::conv

@@ -1,0 +1,28 @@
+// The channels-first depthwise engine on the CPU, which spares XLA two transposed copies.
+#include "conv/depthwise/cpu/planar.h"
+
+#include "device/cpu/parallel.h"
+
+namespace jaxconv::conv {
+namespace {
+
+std::vector<Plan> plans(const Pass& pass, int64_t, int) {
+  auto launch = [pass](const Tensors& tensors, Workspace, const Context& context) {
+    const int64_t channels = pass.geometry.in_channels;
+    const int64_t count = pass.writes == Writes::kKernel ? pass.instances : pass.batch;
+    cpu::with_best_isa([&](auto isa) {
+      cpu::parallel_for(context, count * channels, [&](int64_t i) {
+        run_plane<decltype(isa)::value>(pass, tensors, i / channels, i % channels);
+      });
+    });
+  };
+  return {{"depthwise-planar", launch}};
+}
+
+}  // namespace
+
+// The handler has checked that a planar problem is one for this engine.
+extern const Engine kCpuPlanarEngine{"depthwise-planar", [](const Pass&) { return std::string(); },
+                                     [](const Pass&) { return WorkspaceSize{}; }, plans};
+
+}  // namespace jaxconv::conv

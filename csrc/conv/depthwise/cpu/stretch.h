@@ -1,0 +1,21 @@
+// The unit of work that depthwise.cc hands to the vector kernels.
+#pragma once
+
+#include "conv/engine.h"
+#include "device/cpu/isa.h"
+
+namespace jaxconv::conv {
+
+// A stretch along the last axis of one sample, for some channels. It lies in the tensor that the
+// pass writes, or in the output's gradient if the pass writes the kernel's.
+struct Stretch {
+  Tensors
+      tensors;  // the sample's; a kernel's gradient is in the accumulator's dtype, and is added to
+  int64_t outer[2];  // the position along the first two axes
+  int64_t begin, end, first_channel, end_channel;
+};
+
+template <cpu::Isa>
+void run_stretch(const Pass& pass, const Stretch& stretch);
+
+}  // namespace jaxconv::conv

@@ -1,0 +1,144 @@
+// The convolution as its definition reads, one element of the result at a time, summed in float64.
+// It takes any pass, on the CPU and on the GPU, and is the last resort on both.
+#pragma once
+
+#include <type_traits>
+
+#include "conv/engine.h"
+
+namespace jaxconv::conv {
+
+template <class T>
+class Reference {
+ public:
+  Reference(const Pass& pass, const Tensors& tensors)
+      : pass_(pass),
+        input_(static_cast<T*>(tensors.input)),
+        kernel_(static_cast<T*>(tensors.kernel)),
+        output_(static_cast<T*>(tensors.output)) {}
+
+  JAXCONV_INLINE bool writes_kernel() const { return pass_.writes == Writes::kKernel; }
+
+  JAXCONV_INLINE int64_t elements() const {
+    if (writes_kernel()) return pass_.instances * g().kernel_size();
+    return pass_.batch * (pass_.writes == Writes::kInput ? g().input_size() : g().output_size());
+  }
+
+  // Part `part` of an element's sum. Only a kernel element, whose sum is long, has several parts.
+  JAXCONV_KERNEL_INLINE double sum(int64_t element, int part = 0, int parts = 1) const {
+    if (writes_kernel()) return kernel_element(element, part, parts);
+    return pass_.writes == Writes::kInput ? input_element(element) : output_element(element);
+  }
+
+  JAXCONV_KERNEL_INLINE void store(int64_t element, double sum) const {
+    T* result = writes_kernel() ? kernel_ : pass_.writes == Writes::kInput ? input_ : output_;
+    result[element] = T(Real(sum));
+  }
+
+ private:
+  using Real = std::conditional_t<sizeof(T) == 8, double, float>;
+
+  struct Point {
+    int64_t at[kMaxRank];
+  };
+
+  JAXCONV_INLINE const Geometry& g() const { return pass_.geometry; }
+
+  static JAXCONV_KERNEL_INLINE double product(T a, T b) { return double(Real(a)) * Real(b); }
+
+  JAXCONV_KERNEL_INLINE Point unravel(int64_t index, int64_t Axis::* extent) const {
+    const int64_t height = g().axes[1].*extent, width = g().axes[2].*extent;
+    return {{index / width / height, index / width % height, index % width}};
+  }
+
+  // The input position that an output reads for a tap, or -1 in the padding.
+  JAXCONV_KERNEL_INLINE int64_t source(const Point& output, const Point& tap) const {
+    int64_t index = 0;
+    for (int i = 0; i < kMaxRank; ++i) {
+      const int64_t at = g().axes[i].source(output.at[i], tap.at[i]);
+      if (at < 0 || at >= g().axes[i].input) return -1;
+      index = index * g().axes[i].input + at;
+    }
+    return index;
+  }
+
+  // The output position that reads an input for a tap, or -1 if none does.
+  JAXCONV_KERNEL_INLINE int64_t reader(const Point& input, const Point& tap) const {
+    int64_t index = 0;
+    for (int i = 0; i < kMaxRank; ++i) {
+      const Axis& axis = g().axes[i];
+      const int64_t scaled = input.at[i] - axis.source(0, tap.at[i]);
+      if (scaled < 0 || scaled % axis.stride || scaled / axis.stride >= axis.output) return -1;
+      index = index * axis.output + scaled / axis.stride;
+    }
+    return index;
+  }
+
+  JAXCONV_KERNEL_INLINE int64_t kernel_index(int64_t out, int64_t tap, int64_t in,
+                                             int64_t group_inputs) const {
+    return g().layout == KernelLayout::kOki ? (out * g().taps() + tap) * group_inputs + in
+                                            : (tap * group_inputs + in) * g().out_channels + out;
+  }
+
+  JAXCONV_KERNEL_INLINE const T* kernel_of(int64_t sample) const {
+    return kernel_ + sample / pass_.samples_per_instance() * g().kernel_size();
+  }
+
+  JAXCONV_KERNEL_INLINE double output_element(int64_t element) const {
+    const int64_t sample = element / g().output_size(), out = element % g().out_channels;
+    const int64_t inputs = g().group_inputs();
+    const Point at = unravel(element % g().output_size() / g().out_channels, &Axis::output);
+    const T* x = input_ + sample * g().input_size() + out / g().group_outputs() * inputs;
+    const T* w = kernel_of(sample);
+    double sum = 0;
+    for (int64_t tap = 0; tap < g().taps(); ++tap) {
+      const int64_t from = source(at, unravel(tap, &Axis::kernel));
+      for (int64_t in = 0; from >= 0 && in < inputs; ++in) {
+        sum += product(x[from * g().in_channels + in], w[kernel_index(out, tap, in, inputs)]);
+      }
+    }
+    return sum;
+  }
+
+  JAXCONV_KERNEL_INLINE double input_element(int64_t element) const {
+    const int64_t sample = element / g().input_size(), channel = element % g().in_channels;
+    const int64_t inputs = g().group_inputs(), outputs = g().group_outputs();
+    const int64_t in = channel % inputs, first = channel / inputs * outputs;
+    const Point at = unravel(element % g().input_size() / g().in_channels, &Axis::input);
+    const T* dy = output_ + sample * g().output_size();
+    const T* w = kernel_of(sample);
+    double sum = 0;
+    for (int64_t tap = 0; tap < g().taps(); ++tap) {
+      const int64_t from = reader(at, unravel(tap, &Axis::kernel));
+      for (int64_t out = first; from >= 0 && out < first + outputs; ++out) {
+        sum += product(dy[from * g().out_channels + out], w[kernel_index(out, tap, in, inputs)]);
+      }
+    }
+    return sum;
+  }
+
+  JAXCONV_KERNEL_INLINE double kernel_element(int64_t element, int part, int parts) const {
+    const int64_t index = element % g().kernel_size(), inputs = g().group_inputs();
+    const bool oki = g().layout == KernelLayout::kOki;
+    const int64_t out = oki ? index / inputs / g().taps() : index % g().out_channels;
+    const int64_t rest = oki ? index % (g().taps() * inputs) : index / g().out_channels;
+    const int64_t channel = out / g().group_outputs() * inputs + rest % inputs;
+    const Point tap = unravel(rest / inputs, &Axis::kernel);
+    const int64_t samples = pass_.samples_per_instance();
+    const int64_t first = element / g().kernel_size() * samples;
+    double sum = 0;
+    for (int64_t at = part; at < g().output_positions(); at += parts) {
+      const int64_t from = source(unravel(at, &Axis::output), tap);
+      for (int64_t n = first; from >= 0 && n < first + samples; ++n) {
+        sum += product(input_[n * g().input_size() + from * g().in_channels + channel],
+                       output_[n * g().output_size() + at * g().out_channels + out]);
+      }
+    }
+    return sum;
+  }
+
+  Pass pass_;
+  T *input_, *kernel_, *output_;
+};
+
+}  // namespace jaxconv::conv

@@ -1,0 +1,129 @@
+#include "conv/tuner.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "conv/backend.h"
+#include "conv/planner.h"
+
+namespace jaxconv::conv {
+namespace {
+
+// Of each engine. cuDNN's heuristics rarely rank the fastest plan lower than this.
+constexpr int kPlansToTime = 10;
+constexpr int kPlansToAudit = 40;
+
+std::string describe(const Pass& pass) {
+  constexpr const char* kWritten[] = {"output", "input", "kernel"};
+  const Geometry& g = pass.geometry;
+  return concat(kWritten[int(pass.writes)], " of ", pass.dtype, " batch=", pass.batch,
+                " input=", to_tuple(g.per_axis(&Axis::input)), " channels=", g.in_channels, "->",
+                g.out_channels, " groups=", g.groups,
+                " kernel=", to_tuple(g.per_axis(&Axis::kernel)),
+                " stride=", to_tuple(g.per_axis(&Axis::stride)), " instances=", pass.instances);
+}
+
+class Chooser {
+ public:
+  Chooser(const Pass& pass, int64_t workspace_bytes, const Context& context, bool may_try)
+      : record_{describe(pass)},
+        pass_(pass),
+        workspace_bytes_(workspace_bytes),
+        context_(context),
+        may_try_(may_try),
+        backend_(backend_for(context.platform)),
+        candidates_(candidates_for(pass, context.platform)) {}
+
+  Choice choose(const PlanOverride& override) {
+    std::optional<Plan> plan = first_sound(overriding(override));
+    const bool tunes =
+        backend_.time_plans && pass_.numerics.autotune && !pass_.numerics.deterministic;
+    if (!plan && tunes && may_try_) plan = first_sound(fastest_first());
+    is_provisional_ |= !plan && tunes && !may_try_;
+    for (const Engine* engine : candidates_.tuned) {
+      for (int limit : {1, kPlansToAudit}) {
+        if (!plan) plan = first_sound(plans_of(engine, limit));
+      }
+    }
+    if (!plan && candidates_.last_resort) plan = first_sound(plans_of(candidates_.last_resort, 1));
+    require(bool(plan), "no engine has a sound plan (", candidates_.refusals, ")");
+    record_.chosen = plan->name;
+    return {*plan, record_, is_provisional_};
+  }
+
+ private:
+  std::vector<Plan> plans_of(const Engine* engine, int limit) const {
+    return engine->plans(pass_, workspace_bytes_, limit);
+  }
+
+  std::vector<Plan> overriding(const PlanOverride& override) const {
+    std::vector<const Engine*> engines = candidates_.tuned;
+    engines.push_back(candidates_.last_resort);
+    const int rank = override.rank % kPlansToTime;
+    std::vector<Plan> plans;
+    for (const Engine* engine : engines) {
+      if (!engine || override.prefix.rfind(engine->name, 0) != 0) continue;
+      for (Plan& plan :
+           plans_of(engine, override.prefix == engine->name ? rank + 1 : kPlansToTime)) {
+        if (plan.name.rfind(override.prefix, 0) == 0) plans.push_back(std::move(plan));
+      }
+    }
+    return plans.empty() ? plans : std::vector{plans[rank % plans.size()]};
+  }
+
+  // Without those that fail. If they cannot be timed, in the engines' order.
+  std::vector<Plan> fastest_first() {
+    std::vector<Plan> plans, sorted;
+    for (const Engine* engine : candidates_.tuned) {
+      for (Plan& plan : plans_of(engine, kPlansToTime)) plans.push_back(std::move(plan));
+    }
+    if (plans.size() < 2) return plans;
+    const std::vector<float> times = backend_.time_plans(pass_, plans, workspace_bytes_, context_);
+    is_provisional_ |= times.empty();
+    if (times.empty()) return plans;
+    std::vector<size_t> order(plans.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(),
+                     [&](size_t a, size_t b) { return times[a] < times[b]; });
+    for (size_t i : order) {
+      record_.microseconds.emplace_back(plans[i].name, times[i]);
+      if (std::isfinite(times[i]))
+        sorted.push_back(plans[i]);
+      else
+        record_.rejected.push_back(plans[i].name);
+    }
+    return sorted;
+  }
+
+  std::optional<Plan> first_sound(const std::vector<Plan>& plans) {
+    for (const Plan& plan : plans) {
+      if (std::count(record_.rejected.begin(), record_.rejected.end(), plan.name)) continue;
+      if (plan.trust == Trust::kFull) return plan;
+      const std::optional<bool> passed =
+          may_try_ ? backend_.audit(pass_, plan, workspace_bytes_, context_) : std::nullopt;
+      is_provisional_ |= !passed;
+      if (passed.value_or(plan.trust == Trust::kRightIfFinite)) return plan;
+      record_.rejected.push_back(plan.name);
+    }
+    return std::nullopt;
+  }
+
+  PlanRecord record_;
+  bool is_provisional_ = false;
+  const Pass& pass_;
+  const int64_t workspace_bytes_;
+  const Context& context_;
+  const bool may_try_;
+  const Backend& backend_;
+  const Candidates candidates_;
+};
+
+}  // namespace
+
+Choice choose_plan(const Pass& pass, int64_t workspace_bytes, const Context& context, bool may_try,
+                   const PlanOverride& override) {
+  return Chooser(pass, workspace_bytes, context, may_try).choose(override);
+}
+
+}  // namespace jaxconv::conv

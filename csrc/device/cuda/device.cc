@@ -1,0 +1,117 @@
+#include "device/cuda/device.h"
+
+#include <climits>
+#include <cstdlib>
+#include <set>
+
+#include "device/arithmetic.h"
+#include "device/cuda/services.h"
+
+namespace jaxconv::cuda {
+
+std::pair<int, int> versions() {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  return {CUDART_VERSION, driver};
+}
+
+void fill(void* data, int byte, int64_t bytes, const Context& context) {
+  check(cudaMemsetAsync(data, byte, bytes, stream_of(context)), "cudaMemsetAsync");
+}
+
+void copy(void* to, const void* from, int64_t bytes, const Context& context) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_of(context)),
+        "cudaMemcpyAsync");
+}
+
+int current_ordinal() { return current_device().ordinal; }
+
+bool is_capturing(const Context& context) {
+  cudaStreamCaptureStatus status;
+  check(cudaStreamIsCapturing(stream_of(context), &status), "cudaStreamIsCapturing");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+template <class Body>
+static cudaError_t despite_capture(Body&& body) {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  const cudaError_t status = body();
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  return status;
+}
+
+std::shared_ptr<char> allocate(int64_t bytes) {
+  char* data = nullptr;
+  check(despite_capture([&] { return cudaMalloc(&data, bytes); }),
+        concat("allocating ", bytes, " bytes outside XLA's pool, which a lower ",
+               "XLA_PYTHON_CLIENT_MEM_FRACTION leaves room for")
+            .c_str());
+  // Any thread may let go last, and must not start a context on its default device.
+  return {data, [ordinal = current_ordinal()](char* data) {
+            despite_capture([&] {
+              cudaSetDevice(ordinal);
+              return cudaFree(data);
+            });
+          }};
+}
+
+static Device describe(int ordinal) {
+  auto attribute = [&](cudaDeviceAttr which) {
+    int value;
+    check(cudaDeviceGetAttribute(&value, which, ordinal), "cudaDeviceGetAttribute");
+    return value;
+  };
+  Device device{ordinal, attribute(cudaDevAttrMultiProcessorCount),
+                attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+                10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                    attribute(cudaDevAttrComputeCapabilityMinor)};
+  static const int pretended = atoi(getenv("JAXCONV_GPU_CAPABILITY") ?: "");
+  if (pretended == 80 || pretended == 86) {
+    device.capability = pretended;
+    device.shared_bytes = lesser(device.shared_bytes, (pretended == 80 ? 164 : 100) * 1024);
+  }
+  // Without machine code for it, Hopper runs the PTX for sm_80.
+  if (!JAXCONV_HAS_SM90 && device.capability == 90) device.capability = 80;
+  return device;
+}
+
+Device current_device() {
+  thread_local Device last{-1};
+  int ordinal;
+  check(cudaGetDevice(&ordinal), "cudaGetDevice");
+  if (ordinal != last.ordinal) last = describe(ordinal);
+  return last;
+}
+
+// Always to the maximum, so that threads which launch different sizes cannot undo each other.
+static void raise_shared_memory_limit(const void* kernel) {
+  thread_local std::set<std::pair<const void*, int>> raised;
+  const Device device = current_device();
+  if (raised.count({kernel, device.ordinal})) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             device.shared_bytes_per_block(1)),
+        "raising the shared-memory limit");
+  raised.insert({kernel, device.ordinal});
+}
+
+void launch_untyped(const void* kernel, const Grid& grid, const Context& context, void* argument) {
+  constexpr int kSharedBytesWithoutOptIn = 48 * 1024;
+  require(grid.blocks <= INT_MAX, "the problem needs ", grid.blocks, " blocks; CUDA allows ",
+          INT_MAX);
+  if (grid.shared_bytes > kSharedBytesWithoutOptIn) raise_shared_memory_limit(kernel);
+  cudaLaunchAttribute attribute{};
+  if (grid.cooperative) {
+    attribute.id = cudaLaunchAttributeCooperative;
+    attribute.val.cooperative = 1;
+  } else {
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+  }
+  const cudaLaunchConfig_t config{
+      dim3(unsigned(grid.blocks)), dim3(grid.threads), size_t(grid.shared_bytes),
+      stream_of(context),          &attribute,         grid.cooperative || grid.overlaps};
+  check(cudaLaunchKernelExC(&config, kernel, &argument), "kernel launch");
+}
+
+}  // namespace jaxconv::cuda

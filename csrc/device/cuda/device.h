@@ -1,0 +1,58 @@
+// The current device's limits, and checked kernel launches.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "device/context.h"
+#include "device/error.h"
+
+namespace jaxconv::cuda {
+
+inline void check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Clears the error, so that later calls do not report it again.
+  fail(what, ": ", cudaGetErrorString(status));
+}
+
+inline cudaStream_t stream_of(const Context& context) {
+  return static_cast<cudaStream_t>(context.stream);
+}
+
+struct Device {
+  int ordinal;
+  int multiprocessors;
+  int shared_bytes;  // per multiprocessor
+  int capability;    // 90 for sm_90
+
+  // The most shared memory that each of `blocks` blocks on one multiprocessor can have.
+  int shared_bytes_per_block(int blocks) const {
+    constexpr int kReservedPerBlock = 1024;
+    return shared_bytes / blocks - kReservedPerBlock;
+  }
+};
+
+// Lowering has no device to ask, so it sizes workspaces for this one. A launch on another device
+// makes do with that workspace.
+inline constexpr Device kNominalDevice{0, 132, 228 * 1024, 90};
+
+// JAXCONV_GPU_CAPABILITY=80 or 86 makes it report that GPU's limits, to test their code paths.
+Device current_device();
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+  bool cooperative = false;  // all blocks are resident at once, so they may wait for each other
+  bool overlaps = false;     // sm_90: it may start early, and itself waits for the kernel before it
+};
+
+void launch_untyped(const void* kernel, const Grid& grid, const Context& context, void* argument);
+
+template <class Argument>
+void launch(void (*kernel)(Argument), const Grid& grid, const Context& context,
+            const Argument& argument) {
+  launch_untyped(reinterpret_cast<const void*>(kernel), grid, context,
+                 const_cast<Argument*>(&argument));
+}
+
+}  // namespace jaxconv::cuda

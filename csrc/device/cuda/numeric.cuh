@@ -1,0 +1,179 @@
+// Element types and vector loads on the device.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "device/cuda/ptx.cuh"
+#include "device/parameter.h"
+
+namespace jaxconv::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = 0xffffffff;
+inline constexpr int kVectorBytes = 16;
+
+// The shuffle tells the compiler that all lanes agree, so that loops over it need not reconverge.
+__device__ __forceinline__ int warp_index() {
+  return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+}
+
+// Calls `body` with the Tag of a 16- or 32-bit float type.
+template <class Body>
+void with_dtype(DType dtype, Body&& body) {
+  switch (dtype) {
+    case DType::kFloat16: return body(Tag<__half>{});
+    case DType::kBFloat16: return body(Tag<__nv_bfloat16>{});
+    case DType::kFloat32: return body(Tag<float>{});
+    default: fail("no CUDA kernel for ", dtype);
+  }
+}
+
+// kSize elements that move as one access.
+template <class T, int kSize>
+struct alignas(sizeof(T) * kSize) Packed {
+  T element[kSize];
+};
+
+// kSize values in registers.
+template <int kSize>
+struct Floats {
+  float value[kSize];
+
+  __device__ __forceinline__ float& operator[](int i) { return value[i]; }
+  __device__ __forceinline__ float operator[](int i) const { return value[i]; }
+
+  __device__ __forceinline__ void operator+=(const Floats& other) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) value[i] += other[i];
+  }
+
+  __device__ __forceinline__ Floats operator*(float factor) const {
+    Floats product;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) product[i] = value[i] * factor;
+    return product;
+  }
+
+  __device__ __forceinline__ void add_product(const Floats& a, const Floats& b) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) value[i] = fmaf(a[i], b[i], value[i]);
+  }
+};
+
+// Converts two elements at a time where there are pairs: one instruction each way.
+template <class T, int kSize>
+__device__ __forceinline__ Floats<kSize> unpack(const Packed<T, kSize>& packed) {
+  Floats<kSize> floats;
+  if constexpr (std::is_same_v<T, __nv_bfloat16> && kSize % 2 == 0) {
+#pragma unroll
+    for (int i = 0; i < kSize; i += 2) {
+      const uint32_t pair = reinterpret_cast<const uint32_t*>(&packed)[i / 2];
+      floats[i] = __uint_as_float(pair << 16);
+      floats[i + 1] = __uint_as_float(pair & 0xffff0000);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) floats[i] = float(packed.element[i]);
+  }
+  return floats;
+}
+
+template <class T, int kSize>
+__device__ __forceinline__ Packed<T, kSize> pack(const Floats<kSize>& floats) {
+  Packed<T, kSize> packed;
+  if constexpr (sizeof(T) == 2 && kSize % 2 == 0) {
+#pragma unroll
+    for (int i = 0; i < kSize; i += 2) {
+      if constexpr (std::is_same_v<T, __half>) {
+        reinterpret_cast<__half2*>(&packed)[i / 2] = __floats2half2_rn(floats[i], floats[i + 1]);
+      } else {
+        reinterpret_cast<__nv_bfloat162*>(&packed)[i / 2] =
+            __floats2bfloat162_rn(floats[i], floats[i + 1]);
+      }
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) packed.element[i] = T(floats[i]);
+  }
+  return packed;
+}
+
+// The built-in type of an access. Copying the struct instead would go element by element.
+template <int kBytes>
+using Word = std::conditional_t<
+    kBytes == 16, uint4,
+    std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+
+template <int kSize, class T>
+__device__ __forceinline__ Packed<T, kSize> load_packed(const T* from) {
+  Packed<T, kSize> packed;
+  using Access = Word<sizeof(packed)>;
+  *reinterpret_cast<Access*>(&packed) = *reinterpret_cast<const Access*>(from);
+  return packed;
+}
+
+template <int kSize, class T>
+__device__ __forceinline__ Floats<kSize> load(const T* from) {
+  return unpack(load_packed<kSize>(from));
+}
+
+// To global memory.
+template <int kSize, class T>
+__device__ __forceinline__ void store(T* to, const Floats<kSize>& floats) {
+  const Packed<T, kSize> packed = pack<T>(floats);
+  using Access = Word<sizeof(packed)>;
+  const Access word = *reinterpret_cast<const Access*>(&packed);
+  if constexpr (sizeof(word) >= 4)
+    store_global(to, word);
+  else
+    *reinterpret_cast<Access*>(to) = word;
+}
+
+// An element of a parameter, whose dtype is known at run time only. Nothing waits for the load
+// until the value is asked for.
+struct PendingElement {
+  uint32_t bits;
+
+  // Of the instance that `sample` uses.
+  static __device__ __forceinline__ PendingElement of(const Parameter& from, int sample,
+                                                      int64_t channel) {
+    if (!from) return {};
+    if (from.instances > 1)
+      channel += unsigned(sample) / unsigned(from.samples_per_instance) * from.size;
+    return {from.dtype == DType::kFloat32 ? static_cast<const uint32_t*>(from.data)[channel]
+                                          : static_cast<const uint16_t*>(from.data)[channel]};
+  }
+
+  // `otherwise` if there is no parameter.
+  __device__ __forceinline__ float value(const Parameter& from, float otherwise) const {
+    if (!from) return otherwise;
+    if (from.dtype == DType::kFloat16) return float(__ushort_as_half(uint16_t(bits)));
+    return __uint_as_float(from.dtype == DType::kBFloat16 ? bits << 16 : bits);
+  }
+};
+
+__device__ __forceinline__ void store_element(const Parameter& to, int64_t index, float value) {
+  switch (to.dtype) {
+    case DType::kFloat16: static_cast<__half*>(to.data)[index] = __half(value); break;
+    case DType::kBFloat16:
+      static_cast<__nv_bfloat16*>(to.data)[index] = __nv_bfloat16(value);
+      break;
+    default: static_cast<float*>(to.data)[index] = value;
+  }
+}
+
+// kSize channels of a bias, or zeros if there is none.
+template <int kSize>
+__device__ __forceinline__ Floats<kSize> load_bias(const Parameter& bias, int sample,
+                                                   int64_t channel) {
+  PendingElement pending[kSize];
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) pending[i] = PendingElement::of(bias, sample, channel + i);
+  Floats<kSize> values;
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) values[i] = pending[i].value(bias, 0);
+  return values;
+}
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,25 @@
+// The last step of every parameter gradient: adding up what blocks summed, in a fixed order.
+#pragma once
+
+#include "device/context.h"
+#include "device/parameter.h"
+
+namespace jaxconv::cuda {
+
+struct PartialSums {
+  float* data = nullptr;  // [rows][gradient.size]; each instance has an equal run of the rows
+  int64_t rows = 0;
+  Parameter gradient;  // may be absent
+};
+
+// The bytes that a convolution may spend on partial sums: under a tenth of its input, unless tiny.
+inline int64_t partial_sum_budget(int64_t input_bytes) {
+  return greater(input_bytes / 11, 1 << 20);
+}
+
+inline constexpr int kMaxPartialSums = 3;
+
+// Writes up to kMaxPartialSums gradients with one launch.
+void finish_sums(std::initializer_list<PartialSums> sums, const Context& context);
+
+}  // namespace jaxconv::cuda

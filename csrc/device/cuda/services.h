@@ -1,0 +1,26 @@
+// What code that also builds without CUDA asks of it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "device/context.h"
+
+namespace jaxconv::cuda {
+
+// Of this build and of the driver, as 1000 * major + 10 * minor; 0 for what is missing.
+std::pair<int, int> versions();
+
+int current_ordinal();
+
+// Whether the stream's work goes into a CUDA graph.
+bool is_capturing(const Context& context);
+
+// On the current device. It may be called, and let go of, during a capture.
+std::shared_ptr<char> allocate(int64_t bytes);
+
+void copy(void* to, const void* from, int64_t bytes, const Context& context);
+void fill(void* data, int byte, int64_t bytes, const Context& context);
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,49 @@
+// Stands in for everything CUDA in a build without it.
+#if !JAXCONV_CUDA
+
+#include "conv/backend.h"
+#include "conv/dense/cudnn/library.h"
+#include "device/cuda/services.h"
+#include "norm/engine.h"
+
+namespace jaxconv {
+namespace {
+
+constexpr const char* kMissing =
+    "jaxconv was built without CUDA; reinstall it with JAXCONV_CUDA=ON";
+
+// Converts to a pointer to a function of any signature.
+constexpr auto kFails = [](auto...) -> void { fail(kMissing); };
+
+}  // namespace
+
+std::pair<int, int> cuda::versions() { return {0, 0}; }
+
+int cuda::current_ordinal() { fail(kMissing); }
+bool cuda::is_capturing(const Context&) { fail(kMissing); }
+std::shared_ptr<char> cuda::allocate(int64_t) { fail(kMissing); }
+void cuda::copy(void*, const void*, int64_t, const Context&) { fail(kMissing); }
+void cuda::fill(void*, int, int64_t, const Context&) { fail(kMissing); }
+
+const norm::Engine norm::kCudaEngine{[](const Problem&) { return Selection{{}, kMissing, {}}; },
+                                     kFails};
+
+namespace conv {
+
+static std::string refusal(const Pass&) { return kMissing; }
+
+extern const Engine kBandedEngine{"depthwise-banded", refusal, nullptr, nullptr};
+extern const Engine kDepthwiseEngine{"depthwise", refusal, nullptr, nullptr};
+extern const Engine kGemmEngine{"gemm", refusal, nullptr, nullptr};
+extern const Engine kCudaPlanarEngine{"depthwise-planar", refusal, nullptr, nullptr};
+extern const Engine kCudnnEngine{"cudnn", refusal, nullptr, nullptr};
+extern const Engine kCudaReferenceEngine{"reference", refusal, nullptr, nullptr};
+
+const Backend kCudaBackend{[]() -> int { fail(kMissing); }, kFails, kFails};
+
+int64_t load_cudnn(const std::vector<std::string>&) { return 0; }
+
+}  // namespace conv
+}  // namespace jaxconv
+
+#endif

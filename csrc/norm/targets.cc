@@ -1,0 +1,33 @@
+#include "norm/targets.h"
+
+#include "norm/engine.h"
+
+namespace jaxconv::norm {
+namespace {
+
+const Engine& engine_for(Platform platform) {
+  return platform == Platform::kCuda ? kCudaEngine : kCpuEngine;
+}
+
+template <bool kIsBackward>
+Selection select(const Call& call, Platform platform) {
+  return engine_for(platform).select(parse_problem(call, kIsBackward));
+}
+
+template <bool kIsBackward>
+void run(const Call& call, const Context& context) {
+  const Problem problem = parse_problem(call, kIsBackward);
+  try {
+    engine_for(context.platform).run(problem, call.workspace(), context);
+  } catch (const std::exception& error) {
+    fail("the ", kIsBackward ? "backward" : "forward", " pass failed: ", error.what(),
+         "\nTo reproduce:\n", reproduction(problem));
+  }
+}
+
+}  // namespace
+
+const Target kForward{"jaxconv_group_norm_forward", select<false>, run<false>};
+const Target kBackward{"jaxconv_group_norm_backward", select<true>, run<true>};
+
+}  // namespace jaxconv::norm

@@ -1,0 +1,82 @@
+#include "runtime/call.h"
+
+#include <algorithm>
+
+namespace jaxconv {
+
+std::string to_tuple(const Shape& shape) {
+  std::string text = "(";
+  for (size_t i = 0; i < shape.size(); ++i) text += concat(i ? ", " : "", shape[i]);
+  return text + (shape.size() == 1 ? ",)" : ")");
+}
+
+int64_t Buffer::elements() const {
+  int64_t count = 1;
+  for (int64_t extent : shape) count *= extent;
+  return count;
+}
+
+void Call::expect_roles(std::initializer_list<Role> roles) const {
+  for (const Buffer& buffer : signature.buffers) {
+    const bool known = std::any_of(roles.begin(), roles.end(), [&](const Role& role) {
+      return role.name == buffer.name && role.is_result == buffer.is_result;
+    });
+    require(known, "unexpected ", buffer.is_result ? "result '" : "operand '", buffer.name, "'");
+    require(find(buffer.name) == &buffer, "'", buffer.name, "' is given twice");
+  }
+}
+
+const Buffer* Call::find(std::string_view name) const {
+  for (const Buffer& buffer : signature.buffers) {
+    if (buffer.name == name) return &buffer;
+  }
+  return nullptr;
+}
+
+const Buffer& Call::get(std::string_view name) const {
+  const Buffer* buffer = find(name);
+  require(buffer, "'", name, "' is missing");
+  return *buffer;
+}
+
+const Buffer& Call::either(std::string_view name, std::string_view other, size_t rank) const {
+  const Buffer& buffer = find(name) || !find(other) ? get(name) : get(other);
+  if (buffer.shape.size() != rank || buffer.elements() == 0) {
+    fail("'", buffer.name, "' must have ", rank, " axes and no empty one, got shape ",
+         to_tuple(buffer.shape));
+  }
+  return buffer;
+}
+
+void* Call::data(std::string_view name, DType dtype, const Shape& shape) const {
+  const Buffer* buffer = find(name);
+  if (!buffer) return nullptr;
+  if (buffer->dtype != dtype || buffer->shape != shape) {
+    fail("'", name, "' must be ", dtype, to_tuple(shape), ", got ", buffer->dtype,
+         to_tuple(buffer->shape));
+  }
+  return address(*buffer);
+}
+
+Parameter Call::parameter(std::string_view name, DType dtype, bool or_float32, int64_t batch,
+                          const Shape& shape) const {
+  const Buffer* buffer = find(name);
+  if (!buffer) return {};
+  const int64_t instances = buffer->shape.empty() ? 0 : buffer->shape[0];
+  require(instances > 0 && batch % instances == 0, "'", name, "' has ", instances,
+          " instances, which do not divide the batch of ", batch);
+  Shape full = shape;
+  full.insert(full.begin(), instances);
+  if (or_float32 && buffer->dtype == DType::kFloat32) dtype = DType::kFloat32;
+  return {data(name, dtype, full), dtype, instances, batch / instances,
+          buffer->elements() / instances};
+}
+
+Workspace Call::workspace() const {
+  const Buffer* buffer = find("workspace");
+  if (!buffer) return {};
+  require(buffer->dtype == DType::kByte, "'workspace' must be uint8, got ", buffer->dtype);
+  return {address(*buffer), buffer->elements()};
+}
+
+}  // namespace jaxconv

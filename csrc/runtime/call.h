@@ -1,0 +1,83 @@
+// A custom call, free of XLA's and Python's types: named buffers and named attributes.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "device/dtype.h"
+#include "device/parameter.h"
+#include "device/workspace.h"
+
+namespace jaxconv {
+
+using Shape = std::vector<int64_t>;
+
+// Formats a shape as a Python tuple.
+std::string to_tuple(const Shape& shape);
+
+struct Buffer {
+  std::string name;
+  DType dtype;
+  Shape shape;
+  bool is_result = false;
+
+  int64_t elements() const;
+  int64_t bytes() const { return elements() * size_of(dtype); }
+};
+
+using Attribute = std::variant<int64_t, double, std::string, Shape>;
+
+// A buffer that a handler knows, and whether the handler writes to it.
+struct Role {
+  std::string_view name;
+  bool is_result;
+};
+
+// What all executions of a call have in common.
+struct Signature {
+  std::vector<Buffer> buffers;  // of one shard
+  std::vector<std::pair<std::string, Attribute>> attributes;
+  int64_t shards = 1;
+};
+
+struct Call {
+  const Signature& signature;
+  std::vector<void*> addresses = {};  // of the buffers; none while lowering or preparing
+
+  // `buffer` is one of the signature's.
+  void* address(const Buffer& buffer) const {
+    return addresses.empty() ? nullptr : addresses[&buffer - signature.buffers.data()];
+  }
+
+  // Checks that no buffer is unknown, repeated, or on the wrong side of the call.
+  void expect_roles(std::initializer_list<Role> roles) const;
+
+  const Buffer* find(std::string_view name) const;
+  const Buffer& get(std::string_view name) const;
+  // The first of two buffers that the call has, checked to have `rank` axes and no empty one.
+  const Buffer& either(std::string_view name, std::string_view other, size_t rank) const;
+
+  // A buffer's address after checking its type, or null if the call has no such buffer.
+  void* data(std::string_view name, DType dtype, const Shape& shape) const;
+  // A parameter with instances of `shape`, in `dtype` or, if `or_float32`, in float32.
+  Parameter parameter(std::string_view name, DType dtype, bool or_float32, int64_t batch,
+                      const Shape& shape) const;
+  Workspace workspace() const;
+
+  template <class T>
+  const T& attribute(std::string_view name) const {
+    for (const auto& [key, value] : signature.attributes) {
+      if (key != name) continue;
+      require(std::holds_alternative<T>(value), "attribute '", name, "' has the wrong type");
+      return std::get<T>(value);
+    }
+    fail("attribute '", name, "' is missing");
+  }
+
+  bool flag(std::string_view name) const { return attribute<int64_t>(name) != 0; }
+};
+
+}  // namespace jaxconv

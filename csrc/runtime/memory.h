@@ -1,0 +1,26 @@
+// Memory on either platform, outside XLA's buffers.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "device/context.h"
+
+namespace jaxconv {
+
+// Spare memory of a running call. What is queued while it is held has the memory to itself.
+class Loan {
+ public:
+  // Each `slot` of a call always asks for the same size.
+  Loan(int64_t slot, int64_t bytes, const Context& context);
+
+  char* data() const { return data_.get(); }
+
+ private:
+  std::shared_ptr<char> data_;
+};
+
+void copy(void* to, const void* from, int64_t bytes, const Context& context);
+void fill(void* data, int byte, int64_t bytes, const Context& context);
+
+}  // namespace jaxconv

@@ -1,0 +1,38 @@
+// One custom call in a compiled program. A step may have hundreds, and the host handles them all on
+// every execution, so each remembers what does not change.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "runtime/belongings.h"
+#include "runtime/target.h"
+
+namespace jaxconv {
+
+// Any number of threads and devices may use it at once.
+class Site {
+ public:
+  // Calls `decode` until it has succeeded once.
+  template <class Decode>
+  const Signature& signature(Decode&& decode) {
+    const std::lock_guard lock(mutex_);
+    if (!signature_) signature_ = decode();
+    return *signature_;
+  }
+
+  // Does nothing while an earlier preparation on that device holds.
+  void prepare(const Target& target, const Signature& signature, int device,
+               const Context& context);
+
+  void run(const Target& target, const Call& call, Context context);
+
+ private:
+  std::mutex mutex_;
+  std::optional<Signature> signature_;
+  std::map<int, int64_t> prepared_epochs_;  // by device
+  Belongings belongings_;
+};
+
+}  // namespace jaxconv
