@@ -47,7 +47,8 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE ${portable_sources})
 target_include_directories(_native PRIVATE csrc)
 target_include_directories(_native SYSTEM PRIVATE ${xla_include})
 target_compile_definitions(_native PRIVATE JAXCONV_CUDA=$<BOOL:${JAXCONV_CUDA}>)
-target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
+target_compile_options(_native PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Werror=switch>"
+                       "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Werror=switch>")
 
 include(cmake/Simd.cmake)
 add_simd_sources(_native ${simd_sources})

@@ -88,12 +88,12 @@ int main(int argc, char**) {
       a.pad_low = padding / 2, a.pad_high = padding - a.pad_low;
     }
     task.dtype = parse_dtype(dtype);
-    task.activation = parse_activation(activation);
+    task.epilogue.activation = parse_activation(activation);
     task.kernel = {sweep.small, task.dtype, 1, task.batch, g.kernel_size()};
     for (const std::string pass : {"forward", "backward", "kernel"}) {
       task.toward_output = pass == "forward";
       task.gathers = pass != "kernel";
-      task.gated = !task.toward_output && task.activation != Activation::kNone;
+      task.gated = !task.toward_output && task.epilogue.activates();
       task.kernel_gradient = task.toward_output ? Parameter{} : task.kernel;
       task.kernel_gradient.data = task.toward_output ? nullptr : sweep.small + (16 << 20);
       conv::depthwise::report_streamed(sweep, name + " " + pass, task);

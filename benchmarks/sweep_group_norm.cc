@@ -30,7 +30,7 @@ void report_all(Sweep& sweep, const std::string& name, Problem p) {
   auto parameter = [&](int index) {
     return Parameter{sweep.small + (index << 20), DType::kFloat32, 1, p.batch, p.channels};
   };
-  p.scale = parameter(0), p.bias = parameter(1), p.statistics = parameter(4).data;
+  p.epilogue.scale = parameter(0), p.epilogue.bias = parameter(1), p.statistics = parameter(4).data;
   if (p.backward) p.dscale = parameter(2), p.dbias = parameter(3);
   report(sweep, name, p, {});
   if (sweep.rules_only) return;
@@ -56,7 +56,7 @@ int main(int argc, char**) {
          activation) {
     p.dtype = p.result_dtype = parse_dtype(dtype);
     p.channels_last = layout == "last";
-    p.activation = parse_activation(activation);
+    p.epilogue.activation = parse_activation(activation);
     p.epsilon = 1e-5;
     for (bool backward : {false, true}) {
       p.backward = backward;

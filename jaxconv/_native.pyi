@@ -15,13 +15,28 @@ def handlers() -> dict[str, dict[str, dict[str, Any]]]:
 def handler_state() -> tuple[str, Any]:
     """The name and the registration of the type that the handlers keep for each call."""
 
-def select(
-    target: str, platform: str, operands: _Buffers, results: _Buffers, attributes: Mapping[str, Any]
-) -> tuple[list[str], str, int, int, bool]:
-    """The fields of `native.Selection`, for one shard of a call.
+def plan(
+    target: str,
+    platform: str,
+    in_model: bool,
+    operands: _Buffers,
+    results: _Buffers,
+    attributes: Mapping[str, Any],
+) -> tuple[list[str], str, int, int, bool, bool]:
+    """The fields of `native.CallPlan`, for one shard. Buffers are (name, dtype, shape)."""
 
-    Buffers are (name, dtype, shape). The workspace is a fixed part and a part per sample.
-    """
+def conv_form(
+    geometry: Any,
+    dtype: str,
+    tf32: bool,
+    transposed: bool,
+    planar: bool,
+    batch: int,
+    instances: int,
+    platform: str,
+    in_model: bool,
+) -> tuple[int, list[int], int, str, bool, bool]:
+    """The fields of `Form` in `_conv/problem.py`."""
 
 def load_cudnn(paths: Sequence[str]) -> int:
     """Loads the first path that works, and returns cuDNN's version or 0."""
@@ -35,8 +50,11 @@ def conv_plans(start: int) -> list[tuple[str, str, list[tuple[str, float]], list
 def withhold_memory(is_withheld: bool) -> None:
     """For tests: while set, there is no memory to time or audit plans in."""
 
-def override_plans(prefix: str, rank: int) -> None:
-    """For tests: runs a plan whose name starts so, wherever there is one. "" ends the override."""
+def force_plans(prefix: str, rank: int) -> None:
+    """For tests: runs a plan whose name starts so, wherever there is one. "" ends that."""
+
+def launched_kernels() -> set[str]:
+    """For tests: the symbols of our CUDA kernels that were launched since the last call."""
 
 def displace_buffers(seed: int) -> None:
     """For tests: misaligns every call's buffers, and overlaps results with operands. 0 ends it."""

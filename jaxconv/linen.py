@@ -9,11 +9,11 @@ import functools as _functools
 import flax.linen as _nn
 import jax as _jax
 
-from jaxconv._core import activations as _activations
-from jaxconv._core.problem import Activation as _Activation
 from jaxconv._layers import convs as _convs
 from jaxconv._layers import norms as _norms
 from jaxconv._layers import swap as _swap
+from jaxconv._stages import activations as _activations
+from jaxconv._stages.activations import Activation as _Activation
 
 __all__ = ["Conv", "ConvTranspose", "GroupNorm", "InstanceNorm"]
 

@@ -10,12 +10,12 @@ import typing as _typing
 import jax as _jax
 from flax import nnx as _nnx
 
-from jaxconv._core.activations import activate as _activate
-from jaxconv._core.problem import Activation as _Activation
 from jaxconv._layers import convs as _convs
 from jaxconv._layers import norms as _norms
 from jaxconv._layers import swap as _swap
 from jaxconv._layers.construction import init_with_activation as _init
+from jaxconv._stages.activations import Activation as _Activation
+from jaxconv._stages.activations import activate as _activate
 
 __all__ = ["Conv", "ConvTranspose", "GroupNorm", "InstanceNorm", "convert"]
 

@@ -137,10 +137,10 @@ def check(seed):
         with jaxconv.options(implementation="native", autotune=False):
             return jax.jit(function)(*args)
 
-    def select(*call, real=native.select):
-        selection = real(*call)
-        features.update(e for e in selection.engines if e not in ("gemm", "cudnn", "reference"))
-        return selection
+    def plan_call(*call, real=native.plan):
+        plan = real(*call)
+        features.update(e for e in plan.engines if e not in ("gemm", "cudnn", "reference"))
+        return plan
 
     known = native.module.conv_plan_count()
     prefix = rng.choice(["gemm", "gemm wgmma", "cudnn", "reference"], p=[0.6, 0.2, 0.15, 0.05])
@@ -150,7 +150,7 @@ def check(seed):
     features.update(["displaced"] * bool(displacement), ["two dtypes"] * bool(case.result_dtype))
     with (
         displaced(displacement),
-        mock.patch.object(native, "select", select),
+        mock.patch.object(native, "plan", plan_call),
         forced(str(prefix), int(rng.integers(10 if "gemm" in prefix else 3)), 0),
     ):
         ours = run(case.ours, run_native)

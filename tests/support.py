@@ -15,6 +15,7 @@ from oracle import wide
 
 import jaxconv
 from jaxconv._core import native
+from jaxconv._core.notes import Inquiry, explaining
 
 ON_GPU = jax.default_backend() == "gpu"
 ACTIVATIONS = [None, "relu", "silu", "gelu", "gelu_exact"]
@@ -60,30 +61,31 @@ def lower_for_cuda(function, *args):
     return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",))
 
 
-def selections_for_cuda(case):
-    """The engines that a GPU would choose from, forward and then backward."""
-    selections, select = [], native.select
+def plans_for_cuda(case, abstract=False):
+    """The planner's answers, forward and then backward. `abstract` is for a bare convolution."""
+    plans, plan = [], native.plan
+    shapes = lambda: {name: jax.ShapeDtypeStruct(getattr(case, name), case.dtype) for name in "xw"}
+    loss = jax.value_and_grad(lambda inputs: case.ours(**inputs).sum())
+    spy = lambda *call: plans.append(plan(*call)) or plans[-1]
     jax.clear_caches()
-    with mock.patch.object(
-        native, "select", lambda *call: selections.append(select(*call)) or selections[-1]
-    ):
-        lower_for_cuda(jax.value_and_grad(lambda inputs: case.ours(**inputs).sum()), case.inputs())
-    return [selection.engines for selection in selections]
+    with mock.patch.object(native, "plan", spy), explaining(Inquiry("cuda")):
+        lower_for_cuda(loss, shapes() if abstract else case.inputs())
+    return plans
 
 
-_OVERRIDES = itertools.count()
+def engines_for_cuda(case):
+    return [plan.engines for plan in plans_for_cuda(case)]
 
 
 @contextlib.contextmanager
 def forced(prefix, rank=0, passes=1):
     """Runs plans whose names start so, and checks that at least so many passes took one."""
     known = native.module.conv_plan_count()
-    # Ranks count modulo 10, so this only keeps cached choices from being reused.
-    native.module.override_plans(prefix, rank + 10 * next(_OVERRIDES))
+    native.module.force_plans(prefix, rank)
     try:
         yield
     finally:
-        native.module.override_plans("", 0)
+        native.module.force_plans("", 0)
     chosen = [plan[1] for plan in native.module.conv_plans(known)]
     assert sum(name.startswith(prefix) for name in chosen) >= passes, chosen
 

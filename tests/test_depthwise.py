@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from cases import Conv, check_instances
 from oracle import wide
-from support import DTYPES, run_ours, selections_for_cuda
+from support import DTYPES, engines_for_cuda, run_ours
 
 from jaxconv._core import native
 
@@ -167,4 +167,4 @@ def test_results_are_bit_identical(name):
     [(name, engine) for engine, cases in ENGINES.items() for name in cases],
 )
 def test_which_engine_a_gpu_would_run(name, engine):
-    assert selections_for_cuda(dataclasses.replace(CASES[name], dtype="bfloat16")) == [[engine]] * 2
+    assert engines_for_cuda(dataclasses.replace(CASES[name], dtype="bfloat16")) == [[engine]] * 2

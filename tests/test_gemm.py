@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from cases import Conv, check_instances
 from oracle import wide
-from support import forced, lower_for_cuda, run_ours, selections_for_cuda
+from support import engines_for_cuda, forced, lower_for_cuda, run_ours
 
 CASES = {
     "3x3": Conv((3, 19, 21, 64), (3, 3, 64, 64)),
@@ -144,7 +144,7 @@ def test_an_ensembles_workspace_is_a_few_times_its_kernels():
     ids=["grouped", "3d", "pointwise", "wide", "groups-of-3", "true-float32"],
 )
 def test_which_engines_a_gpu_would_choose_from(case, engines):
-    assert selections_for_cuda(case) == [engines] * 2
+    assert engines_for_cuda(case) == [engines] * 2
 
 
 @pytest.mark.host
@@ -152,4 +152,4 @@ def test_which_engines_a_gpu_would_choose_from(case, engines):
 @pytest.mark.parametrize("name", WIDE_AND_DILATED)
 def test_it_rivals_cudnn_for_a_wide_dilated_kernels_gradient(name):
     case = dataclasses.replace(WIDE_AND_DILATED[name], dtype="bfloat16")
-    assert selections_for_cuda(case) == [["cudnn"], ["cudnn", "gemm"]]
+    assert engines_for_cuda(case) == [["cudnn"], ["cudnn", "gemm"]]

@@ -1,4 +1,4 @@
-// What a platform supplies besides its engines.
+// What a platform supplies.
 #pragma once
 
 #include "conv/engine.h"
@@ -6,6 +6,8 @@
 namespace jaxconv::conv {
 
 struct Backend {
+  std::vector<const Engine*> engines;  // in order of preference
+  const Engine* reference;
   int (*current_device)();
 
   // Adds the bias and the residual to z in place, and writes its activation to y, which may be z.

@@ -1,4 +1,4 @@
-// What a convolution engine implements. selection.cc lists the engines.
+// What a convolution engine implements. Each platform's backend.cc lists its engines.
 #pragma once
 
 #include <functional>
@@ -14,18 +14,6 @@ namespace jaxconv::conv {
 // Three raw passes serve a convolution and its transpose. Each is named for the tensor it writes.
 enum class Writes { kOutput, kInput, kKernel };
 
-// What a forward call does with the result of its pass. A plan that can do it saves a kernel.
-struct Ending {
-  std::optional<DType> bias;
-  bool residual = false;
-  Activation activation = Activation::kNone;
-  bool keeps_sum = false;  // whether the activation's input is a result too
-
-  explicit operator bool() const {
-    return bias || residual || activation != Activation::kNone || keeps_sum;
-  }
-};
-
 struct Pass {
   Writes writes;
   Geometry geometry;
@@ -33,7 +21,8 @@ struct Pass {
   int64_t batch;
   int64_t instances;  // of the kernel, or of its gradient
   Numerics numerics;
-  Ending ending = {};
+  // Of a forward call. Its bias has one instance or the kernel's. Its addresses are in Tensors.
+  Epilogue epilogue = {};
 
   JAXCONV_INLINE int64_t samples_per_instance() const { return batch / instances; }
 
@@ -43,19 +32,10 @@ struct Pass {
   }
 };
 
-// An Ending's buffers: add the bias and the residual to what the pass writes, and activate that
-// into `result`, which may be the same tensor. The bias has one instance, or the kernel's.
-struct Finish {
-  void* result = nullptr;
-  Parameter bias;
-  const void* residual = nullptr;
-  Activation activation = Activation::kNone;
-};
-
 // The three tensors of the geometry, or their gradients.
 struct Tensors {
   void *input, *kernel, *output;
-  Finish finish = {};
+  Epilogue epilogue = {};
 };
 
 // A plan that is not fully trusted is audited before its first use. If there is no memory for that,
@@ -64,21 +44,21 @@ enum class Trust { kFull, kRightIfFinite, kMayBeWrong };
 
 // One way to run a pass on one device.
 struct Plan {
-  std::string name;
+  std::string name;  // It starts with its engine's.
   std::function<void(const Tensors&, Workspace, const Context&)> launch;
-  bool finishes = false;  // whether it does the pass's Ending
+  bool absorbs = false;  // whether it does the pass's epilogue
   Trust trust = Trust::kFull;
 
   void run(Tensors tensors, Workspace workspace, const Context& context) const {
-    if (!finishes) tensors.finish = {};
+    if (!absorbs) tensors.epilogue = {};
     launch(tensors, workspace, context);
   }
 };
 
-// For an engine that can do a whole call at once: all passes, with the bias and the activation.
-struct Fusion {
+// For an engine that can do a whole call at once: all passes, with the epilogue or its gradient.
+struct WholeCalls {
   // Names no engine if it cannot do this call. Needs no device.
-  Selection (*select)(const Problem&);
+  CallPlan (*plan)(const Problem&);
   // False if it cannot on this device.
   bool (*run)(const Problem&, Workspace, const Context&);
 };
@@ -90,13 +70,17 @@ struct Engine {
   WorkspaceSize (*workspace)(const Pass&);
   // Up to `limit` plans that fit the workspace, the most promising first. There may be none.
   std::vector<Plan> (*plans)(const Pass&, int64_t workspace_bytes, int limit);
+  // Whether its plans do the pass's epilogue.
+  bool (*absorbs)(const Pass&) = [](const Pass&) { return false; };
+  // Whether, with no timing to go by, it keeps its place before the engines after it.
+  bool (*leads)(const Pass&) = [](const Pass&) { return true; };
   // If it takes a pass, the engines after it are not worth timing.
   bool unrivalled = false;
-  const Fusion* fusion = nullptr;
-  // Whether, with no timing to go by, it keeps its place before the engines after it. Null for yes.
-  bool (*leads)(const Pass&) = nullptr;
-  // Whether its plans can do the pass's Ending. Null for no.
-  bool (*finishes)(const Pass&) = nullptr;
+  // It takes channels first, and nothing else.
+  bool planar = false;
+  // It is as fast on a "kio" kernel, which most callers have, as on an "oki" one.
+  bool takes_kio = false;
+  const WholeCalls* whole_calls = nullptr;
 };
 
 }  // namespace jaxconv::conv

@@ -44,7 +44,7 @@ struct Cache {
   std::atomic<int64_t> epoch = 0;
   std::atomic<Clock::time_point> next_retry = Clock::time_point::max();
   std::deque<PlanRecord> records;
-  PlanOverride override;
+  std::atomic<const Tuner*> tuner = &kTuner;
 
   // The limit is on idle plans, which no call holds.
   std::vector<std::shared_ptr<Entry>> evict_excess() {
@@ -73,20 +73,17 @@ Cache& cache() {
 
 Key key_of(const Pass& pass, int64_t workspace_bytes, Platform platform) {
   Key key = pass.geometry.key();
-  const Ending& e = pass.ending;
+  const Epilogue& e = pass.epilogue;
   key.insert(key.end(), {int(platform), backend_for(platform).current_device(), workspace_bytes,
                          int(pass.writes), int(pass.dtype), pass.batch, pass.instances,
                          pass.numerics.tf32, pass.numerics.deterministic, pass.numerics.autotune,
-                         e.bias ? int(*e.bias) : -1, e.residual, int(e.activation), e.keeps_sum});
+                         e.stages(), int(e.bias.dtype), int(e.activation)});
   return key;
 }
 
-std::shared_ptr<Entry> entry_for(Key key, bool may_evict, PlanOverride& override) {
+std::shared_ptr<Entry> entry_for(Key key, bool may_evict) {
   std::vector<std::shared_ptr<Entry>> evicted;  // destroyed outside the lock
   const std::lock_guard lock(cache().mutex);
-  override = cache().override;
-  key.push_back(override.rank);
-  key.insert(key.end(), override.prefix.begin(), override.prefix.end());
   std::shared_ptr<Entry>& slot = cache().entries[std::move(key)];
   const bool is_new = !slot;
   const std::shared_ptr<Entry> entry = is_new ? slot = std::make_shared<Entry>() : slot;
@@ -96,14 +93,14 @@ std::shared_ptr<Entry> entry_for(Key key, bool may_evict, PlanOverride& override
 }
 
 Held look_up(const Pass& pass, int64_t workspace_bytes, const Context& context, bool may_tune) {
-  PlanOverride override;
+  const Tuner& tuner = *cache().tuner;
   // Plans are not destroyed while a CUDA graph may be under capture.
   const auto entry = entry_for(key_of(pass, workspace_bytes, context.platform),
-                               may_tune || context.platform == Platform::kCpu, override);
+                               may_tune || context.platform == Platform::kCpu);
   const std::lock_guard choosing(entry->mutex);
   if (!entry->plan || (entry->is_provisional && may_tune &&
-                       backend_for(context.platform).can_try(pass, workspace_bytes))) {
-    Choice choice = choose_plan(pass, workspace_bytes, context, may_tune, override);
+                       tuner.can_try(pass, workspace_bytes, context.platform))) {
+    Choice choice = tuner.choose(pass, workspace_bytes, context, may_tune);
     entry->plan = std::make_shared<Plan>(std::move(choice.plan));
     entry->is_provisional = choice.is_provisional;
     const std::lock_guard lock(cache().mutex);
@@ -130,9 +127,11 @@ std::shared_ptr<const Plan> plan_for(const Pass& pass, int64_t workspace_bytes,
       ->plan;
 }
 
-void override_plans(const PlanOverride& override) {
+void use_tuner(const Tuner& tuner) { cache().tuner = &tuner; }
+
+void forget_plans() {
   const std::lock_guard lock(cache().mutex);
-  cache().override = override;
+  cache().entries.clear();
   ++cache().epoch;
 }
 

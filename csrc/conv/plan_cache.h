@@ -20,7 +20,8 @@ int64_t plan_epoch();
 int64_t plan_count();
 std::vector<PlanRecord> plan_records(int64_t start);
 
-// It holds until the next call.
-void override_plans(const PlanOverride& override);
+// For the choices from now on.
+void use_tuner(const Tuner& tuner);
+void forget_plans();
 
 }  // namespace jaxconv::conv

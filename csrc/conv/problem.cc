@@ -74,10 +74,9 @@ Geometry parse_geometry(const Call& call, bool transposed) {
     axis.input = input[1 + g.planar + i];
     axis.kernel = kernel[1 + oki + i];
     require(axis.kernel <= INT_MAX, "a kernel extent of ", axis.kernel, " exceeds ", INT_MAX);
-    const int64_t reach = (axis.kernel - 1) * axis.dilation + 1;
-    const int64_t padded = axis.pad_low + axis.input + axis.pad_high;
-    require(reach <= padded, "the kernel spans ", reach, " positions of only ", padded);
-    axis.output = (padded - reach) / axis.stride + 1;
+    axis.output = axis.windows();
+    require(axis.output > 0, "the kernel spans ", axis.reach() + 1, " positions of only ",
+            axis.pad_low + axis.input + axis.pad_high);
   }
   return g;
 }
@@ -88,35 +87,14 @@ Problem parse_problem(const Call& call, bool backward) {
   Problem p{};
   p.backward = backward;
   p.transposed = call.flag("transposed");
-  p.activation = parse_activation(call.attribute<std::string>("activation"));
   p.numerics = {call.flag("tf32"), call.flag("deterministic"), call.flag("autotune")};
-  const char* saved = backward && p.activation == Activation::kRelu ? "y" : "preactivation";
-  p.has_saved = call.find(saved);
-  p.wants_dx = call.find("dx");
-  p.has_residual = call.find("residual");
-
   if (backward) {
-    call.expect_roles({{"dy", false},
-                       {"x", false},
-                       {"w", false},
-                       {"bias", false},
-                       {saved, false},
-                       {"dx", true},
-                       {"dw", true},
-                       {"dbias", true},
-                       {"workspace", true}});
+    call.expect_roles({"dy", "x", "w", "bias", "y", "preactivation"},
+                      {"dx", "dw", "dbias", "workspace"});
   } else {
-    call.expect_roles({{"x", false},
-                       {"w", false},
-                       {"bias", false},
-                       {"residual", false},
-                       {"y", true},
-                       {saved, true},
-                       {"workspace", true}});
+    call.expect_roles({"x", "w", "bias", "residual"}, {"y", "preactivation", "workspace"});
+    for (const char* name : {"x", "w"}) call.get(name);
   }
-  const bool convolves_x = !backward || p.recomputes_activation();
-  if (convolves_x || call.find("dw")) call.get("x");
-  if (convolves_x || p.wants_dx) call.get("w");
 
   p.geometry = parse_geometry(call, p.transposed);
   const Geometry& g = p.geometry;
@@ -129,19 +107,17 @@ Problem parse_problem(const Call& call, bool backward) {
   Shape x_shape = input_shape(g, p.batch), y_shape = output_shape(g, p.batch);
   if (p.transposed) std::swap(x_shape, y_shape);
   p.x = call.data("x", p.dtype, x_shape);
-  p.dx = call.data("dx", p.dtype, x_shape);
+  p.dx = call.tensor("dx", p.dtype, x_shape);
   p.dy = call.data("dy", p.dtype, y_shape);
-  p.residual = call.data("residual", p.dtype, y_shape);
-  p.saved = call.data(saved, p.dtype, y_shape);
   if (!backward) p.y = call.data("y", p.dtype, y_shape);
   p.w = call.parameter("w", p.dtype, false, p.batch, kernel_shape(g));
   p.dw = call.parameter("dw", p.dtype, false, p.batch, kernel_shape(g));
-  p.bias = call.parameter("bias", p.dtype, true, p.batch, {p.y_channels()});
+  p.epilogue = call.epilogue(p.dtype, y, p.y_channels());
   p.dbias = call.parameter("dbias", p.dtype, true, p.batch, {p.y_channels()});
-  const bool bare =
-      !p.bias && !p.dbias && !p.has_saved && !p.has_residual && p.activation == Activation::kNone;
+  if (p.recomputes_activation() || p.dw) call.get("x");
+  if (p.recomputes_activation() || p.dx) call.get("w");
   require(
-      !g.planar || (g.is_depthwise() && bare && g.axes[2].stride == 1),
+      !g.planar || (g.is_depthwise() && !p.epilogue && !p.dbias && g.axes[2].stride == 1),
       "channels_last=0 needs a depthwise conv with a last stride of 1, and no bias or activation");
   return p;
 }
@@ -153,10 +129,9 @@ std::string reproduction(const Problem& p) {
   std::string padding;
   for (int i = kMaxRank - g.rank; i < kMaxRank; ++i) {
     const Axis& a = g.axes[i];
-    const int64_t reach = (a.kernel - 1) * a.dilation;
-    const int64_t low = p.transposed ? reach - a.pad_low : a.pad_low;
+    const int64_t low = p.transposed ? a.reach() - a.pad_low : a.pad_low;
     const int64_t high =
-        p.transposed ? a.input - 1 + reach - (a.output - 1) * a.stride - low : a.pad_high;
+        p.transposed ? a.input - 1 + a.reach() - (a.output - 1) * a.stride - low : a.pad_high;
     padding += to_tuple({low, high}) + ", ";
   }
   const Shape x = p.transposed ? output_shape(g, p.batch) : input_shape(g, p.batch);
@@ -165,8 +140,8 @@ std::string reproduction(const Problem& p) {
   const std::string strides = to_tuple(g.per_axis(&Axis::stride));
   const std::string ones = to_tuple(Shape(g.rank, 1));
   std::string keywords = concat("precision='", p.numerics.tf32 ? "default" : "highest", "'");
-  if (p.bias || p.dbias) keywords += concat(", bias=jnp.ones(", p.y_channels(), ")");
-  if (p.activation != Activation::kNone) keywords += concat(", activation='", p.activation, "'");
+  if (p.epilogue.bias || p.dbias) keywords += concat(", bias=jnp.ones(", p.y_channels(), ")");
+  if (p.epilogue.activates()) keywords += concat(", activation='", p.epilogue.activation, "'");
   return concat("import jax, jax.numpy as jnp, jaxconv\n",  //
                 "x, w = jnp.ones(", to_tuple(x), ", '", p.dtype, "'), jnp.ones(", to_tuple(w),
                 ", '", p.dtype, "')\n",  //

@@ -10,8 +10,6 @@
 namespace jaxconv::conv {
 namespace {
 
-// Of each engine. cuDNN's heuristics rarely rank the fastest plan lower than this.
-constexpr int kPlansToTime = 10;
 constexpr int kPlansToAudit = 40;
 
 std::string describe(const Pass& pass) {
@@ -35,8 +33,8 @@ class Chooser {
         backend_(backend_for(context.platform)),
         candidates_(candidates_for(pass, context.platform)) {}
 
-  Choice choose(const PlanOverride& override) {
-    std::optional<Plan> plan = first_sound(overriding(override));
+  Choice choose(const std::vector<Plan>& preferred) {
+    std::optional<Plan> plan = first_sound(preferred);
     const bool tunes =
         backend_.time_plans && pass_.numerics.autotune && !pass_.numerics.deterministic;
     if (!plan && tunes && may_try_) plan = first_sound(fastest_first());
@@ -55,21 +53,6 @@ class Chooser {
  private:
   std::vector<Plan> plans_of(const Engine* engine, int limit) const {
     return engine->plans(pass_, workspace_bytes_, limit);
-  }
-
-  std::vector<Plan> overriding(const PlanOverride& override) const {
-    std::vector<const Engine*> engines = candidates_.tuned;
-    engines.push_back(candidates_.last_resort);
-    const int rank = override.rank % kPlansToTime;
-    std::vector<Plan> plans;
-    for (const Engine* engine : engines) {
-      if (!engine || override.prefix.rfind(engine->name, 0) != 0) continue;
-      for (Plan& plan :
-           plans_of(engine, override.prefix == engine->name ? rank + 1 : kPlansToTime)) {
-        if (plan.name.rfind(override.prefix, 0) == 0) plans.push_back(std::move(plan));
-      }
-    }
-    return plans.empty() ? plans : std::vector{plans[rank % plans.size()]};
   }
 
   // Without those that fail. If they cannot be timed, in the engines' order.
@@ -122,8 +105,16 @@ class Chooser {
 }  // namespace
 
 Choice choose_plan(const Pass& pass, int64_t workspace_bytes, const Context& context, bool may_try,
-                   const PlanOverride& override) {
-  return Chooser(pass, workspace_bytes, context, may_try).choose(override);
+                   const std::vector<Plan>& preferred) {
+  return Chooser(pass, workspace_bytes, context, may_try).choose(preferred);
 }
+
+const Tuner kTuner{
+    [](const Pass& pass, int64_t workspace_bytes, Platform platform) {
+      return backend_for(platform).can_try(pass, workspace_bytes);
+    },
+    [](const Pass& pass, int64_t workspace_bytes, const Context& context, bool may_try) {
+      return choose_plan(pass, workspace_bytes, context, may_try);
+    }};
 
 }  // namespace jaxconv::conv

@@ -5,16 +5,13 @@
 
 namespace jaxconv::conv {
 
+// Of each engine. cuDNN's heuristics rarely rank the fastest plan lower than this.
+inline constexpr int kPlansToTime = 10;
+
 struct PlanRecord {
   std::string pass, chosen;
   std::vector<std::pair<std::string, float>> microseconds;  // of each plan that was timed
   std::vector<std::string> rejected;                        // as failing, or by an audit
-};
-
-// For tests: run this plan wherever there is one, untimed.
-struct PlanOverride {
-  std::string prefix;  // of the plans' names, which start with their engine's; empty for none
-  unsigned rank = 0;   // modulo 10, and then the number of such plans
 };
 
 struct Choice {
@@ -23,8 +20,17 @@ struct Choice {
   bool is_provisional = false;  // it was made without a timing or an audit that was due
 };
 
-// `may_try` says that the caller is free to allocate and synchronise.
+// `may_try` says that the caller is free to allocate and synchronise. The first sound one of
+// `preferred` is taken untimed.
 Choice choose_plan(const Pass& pass, int64_t workspace_bytes, const Context& context, bool may_try,
-                   const PlanOverride& override);
+                   const std::vector<Plan>& preferred = {});
+
+// How the plan cache gets its plans.
+struct Tuner {
+  bool (*can_try)(const Pass&, int64_t workspace_bytes, Platform);
+  Choice (*choose)(const Pass&, int64_t workspace_bytes, const Context&, bool may_try);
+};
+
+extern const Tuner kTuner;
 
 }  // namespace jaxconv::conv

@@ -1,88 +1,82 @@
-// The fused activations and their gradients, for every backend.
-//
-// `Math` supplies sigmoid, exp, erf, relu and where_positive for the value type V, which is a
-// scalar on the GPU and a SIMD vector on the CPU.
+// The fused activations, for every back end. A new one is a row of the table and an Activator.
 #pragma once
 
-#include <ostream>
-#include <string_view>
-
 #include "device/arithmetic.h"
-#include "device/error.h"
+
+// Exported programs store the names.
+#define JAXCONV_ACTIVATIONS(ROW) \
+  ROW(kNone, "none")             \
+  ROW(kRelu, "relu")             \
+  ROW(kSilu, "silu")             \
+  ROW(kGelu, "gelu")             \
+  ROW(kGeluExact, "gelu_exact")
 
 namespace jaxconv {
 
-enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluExact };
+#define JAXCONV_ROW(kind, name) kind,
+enum class Activation { JAXCONV_ACTIVATIONS(JAXCONV_ROW) };
+#undef JAXCONV_ROW
 
-inline constexpr std::string_view kActivationNames[] = {"none", "relu", "silu", "gelu",
-                                                        "gelu_exact"};
+// Has `value(z)`, and `gradient(z, dy)`, which is dy times the derivative at z. Both keep a NaN.
+// Math::V is a float on the GPU and a SIMD vector on the CPU, and Math has its sigmoid, exp and
+// erf.
+template <Activation kKind, class Math, class V = typename Math::V,
+          class Real = typename Math::Real>
+struct Activator;
 
-inline Activation parse_activation(std::string_view name) {
-  for (int i = 0; i <= int(Activation::kGeluExact); ++i) {
-    if (kActivationNames[i] == name) return Activation(i);
-  }
-  fail("unknown activation '", name, "'");
-}
+template <class Math, class V, class Real>
+struct Activator<Activation::kNone, Math, V, Real> {
+  static JAXCONV_KERNEL_INLINE V value(V z) { return z; }
+  static JAXCONV_KERNEL_INLINE V gradient(V, V dy) { return dy; }
+};
 
-inline std::ostream& operator<<(std::ostream& out, Activation activation) {
-  return out << kActivationNames[int(activation)];
-}
+// Its gradient may be given the output in place of z.
+template <class Math, class V, class Real>
+struct Activator<Activation::kRelu, Math, V, Real> {
+  static JAXCONV_KERNEL_INLINE V value(V z) { return z < 0 ? V{} : z; }
+  static JAXCONV_KERNEL_INLINE V gradient(V z, V dy) { return z > 0 ? dy : V{}; }
+};
 
-template <Activation kKind, class Math>
-struct Activator {
-  using Real = typename Math::Real;
-
-  // GELU's tanh form is z * sigmoid(kLinear * z + kCubic * z^3).
-  static constexpr Real kLinear = 1.5957691216057308, kCubic = 0.044715 * 1.5957691216057308;
-  static constexpr Real kHalf = 0.5;
-  static constexpr Real kRootHalf = 0.7071067811865476, kGaussianPeak = 0.3989422804014327;
-
-  template <class V>
-  static JAXCONV_KERNEL_INLINE V value(V z) {
-    if constexpr (kKind == Activation::kNone) {
-      return z;
-    } else if constexpr (kKind == Activation::kRelu) {
-      return Math::relu(z);
-    } else if constexpr (kKind == Activation::kSilu) {
-      return z * Math::sigmoid(z);
-    } else if constexpr (kKind == Activation::kGelu) {
-      return z * Math::sigmoid(z * (kLinear + kCubic * z * z));
-    } else {
-      return z * (kHalf + kHalf * Math::erf(kRootHalf * z));
-    }
-  }
-
-  // dy times the derivative at z. For ReLU, z may also be the output.
-  template <class V>
+template <class Math, class V, class Real>
+struct Activator<Activation::kSilu, Math, V, Real> {
+  static JAXCONV_KERNEL_INLINE V value(V z) { return z * Math::sigmoid(z); }
   static JAXCONV_KERNEL_INLINE V gradient(V z, V dy) {
-    if constexpr (kKind == Activation::kNone) {
-      return dy;
-    } else if constexpr (kKind == Activation::kRelu) {
-      return Math::where_positive(z, dy);
-    } else if constexpr (kKind == Activation::kSilu) {
-      const V s = Math::sigmoid(z);
-      return dy * (s + z * (s - s * s));
-    } else if constexpr (kKind == Activation::kGelu) {
-      const V square = z * z;
-      const V s = Math::sigmoid(z * (kLinear + kCubic * square));
-      return dy * (s + z * (s - s * s) * (kLinear + Real(3) * kCubic * square));
-    } else {
-      const V density = kGaussianPeak * Math::exp(-kHalf * z * z);
-      return dy * (kHalf + kHalf * Math::erf(kRootHalf * z) + z * density);
-    }
+    const V s = Math::sigmoid(z);
+    return dy * (s + z * (s - s * s));
+  }
+};
+
+// The tanh form.
+template <class Math, class V, class Real>
+struct Activator<Activation::kGelu, Math, V, Real> {
+  static constexpr Real kLinear = 1.5957691216057308, kCubic = 0.044715 * 1.5957691216057308;
+
+  static JAXCONV_KERNEL_INLINE V gate(V z) { return Math::sigmoid(z * (kLinear + kCubic * z * z)); }
+  static JAXCONV_KERNEL_INLINE V value(V z) { return z * gate(z); }
+  static JAXCONV_KERNEL_INLINE V gradient(V z, V dy) {
+    const V s = gate(z);
+    return dy * (s + z * (s - s * s) * (kLinear + Real(3) * kCubic * z * z));
+  }
+};
+
+template <class Math, class V, class Real>
+struct Activator<Activation::kGeluExact, Math, V, Real> {
+  static constexpr Real kHalf = 0.5, kRootHalf = 0.7071067811865476, kPeak = 0.3989422804014327;
+
+  static JAXCONV_KERNEL_INLINE V gate(V z) { return kHalf + kHalf * Math::erf(kRootHalf * z); }
+  static JAXCONV_KERNEL_INLINE V value(V z) { return z * gate(z); }
+  static JAXCONV_KERNEL_INLINE V gradient(V z, V dy) {
+    return dy * (gate(z) + z * kPeak * Math::exp(-kHalf * z * z));
   }
 };
 
 // Calls `body` with the Activator of a run-time activation, so that its loops hold no branch.
 template <class Math, class Body>
 JAXCONV_KERNEL_INLINE void with_activation(Activation activation, Body&& body) {
-  switch (activation) {
-    case Activation::kNone: return body(Activator<Activation::kNone, Math>{});
-    case Activation::kRelu: return body(Activator<Activation::kRelu, Math>{});
-    case Activation::kSilu: return body(Activator<Activation::kSilu, Math>{});
-    case Activation::kGelu: return body(Activator<Activation::kGelu, Math>{});
-    case Activation::kGeluExact: return body(Activator<Activation::kGeluExact, Math>{});
-  }
+#define JAXCONV_ROW(kind, name) \
+  case Activation::kind: return body(Activator<Activation::kind, Math>{});
+  switch (activation) { JAXCONV_ACTIVATIONS(JAXCONV_ROW) }
+#undef JAXCONV_ROW
 }
 
 }  // namespace jaxconv

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 // JAXCONV_KERNEL_INLINE marks code for CUDA and CPU kernels that CUDA's host side never calls.
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(__CUDACC_RTC__)
 #define JAXCONV_INLINE __host__ __device__ __forceinline__
 #define JAXCONV_KERNEL_INLINE __device__ __forceinline__
 #else

@@ -1,4 +1,4 @@
-// Failures are exceptions inside the library. ffi.cc turns them into XLA errors.
+// Failures are exceptions inside the library. ffi/handlers.cc turns them into XLA errors.
 #pragma once
 
 #include <sstream>

@@ -7,6 +7,7 @@
 
 #include "conv/targets.h"
 #include "norm/targets.h"
+#include "runtime/boundary.h"
 #include "runtime/site.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -21,14 +22,15 @@ struct State : Site {
 };
 
 DType to_dtype(ffi::DataType type, std::string_view name) {
-  switch (type) {
-    case ffi::F16: return DType::kFloat16;
-    case ffi::BF16: return DType::kBFloat16;
-    case ffi::F32: return DType::kFloat32;
-    case ffi::F64: return DType::kFloat64;
-    case ffi::U8: return DType::kByte;
-    default: fail("'", name, "' has the unsupported dtype ", type);
+  constexpr std::pair<ffi::DataType, DType> kKnown[] = {{ffi::F16, DType::kFloat16},
+                                                        {ffi::BF16, DType::kBFloat16},
+                                                        {ffi::F32, DType::kFloat32},
+                                                        {ffi::F64, DType::kFloat64},
+                                                        {ffi::U8, DType::kByte}};
+  for (const auto& [theirs, ours] : kKnown) {
+    if (type == theirs) return ours;
   }
+  fail("'", name, "' has the unsupported dtype ", type);
 }
 
 Attribute to_attribute(const ffi::Dictionary& attributes, ffi::Dictionary::Iterator one) {
@@ -111,9 +113,10 @@ ffi::Error with_signature(const Target& target, Site& site, const Frame& frame, 
   }
 }
 
-ffi::Error execute(const Target& target, Site& site, const Frame& frame, const Context& context) {
+ffi::Error execute(const Target& target, Site& site, const Frame& frame, Context context) {
+  context.belongings = &site.belongings;
   return with_signature(target, site, frame, [&](const Signature& signature) {
-    site.run(target, {signature, frame.addresses()}, context);
+    boundary.load()(target.run, {signature, frame.addresses()}, context);
   });
 }
 

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
@@ -9,6 +10,7 @@
 
 #include "conv/dense/cudnn/library.h"
 #include "conv/plan_cache.h"
+#include "conv/planner.h"
 #include "device/cpu/isa.h"
 #include "device/cuda/services.h"
 #include "ffi/handlers.h"
@@ -45,8 +47,13 @@ nb::tuple handler_state() {
   return nb::make_tuple(type.name, capsules);
 }
 
-auto select(const std::string& target, const std::string& platform, const BufferTypes& operands,
-            const BufferTypes& results, const std::map<std::string, Attribute>& attributes) {
+Destination destination_of(const std::string& platform, bool in_model) {
+  return {platform == "cuda" ? Platform::kCuda : Platform::kCpu, in_model};
+}
+
+auto plan(const std::string& target, const std::string& platform, bool in_model,
+          const BufferTypes& operands, const BufferTypes& results,
+          const std::map<std::string, Attribute>& attributes) {
   Signature signature{{}, {attributes.begin(), attributes.end()}};
   for (const BufferTypes* side : {&operands, &results}) {
     for (const auto& [name, dtype, shape] : *side) {
@@ -55,11 +62,32 @@ auto select(const std::string& target, const std::string& platform, const Buffer
   }
   for (const Handlers& one : all_handlers()) {
     if (target != one.name) continue;
-    const Selection s =
-        one.target->select({signature}, platform == "cuda" ? Platform::kCuda : Platform::kCpu);
-    return std::tuple(s.engines, s.reason, s.workspace.fixed, s.workspace.per_sample, s.adds_pass);
+    const CallPlan p = one.target->plan({signature}, destination_of(platform, in_model));
+    return std::tuple(p.engines, p.reason, p.workspace.fixed, p.workspace.per_sample,
+                      p.absorbs_stages, p.is_captured);
   }
   fail("unknown target '", target, "'");
+}
+
+using GeometryFields = std::tuple<std::vector<Shape>, int64_t, int64_t, int64_t>;
+
+auto conv_form(const GeometryFields& fields, const std::string& dtype, bool tf32, bool transposed,
+               bool planar, int64_t batch, int64_t instances, const std::string& platform,
+               bool in_model) {
+  const auto& [axes, in_channels, out_channels, groups] = fields;
+  conv::Geometry g{int(axes.size()), {}, in_channels, out_channels, groups, {}, planar};
+  require(1 <= g.rank && g.rank <= conv::kMaxRank, "there must be 1 to 3 axes, got ", g.rank);
+  conv::Axis* axis = g.axes + conv::kMaxRank - g.rank;
+  for (const Shape& a : axes) {
+    *axis = {a.at(0), 0, a.at(1), a.at(2), a.at(3), a.at(4), a.at(5)};
+    axis->output = axis->windows(), ++axis;
+  }
+  const conv::Writes writes = transposed ? conv::Writes::kInput : conv::Writes::kOutput;
+  const conv::Form f = conv::form_for({writes, g, parse_dtype(dtype), batch, instances, {tf32}},
+                                      destination_of(platform, in_model));
+  return std::tuple(int(f.rewrite), f.blocks, f.spare_channels,
+                    f.layout == conv::KernelLayout::kKio ? "kio" : "oki", f.planar,
+                    f.beats_upsampling);
 }
 
 nb::list conv_plans(int64_t start) {
@@ -81,14 +109,16 @@ NB_MODULE(_native, module) {
   module.def("cpu_isa", [] { return cpu::kIsaNames[int(cpu::best_isa())]; });
   module.def("handlers", handlers);
   module.def("handler_state", handler_state);
-  module.def("select", jaxconv::select);
+  module.def("plan", plan);
+  module.def("conv_form", conv_form);
   module.def("load_cudnn", conv::load_cudnn);
   module.def("cuda_versions", cuda::versions);
   module.def("conv_plan_count", conv::plan_count);
   module.def("conv_plans", conv_plans);
+
+  testing::apply_environment();
   module.def("displace_buffers", testing::displace_buffers);
-  module.def("withhold_memory",
-             [](bool is_withheld) { testing::is_memory_withheld = is_withheld; });
-  module.def("override_plans",
-             [](std::string prefix, unsigned rank) { conv::override_plans({prefix, rank}); });
+  module.def("force_plans", testing::force_plans);
+  module.def("withhold_memory", testing::withhold_memory);
+  module.def("launched_kernels", testing::launched_kernels);
 }

@@ -25,21 +25,13 @@ std::shared_ptr<char> cuda::allocate(int64_t) { fail(kMissing); }
 void cuda::copy(void*, const void*, int64_t, const Context&) { fail(kMissing); }
 void cuda::fill(void*, int, int64_t, const Context&) { fail(kMissing); }
 
-const norm::Engine norm::kCudaEngine{[](const Problem&) { return Selection{{}, kMissing, {}}; },
+const norm::Engine norm::kCudaEngine{[](const Problem&) { return CallPlan{{}, kMissing, {}}; },
                                      kFails};
 
 namespace conv {
 
-static std::string refusal(const Pass&) { return kMissing; }
-
-extern const Engine kBandedEngine{"depthwise-banded", refusal, nullptr, nullptr};
-extern const Engine kDepthwiseEngine{"depthwise", refusal, nullptr, nullptr};
-extern const Engine kGemmEngine{"gemm", refusal, nullptr, nullptr};
-extern const Engine kCudaPlanarEngine{"depthwise-planar", refusal, nullptr, nullptr};
-extern const Engine kCudnnEngine{"cudnn", refusal, nullptr, nullptr};
-extern const Engine kCudaReferenceEngine{"reference", refusal, nullptr, nullptr};
-
-const Backend kCudaBackend{[]() -> int { fail(kMissing); }, kFails, kFails};
+static const Engine kNoEngine{"cuda", [](const Pass&) -> std::string { return kMissing; }};
+const Backend kCudaBackend{{}, &kNoEngine, []() -> int { fail(kMissing); }, kFails, kFails};
 
 int64_t load_cudnn(const std::vector<std::string>&) { return 0; }
 

@@ -7,7 +7,7 @@
 namespace jaxconv::norm {
 
 struct Engine {
-  Selection (*select)(const Problem&);
+  CallPlan (*plan)(const Problem&);
   void (*run)(const Problem&, Workspace, const Context&);
 };
 

@@ -14,30 +14,12 @@ int64_t Problem::samples_summed_together() const {
 
 Problem parse_problem(const Call& call, bool backward) {
   if (backward) {
-    call.expect_roles({{"dy", false},
-                       {"x", false},
-                       {"scale", false},
-                       {"bias", false},
-                       {"input_bias", false},
-                       {"residual", false},
-                       {"y", false},
-                       {"statistics", false},
-                       {"dx", true},
-                       {"dscale", true},
-                       {"dbias", true},
-                       {"dinput_bias", true},
-                       {"dresidual", true},
-                       {"workspace", true}});
+    call.expect_roles({"dy", "x", "scale", "bias", "input_bias", "residual", "y", "statistics"},
+                      {"dx", "dscale", "dbias", "dinput_bias", "dresidual", "workspace"});
     call.get("statistics");
   } else {
-    call.expect_roles({{"x", false},
-                       {"scale", false},
-                       {"bias", false},
-                       {"input_bias", false},
-                       {"residual", false},
-                       {"y", true},
-                       {"statistics", true},
-                       {"workspace", true}});
+    call.expect_roles({"x", "scale", "bias", "input_bias", "residual"},
+                      {"y", "statistics", "workspace"});
   }
 
   const Buffer& x = call.either("x", "x", greater(call.get("x").shape.size(), 2u));
@@ -58,18 +40,10 @@ Problem parse_problem(const Call& call, bool backward) {
   require(p.groups > 0 && p.channels % p.groups == 0, "groups=", p.groups, " does not divide ",
           p.channels, " channels");
   p.epsilon = call.attribute<double>("epsilon");
-  p.activation = parse_activation(call.attribute<std::string>("activation"));
-  const bool reads_output = backward && call.find("y");
-  require(!reads_output || (p.activation == Activation::kRelu && !call.find("residual")),
-          "'y' can only replace the residual of a ReLU");
-  p.affine_weight = !reads_output;
-  p.has_residual = reads_output || call.find("residual");
-  p.wants_dx = call.find("dx");
 
   auto like_x = [&](const char* name) { return call.data(name, x.dtype, x.shape); };
   auto like_y = [&](const char* name) { return call.data(name, p.result_dtype, x.shape); };
   p.x = like_x("x");
-  p.residual = like_y(reads_output ? "y" : "residual");
   p.dy = like_y("dy");
   p.y = backward ? nullptr : like_y("y");
   p.dx = like_x("dx");
@@ -79,9 +53,10 @@ Problem parse_problem(const Call& call, bool backward) {
   auto per_channel = [&](const char* name) {
     return call.parameter(name, x.dtype, true, p.batch, {p.channels});
   };
-  p.scale = per_channel("scale");
-  p.bias = per_channel("bias");
-  p.input_bias = per_channel("input_bias");
+  p.prologue = call.prologue(x.dtype, p.batch, p.channels);
+  p.epilogue = call.epilogue(x.dtype, call.get(y_name), p.channels);
+  p.affine_weight = !p.epilogue.preactivation;
+  if (p.epilogue.preactivation) std::swap(p.epilogue.residual, p.epilogue.preactivation);
   p.dscale = per_channel("dscale");
   p.dbias = per_channel("dbias");
   p.dinput_bias = per_channel("dinput_bias");
@@ -93,10 +68,10 @@ std::string reproduction(const Problem& p) {
                                       : Shape{p.batch, p.channels, p.positions};
   std::string keywords = concat("num_groups=", p.groups, ", epsilon=", p.epsilon,
                                 ", channel_axis=", p.channels_last ? -1 : 1);
-  if (p.input_bias) keywords += ", input_bias=p";
-  if (p.has_residual) keywords += ", residual=x";
+  if (p.prologue.bias) keywords += ", input_bias=p";
+  if (p.epilogue.residual) keywords += ", residual=x";
   if (p.result_dtype != p.dtype) keywords += concat(", dtype='", p.result_dtype, "'");
-  if (p.activation != Activation::kNone) keywords += concat(", activation='", p.activation, "'");
+  if (p.epilogue.activates()) keywords += concat(", activation='", p.epilogue.activation, "'");
   return concat("import jax, jax.numpy as jnp, jaxconv\n",  //
                 "x, p = jnp.ones(", to_tuple(shape), ", '", p.dtype, "'), jnp.ones(", p.channels,
                 ")\n",                                                             //

@@ -1,7 +1,6 @@
 // y = activation(normalise(x + input_bias) * scale + bias + residual), and its gradients.
 #pragma once
 
-#include "device/activation.h"
 #include "runtime/call.h"
 
 namespace jaxconv::norm {
@@ -16,16 +15,13 @@ struct Problem {
   int64_t batch, positions, channels, groups;
   bool channels_last;
   double epsilon;
-  Activation activation;
-
-  // What the call has. While lowering, the addresses below are all null and cannot tell.
-  bool has_residual, wants_dx;
-  // The activation's input is this times the affine result, plus `residual`. It is 0 where the
+  Prologue prologue;
+  Epilogue epilogue;
+  // The activation's input is this times the affine result, plus the residual. It is 0 where the
   // backward pass of a ReLU has y in the residual's place, since y has the same sign.
   float affine_weight;
 
-  const void *x, *residual, *dy;
-  Parameter scale, bias, input_bias;
+  const void *x, *dy;
   void* statistics;  // [batch][groups][mean, 1 / deviation]: optional result, or backward's operand
   void *y, *dx, *dresidual;
   Parameter dscale, dbias, dinput_bias;

@@ -10,8 +10,8 @@ const Engine& engine_for(Platform platform) {
 }
 
 template <bool kIsBackward>
-Selection select(const Call& call, Platform platform) {
-  return engine_for(platform).select(parse_problem(call, kIsBackward));
+CallPlan plan(const Call& call, Destination destination) {
+  return engine_for(destination.platform).plan(parse_problem(call, kIsBackward));
 }
 
 template <bool kIsBackward>
@@ -27,7 +27,7 @@ void run(const Call& call, const Context& context) {
 
 }  // namespace
 
-const Target kForward{"jaxconv_group_norm_forward", select<false>, run<false>};
-const Target kBackward{"jaxconv_group_norm_backward", select<true>, run<true>};
+const Target kForward{"jaxconv_group_norm_forward", plan<false>, run<false>};
+const Target kBackward{"jaxconv_group_norm_backward", plan<true>, run<true>};
 
 }  // namespace jaxconv::norm

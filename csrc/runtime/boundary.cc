@@ -2,7 +2,6 @@
 
 #include "device/cpu/pages.h"
 #include "runtime/memory.h"
-#include "testing/hooks.h"
 
 namespace jaxconv {
 namespace {
@@ -33,21 +32,20 @@ bool needs_copy(const Call& call, const Buffer& buffer, Platform platform) {
 }
 
 // Shards run one after the other, so they all use the first one's workspace.
-void run_shards(const Target& target, Call call, const Context& context) {
+void run_shards(const RunShard& run, Call call, const Context& context) {
   const auto& buffers = call.signature.buffers;
   for (int64_t shard = 0; shard < call.signature.shards; ++shard) {
     for (size_t i = 0; shard && i < buffers.size(); ++i) {
       if (buffers[i].name != "workspace")
         call.addresses[i] = static_cast<char*>(call.addresses[i]) + buffers[i].bytes();
     }
-    testing::poison_if_asked(call, context);
-    target.run(call, context);
+    run(call, context);
   }
 }
 
 }  // namespace
 
-void run_on_views(const Target& target, const Call& call, const Context& context) {
+void run_on_views(const RunShard& run, const Call& call, const Context& context) {
   const auto& buffers = call.signature.buffers;
   Call own = call;
   std::vector<Loan> copies;
@@ -60,7 +58,7 @@ void run_on_views(const Target& target, const Call& call, const Context& context
     if (buffers[i].is_result && context.platform == Platform::kCpu)
       cpu::prefer_huge_pages(own.addresses[i], bytes);
   }
-  run_shards(target, own, context);
+  run_shards(run, own, context);
   for (size_t i = 0; i < buffers.size(); ++i) {
     if (buffers[i].is_result && own.addresses[i] != call.addresses[i])
       copy(call.addresses[i], own.addresses[i], Extent(call, buffers[i]).bytes(), context);

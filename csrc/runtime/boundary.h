@@ -6,11 +6,19 @@
 // what XLA's own slice or update would have.
 #pragma once
 
-#include "runtime/target.h"
+#include <atomic>
+
+#include "device/context.h"
+#include "runtime/call.h"
 
 namespace jaxconv {
 
+using RunShard = std::function<void(const Call&, const Context&)>;
+
 // Runs every shard. `call` has the first one's addresses.
-void run_on_views(const Target& target, const Call& call, const Context& context);
+void run_on_views(const RunShard& run, const Call& call, const Context& context);
+
+// What every handler goes through.
+inline std::atomic<decltype(&run_on_views)> boundary = run_on_views;
 
 }  // namespace jaxconv

@@ -16,11 +16,10 @@ int64_t Buffer::elements() const {
   return count;
 }
 
-void Call::expect_roles(std::initializer_list<Role> roles) const {
+void Call::expect_roles(Names operands, Names results) const {
   for (const Buffer& buffer : signature.buffers) {
-    const bool known = std::any_of(roles.begin(), roles.end(), [&](const Role& role) {
-      return role.name == buffer.name && role.is_result == buffer.is_result;
-    });
+    const Names& side = buffer.is_result ? results : operands;
+    const bool known = std::count(side.begin(), side.end(), buffer.name);
     require(known, "unexpected ", buffer.is_result ? "result '" : "operand '", buffer.name, "'");
     require(find(buffer.name) == &buffer, "'", buffer.name, "' is given twice");
   }
@@ -70,6 +69,26 @@ Parameter Call::parameter(std::string_view name, DType dtype, bool or_float32, i
   if (or_float32 && buffer->dtype == DType::kFloat32) dtype = DType::kFloat32;
   return {data(name, dtype, full), dtype, instances, batch / instances,
           buffer->elements() / instances};
+}
+
+Tensor Call::tensor(std::string_view name, DType dtype, const Shape& shape) const {
+  return {data(name, dtype, shape), find(name) != nullptr};
+}
+
+Prologue Call::prologue(DType dtype, int64_t batch, int64_t channels) const {
+  return {parameter("input_bias", dtype, true, batch, {channels})};
+}
+
+Epilogue Call::epilogue(DType dtype, const Buffer& y, int64_t channels) const {
+  const Shape each{channels};
+  const Activation activation = parse_activation(attribute<std::string>("activation"));
+  const bool reads_output = find("dy") && find("y");
+  require(!reads_output ||
+              (activation == Activation::kRelu && !find("residual") && !find("preactivation")),
+          "'y' can only replace the input of a ReLU");
+  return {parameter("scale", dtype, true, y.shape[0], each),
+          parameter("bias", dtype, true, y.shape[0], each), tensor("residual", y.dtype, y.shape),
+          activation, tensor(reads_output ? "y" : "preactivation", y.dtype, y.shape)};
 }
 
 Workspace Call::workspace() const {

@@ -7,8 +7,8 @@
 #include <variant>
 #include <vector>
 
-#include "device/dtype.h"
-#include "device/parameter.h"
+#include "device/names.h"
+#include "device/stages.h"
 #include "device/workspace.h"
 
 namespace jaxconv {
@@ -28,13 +28,8 @@ struct Buffer {
   int64_t bytes() const { return elements() * size_of(dtype); }
 };
 
+using Names = std::initializer_list<std::string_view>;
 using Attribute = std::variant<int64_t, double, std::string, Shape>;
-
-// A buffer that a handler knows, and whether the handler writes to it.
-struct Role {
-  std::string_view name;
-  bool is_result;
-};
 
 // What all executions of a call have in common.
 struct Signature {
@@ -53,7 +48,7 @@ struct Call {
   }
 
   // Checks that no buffer is unknown, repeated, or on the wrong side of the call.
-  void expect_roles(std::initializer_list<Role> roles) const;
+  void expect_roles(Names operands, Names results) const;
 
   const Buffer* find(std::string_view name) const;
   const Buffer& get(std::string_view name) const;
@@ -65,7 +60,13 @@ struct Call {
   // A parameter with instances of `shape`, in `dtype` or, if `or_float32`, in float32.
   Parameter parameter(std::string_view name, DType dtype, bool or_float32, int64_t batch,
                       const Shape& shape) const;
+  Tensor tensor(std::string_view name, DType dtype, const Shape& shape) const;
   Workspace workspace() const;
+
+  // The stages around a core whose input has `dtype`. `expect_roles` refuses those that an op
+  // lacks.
+  Prologue prologue(DType dtype, int64_t batch, int64_t channels) const;
+  Epilogue epilogue(DType dtype, const Buffer& y, int64_t channels) const;
 
   template <class T>
   const T& attribute(std::string_view name) const {

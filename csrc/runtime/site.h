@@ -24,15 +24,23 @@ class Site {
 
   // Does nothing while an earlier preparation on that device holds.
   void prepare(const Target& target, const Signature& signature, int device,
-               const Context& context);
+               const Context& context) {
+    const int64_t epoch = target.epoch();
+    std::unique_lock lock(mutex_);
+    const auto found = prepared_epochs_.find(device);
+    if (found != prepared_epochs_.end() && found->second == epoch) return;
+    lock.unlock();  // Devices tune side by side.
+    target.prepare(Call{signature}, context);
+    lock.lock();
+    prepared_epochs_[device] = epoch;
+  }
 
-  void run(const Target& target, const Call& call, Context context);
+  Belongings belongings;
 
  private:
   std::mutex mutex_;
   std::optional<Signature> signature_;
   std::map<int, int64_t> prepared_epochs_;  // by device
-  Belongings belongings_;
 };
 
 }  // namespace jaxconv

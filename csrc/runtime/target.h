@@ -10,14 +10,20 @@
 
 namespace jaxconv {
 
-// What would run, and with how much workspace. Finding it out needs no GPU.
-struct Selection {
+// What a call is planned for.
+struct Destination {
+  Platform platform;
+  bool in_model = false;  // Other layers surround it.
+};
+
+// What would run a call, and with how much workspace. Finding it out needs no GPU.
+struct CallPlan {
   std::vector<std::string> engines;  // empty if nothing takes the call
   // Why no tuned engine takes the call. With engines, it means that they are right but slow.
   std::string reason;
   WorkspaceSize workspace;
-  // Whether the stages around the op, such as a bias, take a kernel of their own.
-  bool adds_pass = false;
+  bool absorbs_stages = true;  // If not, they take a kernel of their own.
+  bool is_captured = true;     // in XLA's CUDA graphs
 
   // Engines take turns, so they share the workspace.
   void use(const std::string& engine, WorkspaceSize size) {
@@ -28,7 +34,7 @@ struct Selection {
 
 struct Target {
   const char* name;
-  Selection (*select)(const Call&, Platform);
+  CallPlan (*plan)(const Call&, Destination);
   // Must neither synchronise with the GPU nor allocate on it.
   void (*run)(const Call&, const Context&);
   // Runs before a call's first execution on a GPU, outside any CUDA-graph capture, and again

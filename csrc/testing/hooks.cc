@@ -1,9 +1,12 @@
 #include "testing/hooks.h"
 
-#include <atomic>
 #include <cstdlib>
+#include <mutex>
 #include <random>
 
+#include "conv/plan_cache.h"
+#include "conv/planner.h"
+#include "device/cuda/services.h"
 #include "runtime/boundary.h"
 #include "runtime/memory.h"
 
@@ -12,25 +15,26 @@ namespace {
 
 constexpr int kMostElementsOff = 17, kSlackBytes = kMostElementsOff * sizeof(double);
 
-std::atomic<unsigned> displacement_seed = 0;
+// A test changes these between calls.
+bool poisons = false, is_memory_withheld = false;
+unsigned displacement_seed = 0, forced_rank = 0;
+std::string forced_prefix;
 
-}  // namespace
-
-void poison_if_asked(const Call& call, const Context& context) {
-  static const bool asked = getenv("JAXCONV_POISON");
-  if (!asked) return;
-  for (const Buffer& buffer : call.signature.buffers) {
-    if (buffer.is_result && buffer.bytes())
-      fill(call.address(buffer), 0xff, buffer.bytes(), context);
-  }
+// Results and workspace start as NaN, so that what is never written shows.
+void run_poisoned(const RunShard& run, const Call& call, const Context& context) {
+  auto poison_and_run = [&](const Call& shard, const Context&) {
+    for (const Buffer& buffer : shard.signature.buffers) {
+      if (poisons && buffer.is_result && buffer.bytes())
+        fill(shard.address(buffer), 0xff, buffer.bytes(), context);
+    }
+    run(shard, context);
+  };
+  run_on_views(poison_and_run, call, context);
 }
-
-void displace_buffers(unsigned seed) { displacement_seed = seed; }
 
 // Each buffer has a room, in which it starts a few elements in. A result may move in with an
 // operand instead.
-bool run_displaced(const Target& target, const Call& call, const Context& context) {
-  if (!displacement_seed) return false;
+void run_displaced(const RunShard& run, const Call& call, const Context& context) {
   std::mt19937 random(displacement_seed);
   const auto& buffers = call.signature.buffers;
   auto bytes = [&](size_t i) { return call.signature.shards * buffers[i].bytes(); };
@@ -56,12 +60,68 @@ bool run_displaced(const Target& target, const Call& call, const Context& contex
         rooms.data() + room * room_bytes + elements_off * size_of(buffers[i].dtype);
     if (!buffers[i].is_result) copy(moved.addresses[i], call.addresses[i], bytes(i), context);
   }
-  run_on_views(target, moved, context);
+  run_poisoned(run, moved, context);
   for (size_t i = 0; i < buffers.size(); ++i) {
     if (moves(i) && buffers[i].is_result)
       copy(call.addresses[i], moved.addresses[i], bytes(i), context);
   }
-  return true;
+}
+
+conv::Choice choose(const conv::Pass& pass, int64_t workspace_bytes, const Context& context,
+                    bool may_try) {
+  conv::Candidates candidates = conv::candidates_for(pass, context.platform);
+  candidates.tuned.push_back(candidates.last_resort);
+  std::vector<conv::Plan> plans;
+  for (const conv::Engine* engine : candidates.tuned) {
+    if (!engine || forced_prefix.rfind(engine->name, 0) != 0) continue;
+    const int limit = forced_prefix == engine->name ? forced_rank + 1 : conv::kPlansToTime;
+    for (conv::Plan& plan : engine->plans(pass, workspace_bytes, limit)) {
+      if (plan.name.rfind(forced_prefix, 0) == 0) plans.push_back(std::move(plan));
+    }
+  }
+  if (!plans.empty()) plans = {plans[forced_rank % plans.size()]};
+  return conv::choose_plan(pass, workspace_bytes, context, may_try && !is_memory_withheld, plans);
+}
+
+const conv::Tuner kTuner{[](const conv::Pass&, int64_t, Platform) { return !is_memory_withheld; },
+                         choose};
+
+}  // namespace
+
+void apply_environment() {
+  poisons = getenv("JAXCONV_POISON");
+  displace_buffers(0);
+  const int capability = atoi(getenv("JAXCONV_GPU_CAPABILITY") ?: "");
+  if (capability != 80 && capability != 86) return;
+  cuda::most_capability = capability;
+  cuda::most_shared_bytes = (capability == 80 ? 164 : 100) * 1024;
+}
+
+void displace_buffers(unsigned seed) {
+  displacement_seed = seed;
+  boundary = seed ? run_displaced : poisons ? run_poisoned : run_on_views;
+}
+
+void force_plans(const std::string& prefix, unsigned rank) {
+  forced_prefix = prefix, forced_rank = rank;
+  conv::use_tuner(prefix.empty() ? conv::kTuner : kTuner);
+  conv::forget_plans();
+}
+
+void withhold_memory(bool is_withheld) {
+  is_memory_withheld = is_withheld;
+  conv::use_tuner(is_withheld ? kTuner : conv::kTuner);
+}
+
+std::set<std::string> launched_kernels() {
+  static std::mutex mutex;
+  static std::set<std::string> symbols;
+  cuda::launch_observer = [](const char* symbol) {
+    const std::lock_guard lock(mutex);
+    symbols.insert(symbol);
+  };
+  const std::lock_guard lock(mutex);
+  return std::exchange(symbols, {});
 }
 
 }  // namespace jaxconv::testing

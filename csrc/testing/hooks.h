@@ -1,22 +1,18 @@
-// Makes calls harder than XLA usually does, for the tests.
+// Makes calls harder than XLA usually does, for the tests. Each hook replaces a part of the
+// library, which knows nothing of them. jaxconv/_native.pyi describes them.
 #pragma once
 
-#include <atomic>
-
-#include "runtime/target.h"
+#include <set>
+#include <string>
 
 namespace jaxconv::testing {
 
-// With JAXCONV_POISON set, results and workspace start as NaN, so that what is never written shows.
-void poison_if_asked(const Call& call, const Context& context);
+// JAXCONV_POISON and JAXCONV_GPU_CAPABILITY.
+void apply_environment();
 
-// From now on, calls get views at random offsets, and results that overlap operands. 0 ends that.
 void displace_buffers(unsigned seed);
-
-// False if displacing was not asked for.
-bool run_displaced(const Target& target, const Call& call, const Context& context);
-
-// While set, there is no memory to time or audit plans in, as on a full GPU.
-inline std::atomic<bool> is_memory_withheld = false;
+void force_plans(const std::string& prefix, unsigned rank);
+void withhold_memory(bool is_withheld);
+std::set<std::string> launched_kernels();
 
 }  // namespace jaxconv::testing

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxconv._core.problem import Activation
+from jaxconv._stages.activations import Activation
 
 # Measured on an H100 80GB HBM3: a device-to-device copy, and a large matrix product.
 BYTES_PER_MICROSECOND = 3.0e6

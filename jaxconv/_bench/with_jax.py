@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import jaxconv
 from jaxconv._bench import clock
 from jaxconv._bench.rows import Row, random_array
-from jaxconv._core.activations import activate
+from jaxconv._stages.activations import activate
 
 Layer = Callable[..., jax.Array]
 

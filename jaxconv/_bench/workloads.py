@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxconv._bench.rows import Row
-from jaxconv._core.activations import ACTIVATIONS
+from jaxconv._stages.activations import ACTIVATIONS
 
 _FAMILIES = ("group_norm", "depthwise", "grouped", "dense", "transposed", "per_example")
 _WINDOW = ("kernel", "stride", "dilation")

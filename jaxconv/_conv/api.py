@@ -10,13 +10,13 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._conv import canonical
+from jaxconv._conv import canonical, rewrites
 from jaxconv._conv.plain import swap_channels
-from jaxconv._core.activations import check_activation
 from jaxconv._core.arguments import as_array, check_parameter, hashable
 from jaxconv._core.contexts import own_settings
+from jaxconv._core.lowering import refuse
 from jaxconv._core.options import Options, current_options
-from jaxconv._core.problem import Activation
+from jaxconv._stages.activations import Activation, check_activation
 
 Padding = str | Sequence[tuple[int, int]]
 DimensionNumbers = tuple[str, str, str] | lax.ConvDimensionNumbers | None
@@ -46,7 +46,7 @@ def conv_general_dilated(
 
     Args:
       bias: of shape `(out_features,)`, in the dtype of `lhs` or float32.
-      activation: `None`, `"relu"`, `"silu"`, `"gelu"` or `"gelu_exact"`.
+      activation: `None`, or a name such as `"relu"`, `"silu"` or `"gelu"`; docs/api.md lists them.
 
     The other arguments and the result are those of `jax.lax.conv_general_dilated`.
     """
@@ -178,8 +178,17 @@ def convolve(
             raise TypeError(f"bias must have the result's dtype {out.dtype}, got {bias.dtype}")
     if activation and not is_float and not (activation == "relu" and out.dtype.kind in "iu"):
         raise TypeError(f"activation={activation!r} needs a float result, got {out.dtype}")
+    canonical.check_window(params)
+    reason = canonical.refusal(lhs, rhs, params, out)
+    if reason and options.implementation == "native":
+        raise refuse("convolution", reason)
     with own_settings():
-        return canonical.convolve(lhs, rhs, bias, residual, params, out, activation, options)
+        if reason or options.implementation == "xla" or 0 in lhs.shape + rhs.shape + out.shape:
+            assert residual is None
+            return canonical.through_lax(lhs, rhs, bias, params, out, activation)
+        call = canonical.from_lax(lhs, rhs, bias, residual, params, out, activation, options)
+        y = rewrites.convolve(call, tuple(map(int, params["lhs_dilation"])))
+        return canonical.to_lax(y, params, out)
 
 
 @functools.partial(jax.jit, static_argnums=range(3, 15))

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxconv._arrays import Arrays, Results, own_batch
 from jaxconv._conv.problem import ConvProblem, move_axis
-from jaxconv._core.lowering import own_batch
-from jaxconv._core.problem import Arrays, Results
 
 
 def crop(array: jax.Array, axes: Sequence[int], padding: Sequence[tuple[int, int]]) -> jax.Array:
@@ -45,9 +44,6 @@ class _Passes:
         self.data = (0, rank + 1, *self.spatial)
         self.kio = (rank + 1, rank, *range(rank))
 
-    def _as_kio(self, w: jax.Array) -> jax.Array:
-        return w if self.g.is_depthwise else move_axis(w, 0, -1)
-
     def _convolve(self, data: jax.Array, w: jax.Array, *window: Any) -> jax.Array:
         """`window` is the strides, the padding and the data's dilation."""
         numbers = lax.ConvDimensionNumbers(self.data, self.kio, self.data)
@@ -57,15 +53,13 @@ class _Passes:
 
     def output(self, input: jax.Array, w: jax.Array) -> jax.Array:
         padding = [(a.low, a.high) for a in self.g.axes]
-        return self._convolve(input, self._as_kio(w), self.g.each("stride"), padding, None)
+        return self._convolve(input, w, self.g.each("stride"), padding, None)
 
     def input(self, output: jax.Array, w: jax.Array) -> jax.Array:
         g = self.g
-        padding = [
-            (a.reach - a.low, a.input + a.low - 1 - (a.output - 1) * a.stride) for a in g.axes
-        ]
+        padding = [(a.reach - a.low, a.reach - a.overhang) for a in g.axes]
         positive = [(max(low, 0), max(high, 0)) for low, high in padding]
-        w = swap_channels(self._as_kio(w), g.groups)
+        w = swap_channels(w, g.groups)
         result = self._convolve(output, w, self.ones, positive, g.each("stride"))
         return crop(result, self.spatial, padding)
 
@@ -75,7 +69,7 @@ class _Passes:
         numbers = lax.ConvDimensionNumbers(
             swapped, swapped, (self.kio[1], self.kio[0], *self.kio[2:])
         )
-        high = [(a.output - 1) * a.stride + a.reach + 1 - a.low - a.input for a in g.axes]
+        high = g.each("overhang")
         dw = lax.conv_general_dilated(
             crop(input, self.spatial, [(0, n) for n in high]),
             output,
@@ -87,8 +81,7 @@ class _Passes:
             batch_group_count=g.groups,
             precision=self.precision,
         )
-        dw = dw[tuple(slice(a.kernel) for a in g.axes)]  # There is more if all windows miss x.
-        return dw if g.is_depthwise else move_axis(dw, -1, 0)
+        return dw[tuple(slice(a.kernel) for a in g.axes)]  # There is more if all windows miss x.
 
 
 class _UngroupedPasses(_Passes):
@@ -125,7 +118,7 @@ class _UngroupedPasses(_Passes):
 
         dw = jnp.stack([product(tap) for tap in np.ndindex(g.each("kernel"))], 2)
         dw = dw.reshape(g.out_channels, *g.each("kernel"), g.in_channels // g.groups)
-        return move_axis(dw, 0, -1) if g.is_depthwise else dw
+        return move_axis(dw, 0, -1)
 
 
 class _Instances:

@@ -1,20 +1,19 @@
 """The static description of a convolution."""
 
 import dataclasses
+import enum
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from jaxconv._core.problem import Arrays, Problem, Results, Shape
-
-# Whenever a buffer has moved, XLA updates a whole CUDA graph on the host before any of it runs. A
-# call that stays out of graphs cuts a step into shorter ones, which hides that. It costs the host
-# more, so it must keep the GPU busy meanwhile: an H100 for 45 µs, by its bytes or its arithmetic.
-_LEAST_UNCAPTURED_BYTES, _LEAST_UNCAPTURED_PRODUCTS = 135e6, 18e9
-# In a model, the layers around it also keep the GPU busy, and they make the graphs much longer.
-_WORK_PER_CALL_IN_MODEL = 4
+from jaxconv._arrays import Arrays, Results, Shape, own_batch
+from jaxconv._conv.geometry import Geometry
+from jaxconv._core import native
+from jaxconv._core.problem import Problem
+from jaxconv._stages.epilogue import saves_output
 
 
 def move_axis(array: jax.Array, source: int, destination: int) -> jax.Array:
@@ -24,86 +23,78 @@ def move_axis(array: jax.Array, source: int, destination: int) -> jax.Array:
     return jax.lax.transpose(array, order)
 
 
-class Axis(NamedTuple):
-    input: int
-    kernel: int
-    stride: int
-    dilation: int
-    low: int  # padding
-    high: int
-
-    @property
-    def reach(self) -> int:
-        """The distance from a window's first tap to its last."""
-        return (self.kernel - 1) * self.dilation
-
-    @property
-    def output(self) -> int:
-        return (self.low + self.input + self.high - self.reach - 1) // self.stride + 1
+class Rewrite(enum.IntEnum):
+    NONE = 0
+    DILATION_TO_CHANNELS = 1
+    DILATION_TO_COLUMNS = 2
+    SPACE_TO_DEPTH = 3
 
 
-class Geometry(NamedTuple):
-    """An ordinary strided convolution."""
+class Form(NamedTuple):
+    """The planner's rewrite and layouts; see csrc/conv/planner.h. The defaults suit plain JAX."""
 
-    axes: tuple[Axis, ...]
-    in_channels: int
-    out_channels: int
-    groups: int
+    rewrite: int = Rewrite.NONE
+    blocks: Sequence[int] = ()
+    spare_channels: int = 0
+    kernel_layout: str = "kio"
+    planar: bool = False
+    beats_upsampling: bool = False
 
-    def each(self, field: str) -> Shape:
-        return tuple(getattr(axis, field) for axis in self.axes)
 
-    @property
-    def is_depthwise(self) -> bool:
-        return self.in_channels == self.out_channels == self.groups > 1
-
-    @property
-    def is_narrow(self) -> bool:
-        """Whether a GPU is likely to run it on the narrow engine, given 16-bit data."""
-        few, many = sorted((self.in_channels, self.out_channels))
-        has_window = max(self.each("kernel")) > 1
-        return self.groups > 1 or (has_window and (many <= 64 or few <= 16))
+def form_for(
+    geometry: Geometry,
+    dtype: np.dtype,
+    platform: str,
+    *,
+    transposed: bool = False,
+    planar: bool = False,
+    tf32: bool = True,
+    batch: Any = 1,
+    instances: int = 1,
+    in_model: bool = True,
+) -> Form:
+    if native.module is None:
+        return Form()
+    batch = batch if isinstance(batch, int) else 1
+    return Form(
+        *native.module.conv_form(
+            geometry, dtype.name, tf32, transposed, planar, batch, instances, platform, in_model
+        )
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class ConvProblem(Problem):
     op = "convolution"
-    parameters = frozenset({"w", "bias"})
+    core_inputs = ("x", "w")
 
     geometry: Geometry
     # If so, y is the input gradient of `geometry`: x lies on its output side, y on its input side.
     transposed: bool
     precision: tuple[jax.lax.Precision, jax.lax.Precision]
-    # Channels come last, except where there is a kernel for them first; see `can_be_planar`.
-    planar: bool = False
-    # cuDNN and the plain forms want a kernel's output channels first. The narrow engine also takes
-    # them last, as most callers have them, which saves transposing the kernel and its gradient.
-    outputs_last: bool = False
+    planar: bool = False  # whether channels come first
+    kernel_layout: str = "kio"  # taps, inputs, outputs; or "oki"
     # The layout in which a model's optimizer has the kernel, if that is known.
     stored_layout: str | None = None
 
-    @property
-    def kernel_layout(self) -> str:
-        return "kio" if self.outputs_last or self.geometry.is_depthwise else "oki"
-
-    def can_be_planar(self, platform: str | None) -> bool:
-        g = self.geometry
-        if not g.is_depthwise or self != self.bare:
-            return False
-        if platform == "cpu":
-            return g.axes[-1].stride == 1
-        # In a model, the layers around it run channels last, and XLA cancels the transposes.
-        is_small = (
-            g.each("kernel") in ((3, 3), (5, 5)) and max(g.each("stride") + g.each("dilation")) == 1
+    def form(self, platform: str, batch: Any = 1, instances: int = 1) -> Form:
+        return form_for(
+            self.geometry,
+            self.dtype,
+            platform,
+            transposed=self.transposed,
+            planar=self.planar and not self.stages,
+            tf32=self.tf32,
+            batch=batch,
+            instances=instances,
+            in_model=self.options.in_model,
         )
-        return platform in ("cuda", "gpu") and is_small and not self.options.in_model
 
-    def lowered_for(self, platform: str | None, instanced: Collection[str] = ()) -> "ConvProblem":
-        is_narrow = self.outputs_last or ("dw" in instanced and self.on_tensor_cores)
-        planar = self.planar and self.can_be_planar(platform)
-        return dataclasses.replace(
-            self, planar=planar, outputs_last=is_narrow and platform == "cuda"
-        )
+    def lowered_for(self, platform: str | None, batch: Shape, results: Results) -> "ConvProblem":
+        instances = math.prod(own_batch(batch, dict(results)["dw"])) if "dw" in dict(results) else 1
+        instances = instances if isinstance(instances, int) else 2
+        form = self.form(platform, math.prod(batch), instances) if platform else Form()
+        return dataclasses.replace(self, planar=form.planar, kernel_layout=form.kernel_layout)
 
     def converted(self, arrays: Arrays, to: "ConvProblem") -> Arrays:
         rank, converted = len(self.geometry.axes), dict(arrays)
@@ -138,8 +129,8 @@ class ConvProblem(Problem):
         return jax.lax.transpose(kernel, order)
 
     @property
-    def on_tensor_cores(self) -> bool:
-        return self.dtype.itemsize == 2 or jax.lax.Precision.HIGHEST not in self.precision
+    def tf32(self) -> bool:
+        return jax.lax.Precision.HIGHEST not in self.precision
 
     @property
     def linear(self) -> "ConvProblem":
@@ -177,20 +168,12 @@ class ConvProblem(Problem):
         x, y, w = (math.prod(self.item_shape(name)) for name in "xyw")
         return (("dw", summed),) if w > samples * (x + y) else ()
 
-    def stays_out_of_graphs(self, samples: int) -> bool:
-        x, y, w = (math.prod(self.item_shape(name)) for name in "xyw")
-        samples *= _WORK_PER_CALL_IN_MODEL if self.options.in_model else 1
-        return (
-            samples * (x + y) * self.dtype.itemsize >= _LEAST_UNCAPTURED_BYTES
-            or samples * w * math.prod(self.geometry.each("output")) >= _LEAST_UNCAPTURED_PRODUCTS
-        )
-
     def saved(self, gradients: Collection[str]) -> tuple[str, ...]:
         needed = {"w"} if "dx" in gradients else set()
         if "dw" in gradients:
             needed.add("x")
         if self.activation and gradients:
-            if self.activation == "relu":
+            if saves_output(self.activation):
                 needed.add("y")
             elif self.geometry.is_depthwise and "residual" not in self.input_names:
                 needed.update(self.input_names)  # Recomputing costs less than a pass over memory.
@@ -215,7 +198,7 @@ class ConvProblem(Problem):
             "channels_last": int(not self.planar),
             "transposed": int(self.transposed),
             "activation": self.activation or "none",
-            "tf32": int(jax.lax.Precision.HIGHEST not in self.precision),
+            "tf32": int(self.tf32),
             "deterministic": int(self.options.deterministic),
             "autotune": int(self.options.autotune),
         }

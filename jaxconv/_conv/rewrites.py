@@ -1,136 +1,103 @@
-"""Rewrites a channels-last convolution into a problem that the engines run well.
+"""Rewrites a channels-last convolution as the planner says, and applies the op to what is left.
 
 Here x is `[batch, *spatial, channels]` and w is `[*taps, in / groups, out]`. Every step is plain
 JAX around the op, so JAX differentiates it, and XLA fuses it with its neighbours.
 """
 
+import dataclasses
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxconv._arrays import Shape, accumulator
+from jaxconv._conv.geometry import Axis, Geometry
 from jaxconv._conv.plain import crop, swap_channels
-from jaxconv._conv.problem import Axis, Geometry
-from jaxconv._core.problem import accumulator
-
-# Tensor cores take channels in multiples of this. Fewer leave them mostly idle.
-_CHANNEL_TILE = 8
-# From this many positions per stride, cuDNN's strided kernels lose to a copy and a dense one.
-_LARGE_STRIDE = 16
-# The depthwise kernels take this many positions of a line at once.
-_LEAST_LINE = 16
-# Below this, a dilated line's halo is a small part of the narrow engine's tiles.
-_LEAST_NARROW_DILATION = 16
+from jaxconv._conv.problem import ConvProblem, Form, Rewrite
+from jaxconv._conv.rules import CONVOLUTION
+from jaxconv._core import derivatives
+from jaxconv._core.notes import expected_platform
 
 
 class Conv(NamedTuple):
     x: jax.Array
-    w: jax.Array  # always the kernel of `geometry`
+    w: jax.Array  # always the kernel of the problem's geometry
     bias: jax.Array | None
-    geometry: Geometry
-    transposed: bool
+    residual: jax.Array | None  # The rewrites of a convolution that has one only reshape y.
+    problem: ConvProblem  # It is planar if the caller has channels first.
+
+    def on(self, geometry: Geometry, **arrays: jax.Array | None) -> "Conv":
+        problem = dataclasses.replace(self.problem, geometry=geometry)
+        return self._replace(problem=problem, **arrays)  # type: ignore[arg-type]
 
 
-Run = Callable[[Conv], jax.Array]
-
-
-def convolve(conv: Conv, input_dilation: tuple[int, ...], run: Run) -> jax.Array:
-    """Computes lax's convolution, whose padding may be negative, with one call of `run`."""
-    g = conv.geometry
+def convolve(conv: Conv, input_dilation: Shape) -> jax.Array:
+    """Computes lax's convolution, whose padding may be negative, with one call of the op."""
+    g = conv.problem.geometry
     if 1 < g.groups == g.in_channels < g.out_channels:
         # A channel multiplier is a plain depthwise conv of repeated channels.
         g = g._replace(in_channels=g.out_channels, groups=g.out_channels)
-        conv = conv._replace(x=jnp.repeat(conv.x, g.groups // conv.x.shape[-1], -1), geometry=g)
+        conv = conv.on(g, x=jnp.repeat(conv.x, g.groups // conv.x.shape[-1], -1))
     if max(input_dilation) == 1:
-        if not _is_dilated_line(g):
-            return _fold_strides(conv, run)
-        return (_dilation_to_channels if g.is_depthwise else _dilation_to_columns)(conv, run)
+        return _rewritten(conv)
     # Dilating the input makes it the input gradient of a strided conv, so no zeros are inserted.
-    axes = tuple(
-        Axis(
-            (a.input - 1) * s + 1 + a.low + a.high - a.reach,
-            a.kernel,
-            s,
-            a.dilation,
-            a.reach - a.low,
-            a.reach - a.high,
-        )
-        for a, s in zip(g.axes, input_dilation, strict=True)
+    problem = dataclasses.replace(
+        conv.problem, geometry=g.transposed(input_dilation), transposed=True, stored_layout=None
     )
-    geometry = Geometry(axes, g.out_channels, g.in_channels, g.groups)
-    y = _fold_strides(Conv(conv.x, swap_channels(conv.w, g.groups), conv.bias, geometry, True), run)
+    y = _rewritten(conv._replace(w=swap_channels(conv.w, g.groups), problem=problem))
     return y[:, *(slice(None, None, a.stride) for a in g.axes)]
 
 
-def _is_dilated_line(g: Geometry) -> bool:
-    a, *others = g.axes
-    is_aligned = not any(n % a.dilation or n < 0 for n in (a.input, a.low, a.high))
-    if g.is_depthwise:
-        pays = a.input >= _LEAST_LINE * a.dilation
-    else:
-        pays = a.dilation >= _LEAST_NARROW_DILATION or not g.is_narrow
-    return not others and a.stride == 1 < a.dilation and is_aligned and pays
+def _rewritten(conv: Conv) -> jax.Array:
+    problem = conv.problem
+    form = problem.form(expected_platform())
+    match Rewrite(form.rewrite):
+        case Rewrite.NONE:
+            return _apply(conv)
+        case Rewrite.DILATION_TO_CHANNELS:
+            return _dilation_to_channels(conv)
+        case Rewrite.DILATION_TO_COLUMNS:
+            return _dilation_to_columns(conv)
+        case Rewrite.SPACE_TO_DEPTH:
+
+            def folded(*arrays: jax.Array | None) -> jax.Array:
+                return _space_to_depth(Conv._make((*arrays, problem)), form)
+
+            # A model's input stays alive anyway, so a stem does not save a rearranged copy as well.
+            copies = max(form.blocks[:-1], default=1) > 1 and not problem.transposed
+            is_stem = problem.options.in_model and copies and not problem.activation
+            return (jax.checkpoint(folded) if is_stem else folded)(*conv[:-1])
 
 
-def _undilated(a: Axis) -> Axis:
-    return Axis(a.input // a.dilation, a.kernel, 1, 1, a.low // a.dilation, a.high // a.dilation)
-
-
-def _dilation_to_columns(conv: Conv, run: Run) -> jax.Array:
-    """The positions from one tap to the next become a second axis, which is a free reshape.
-
-    cuDNN's kernels for Hopper take only small dilations.
-    """
-    g, batch = conv.geometry, conv.x.shape[0]
+def _dilation_to_columns(conv: Conv) -> jax.Array:
+    """The positions from one tap to the next become a second axis, which is a free reshape."""
+    g, batch = conv.problem.geometry, conv.x.shape[0]
     (a,) = g.axes
-    rows, columns = _undilated(a), Axis(a.dilation, 1, 1, 1, 0, 0)
+    rows, columns = a.undilated(), Axis(a.dilation, 1, 1, 1, 0, 0)
     x = conv.x.reshape(batch, rows.input, columns.input, g.in_channels)
-    y = run(Conv(x, conv.w[:, None], conv.bias, g._replace(axes=(rows, columns)), False))
+    y = _apply(conv.on(g._replace(axes=(rows, columns)), x=x, w=conv.w[:, None]))
     return y.reshape(batch, a.output, g.out_channels)
 
 
-def _dilation_to_channels(conv: Conv, run: Run) -> jax.Array:
+def _dilation_to_channels(conv: Conv) -> jax.Array:
     """The positions from one tap to the next become channels, which is a free reshape."""
-    (a,), channels = conv.geometry.axes, conv.geometry.groups
-    d, batch = a.dilation, conv.x.shape[0]
+    (a,), channels, *_ = conv.problem.geometry
+    d, batch, axis = a.dilation, conv.x.shape[0], a.undilated()
 
     def tiled(parameter: jax.Array) -> jax.Array:
         wide = parameter.astype(accumulator(parameter.dtype))  # for its gradient's sum
         return jnp.tile(wide, d).astype(parameter.dtype)
 
-    axis = _undilated(a)
-    x, bias = conv.x.reshape(batch, axis.input, d * channels), conv.bias
-    geometry = Geometry((axis,), *[d * channels] * 3)
-    y = run(Conv(x, tiled(conv.w), None if bias is None else tiled(bias), geometry, False))
+    x = conv.x.reshape(batch, axis.input, d * channels)
+    bias = None if conv.bias is None else tiled(conv.bias)
+    y = _apply(conv.on(Geometry((axis,), *[d * channels] * 3), x=x, w=tiled(conv.w), bias=bias))
     return y.reshape(batch, a.output, channels)
 
 
-def _blocks(g: Geometry) -> tuple[int, ...]:
-    """How many positions of each axis to move into the channels."""
-    blocks = tuple(a.stride if a.dilation == 1 and a.kernel >= a.stride else 1 for a in g.axes)
-    if g.groups > 1:
-        return (1,) * len(blocks)
-    if g.in_channels < _CHANNEL_TILE or math.prod(blocks) >= _LARGE_STRIDE:
-        return blocks
-    # Whole windows along the last axis are channels already, so that much costs no copy.
-    last = g.axes[-1]
-    is_free = last.kernel == last.stride and last.low % last.stride == last.input % last.stride == 0
-    return (1,) * (len(blocks) - 1) + (blocks[-1] if is_free else 1,)
-
-
-def copies_input(g: Geometry) -> bool:
-    """Whether x is rearranged in memory, if it is not dilated."""
-    return max(_blocks(g)[:-1], default=1) > 1
-
-
-def _fold_strides(conv: Conv, run: Run) -> jax.Array:
-    """Space to depth on the input side. Where the stride equals the kernel, a matmul is left."""
-    g = conv.geometry
-    blocks = _blocks(g)
-    if max(blocks) == 1:
-        return _remove_negative_padding(conv, run)
+def _space_to_depth(conv: Conv, form: Form) -> jax.Array:
+    """On the input side. Where the stride equals the kernel, a matmul is left."""
+    g, blocks, spare = conv.problem.geometry, tuple(form.blocks), form.spare_channels
     axes, tap_padding = [], []
     for a, block in zip(g.axes, blocks, strict=True):
         shift = -a.low % block  # zero taps in front, which align the windows with the blocks
@@ -141,18 +108,17 @@ def _fold_strides(conv: Conv, run: Run) -> jax.Array:
             a = Axis(size, taps, 1, 1, low, a.output - 1 + taps - low - size)
         axes.append(a)
     channels = math.prod(blocks) * g.in_channels
-    spare = -channels % _CHANNEL_TILE
     folded = Geometry(tuple(axes), channels + spare, g.out_channels, 1)
 
     w = _to_depth(jnp.pad(conv.w, [*tap_padding, (0, 0), (0, 0)]), blocks, 0, spare)
-    if not conv.transposed:
+    if not conv.problem.transposed:
         whole = [(0, -a.input % block) for a, block in zip(g.axes, blocks, strict=True)]
         x = _to_depth(jnp.pad(conv.x, [(0, 0), *whole, (0, 0)]), blocks, 1, spare)
-        return _remove_negative_padding(Conv(x, w, conv.bias, folded, False), run)
+        return _apply(conv.on(folded, x=x, w=w))
     bias = conv.bias
     if bias is not None:
         bias = jnp.pad(jnp.tile(bias, math.prod(blocks)), (0, spare))
-    y = _remove_negative_padding(Conv(conv.x, w, bias, folded, True), run)
+    y = _apply(conv.on(folded, w=w, bias=bias))
     return _to_space(y[..., :channels], blocks)[:, *(slice(a.input) for a in g.axes)]
 
 
@@ -176,21 +142,21 @@ def _to_space(y: jax.Array, blocks: tuple[int, ...]) -> jax.Array:
     return y.reshape(batch, *(n * block for n, block in zip(sizes, blocks, strict=True)), channels)
 
 
-def _remove_negative_padding(conv: Conv, run: Run) -> jax.Array:
+def _without_negative_padding(conv: Conv) -> Conv:
     """Positions that no window reaches are sliced off an input, or fed with zeros in an output."""
-    g = conv.geometry
+    g, transposed = conv.problem.geometry, conv.problem.transposed
     if min(g.each("low") + g.each("high")) >= 0:
-        return run(conv)
+        return conv
     axes, zeros = [], []
     for a in g.axes:
-        if conv.transposed:
+        if transposed:
             front = max(-(a.low // a.stride), 0)
             axes.append(a._replace(low=a.low + front * a.stride, high=max(a.high, 0)))
             zeros.append((front, axes[-1].output - a.output - front))
         else:
             size = a.input + min(a.low, 0) + min(a.high, 0)
             axes.append(a._replace(input=size, low=max(a.low, 0), high=max(a.high, 0)))
-    if conv.transposed:
+    if transposed:
         x = jnp.pad(conv.x, [(0, 0), *zeros, (0, 0)])
     elif min(a.input for a in axes) > 0:
         x = crop(conv.x, range(1, len(axes) + 1), [(a.low, a.high) for a in g.axes])
@@ -198,4 +164,18 @@ def _remove_negative_padding(conv: Conv, run: Run) -> jax.Array:
         config = [(0, 0, 0), *((a.low, a.high, 0) for a in g.axes), (0, 0, 0)]
         x = jax.lax.pad(conv.x, conv.x.dtype.type(0), config)
         axes = [a._replace(input=a.low + a.input + a.high, low=0, high=0) for a in g.axes]
-    return run(conv._replace(x=x, geometry=g._replace(axes=tuple(axes))))
+    return conv.on(g._replace(axes=tuple(axes)), x=x)
+
+
+def _apply(conv: Conv) -> jax.Array:
+    x, w, bias, residual, asked = _without_negative_padding(conv)
+    given = dataclasses.replace(asked, planar=False)
+    inputs = {"x": x, "w": w.reshape(1, *w.shape)}
+    if bias is not None:
+        inputs["bias"] = bias[None]
+    if residual is not None:
+        inputs["residual"] = residual.reshape(x.shape[0], *given.item_shape("y"))
+    # Saved arrays keep these layouts. XLA cancels the transposes against those of the caller's.
+    problem = asked.lowered_for(expected_platform(), x.shape[:1], ())
+    y = derivatives.apply(CONVOLUTION, problem, given.converted(inputs, problem))
+    return problem.converted({"y": y}, given)["y"]

@@ -11,14 +11,28 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxconv._conv import epilogue, plain
+from jaxconv._arrays import Arrays, Results, accumulator
+from jaxconv._conv import plain
 from jaxconv._conv.problem import ConvProblem
 from jaxconv._core import nan_checks
-from jaxconv._core.lowering import Form
-from jaxconv._core.op import Op, gradients_of, jvp_by_name
-from jaxconv._core.problem import Arrays, Results
+from jaxconv._core.lowering import Core
+from jaxconv._core.op import Op, gradients_of, jvp_by_name, pick
+from jaxconv._stages import epilogue
+from jaxconv._stages.activations import activate
 
 _PARTNER = {"x": "w", "w": "x"}
+
+
+def _widened(problem: ConvProblem, arrays: Arrays) -> Arrays:
+    """The epilogue's operands, as it takes them."""
+    spatial = tuple(range(-1 - len(problem.geometry.axes), -1))
+    return {
+        name: (jnp.expand_dims(array, spatial) if problem.is_parameter(name) else array).astype(
+            accumulator(problem.dtype)
+        )
+        for name, array in arrays.items()
+        if problem.primal(name) not in (*problem.core_inputs, "y") or name == "y"
+    }
 
 
 class _Convolution(Op[ConvProblem]):
@@ -27,10 +41,13 @@ class _Convolution(Op[ConvProblem]):
     ) -> jax.Array:
         if not problem.activation:
             return value
-        z = arrays.get("y" if problem.activation == "relu" else "preactivation")
-        if z is None:
-            z = self.forward(problem.linear, arrays)["y"]
-        return epilogue.through_activation(problem, z, value).astype(problem.dtype)
+        wide = accumulator(problem.dtype)
+        return epilogue.through_activation(
+            problem.activation,
+            _widened(problem, pick(arrays, arrays.keys() & {"y", "preactivation"})),
+            value.astype(wide),
+            lambda: self.forward(problem.linear, arrays)["y"].astype(wide),
+        ).astype(problem.dtype)
 
     def plain_form(
         self, problem: ConvProblem, arrays: Arrays, results: Results, platform: str | None
@@ -39,10 +56,31 @@ class _Convolution(Op[ConvProblem]):
         return self.around_core(problem, arrays, results, core)
 
     def around_core(
-        self, problem: ConvProblem, arrays: Arrays, results: Results, core: Form
+        self, problem: ConvProblem, arrays: Arrays, results: Results, core: Core
     ) -> Arrays:
-        stages = epilogue.backward if "dy" in arrays else epilogue.forward
-        return stages(problem, arrays, results, core)
+        operands, wide = _widened(problem, arrays), accumulator(problem.dtype)
+
+        def preactivation() -> jax.Array:
+            y = core(problem.bare, pick(arrays, problem.core_inputs), (("y", ()),))["y"]
+            return epilogue.preactivation(operands, y.astype(wide))
+
+        if "dy" not in arrays:
+            z = preactivation()
+            outputs = {"y": activate(problem.activation, z), "preactivation": z}
+            return {name: outputs[name].astype(problem.dtype) for name, _ in results}
+
+        dy = arrays["dy"]
+        dz = epilogue.through_activation(
+            problem.activation, operands, dy.astype(wide), preactivation
+        )
+        outputs = {"dresidual": dz.astype(problem.dtype) if problem.activation else dy}
+        if (summed := dict(results).get("dbias")) is not None:
+            total = dz.sum(range(-1 - len(problem.geometry.axes), -1)).sum(summed, keepdims=True)
+            outputs["dbias"] = total.astype(problem.item_dtype("dbias"))
+        if of_core := tuple(result for result in results if result[0] not in outputs):
+            saved = pick(arrays, problem.bare.saved(dict(of_core)))
+            outputs |= core(problem.bare, {"dy": outputs["dresidual"], **saved}, of_core)
+        return {name: outputs[name] for name, _ in results}
 
     def expand_tangent(self, problem: ConvProblem, arrays: Arrays) -> jax.Array:
         terms = [
@@ -50,12 +88,9 @@ class _Convolution(Op[ConvProblem]):
             for name, other in _PARTNER.items()
             if "d" + name in arrays
         ]
-        terms += [arrays[name] for name in ["dresidual"] if name in arrays]
-        if "dbias" in arrays:
-            bias = epilogue.spread_bias(problem, arrays["dbias"])
-            terms = [term.astype(bias.dtype) for term in terms] + [bias]
-        dz = functools.reduce(jnp.add, terms).astype(problem.dtype)
-        return self._through_activation(problem, arrays, dz)
+        dcore = functools.reduce(jnp.add, terms) if terms else None
+        dz = epilogue.preactivation_tangent(_widened(problem, arrays), dcore)
+        return self._through_activation(problem, arrays, dz.astype(problem.dtype))
 
     def linear_inputs(self, problem: ConvProblem) -> Collection[str]:
         return () if problem.activation else problem.input_names

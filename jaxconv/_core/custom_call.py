@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxconv._core.sharding import derived_type
+from jaxconv._sharding.types import derived_type
 
 _custom_call_p = Primitive("jaxconv_custom_call")
 _custom_call_p.multiple_results = True

@@ -12,11 +12,12 @@ from typing import Any
 import jax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from jaxconv._arrays import Arrays, Results
 from jaxconv._core.contexts import own_settings
 from jaxconv._core.nan_checks import show_to_checkify
 from jaxconv._core.op import Op, gradients_of, pick
-from jaxconv._core.problem import Arrays, Problem, Results
-from jaxconv._core.sharding import varying_together
+from jaxconv._core.problem import Problem
+from jaxconv._sharding.types import varying_together
 
 
 @jax.tree_util.register_dataclass

@@ -10,7 +10,8 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxconv._core.problem import Problem, Shape
+from jaxconv._arrays import Shape
+from jaxconv._core.problem import Problem
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,22 +6,21 @@ import pathlib
 import re
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 
-Buffers = Sequence[tuple[str, str, Sequence[int]]]
 
-
-class Selection(NamedTuple):
-    """What would run a call."""
+class CallPlan(NamedTuple):
+    """What would run a call; see csrc/runtime/target.h."""
 
     engines: Sequence[str]  # empty if nothing takes it
     reason: str  # why no tuned engine does; empty if one does
     fixed_bytes: int = 0  # of workspace
     bytes_per_sample: int = 0
-    adds_pass: bool = False  # whether a bias or an activation takes a kernel of its own
+    absorbs_stages: bool = True
+    is_captured: bool = True
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...]:
@@ -103,11 +102,10 @@ def refusal(platform: str) -> str:
     return reason
 
 
-def select(
-    target: str, platform: str, operands: Buffers, results: Buffers, attributes: Mapping[str, Any]
-) -> Selection:
+def plan(target: str, platform: str, *call: Any) -> CallPlan:
+    """`call` is the rest of the arguments of the native module's `plan`."""
     if platform not in ("cpu", "cuda"):
-        return Selection([], "jaxconv has kernels for CUDA and the CPU only")
+        return CallPlan([], "jaxconv has kernels for CUDA and the CPU only")
     if reason := refusal(platform):
-        return Selection([], reason)
-    return Selection(*module.select(target, platform, operands, results, attributes))
+        return CallPlan([], reason)
+    return CallPlan(*module.plan(target, platform, *call))

@@ -10,12 +10,13 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
+from jaxconv._arrays import Arrays, Results, accumulator
 from jaxconv._core.contexts import with_own_settings
-from jaxconv._core.lowering import Form, Lowering
+from jaxconv._core.lowering import Core, Lowering
 from jaxconv._core.nan_checks import Probe, show_to_checkify
 from jaxconv._core.primitives import bind, make_primitive
-from jaxconv._core.problem import Arrays, Problem, Results, accumulator
-from jaxconv._core.sharding import broadcast_like
+from jaxconv._core.problem import Problem
+from jaxconv._sharding.types import broadcast_like
 
 P = TypeVar("P", bound=Problem)
 
@@ -101,7 +102,7 @@ class Op(abc.ABC, Generic[P]):
     ) -> Arrays:
         """What `forward` and `backward` lower to where no kernel runs."""
 
-    def around_core(self, problem: P, arrays: Arrays, results: Results, core: Form) -> Arrays:
+    def around_core(self, problem: P, arrays: Arrays, results: Results, core: Core) -> Arrays:
         """The same, but `core` computes the bare op. Only for an op whose stages may add a pass."""
         raise NotImplementedError
 

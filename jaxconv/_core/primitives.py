@@ -11,10 +11,10 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, partial_eval
 
+from jaxconv._arrays import Arrays, Results, own_batch
 from jaxconv._core.contexts import with_own_settings
-from jaxconv._core.lowering import own_batch
-from jaxconv._core.problem import Arrays, Problem, Results
-from jaxconv._core.sharding import derived_type, spec_of
+from jaxconv._core.problem import Problem
+from jaxconv._sharding.types import derived_type, spec_of
 
 
 def bind(

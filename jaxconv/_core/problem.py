@@ -1,4 +1,6 @@
-"""The static description of one call, which is all that the shared machinery knows of an op.
+"""The static description of one call: its core, and the stages that its inputs name.
+
+It is all that the shared machinery knows of an op. C++ reads the same value from the custom call.
 
 Arrays travel by name: inputs such as `x` and `bias`, the output `y`, and whatever else the forward
 pass saves. The tangent or gradient of `x` is `dx`.
@@ -10,33 +12,21 @@ along those that share it, as in NumPy's broadcasting, and its gradient along th
 
 import abc
 import dataclasses
-from collections.abc import Collection, Mapping
-from typing import Any, ClassVar, Literal
+from collections.abc import Collection
+from typing import Any, ClassVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxconv import _stages
+from jaxconv._arrays import Arrays, Results, Shape
 from jaxconv._core.options import Options
-
-Activation = Literal["relu", "silu", "gelu", "gelu_exact"] | None
-Arrays = Mapping[str, jax.Array]
-Shape = tuple[int, ...]
-# The results of a call, each with the batch axes that it is summed over.
-Results = tuple[tuple[str, tuple[int, ...]], ...]
-
-KERNEL_DTYPES = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
-
-
-def accumulator(dtype: np.dtype) -> np.dtype:
-    """The dtype of sums and statistics."""
-    return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
+from jaxconv._stages.activations import Activation
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem(abc.ABC):
     op: ClassVar[str]
-    parameters: ClassVar[frozenset[str]]
+    core_inputs: ClassVar[tuple[str, ...]]  # x, and any parameter of the core's own
 
     dtype: np.dtype  # of y
     inputs: tuple[tuple[str, np.dtype], ...]  # those that the call has
@@ -47,12 +37,17 @@ class Problem(abc.ABC):
     def input_names(self) -> tuple[str, ...]:
         return tuple(name for name, _ in self.inputs)
 
+    @property
+    def stages(self) -> tuple[str, ...]:
+        names = (name for name in self.input_names if name not in self.core_inputs)
+        return (*names, *filter(None, [self.activation]))
+
     def primal(self, name: str) -> str:
         """`x` for `dx`; any other name as it is."""
         return name[1:] if name[0] == "d" else name
 
     def is_parameter(self, name: str) -> bool:
-        return self.primal(name) in self.parameters
+        return self.primal(name) in (*self.core_inputs[1:], *_stages.PARAMETERS)
 
     def item_dtype(self, name: str) -> np.dtype:
         return dict(self.inputs).get(self.primal(name), self.dtype)
@@ -68,11 +63,8 @@ class Problem(abc.ABC):
     def item_shape(self, name: str) -> Shape:
         """An array's shape behind the batch axes."""
 
-    def lowered_for(self, platform: str | None, instanced: Collection[str] = ()) -> "Problem":
-        """The problem as that platform's handlers take it; for None, as the plain forms do.
-
-        `instanced` names the results that have more than one instance.
-        """
+    def lowered_for(self, platform: str | None, batch: Shape, results: Results) -> "Problem":
+        """The problem in the planner's layouts for that platform; for None, in the plain forms'."""
         return self
 
     def converted(self, arrays: Arrays, to: Any) -> Arrays:
@@ -86,10 +78,6 @@ class Problem(abc.ABC):
     def worth_delaying(self, batch: Shape, results: Results) -> Results:
         """Some of the results, if they get a call of their own that XLA may schedule later."""
         return ()
-
-    def stays_out_of_graphs(self, samples: int) -> bool:
-        """Whether a call on a GPU takes the target that XLA does not capture in a CUDA graph."""
-        return False
 
     @abc.abstractmethod
     def saved(self, gradients: Collection[str]) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""The public `explain`, which reads a function's jaxpr and asks the engines' selection."""
+"""The public `explain`, which reads a function's jaxpr and asks the planner."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxconv._conv.rules import CONVOLUTION
-from jaxconv._core import lowering
+from jaxconv._core.lowering import plan_call
 from jaxconv._core.notes import Inquiry, Note, expected_platform, explaining
 from jaxconv._core.options import without_options
 from jaxconv._graph import holders
@@ -139,18 +139,12 @@ def _of_ours(name: str, eqns: list[Equation], platform: str) -> Record:
         avals = {operand: var.aval for operand, var in zip(p["operands"], eqn.invars, strict=True)}
         if eqn.primitive in _BACKWARD:
             wanted.update(problem.primal(result) for result, _ in p["results"])
-        found = lowering.selection_for(
-            eqn.primitive.name, platform, p["problem"], avals, p["results"]
-        )
-        if found:
-            falls_back = found.reason and problem.options.implementation != "native"
-            engines += ["xla"] if falls_back else found.engines
-            if eqn is eqns[0] and not falls_back:
-                has_stages = not lowering.leaves_stages_to_xla(problem, found)
-            reasons += [found.reason] * bool(found.reason)
-    own = ("x", "w") if "w" in problem.input_names else ("x", "scale", "bias")
-    stages = [*(name for name in problem.input_names if name not in own), problem.activation]
-    fused = [*note.fused, *filter(None, stages * has_stages)]
+        if call := plan_call(eqn.primitive.name, platform, p["problem"], avals, p["results"]):
+            engines += ["xla"] if call.falls_back else call.plan.engines
+            has_stages &= eqn is not eqns[0] or call.falls_back or not call.leaves_stages
+            reasons += [call.plan.reason] * bool(call.plan.reason)
+    affine = ("scale", "bias") * (problem.op == "group norm")  # Those are part of any norm.
+    fused = [*note.fused, *(name for name in problem.stages * has_stages if name not in affine)]
     skipped = [name for name in problem.input_names if name not in wanted]
     return Record(
         name,

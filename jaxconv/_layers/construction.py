@@ -5,8 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from jaxconv._core.activations import check_activation
-from jaxconv._core.problem import Activation
+from jaxconv._stages.activations import Activation, check_activation
 
 
 def init_with_activation(stock: Any) -> Callable[..., None]:

@@ -14,10 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxconv._core.activations import activate
 from jaxconv._core.notes import mark_plain_norm
-from jaxconv._core.problem import Activation
 from jaxconv._norm.api import group_norm
+from jaxconv._stages.activations import Activation, activate
 
 Stock = Callable[[], jax.Array]
 

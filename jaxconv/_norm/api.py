@@ -11,17 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._core import derivatives, sharding
-from jaxconv._core.activations import check_activation
+from jaxconv._arrays import KERNEL_DTYPES
+from jaxconv._core import derivatives
 from jaxconv._core.arguments import as_array, check_parameter, is_static
 from jaxconv._core.contexts import own_settings
 from jaxconv._core.lowering import refuse
 from jaxconv._core.notes import mark_plain_norm
 from jaxconv._core.options import Options, current_options
-from jaxconv._core.problem import KERNEL_DTYPES, Activation
 from jaxconv._norm import plain
 from jaxconv._norm.problem import NormProblem
 from jaxconv._norm.rules import GROUP_NORM
+from jaxconv._sharding.batch import split_by_batch
+from jaxconv._sharding.types import resharded
+from jaxconv._stages.activations import Activation, check_activation
 
 
 def group_norm(
@@ -49,7 +51,7 @@ def group_norm(
       epsilon: added to the variance.
       channel_axis: any axis but 0.
       residual: of `x`'s shape, in its dtype or float32.
-      activation: `None`, `"relu"`, `"silu"`, `"gelu"` or `"gelu_exact"`.
+      activation: as for `conv_general_dilated`.
       dtype: of the result; `x`'s by default.
     """
     check_activation(activation)
@@ -133,7 +135,7 @@ def _group_norm(
     for name, value in (("scale", scale), ("bias", bias), ("input_bias", input_bias)):
         if value is not None:
             value = check_parameter(name, value, [(channels,), (x.shape[0], channels)], x.dtype)
-            value = sharding.split_by_batch(value, x, 0 if value.ndim == 2 else None)
+            value = split_by_batch(value, x, 0 if value.ndim == 2 else None)
             parameters[name] = jnp.atleast_2d(value)
     data = {"x": x}
     if residual is not None:
@@ -141,7 +143,7 @@ def _group_norm(
 
     kernel_axis = 1 if axis == 1 and x.ndim > 2 else x.ndim - 1
     data = {
-        name: jnp.moveaxis(sharding.split_by_batch(array, x, 0), axis, kernel_axis)
+        name: jnp.moveaxis(split_by_batch(array, x, 0), axis, kernel_axis)
         for name, array in data.items()
     }
     problem, inputs = NormProblem(
@@ -166,4 +168,4 @@ def _group_norm(
         y = mark_plain_norm(y, refusal or "implementation='xla'")
     else:
         y = derivatives.apply(GROUP_NORM, problem, inputs)
-    return sharding.resharded(jnp.moveaxis(y, kernel_axis, axis).astype(dtype), x_sharding)
+    return resharded(jnp.moveaxis(y, kernel_axis, axis).astype(dtype), x_sharding)

@@ -9,22 +9,27 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxconv._core.activations import activate, times_derivative
-from jaxconv._core.problem import Arrays, Results, accumulator
+from jaxconv._arrays import Arrays, Results, accumulator
 from jaxconv._norm.problem import NormProblem
+from jaxconv._stages import epilogue, prologue
+from jaxconv._stages.activations import activate
 
 
 class _Grouped:
     """A call's arrays in the accumulator's dtype, split into groups and ready to broadcast."""
 
     def __init__(self, problem: NormProblem, arrays: Arrays) -> None:
-        self.problem, self.arrays = problem, arrays
-        rank = len(problem.spatial)
+        self.problem, rank = problem, len(problem.spatial)
         self.positions = tuple(range(-rank - 2, -2) if problem.channels_last else range(-rank, 0))
         self.within_group = (*self.positions, -1 if problem.channels_last else -rank - 1)
+        self.operands = {
+            name: self._grouped(name, array)
+            for name, array in arrays.items()
+            if name != "statistics"
+        }
 
-    def __getitem__(self, name: str) -> jax.Array:
-        problem, array = self.problem, self.arrays[name]
+    def _grouped(self, name: str, array: jax.Array) -> jax.Array:
+        problem = self.problem
         spatial = (1,) * len(problem.spatial) if problem.is_parameter(name) else problem.spatial
         groups = (problem.groups, problem.channels // problem.groups)
         item = spatial + groups if problem.channels_last else groups + spatial
@@ -32,21 +37,13 @@ class _Grouped:
             accumulator(problem.dtype)
         )
 
-    def total(self, *names: str) -> jax.Array | None:
-        """The sum of those that are there."""
-        terms = [self[name] for name in names if name in self.arrays]
-        return functools.reduce(jnp.add, terms) if terms else None
-
-    def scaled(self, value: jax.Array) -> jax.Array:
-        return value * self["scale"] if "scale" in self.arrays else value
-
     def mean(self, value: jax.Array) -> jax.Array:
         return value.mean(self.within_group, keepdims=True)
 
     @functools.cached_property
     def moments(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The normalised input, the mean, and 1 / deviation."""
-        x = self["x"] + self["input_bias"] if "input_bias" in self.arrays else self["x"]
+        x = prologue.core_input(self.operands)
         # Centring twice removes the rounding error of a large mean.
         rough = jax.lax.stop_gradient(self.mean(x))
         rest = self.mean(x - rough)
@@ -55,14 +52,12 @@ class _Grouped:
         return centred * inverse_deviation, rough + rest, inverse_deviation
 
     def preactivation(self) -> jax.Array:
-        z, offset = self.scaled(self.moments[0]), self.total("bias", "residual")
-        return z if offset is None else z + offset
+        return epilogue.preactivation(self.operands, self.moments[0])
 
     def through_activation(self, value: jax.Array) -> jax.Array:
-        if not self.problem.activation:
-            return value
-        z = self["y"] if "y" in self.arrays else self.preactivation()
-        return times_derivative(self.problem.activation, z, value)
+        return epilogue.through_activation(
+            self.problem.activation, self.operands, value, self.preactivation
+        )
 
     def through_normalisation(self, value: jax.Array) -> jax.Array:
         """Multiplies by the normalisation's Jacobian, which is symmetric."""
@@ -86,11 +81,11 @@ def forward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
 
 def backward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
     g = _Grouped(problem, arrays)
-    dz = g.through_activation(g["dy"])
+    dz = g.through_activation(g.operands["dy"])
     outputs = {}
     for name, summed in results:
-        if name in ("dx", "dinput_bias"):
-            value = g.through_normalisation(g.scaled(dz))
+        if name in prologue.TANGENTS:
+            value = g.through_normalisation(epilogue.scaled(g.operands, dz))
         else:
             value = dz * g.moments[0] if name == "dscale" else dz
         if problem.is_parameter(name):
@@ -105,10 +100,7 @@ def backward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
 
 def tangent(problem: NormProblem, arrays: Arrays) -> jax.Array:
     g = _Grouped(problem, arrays)
-    terms = [g.total("dbias", "dresidual")]
-    if (dx := g.total("dx", "dinput_bias")) is not None:
-        terms.append(g.scaled(g.through_normalisation(dx)))
-    if "dscale" in arrays:
-        terms.append(g["dscale"] * g.moments[0])
-    dz = functools.reduce(jnp.add, [term for term in terms if term is not None])
+    dx = prologue.core_input_tangent(g.operands)
+    dcore = None if dx is None else g.through_normalisation(dx)
+    dz = epilogue.preactivation_tangent(g.operands, dcore, lambda: g.moments[0])
     return g.ungrouped("dy", g.through_activation(dz))

@@ -7,7 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxconv._core.problem import Arrays, Problem, Shape, accumulator
+from jaxconv._arrays import Arrays, Shape, accumulator
+from jaxconv._core.problem import Problem
+from jaxconv._stages.epilogue import saves_output
 
 
 def _holding(a: np.dtype, b: np.dtype) -> np.dtype:
@@ -17,7 +19,7 @@ def _holding(a: np.dtype, b: np.dtype) -> np.dtype:
 @dataclasses.dataclass(frozen=True)
 class NormProblem(Problem):
     op = "group norm"
-    parameters = frozenset({"scale", "bias", "input_bias"})
+    core_inputs = ("x",)
 
     spatial: Shape
     channels: int
@@ -58,7 +60,7 @@ class NormProblem(Problem):
             return ()
         needed = {"x", "input_bias"}
         # The next layer keeps y anyway, but often not the residual.
-        reads_output = self.activation == "relu" and "residual" in self.input_names
+        reads_output = saves_output(self.activation) and "residual" in self.input_names
         if self.activation and not reads_output:
             needed |= {"scale", "bias", "residual"}
         if "dx" in gradients or "dinput_bias" in gradients:

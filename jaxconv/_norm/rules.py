@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
+from jaxconv._arrays import Arrays, Results
 from jaxconv._core import nan_checks
 from jaxconv._core.op import Op, jvp_by_name
-from jaxconv._core.problem import Arrays, Results
 from jaxconv._norm import plain
 from jaxconv._norm.problem import NormProblem
 

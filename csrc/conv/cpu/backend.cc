@@ -40,7 +40,11 @@ void start_backward(const Problem& p, void* dz, Workspace workspace, const Conte
 
 }  // namespace
 
+extern const Engine kCpuDepthwiseEngine, kCpuPlanarEngine, kCpuReferenceEngine;
+
 const Backend kCpuBackend{
+    {&kCpuDepthwiseEngine, &kCpuPlanarEngine},
+    &kCpuReferenceEngine,
     [] { return 0; },
     [](const Problem& p, void* z, const Context& context) { for_rows(p, z, nullptr, context); },
     start_backward,

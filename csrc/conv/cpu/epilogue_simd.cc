@@ -11,17 +11,18 @@ template <class T, class Activator>
 __attribute__((flatten, noinline)) void run(const Problem& p, const Rows& rows) {
   using Data = cpu::Simd<T>;
   using Real = typename Data::Real;
+  const Epilogue& e = p.epilogue;
   const int64_t channels = p.y_channels();
-  const int64_t instance = p.bias ? p.bias.offset(rows.begin / p.y_positions()) : 0;
-  const bool activated = p.activation != Activation::kNone;
+  const int64_t instance = e.bias ? e.bias.offset(rows.begin / p.y_positions()) : 0;
+  const bool activated = e.activates();
   T* z = static_cast<T*>(rows.z);
 
   auto bias_of = [&](int64_t c, auto lanes) {
     typename Data::V bias{};
-    if (p.bias && p.bias.dtype == p.dtype) {
-      bias = Data::load(static_cast<const T*>(p.bias.data) + instance + c, lanes);
-    } else if (p.bias) {
-      const float* floats = static_cast<const float*>(p.bias.data) + instance + c;
+    if (e.bias && e.bias.dtype == p.dtype) {
+      bias = Data::load(static_cast<const T*>(e.bias.data) + instance + c, lanes);
+    } else if (e.bias) {
+      const float* floats = static_cast<const float*>(e.bias.data) + instance + c;
       for (int i = 0; i < lesser(channels - c, Data::kLanes); ++i) bias[i] = floats[i];
     }
     return bias;
@@ -34,17 +35,17 @@ __attribute__((flatten, noinline)) void run(const Problem& p, const Rows& rows) 
       for (int64_t at = top * channels + c; at < end; at += channels) {
         if (!p.backward) {
           auto value = Data::load(z + at, lanes) + bias;
-          if (p.residual) value += Data::load(static_cast<const T*>(p.residual) + at, lanes);
-          if (p.has_saved) Data::store(z + at, value, lanes);
+          if (e.residual) value += Data::load(static_cast<const T*>(e.residual.data) + at, lanes);
+          if (e.preactivation) Data::store(z + at, value, lanes);
           Data::store(static_cast<T*>(p.y) + at, Activator::value(value), lanes);
           continue;
         }
         auto dz = Data::load(static_cast<const T*>(p.dy) + at, lanes);
         if (activated) {
-          dz = Activator::gradient(p.has_saved
-                                       ? Data::load(static_cast<const T*>(p.saved) + at, lanes)
-                                       : Data::load(z + at, lanes) + bias,
-                                   dz);
+          dz = Activator::gradient(
+              e.preactivation ? Data::load(static_cast<const T*>(e.preactivation.data) + at, lanes)
+                              : Data::load(z + at, lanes) + bias,
+              dz);
           Data::store(z + at, dz, lanes);
         }
         sum += dz;
@@ -62,7 +63,7 @@ template <>
 void run_epilogue<cpu::kThisIsa>(const Problem& p, const Rows& rows) {
   cpu::with_dtype(p.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
-    with_activation<cpu::Simd<T>>(p.activation,
+    with_activation<cpu::Simd<T>>(p.epilogue.activation,
                                   [&](auto activator) { run<T, decltype(activator)>(p, rows); });
   });
 }

@@ -1,11 +1,10 @@
 // Runs a plan on noise, and compares a sample of its results with the convolution's definition.
 // A block has one element. Latency bounds it.
-#include "conv/cuda/audit.h"
-
+#include "conv/cuda/backend.h"
 #include "conv/cuda/scratch.h"
 #include "conv/reference/element.h"
 #include "device/cuda/device.h"
-#include "device/cuda/numeric.cuh"
+#include "device/cuda/epilogue.cuh"
 #include "device/cuda/services.h"
 
 namespace jaxconv::conv {
@@ -44,7 +43,7 @@ struct Comparison {
   double tolerance;
   bool is_spoilt;
   int* failed;
-  Finish finish;  // if the plan does it
+  Epilogue epilogue;  // if the plan does it
 };
 
 template <class T>
@@ -62,9 +61,11 @@ __global__ void __launch_bounds__(kKernelThreads)
   if (threadIdx.x != 0) return;
   double exact = 0;
   for (int i = 0; i < blockDim.x; ++i) exact += parts[i];
-  exact += cuda::load_bias<1>(c.finish.bias, 0, element % c.channels)[0];
-  if (c.finish.residual) exact += float(static_cast<const T*>(c.finish.residual)[element]);
-  if (c.finish.activation == Activation::kRelu && exact < 0) exact = 0;
+  exact += cuda::load_bias<1>(c.epilogue.bias, 0, element % c.channels)[0];
+  if (const Tensor& skip = c.epilogue.residual) exact += float(static_cast<T*>(skip.data)[element]);
+  cuda::Floats<1> activated{float(exact)};
+  cuda::activate<float>(c.epilogue.activation, &activated);
+  exact = activated[0];
   const float result = float(c.results[element]);
   const int64_t group = element / c.channel_pitch % c.channels * c.groups / c.channels;
   // Within its group an infinity may spread, but it must not vanish.
@@ -126,7 +127,7 @@ void run_and_compare(const Pass& pass, const Plan& plan, const Scratch& scratch,
                                  kTolerance * typical,
                                  is_spoilt,
                                  scratch.flag,
-                                 plan.finishes ? scratch.tensors.finish : Finish{}};
+                                 plan.absorbs ? scratch.tensors.epilogue : Epilogue{}};
   const int threads = is_kernel ? kKernelThreads : 1;
   cuda::launch(compare_sample<T>,
                {is_kernel ? kKernelSamples : kSamples, threads, threads * int(sizeof(double))},
@@ -145,7 +146,7 @@ std::optional<bool> audit_on_cuda(const Pass& pass, const Plan& plan, int64_t wo
     auto run = [&](Trial trial) { run_and_compare<T>(pass, plan, scratch, trial, context); };
     if (plan.trust == Trust::kMayBeWrong) run(Trial::kValues);
     if (pass.dtype == DType::kFloat16) run(Trial::kSaturation);
-    if (plan.finishes && pass.ending.activation != Activation::kNone) run(Trial::kNan);
+    if (plan.absorbs && pass.epilogue.activates()) run(Trial::kNan);
     if (pass.geometry.groups > 1) run(Trial::kMixing);
   });
   int failed;

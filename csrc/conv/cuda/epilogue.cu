@@ -2,12 +2,11 @@
 //
 // A block owns a strip of columns and a range of rows that share their instances of the bias and of
 // its gradient. A thread keeps one column's bias, and its share of the gradient, in registers.
-#include "conv/cuda/epilogue.h"
-
 #include <numeric>
 
-#include "device/cuda/activation.cuh"
+#include "conv/cuda/backend.h"
 #include "device/cuda/device.h"
+#include "device/cuda/epilogue.cuh"
 #include "device/cuda/partial_sums.h"
 
 namespace jaxconv::conv {
@@ -31,7 +30,7 @@ struct Strips {
 
 Strips cut(const Problem& p, void* z, int vector) {
   int64_t samples = p.batch;
-  for (const Parameter& parameter : {p.bias, p.dbias}) {
+  for (const Parameter& parameter : {p.epilogue.bias, p.dbias}) {
     if (parameter) samples = std::gcd(samples, parameter.samples_per_instance);
   }
   Strips s{p, z};
@@ -66,8 +65,8 @@ struct Place {
       end = begin;
       return;
     }
-    bias =
-        cuda::load_bias<kVector>(s.problem.bias, int(segment / s.problem.y_positions()), channel);
+    bias = cuda::load_bias<kVector>(s.problem.epilogue.bias, int(segment / s.problem.y_positions()),
+                                    channel);
   }
 
   // Calls `read` on a few rows before `write` on each, since the two may be the same memory.
@@ -91,7 +90,8 @@ template <class T, int kVector>
 __global__ void __launch_bounds__(kThreads) bias_then_activation(const __grid_constant__ Strips s) {
   const Place<kVector> place(s);
   T *z = static_cast<T*>(s.z), *y = static_cast<T*>(s.problem.y);
-  const T* residual = static_cast<const T*>(s.problem.residual);
+  const Epilogue& epilogue = s.problem.epilogue;
+  const T* residual = static_cast<const T*>(epilogue.residual.data);
   struct Row {
     cuda::Packed<T, kVector> z, residual;
   };
@@ -105,9 +105,8 @@ __global__ void __launch_bounds__(kThreads) bias_then_activation(const __grid_co
         auto value = cuda::unpack(row.z);
         value += place.bias;
         if (residual) value += cuda::unpack(row.residual);
-        if (z != y && (s.problem.bias || residual)) cuda::store(z + at, value);
-        with_activation<cuda::Math<T>>(s.problem.activation,
-                                       [&](auto f) { value = cuda::activate(f, value); });
+        if (z != y && (epilogue.bias || residual)) cuda::store(z + at, value);
+        cuda::activate<T>(epilogue.activation, &value);
         cuda::store(y + at, value);
       });
 }
@@ -117,8 +116,9 @@ __global__ void __launch_bounds__(kThreads)
     activation_then_bias_gradient(const __grid_constant__ Strips s) {
   const Problem& p = s.problem;
   const Place<kVector> place(s);
-  const bool activated = p.activation != Activation::kNone;
-  const T* z = static_cast<const T*>(p.has_saved ? p.saved : s.z);
+  const bool activated = p.epilogue.activates();
+  const Tensor& saved = p.epilogue.preactivation;
+  const T* z = static_cast<const T*>(saved ? saved.data : s.z);
   struct Row {
     cuda::Packed<T, kVector> dy, z;
   };
@@ -133,9 +133,9 @@ __global__ void __launch_bounds__(kThreads)
         auto dz = cuda::unpack(row.dy);
         if (activated) {
           auto value = cuda::unpack(row.z);
-          if (!p.has_saved) value += place.bias;
-          with_activation<cuda::Math<T>>(
-              p.activation, [&](auto f) { dz = cuda::activation_gradient(f, value, dz); });
+          if (!saved) value += place.bias;
+          cuda::differentiate<T>(p.epilogue.activation, &value, [&](int) { return dz; });
+          dz = value;
           cuda::store(static_cast<T*>(s.z) + at, dz);
         }
         sum += dz;

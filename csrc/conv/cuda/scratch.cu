@@ -2,7 +2,6 @@
 
 #include "device/cuda/device.h"
 #include "device/cuda/numeric.cuh"
-#include "testing/hooks.h"
 
 namespace jaxconv::conv {
 namespace {
@@ -23,7 +22,7 @@ __global__ void fill_with_noise(Noise noise) {
 
 // The bytes of each part, in their order in memory. Those before the bias have the pass's dtype.
 struct Parts {
-  int64_t input, kernel, output, written, residual, activated, bias;
+  int64_t input, kernel, output, written, residual, preactivation, bias;
 
   explicit Parts(const Pass& pass) {
     const Geometry& g = pass.geometry;
@@ -36,12 +35,12 @@ struct Parts {
     written = pass.writes == Writes::kInput    ? input
               : pass.writes == Writes::kKernel ? kernel
                                                : output;
-    residual = pass.ending.residual * written;
-    activated = pass.ending.keeps_sum * written;
+    residual = bool(pass.epilogue.residual) * written;
+    preactivation = bool(pass.epilogue.preactivation) * written;
     bias = bytes(greater(g.in_channels, g.out_channels), DType::kFloat32);
   }
 
-  int64_t tensors() const { return input + kernel + output + residual + activated; }
+  int64_t tensors() const { return input + kernel + output + residual + preactivation; }
   int64_t all_but_workspace() const { return tensors() + bias + kWorkspaceAlignment; }
 };
 
@@ -50,8 +49,7 @@ struct Parts {
 bool Scratch::fits(const Pass& pass, int64_t workspace_bytes) {
   size_t free, total;
   cuda::check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
-  return !testing::is_memory_withheld &&
-         Parts(pass).all_but_workspace() + workspace_bytes < int64_t(free);
+  return Parts(pass).all_but_workspace() + workspace_bytes < int64_t(free);
 }
 
 Scratch::Scratch(const Pass& pass, int64_t workspace_bytes, const Context& context) {
@@ -75,19 +73,12 @@ Scratch::Scratch(const Pass& pass, int64_t workspace_bytes, const Context& conte
             : pass.writes == Writes::kKernel ? tensors.kernel
                                              : tensors.output;
   written_bytes = parts.written;
-  const Ending& ending = pass.ending;
-  Finish finish{ending.keeps_sum ? take(parts.activated) : written,
-                {},
-                take(parts.residual),
-                ending.activation};
-  if (ending.bias) {
-    add_noise(parts.bias, *ending.bias);
-    const Geometry& g = pass.geometry;
-    finish.bias = {data, *ending.bias, 1, pass.batch,
-                   pass.writes == Writes::kInput ? g.in_channels : g.out_channels};
-  }
-  if (ending) tensors.finish = finish;
-  take(parts.bias);
+  Epilogue& epilogue = tensors.epilogue = pass.epilogue;
+  epilogue.residual.data = take(parts.residual);
+  epilogue.preactivation.data = take(parts.preactivation);
+  if (epilogue.bias) add_noise(parts.bias, epilogue.bias.dtype);
+  epilogue.bias.data = take(parts.bias);
+  epilogue.bias.instances = bool(epilogue.bias);
   flag = reinterpret_cast<int*>(take(kWorkspaceAlignment));
   workspace = {data, workspace_bytes};
 }

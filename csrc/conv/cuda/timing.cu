@@ -1,12 +1,11 @@
 // Times plans on scratch buffers.
-#include "conv/cuda/timing.h"
-
 #include <algorithm>
 #include <chrono>
 #include <cmath>
 #include <map>
 #include <memory>
 
+#include "conv/cuda/backend.h"
 #include "conv/cuda/scratch.h"
 #include "device/cuda/device.h"
 
@@ -26,7 +25,7 @@ constexpr int kMaxLaunchesPerRound = 8;
 // The host needs about this long to issue a launch.
 constexpr int kNanosecondsPerLaunch = 30000;
 
-// What a separate kernel for the Ending adds to a plan that cannot finish.
+// What a separate kernel for the epilogue adds to a plan that does not absorb it.
 constexpr float kFinishMicroseconds = 2, kFinishBytesPerMicrosecond = 2.8e6;
 
 // Holds the stream while the host queues what follows, so that the events see no gaps.
@@ -70,16 +69,16 @@ std::vector<float> time_plans_on_cuda(const Pass& pass, const std::vector<Plan>&
                                       int64_t workspace_bytes, const Context& context) {
   const Scratch scratch(pass, workspace_bytes, context);
   if (!scratch) return {};
+  const int tensors = 2 + bool(pass.epilogue.residual) + bool(pass.epilogue.preactivation);
   const float finish =
-      pass.ending ? kFinishMicroseconds + (2 + pass.ending.residual + pass.ending.keeps_sum) *
-                                              scratch.written_bytes / kFinishBytesPerMicrosecond
-                  : 0;
+      bool(pass.epilogue) *
+      (kFinishMicroseconds + tensors * scratch.written_bytes / kFinishBytesPerMicrosecond);
 
   const Stopwatch stopwatch(context);
   std::chrono::duration<float, std::micro> issuing{};  // the host's time for the latest launch
   auto measure = [&](const Plan& plan, int launches) {
     try {
-      return (plan.finishes ? 0 : finish) + stopwatch.microseconds_each(launches, [&] {
+      return (plan.absorbs ? 0 : finish) + stopwatch.microseconds_each(launches, [&] {
         const auto start = std::chrono::steady_clock::now();
         plan.run(scratch.tensors, scratch.workspace, context);
         issuing = std::chrono::steady_clock::now() - start;
@@ -89,10 +88,10 @@ std::vector<float> time_plans_on_cuda(const Pass& pass, const std::vector<Plan>&
     }
   };
   std::vector<float> times;
-  std::map<std::pair<std::string, bool>, float> latest;  // by engine, and whether they finish
+  std::map<std::pair<std::string, bool>, float> latest;  // by engine, and whether they absorb
   float best = INFINITY;
   for (const Plan& plan : plans) {
-    float& previous = latest[{plan.name.substr(0, plan.name.find(' ')), plan.finishes}];
+    float& previous = latest[{plan.name.substr(0, plan.name.find(' ')), plan.absorbs}];
     if (previous > kHopelessRatio * best) {
       times.push_back(previous);
       continue;

@@ -15,31 +15,25 @@ constexpr size_t kMostCachedLayouts = 4096;
 
 Task task_of(const Pass& pass, const Tensors& tensors) {
   const bool forward = pass.writes == Writes::kOutput, gathers = pass.writes != Writes::kKernel;
-  Task task{pass.geometry, pass.dtype,
-            pass.batch,    forward,
-            gathers,       forward ? tensors.input : tensors.output,
-            tensors.input, forward ? tensors.output : tensors.input};
+  Task task{{gathers, forward ? tensors.input : tensors.output, tensors.input,
+             forward ? tensors.output : tensors.input},
+            pass.geometry,
+            pass.dtype,
+            pass.batch,
+            forward};
   (gathers ? task.kernel : task.kernel_gradient) = pass.kernel(tensors.kernel);
   return task;
 }
 
 Task task_of(const Problem& p) {
-  Task task{p.geometry,
+  const bool gated = p.backward && (p.epilogue.activates() || p.dbias);
+  Task task{{!p.backward || p.dx, p.backward ? p.dy : p.x, p.x, p.backward ? p.dx.data : p.y, p.w,
+             p.dw, p.epilogue, p.dbias, gated},
+            p.geometry,
             p.dtype,
             p.batch,
-            p.backward == p.transposed,
-            !p.backward || p.wants_dx,
-            p.backward ? p.dy : p.x,
-            p.x,
-            p.backward ? p.dx : p.y,
-            p.w,
-            p.dw,
-            p.bias,
-            p.dbias,
-            p.activation,
-            p.backward && (p.activation != Activation::kNone || p.dbias),
-            p.saved};
-  if (p.backward && !task.recomputes()) task.bias = {};
+            p.backward == p.transposed};
+  if (p.backward && !task.recomputes()) task.epilogue.bias = {};
   return task;
 }
 
@@ -65,8 +59,8 @@ std::optional<Layout> layout_of(const Task& task, const cuda::Device& device = c
   Shape key = task.geometry.key();
   key.insert(key.end(),
              {int(task.dtype), task.batch, task.toward_output, task.gathers, task.gated,
-              int(task.activation), task.kernel.instances, task.kernel_gradient.instances,
-              task.bias.instances, task.bias_gradient.instances, device.multiprocessors,
+              int(task.epilogue.activation), task.kernel.instances, task.kernel_gradient.instances,
+              task.epilogue.bias.instances, task.bias_gradient.instances, device.multiprocessors,
               device.shared_bytes, workspace});
   const std::lock_guard lock(mutex);
   if (cache.size() >= kMostCachedLayouts) cache.clear();
@@ -96,27 +90,29 @@ WorkspaceSize workspace_of(const Task& task) {
 
 // One task, or one for each gradient if that is faster. None if the kernels cannot do the call.
 std::vector<Task> tasks_of(const Problem& p) {
-  if (p.has_residual || p.has_saved != (p.backward && p.activation == Activation::kRelu)) return {};
+  const bool reads_output = p.backward && p.epilogue.activation == Activation::kRelu;
+  if (!p.epilogue.has_only(Epilogue::kBias | Epilogue::kActivation | Epilogue::kPreactivation) ||
+      bool(p.epilogue.preactivation) != reads_output)
+    return {};
   const Task whole = task_of(p);
   Task gather = whole, correlate = whole;
   gather.kernel_gradient = gather.bias_gradient = {};
   gather.gated = correlate.gathers = false;
   const bool splits = whole.gathers && (whole.kernel_gradient || whole.bias_gradient) &&
-                      whole.activation == Activation::kNone && layout_of(gather) &&
-                      layout_of(correlate);
+                      !p.epilogue.activates() && layout_of(gather) && layout_of(correlate);
   auto streams = [](const Task& task) { return streamed::refusal(task).empty(); };
   if (splits && (!layout_of(whole) || (streams(correlate) && !streams(whole))))
     return {gather, correlate};
   return layout_of(whole) ? std::vector{whole} : std::vector<Task>{};
 }
 
-Selection select_fused(const Problem& p) {
-  Selection selection;
-  for (const Task& task : tasks_of(p)) selection.use(name_of(*layout_of(task)), workspace_of(task));
-  return selection;
+CallPlan plan_whole(const Problem& p) {
+  CallPlan plan;
+  for (const Task& task : tasks_of(p)) plan.use(name_of(*layout_of(task)), workspace_of(task));
+  return plan;
 }
 
-bool run_fused(const Problem& p, Workspace workspace, const Context& context) {
+bool run_whole(const Problem& p, Workspace workspace, const Context& context) {
   const std::vector<Task> tasks = tasks_of(p);
   for (const Task& task : tasks) {
     const std::optional<Layout> layout = layout_of(task, cuda::current_device(), workspace.bytes());
@@ -145,12 +141,16 @@ std::vector<Plan> plans(const Pass& pass, int64_t workspace, int) {
            }}};
 }
 
-constexpr Fusion kFusion{select_fused, run_fused};
+constexpr WholeCalls kWholeCalls{plan_whole, run_whole};
 
 }  // namespace
 }  // namespace depthwise
 
-extern const Engine kDepthwiseEngine{"depthwise",      depthwise::refusal,  depthwise::workspace,
-                                     depthwise::plans, /*unrivalled=*/true, &depthwise::kFusion};
+extern const Engine kDepthwiseEngine{.name = "depthwise",
+                                     .refusal = depthwise::refusal,
+                                     .workspace = depthwise::workspace,
+                                     .plans = depthwise::plans,
+                                     .unrivalled = true,
+                                     .whole_calls = &depthwise::kWholeCalls};
 
 }  // namespace jaxconv::conv

@@ -16,7 +16,6 @@ static bool needs_partial_sums(const Parameter& gradient, int64_t rows) {
 std::string Task::refusal() const {
   constexpr int64_t kMostIndex = 1 << 30;
   if (!geometry.is_depthwise()) return "takes one channel per group";
-  if (geometry.planar) return "takes channels last";
   if (dtype == DType::kFloat64) return "does not take float64";
   const int64_t positions =
       std::max({geometry.input_positions(), geometry.output_positions(), geometry.taps()});
@@ -31,7 +30,7 @@ std::string Task::refusal() const {
 
 int64_t Task::samples_per_segment() const {
   int64_t samples = batch;
-  for (const Parameter& p : {kernel, kernel_gradient, bias, bias_gradient}) {
+  for (const Parameter& p : {kernel, kernel_gradient, epilogue.bias, bias_gradient}) {
     if (p) samples = std::gcd(samples, p.samples_per_instance);
   }
   return samples;

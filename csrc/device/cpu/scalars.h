@@ -63,9 +63,11 @@ JAXCONV_INLINE auto with_dtype(DType dtype, Body&& body) {
   switch (dtype) {
     case DType::kFloat16: return body(Tag<Float16>{});
     case DType::kBFloat16: return body(Tag<BFloat16>{});
+    case DType::kFloat32: return body(Tag<float>{});
     case DType::kFloat64: return body(Tag<double>{});
-    default: return body(Tag<float>{});
+    case DType::kByte: break;  // Only the workspace has it.
   }
+  __builtin_trap();
 }
 
 // Element `channel` of the instance that `sample` uses, or `otherwise` if there is no parameter.

@@ -105,8 +105,6 @@ struct Simd {
     if (begin < end) body(begin, int(end - begin));
   }
 
-  static JAXCONV_INLINE V relu(V z) { return z < 0 ? V{} : z; }
-  static JAXCONV_INLINE V where_positive(V z, V dy) { return z > 0 ? dy : V{}; }
   static JAXCONV_INLINE V sigmoid(V z) { return 1 / (1 + exp(-z)); }
 
   static JAXCONV_INLINE V exp(V x) {

@@ -1,7 +1,6 @@
 #include "device/cuda/device.h"
 
 #include <climits>
-#include <cstdlib>
 #include <set>
 
 #include "device/arithmetic.h"
@@ -66,11 +65,8 @@ static Device describe(int ordinal) {
                 attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
                 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
                     attribute(cudaDevAttrComputeCapabilityMinor)};
-  static const int pretended = atoi(getenv("JAXCONV_GPU_CAPABILITY") ?: "");
-  if (pretended == 80 || pretended == 86) {
-    device.capability = pretended;
-    device.shared_bytes = lesser(device.shared_bytes, (pretended == 80 ? 164 : 100) * 1024);
-  }
+  device.capability = lesser(device.capability, most_capability);
+  device.shared_bytes = lesser(device.shared_bytes, most_shared_bytes);
   // Without machine code for it, Hopper runs the PTX for sm_80.
   if (!JAXCONV_HAS_SM90 && device.capability == 90) device.capability = 80;
   return device;
@@ -112,6 +108,11 @@ void launch_untyped(const void* kernel, const Grid& grid, const Context& context
       dim3(unsigned(grid.blocks)), dim3(grid.threads), size_t(grid.shared_bytes),
       stream_of(context),          &attribute,         grid.cooperative || grid.overlaps};
   check(cudaLaunchKernelExC(&config, kernel, &argument), "kernel launch");
+  if (const auto observe = launch_observer.load()) {
+    const char* symbol;
+    check(cudaFuncGetName(&symbol, kernel), "cudaFuncGetName");
+    observe(symbol);
+  }
 }
 
 }  // namespace jaxconv::cuda

@@ -4,7 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "device/context.h"
-#include "device/error.h"
+#include "device/names.h"
 
 namespace jaxconv::cuda {
 
@@ -35,8 +35,29 @@ struct Device {
 // makes do with that workspace.
 inline constexpr Device kNominalDevice{0, 132, 228 * 1024, 90};
 
-// JAXCONV_GPU_CAPABILITY=80 or 86 makes it report that GPU's limits, to test their code paths.
 Device current_device();
+
+struct Float16;
+struct BFloat16;
+
+// Calls `body` with the Tag of a 16- or 32-bit float type.
+template <class Body>
+void with_dtype(DType dtype, Body&& body) {
+  switch (dtype) {
+    case DType::kFloat16: return body(Tag<Float16>{});
+    case DType::kBFloat16: return body(Tag<BFloat16>{});
+    case DType::kFloat32: return body(Tag<float>{});
+    case DType::kFloat64:
+    case DType::kByte: fail("no CUDA kernel for ", dtype);
+  }
+}
+
+// Calls `body` with an index from [kBegin, kEnd) as a constant.
+template <int kBegin, int kEnd, class Body>
+void with_index(int index, Body&& body) {
+  if (index == kBegin) return body(std::integral_constant<int, kBegin>{});
+  if constexpr (kBegin + 1 < kEnd) with_index<kBegin + 1, kEnd>(index, body);
+}
 
 struct Grid {
   int64_t blocks;

@@ -1,9 +1,6 @@
 // Element types and vector loads on the device.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "device/cuda/ptx.cuh"
 #include "device/parameter.h"
 
@@ -16,17 +13,6 @@ inline constexpr int kVectorBytes = 16;
 // The shuffle tells the compiler that all lanes agree, so that loops over it need not reconverge.
 __device__ __forceinline__ int warp_index() {
   return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
-}
-
-// Calls `body` with the Tag of a 16- or 32-bit float type.
-template <class Body>
-void with_dtype(DType dtype, Body&& body) {
-  switch (dtype) {
-    case DType::kFloat16: return body(Tag<__half>{});
-    case DType::kBFloat16: return body(Tag<__nv_bfloat16>{});
-    case DType::kFloat32: return body(Tag<float>{});
-    default: fail("no CUDA kernel for ", dtype);
-  }
 }
 
 // kSize elements that move as one access.
@@ -65,7 +51,7 @@ struct Floats {
 template <class T, int kSize>
 __device__ __forceinline__ Floats<kSize> unpack(const Packed<T, kSize>& packed) {
   Floats<kSize> floats;
-  if constexpr (std::is_same_v<T, __nv_bfloat16> && kSize % 2 == 0) {
+  if constexpr (std::is_same_v<T, BFloat16> && kSize % 2 == 0) {
 #pragma unroll
     for (int i = 0; i < kSize; i += 2) {
       const uint32_t pair = reinterpret_cast<const uint32_t*>(&packed)[i / 2];
@@ -84,14 +70,8 @@ __device__ __forceinline__ Packed<T, kSize> pack(const Floats<kSize>& floats) {
   Packed<T, kSize> packed;
   if constexpr (sizeof(T) == 2 && kSize % 2 == 0) {
 #pragma unroll
-    for (int i = 0; i < kSize; i += 2) {
-      if constexpr (std::is_same_v<T, __half>) {
-        reinterpret_cast<__half2*>(&packed)[i / 2] = __floats2half2_rn(floats[i], floats[i + 1]);
-      } else {
-        reinterpret_cast<__nv_bfloat162*>(&packed)[i / 2] =
-            __floats2bfloat162_rn(floats[i], floats[i + 1]);
-      }
-    }
+    for (int i = 0; i < kSize; i += 2)
+      reinterpret_cast<uint32_t*>(&packed)[i / 2] = T::pair(floats[i], floats[i + 1]);
   } else {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) packed.element[i] = T(floats[i]);
@@ -148,32 +128,21 @@ struct PendingElement {
   // `otherwise` if there is no parameter.
   __device__ __forceinline__ float value(const Parameter& from, float otherwise) const {
     if (!from) return otherwise;
-    if (from.dtype == DType::kFloat16) return float(__ushort_as_half(uint16_t(bits)));
+    Float16 half;
+    half.bits = uint16_t(bits);
+    if (from.dtype == DType::kFloat16) return float(half);
     return __uint_as_float(from.dtype == DType::kBFloat16 ? bits << 16 : bits);
   }
 };
 
 __device__ __forceinline__ void store_element(const Parameter& to, int64_t index, float value) {
   switch (to.dtype) {
-    case DType::kFloat16: static_cast<__half*>(to.data)[index] = __half(value); break;
-    case DType::kBFloat16:
-      static_cast<__nv_bfloat16*>(to.data)[index] = __nv_bfloat16(value);
-      break;
-    default: static_cast<float*>(to.data)[index] = value;
+    case DType::kFloat16: static_cast<Float16*>(to.data)[index] = Float16(value); break;
+    case DType::kBFloat16: static_cast<BFloat16*>(to.data)[index] = BFloat16(value); break;
+    case DType::kFloat32: static_cast<float*>(to.data)[index] = value; break;
+    case DType::kFloat64:
+    case DType::kByte: __builtin_unreachable();  // Every CUDA engine refuses them.
   }
-}
-
-// kSize channels of a bias, or zeros if there is none.
-template <int kSize>
-__device__ __forceinline__ Floats<kSize> load_bias(const Parameter& bias, int sample,
-                                                   int64_t channel) {
-  PendingElement pending[kSize];
-#pragma unroll
-  for (int i = 0; i < kSize; ++i) pending[i] = PendingElement::of(bias, sample, channel + i);
-  Floats<kSize> values;
-#pragma unroll
-  for (int i = 0; i < kSize; ++i) values[i] = pending[i].value(bias, 0);
-  return values;
 }
 
 }  // namespace jaxconv::cuda

@@ -1,10 +1,10 @@
 // Named wrappers for everything that is not plain CUDA C++. All of it runs on sm_80 and later.
 #pragma once
 
-#include <cuda_fp16.h>
-
 #include <cstdint>
 #include <type_traits>
+
+#include "device/cuda/half.cuh"
 
 namespace jaxconv::cuda {
 
@@ -158,7 +158,7 @@ __device__ __forceinline__ float4 multiply_add(uint4 a, uint2 b, float4 c) {
                : "=f"(d.x), "=f"(d.y), "=f"(d.z), "=f"(d.w)                                      \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "f"(c.x), "f"(c.y), \
                  "f"(c.z), "f"(c.w))
-  if constexpr (std::is_same_v<T, __half>)
+  if constexpr (std::is_same_v<T, Float16>)
     JAXCONV_MMA("m16n8k16", "f16");
   else if constexpr (std::is_same_v<T, float>)
     JAXCONV_MMA("m16n8k8", "tf32");

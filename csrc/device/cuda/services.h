@@ -1,6 +1,7 @@
 // What code that also builds without CUDA asks of it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <utility>
@@ -11,6 +12,12 @@ namespace jaxconv::cuda {
 
 // Of this build and of the driver, as 1000 * major + 10 * minor; 0 for what is missing.
 std::pair<int, int> versions();
+
+// No device is reported as having more than this, if it is set before the first call.
+inline int most_capability = INT32_MAX, most_shared_bytes = INT32_MAX;
+
+// If set, it is told the symbol of every kernel that is launched.
+inline std::atomic<void (*)(const char*)> launch_observer = nullptr;
 
 int current_ordinal();
 

@@ -55,11 +55,11 @@ __device__ __forceinline__ void start_product(uint4 a, uint64_t b, float4* c) {
   JAXCONV_SM90("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type  \
                " {" JAXCONV_SUMS_##n "}, " inputs ";" : __VA_ARGS__ : "r"(a.x), \
                "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(kTransposed)))
-#define JAXCONV_PRODUCT(n, ...)                                    \
-  if constexpr (kMatrices * 8 == n && std::is_same_v<T, __half>) { \
-    JAXCONV_TYPED("f16", n, __VA_ARGS__);                          \
-  } else if constexpr (kMatrices * 8 == n) {                       \
-    JAXCONV_TYPED("bf16", n, __VA_ARGS__);                         \
+#define JAXCONV_PRODUCT(n, ...)                                     \
+  if constexpr (kMatrices * 8 == n && std::is_same_v<T, Float16>) { \
+    JAXCONV_TYPED("f16", n, __VA_ARGS__);                           \
+  } else if constexpr (kMatrices * 8 == n) {                        \
+    JAXCONV_TYPED("bf16", n, __VA_ARGS__);                          \
   }
   static_assert(kMatrices == 4 || kMatrices == 8 || kMatrices == 12);
   JAXCONV_PRODUCT(32, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21", JAXCONV_FOUR(0));

@@ -130,7 +130,7 @@ class Runner {
 
   void normalise(int64_t n, int64_t group) {
     auto shift = [&](int64_t c) {
-      return row(n, kCentre)[c] + cpu::load_channel(p_.input_bias, n, c, 0);
+      return row(n, kCentre)[c] + cpu::load_channel(p_.prologue.bias, n, c, 0);
     };
     const double origin = shift(begin(group));
     double first = 0, second = 0;  // about the origin
@@ -149,9 +149,9 @@ class Runner {
 
   void set_affine(int64_t n, int64_t group, Real mean, Real inverse_deviation) {
     for (int64_t c = begin(group); c < begin(group + 1); ++c) {
-      row(n, kCentre)[c] = mean - cpu::load_channel(p_.input_bias, n, c, 0);
-      row(n, kGain)[c] = inverse_deviation * cpu::load_channel(p_.scale, n, c, 1);
-      row(n, kBias)[c] = cpu::load_channel(p_.bias, n, c, 0);
+      row(n, kCentre)[c] = mean - cpu::load_channel(p_.prologue.bias, n, c, 0);
+      row(n, kGain)[c] = inverse_deviation * cpu::load_channel(p_.epilogue.scale, n, c, 1);
+      row(n, kBias)[c] = cpu::load_channel(p_.epilogue.bias, n, c, 0);
     }
   }
 
@@ -234,7 +234,7 @@ class Runner {
   int64_t first_ = 0, samples_ = 0;  // of the wave
 };
 
-Selection select(const Problem& p) {
+CallPlan plan(const Problem& p) {
   const Cut cut(p);
   const int64_t totals = p.gradient_count() * p.channels * sizeof(double);
   return {
@@ -262,6 +262,6 @@ void run(const Problem& p, Workspace workspace, const Context& context) {
 
 }  // namespace
 
-const Engine kCpuEngine{select, run};
+const Engine kCpuEngine{plan, run};
 
 }  // namespace jaxconv::norm

@@ -65,8 +65,9 @@ class Column {
       return;
     }
     V z = d * gain_ + bias_;
-    if (p_.residual)
-      z = z * typename Data::Real(p_.affine_weight) + load(p_.residual, p_.result_dtype);
+    if (p_.epilogue.residual)
+      z = z * typename Data::Real(p_.affine_weight) +
+          load(p_.epilogue.residual.data, p_.result_dtype);
     if constexpr (kSweep == Sweep::kOutput)
       return store(p_.y, p_.result_dtype, Activator::value(z));
     const V dz = Activator::gradient(z, load(p_.dy, p_.result_dtype));
@@ -136,7 +137,7 @@ void sweep_tile<cpu::kThisIsa>(Sweep sweep, const Problem& p, const CpuTile& til
     if (sweep == Sweep::kMoments) {
       return run<T, Activator<Activation::kNone, Math>, Sweep::kMoments>(p, tile);
     }
-    with_activation<Math>(p.activation, [&](auto activator) {
+    with_activation<Math>(p.epilogue.activation, [&](auto activator) {
       using A = decltype(activator);
       if (sweep == Sweep::kOutput) return run<T, A, Sweep::kOutput>(p, tile);
       if (sweep == Sweep::kProducts) return run<T, A, Sweep::kProducts>(p, tile);

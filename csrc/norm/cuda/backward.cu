@@ -30,7 +30,7 @@ __device__ __forceinline__ Recomputed<kVector> recompute(const Problem& p, const
     r.d[i] -= c.x;
     h[i] = fmaf(r.d[i], c.y, c.z);
   }
-  if (p.residual) {
+  if (p.epilogue.residual) {
     h = h * p.affine_weight;
     h += row[kResidual] * activator.kScale;
   }
@@ -74,11 +74,11 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
   const Tiling& t = launch.tiling;
   const Tile<kVector, kChannels> tile(p, t);
   const Sums sums(tile, launch.mailbox);
-  auto ring = tile.template ring<X, Y>({p.x, p.dy, p.residual});
+  auto ring = tile.template ring<X, Y>({p.x, p.dy, p.epilogue.residual.data});
   Share scale_share{launch.scale_sums}, bias_share{launch.bias_sums},
       input_bias_share{launch.input_bias_sums};
   using Finer = std::conditional_t<(sizeof(X) > sizeof(Y)), X, Y>;
-  const float rescaling = cuda::rescaling<Finer>(p.activation);
+  const float rescaling = cuda::rescaling<Finer>(p.epilogue.activation);
 
   Unit unit = tile.first_unit(), next;
   Kept kept{};
@@ -87,13 +87,13 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
   sums.clear();
   for (; unit.origin != kNoUnit; unit = next) {
     next = tile.after(unit);
-    const float scale = kept.parameters.scale.value(p.scale, 1),
+    const float scale = kept.parameters.scale.value(p.epilogue.scale, 1),
                 inverse_deviation = kept.statistics.y;
     if (tile.is_keeper()) {
       tile.kept_entry(tile.layout.before) = {
-          kept.statistics.x - kept.parameters.input_bias.value(p.input_bias, 0),
-          rescaling * inverse_deviation * scale, rescaling * kept.parameters.bias.value(p.bias, 0),
-          0};
+          kept.statistics.x - kept.parameters.input_bias.value(p.prologue.bias, 0),
+          rescaling * inverse_deviation * scale,
+          rescaling * kept.parameters.bias.value(p.epilogue.bias, 0), 0};
     }
     __syncthreads();
     kept.load(tile, next);
@@ -112,7 +112,8 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
       if (p.dresidual)
         cuda::store(static_cast<Y*>(p.dresidual) + row.offset, dh * activator.kScale);
     };
-    ring.first_visit(unit.origin, next.origin, with_activator<Finer>(p.activation, add_products));
+    ring.first_visit(unit.origin, next.origin,
+                     cuda::with_activator<Finer>(p.epilogue.activation, add_products));
 
     const float2 channel = sums.by_channel(products);
     const float dbias = rescaling * channel.x, dscale = rescaling * channel.y * inverse_deviation;
@@ -146,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
       if (p.dx) cuda::store(static_cast<X*>(p.dx) + row.offset, dx);
     };
     ring.second_visit(unit.origin, next.origin,
-                      with_activator<Finer>(p.activation, write_gradient));
+                      cuda::with_activator<Finer>(p.epilogue.activation, write_gradient));
     if (launch.input_bias_sums) {
       input_bias_share.add(tile, unit, sums.by_channel(dx_sums).x);
     }

@@ -17,7 +17,7 @@ std::string refusal(const Problem& p) {
   return "";
 }
 
-Selection select(const Problem& p) {
+CallPlan plan(const Problem& p) {
   if (std::string reason = refusal(p); !reason.empty()) return {{}, reason, {}};
   const std::optional<Tiling> tiling = choose_tiling(p, cuda::kNominalDevice, INT64_MAX);
   if (!tiling) return {{}, concat(p.group_channels(), " channels per group are too many"), {}};
@@ -52,6 +52,6 @@ void run_tiled(const Problem& p, const Tiling& tiling, Workspace workspace,
   cuda::finish_sums({scale, bias, input_bias}, context);
 }
 
-const Engine kCudaEngine{select, run};
+const Engine kCudaEngine{plan, run};
 
 }  // namespace jaxconv::norm

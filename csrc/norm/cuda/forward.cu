@@ -30,7 +30,7 @@ struct Kept {
   }
 
   __device__ float shift() const {
-    const float a = values[0], b = values[1], c = values[2];
+    const float a = float(values[0]), b = float(values[1]), c = float(values[2]);
     return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c));
   }
 };
@@ -42,8 +42,8 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
   const Tiling& t = launch.tiling;
   const Tile<kVector, kChannels> tile(p, t);
   const Sums sums(tile, launch.mailbox);
-  auto ring = tile.template ring<X, Y>({p.x, p.residual});
-  const float rescaling = cuda::rescaling<Y>(p.activation);
+  auto ring = tile.template ring<X, Y>({p.x, p.epilogue.residual.data});
+  const float rescaling = cuda::rescaling<Y>(p.epilogue.activation);
 
   Unit unit = tile.first_unit();
   Kept<X> kept{};
@@ -52,9 +52,9 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
   sums.clear();
   while (unit.origin != kNoUnit) {
     const Unit next = tile.after(unit);
-    const float shift = kept.shift(), scale = kept.parameters.scale.value(p.scale, 1);
-    const float bias = kept.parameters.bias.value(p.bias, 0);
-    const float input_bias = kept.parameters.input_bias.value(p.input_bias, 0);
+    const float shift = kept.shift(), scale = kept.parameters.scale.value(p.epilogue.scale, 1);
+    const float bias = kept.parameters.bias.value(p.epilogue.bias, 0);
+    const float input_bias = kept.parameters.input_bias.value(p.prologue.bias, 0);
     if (tile.is_keeper()) tile.kept_entry(tile.layout.before).x = shift;
     __syncthreads();
     kept.load(tile, next);
@@ -104,12 +104,13 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
         const float4 c = affine[i % kChannels];
         h[i] = fmaf(h[i] - c.x, c.y, c.z);
       }
-      if (p.residual) h += row[kResidual] * activator.kScale;
+      if (p.epilogue.residual) h += row[kResidual] * activator.kScale;
 #pragma unroll
       for (int i = 0; i < kVector; ++i) h[i] = activator.value(h[i]);
       cuda::store(static_cast<Y*>(p.y) + row.offset, h);
     };
-    ring.second_visit(unit.origin, next.origin, with_activator<Y>(p.activation, write_output));
+    ring.second_visit(unit.origin, next.origin,
+                      cuda::with_activator<Y>(p.epilogue.activation, write_output));
     unit = next;
   }
 }

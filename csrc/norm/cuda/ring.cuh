@@ -8,7 +8,7 @@
 // is needed, since a thread reads only what it copied itself.
 #pragma once
 
-#include "device/cuda/activation.cuh"
+#include "device/cuda/epilogue.cuh"
 #include "norm/cuda/tiling.h"
 
 namespace jaxconv::norm {
@@ -195,15 +195,5 @@ class Ring {
   const int64_t stride_, chunk_stride_, last_;
   unsigned place_ = 0;
 };
-
-// A visit that calls `body(row, activator)` on each row, with a Rescaled activator.
-template <class T, class Body>
-__device__ __forceinline__ auto with_activator(Activation activation, Body& body) {
-  return [activation, &body](auto&& for_rows) {
-    with_activation<cuda::Math<T>>(activation, [&](auto f) {
-      for_rows([&](const auto& row) { body(row, cuda::Rescaled(f)); });
-    });
-  };
-}
 
 }  // namespace jaxconv::norm

@@ -100,7 +100,7 @@ struct Tile {
     auto of = [&](const Parameter& from) {
       return cuda::PendingElement::of(from, u.sample, kept_channel(u));
     };
-    return {of(p.scale), of(p.bias), of(p.input_bias)};
+    return {of(p.epilogue.scale), of(p.epilogue.bias), of(p.prologue.bias)};
   }
   // An index into the statistics.
   __device__ int64_t first_group(const Unit& u) const {

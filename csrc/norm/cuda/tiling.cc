@@ -37,7 +37,7 @@ int vector_size(const Problem& p) {
 // Shared memory for one row of every thread.
 int slot_bytes(const Problem& p, const Tiling& t) {
   auto bytes = [&](DType dtype) { return kThreads * std::max(t.vector * size_of(dtype), 4); };
-  return bytes(p.dtype) + (p.backward + p.has_residual) * bytes(p.result_dtype);
+  return bytes(p.dtype) + (p.backward + bool(p.epilogue.residual)) * bytes(p.result_dtype);
 }
 
 int run_length(const Problem& p) {
@@ -111,7 +111,7 @@ class Planner {
   }
 
   double microseconds(const Tiling& t, int steps) const {
-    const int element = size_of(p_.dtype), reads = 1 + p_.backward + p_.has_residual;
+    const int element = size_of(p_.dtype), reads = 1 + p_.backward + bool(p_.epilogue.residual);
     const double tensor = double(p_.batch) * p_.positions * p_.channels * element;
     const int64_t rounds = ceil_div(jobs(t), t.teams) * t.run, grid = t.teams * t.team_size();
     const int64_t load = ceil_div(grid, device_.multiprocessors);

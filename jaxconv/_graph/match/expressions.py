@@ -8,10 +8,9 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, Var
 
-from jaxconv._core.activations import ACTIVATIONS, activate
-from jaxconv._core.problem import Activation
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Atom, Equation, as_function, opened, trace
+from jaxconv._stages.activations import ACTIVATIONS, Activation, activate
 
 # A tree of operations on named leaves and scalars; None if it depends on anything else.
 Expression = Hashable

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import Literal
 
+from jaxconv._arrays import Shape
 from jaxconv._core.arguments import is_static
-from jaxconv._core.problem import Shape
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Atom, Equation, opened
 from jaxconv._graph.match.trails import Trail

@@ -14,11 +14,12 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Var
 
-from jaxconv._core.problem import KERNEL_DTYPES, Activation, Shape
-from jaxconv._core.sharding import spec_of
+from jaxconv._arrays import KERNEL_DTYPES, Shape
 from jaxconv._graph.match.expressions import activation_of
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Atom, Equation
+from jaxconv._sharding.types import spec_of
+from jaxconv._stages.activations import Activation
 
 
 class View(NamedTuple):

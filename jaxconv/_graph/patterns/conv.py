@@ -14,9 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxconv._conv import api, canonical
-from jaxconv._core.activations import activate
 from jaxconv._core.options import Options
-from jaxconv._core.problem import Activation
 from jaxconv._graph.match import readers
 from jaxconv._graph.match.expressions import constant, is_maximum_with_zero
 from jaxconv._graph.match.graph import Graph
@@ -24,6 +22,8 @@ from jaxconv._graph.match.jaxprs import Equation
 from jaxconv._graph.match.trails import Operand, Trail
 from jaxconv._graph.patterns import upsampling
 from jaxconv._graph.patterns.fusion import Fusion, unless_differentiated
+from jaxconv._stages.activations import Activation, activate
+from jaxconv._stages.epilogue import saves_output
 
 # The parameters of lax's equation, in the order of the function's arguments.
 _CONV_PARAMS = (
@@ -175,7 +175,7 @@ def fuse(graph: Graph, eqn: Equation, options: Options) -> Fusion | None:
 
     fused: Any = functools.partial(call, activation)
     # What a fused activation saves for its derivative has no name, so a policy would not keep it.
-    saves_unnamed = activation == "relu" or (activation and not is_depthwise)
+    saves_unnamed = saves_output(activation) or (activation and not is_depthwise)
     if is_maximum or (saves_unnamed and result.has_names):
         fused = unless_differentiated(fused, in_parts)
     inputs = [source.var, rhs, *(operand.atom for operand in added.values())]

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxconv._arrays import Arrays, accumulator
 from jaxconv._core import derivatives
-from jaxconv._core.problem import Activation, Arrays, accumulator
 from jaxconv._graph.match import readers
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Equation
@@ -24,6 +24,7 @@ from jaxconv._graph.match.trails import Operand, Trail
 from jaxconv._graph.patterns.fusion import Fusion
 from jaxconv._norm.problem import NormProblem
 from jaxconv._norm.rules import GROUP_NORM
+from jaxconv._stages.activations import Activation
 
 _apply = jax.jit(functools.partial(derivatives.apply, GROUP_NORM), static_argnums=0)
 

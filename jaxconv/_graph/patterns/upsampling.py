@@ -13,17 +13,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxconv._arrays import Shape, accumulator
+from jaxconv._conv.geometry import Geometry
+from jaxconv._conv.problem import form_for
 from jaxconv._core.notes import expected_platform
-from jaxconv._core.problem import Shape, accumulator
-from jaxconv._core.sharding import spec_of
 from jaxconv._graph.match.repeats import repeats_in
 from jaxconv._graph.match.trails import Trail
-
-# Transposed convolutions keep up with ordinary ones only on whole tiles of tensor cores, and with
-# small strides.
-_LEAST_CHANNELS, _CHANNEL_TILE, _MOST_FACTOR = 32, 8, 2
-# The summed kernel is larger. Moving it costs as much as the products of 250 positions save.
-_LEAST_POSITIONS = 512
+from jaxconv._sharding.types import spec_of
 
 
 class Upsampling(NamedTuple):
@@ -50,16 +46,13 @@ class Upsampling(NamedTuple):
         return wide.astype(kernel.dtype)
 
 
-def _pays(found: Upsampling, kernel: Any, params: Mapping[str, Any]) -> bool:
-    channels = [kernel.shape[axis] for axis in params["dimension_numbers"].rhs_spec[:2]]
-    positions = math.prod(size for size in found.shape if isinstance(size, int)) // channels[1]
-    return (
-        expected_platform() == "cuda"
-        and params["feature_group_count"] == 1
-        and all(count >= _LEAST_CHANNELS and count % _CHANNEL_TILE == 0 for count in channels)
-        and max(found.factors) <= _MOST_FACTOR
-        and positions >= _LEAST_POSITIONS
-    )
+def _pays(found: Upsampling, trail: Trail, kernel: Any, params: Mapping[str, Any]) -> bool:
+    sizes = dict(zip(trail.view.axes, found.shape, strict=True))
+    small = tuple(sizes.get(axis, 1) for axis in range(kernel.ndim))
+    geometry = Geometry.of_lax(small, kernel.shape, params).transposed(found.factors)
+    batch = small[params["dimension_numbers"].lhs_spec[0]]
+    form = form_for(geometry, kernel.dtype, expected_platform(), transposed=True, batch=batch)
+    return form.beats_upsampling
 
 
 def before(trail: Trail, kernel: Any, params: Mapping[str, Any], always: bool) -> Upsampling | None:
@@ -74,4 +67,4 @@ def before(trail: Trail, kernel: Any, params: Mapping[str, Any], always: bool) -
     if not 1 < math.prod(spatial) == math.prod(factors) or is_split:
         return None
     found = Upsampling(source, shape, spatial)
-    return found if always or _pays(found, kernel, params) else None
+    return found if always or _pays(found, trail, kernel, params) else None

@@ -30,8 +30,9 @@ Pass one_instance(Pass pass) {
   g.layout = KernelLayout::kOki;
   for (Axis& axis : g.axes) {
     // More plans take even padding, so use it where the difference is never read.
-    const int64_t room = axis.input + 2 * axis.pad_low - (axis.kernel - 1) * axis.dilation - 1;
-    if (room >= 0 && room / axis.stride + 1 == axis.output) axis.pad_high = axis.pad_low;
+    Axis even = axis;
+    even.pad_high = axis.pad_low;
+    if (even.windows() == axis.output) axis = even;
   }
   // A depth that no window spans is more batch, and 2-D has the better plans.
   if (Axis& depth = g.axes[0]; depth.kernel * depth.stride == 1 && depth.input == depth.output) {
@@ -50,17 +51,17 @@ std::string refusal(const Pass& pass) {
   return cudnn_load_error();
 }
 
-bool finishes(const Pass& pass) {
-  const Ending& ending = pass.ending;
-  const bool activates =
-      ending.activation == Activation::kNone || ending.activation == Activation::kRelu;
-  return ending && pass.writes == Writes::kOutput && pass.instances == 1 && activates &&
-         ending.bias.value_or(pass.dtype) == pass.dtype && !ending.keeps_sum;
+bool absorbs(const Pass& pass) {
+  const Epilogue& e = pass.epilogue;
+  const int relu = e.activation == Activation::kRelu ? Epilogue::kActivation : 0;
+  return e && e.has_only(Epilogue::kBias | Epilogue::kResidual | relu) &&
+         (!e.bias || e.bias.dtype == pass.dtype) && pass.writes == Writes::kOutput &&
+         pass.instances == 1;
 }
 
 // A fused plan always adds a bias, which is zeros if the call has none.
 int64_t zeros_bytes(const Pass& pass) {
-  if (!finishes(pass) || pass.ending.bias) return 0;
+  if (!absorbs(pass) || pass.epilogue.bias) return 0;
   return round_up(pass.geometry.out_channels * size_of(pass.dtype), kWorkspaceAlignment);
 }
 
@@ -82,10 +83,10 @@ void run_instances(const Pass& pass, const Plan& plan, Tensors tensors, Workspac
                    const Context& context) {
   const Geometry& g = pass.geometry;
   void* oki = transposes_kernel(pass) ? workspace.take(kernel_bytes(pass)) : nullptr;
-  if (plan.finishes && zeros_bytes(pass)) {
+  if (plan.absorbs && zeros_bytes(pass)) {
     void* zeros = workspace.take(zeros_bytes(pass));
     fill(zeros, 0, zeros_bytes(pass), context);
-    tensors.finish.bias = {zeros, pass.dtype, 1, pass.batch, g.out_channels};
+    tensors.epilogue.bias = {zeros, pass.dtype, 1, pass.batch, g.out_channels};
   }
   const int64_t rest = g.kernel_size() / g.out_channels;
   auto advance = [&](void*& pointer, int64_t elements) {
@@ -95,7 +96,7 @@ void run_instances(const Pass& pass, const Plan& plan, Tensors tensors, Workspac
     if (oki && pass.writes != Writes::kKernel) {
       transpose_matrix({tensors.kernel, oki, rest, g.out_channels, pass.dtype}, context);
     }
-    plan.launch({tensors.input, oki ? oki : tensors.kernel, tensors.output, tensors.finish},
+    plan.launch({tensors.input, oki ? oki : tensors.kernel, tensors.output, tensors.epilogue},
                 workspace, context);
     if (oki && pass.writes == Writes::kKernel) {
       transpose_matrix({oki, tensors.kernel, g.out_channels, rest, pass.dtype}, context);
@@ -120,14 +121,14 @@ std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
   if (transposes_kernel(pass)) workspace_bytes -= round_up(kernel_bytes(pass), kWorkspaceAlignment);
   Pass bare = one_instance(pass);
   std::vector<Plan> plans;
-  if (finishes(pass)) plans = cudnn_plans(bare, workspace_bytes - zeros_bytes(pass), limit);
-  bare.ending = {};
+  if (absorbs(pass)) plans = cudnn_plans(bare, workspace_bytes - zeros_bytes(pass), limit);
+  bare.epilogue = {};
   const int more = plans.empty() ? limit : limit > 1 ? kBarePlansBesideFused : 0;
   if (more) {
     for (Plan& plan : cudnn_plans(bare, workspace_bytes, more)) plans.push_back(std::move(plan));
   }
   for (Plan& plan : plans) {
-    plan.trust = trust_in(bare, plan.finishes && pass.ending.activation != Activation::kNone);
+    plan.trust = trust_in(bare, plan.absorbs && pass.epilogue.activates());
     plan.launch = [pass, single = plan](const Tensors& tensors, Workspace workspace,
                                         const Context& context) {
       run_instances(pass, single, tensors, workspace, context);
@@ -138,8 +139,10 @@ std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
 
 }  // namespace
 
-extern const Engine kCudnnEngine{
-    "cudnn",           refusal, workspace, plans, /*unrivalled=*/false, /*fusion=*/nullptr,
-    /*leads=*/nullptr, finishes};
+extern const Engine kCudnnEngine{.name = "cudnn",
+                                 .refusal = refusal,
+                                 .workspace = workspace,
+                                 .plans = plans,
+                                 .absorbs = absorbs};
 
 }  // namespace jaxconv::conv

@@ -55,8 +55,14 @@ DeviceHandle& current_handle() {
 }
 
 fe::DataType_t to_cudnn(DType dtype) {
-  if (dtype == DType::kFloat16) return fe::DataType_t::HALF;
-  return dtype == DType::kBFloat16 ? fe::DataType_t::BFLOAT16 : fe::DataType_t::FLOAT;
+  switch (dtype) {
+    case DType::kFloat16: return fe::DataType_t::HALF;
+    case DType::kBFloat16: return fe::DataType_t::BFLOAT16;
+    case DType::kFloat32: return fe::DataType_t::FLOAT;
+    case DType::kFloat64:
+    case DType::kByte: break;
+  }
+  fail("no cuDNN plan for ", dtype);
 }
 
 // Describes a dense [outer][spatial...][channels] array in cuDNN's order of axes.
@@ -113,9 +119,10 @@ std::shared_ptr<Graph> make_graph(const Pass& pass) {
       return fe::graph::Pointwise_attributes().set_mode(mode);
     };
     using Mode = fe::PointwiseMode_t;
-    if (pass.ending.residual) z = graph->pointwise(z, operand(kResidual), step(Mode::ADD));
-    if (pass.ending) z = graph->pointwise(z, operand(kBias), step(Mode::ADD));
-    if (pass.ending.activation == Activation::kRelu) z = graph->pointwise(z, step(Mode::RELU_FWD));
+    if (pass.epilogue.residual) z = graph->pointwise(z, operand(kResidual), step(Mode::ADD));
+    if (pass.epilogue) z = graph->pointwise(z, operand(kBias), step(Mode::ADD));
+    if (pass.epilogue.activation == Activation::kRelu)
+      z = graph->pointwise(z, step(Mode::RELU_FWD));
     return z;
   };
   using fe::graph::Conv_dgrad_attributes, fe::graph::Conv_fprop_attributes,
@@ -153,9 +160,8 @@ void execute(const Graph& graph, DeviceHandle& device, const Tensors& tensors, W
              const Context& context) {
   std::unordered_map<int64_t, void*> pointers{
       {kInput, tensors.input}, {kKernel, tensors.kernel}, {kOutput, tensors.output}};
-  const Finish& finish = tensors.finish;
-  if (finish.bias) pointers[kBias] = finish.bias.data;
-  if (finish.residual) pointers[kResidual] = const_cast<void*>(finish.residual);
+  if (tensors.epilogue.bias) pointers[kBias] = tensors.epilogue.bias.data;
+  if (tensors.epilogue.residual) pointers[kResidual] = tensors.epilogue.residual.data;
   const std::lock_guard lock(device.mutex);
   const cudnnStatus_t status = fe::detail::set_stream(device.handle, cuda::stream_of(context));
   require(status == CUDNN_STATUS_SUCCESS, "cudnnSetStream failed with status ", int(status));
@@ -192,7 +198,7 @@ std::vector<Plan> cudnn_plans(const Pass& pass, int64_t workspace_bytes, int lim
   graph->deselect_numeric_notes(barred_notes(pass))
       .deselect_workspace_greater_than(workspace_bytes);
   // Each of those takes up to a second to build.
-  if (pass.ending) graph->deselect_behavior_notes({fe::BehaviorNote_t::RUNTIME_COMPILATION});
+  if (pass.epilogue) graph->deselect_behavior_notes({fe::BehaviorNote_t::RUNTIME_COMPILATION});
 
   std::vector<Plan> plans;
   for (int64_t i = 0; i < graph->get_execution_plan_count() && int(plans.size()) < limit; ++i) {
@@ -202,12 +208,12 @@ std::vector<Plan> cudnn_plans(const Pass& pass, int64_t workspace_bytes, int lim
         graph->get_workspace_size_plan_at_index(i, needed).is_bad() || needed > workspace_bytes) {
       continue;
     }
-    plans.push_back({concat(pass.ending ? "cudnn fused " : "cudnn ", name),
+    plans.push_back({concat(pass.epilogue ? "cudnn fused " : "cudnn ", name),
                      [one = graph->with_only(i), &device](
                          const Tensors& tensors, Workspace workspace, const Context& context) {
                        execute(*one, device, tensors, workspace, context);
                      },
-                     bool(pass.ending)});
+                     bool(pass.epilogue)});
   }
   return plans;
 }

@@ -287,7 +287,7 @@ void run(const Correlate& planned, const Tensors& tensors, Workspace workspace,
   cuda::with_dtype(c.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
     constexpr int kTiles = sizeof(T) == 4 ? kFloatTiles : std::size(kCorrelateTiles);
-    with_index<0, kTiles>(c.warp_tile, [&](auto index) {
+    cuda::with_index<0, kTiles>(c.warp_tile, [&](auto index) {
       constexpr WarpTile kTile = kCorrelateTiles[decltype(index)::value];
       cuda::launch(correlate<T, kTile.rows, kTile.columns, kTile.at_once>,
                    {c.blocks(), c.warps() * kWarp, c.arrivals_start + kArrivalBytes}, context, c);

@@ -1,4 +1,5 @@
-// The tensor-core engine for few channels per group, and for kernels with many instances.
+// Implicit GEMM on the tensor cores, for few channels per group, and for kernels with many
+// instances.
 #include <algorithm>
 #include <climits>
 #include <map>
@@ -70,7 +71,9 @@ bool leads(const Pass& pass) {
   return g.taps() > 1 && size_of(pass.dtype) == 2 && is_narrow;
 }
 
-bool finishes(const Pass& pass) { return pass.writes != Writes::kKernel && !pass.ending.residual; }
+bool absorbs(const Pass& pass) {
+  return pass.epilogue.has_only(Epilogue::kBias | Epilogue::kActivation | Epilogue::kPreactivation);
+}
 
 WorkspaceSize workspace(const Pass& pass) {
   const Geometry& g = pass.geometry;
@@ -107,20 +110,19 @@ std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
   if (pass.writes == Writes::kKernel)
     return best_of(correlations_for(pass, device, workspace_bytes), workspace_bytes, limit);
   std::vector<Plan> plans = best_of(gathers_for(pass, device), workspace_bytes, limit);
-  for (Plan& plan : plans) plan.finishes = finishes(pass);
+  for (Plan& plan : plans) plan.absorbs = absorbs(pass);
   return plans;
 }
 
 }  // namespace
 }  // namespace gemm
 
-extern const Engine kGemmEngine{"gemm",
-                                gemm::refusal,
-                                gemm::workspace,
-                                gemm::plans,
-                                /*unrivalled=*/false,
-                                /*fusion=*/nullptr,
-                                gemm::leads,
-                                gemm::finishes};
+extern const Engine kGemmEngine{.name = "gemm",
+                                .refusal = gemm::refusal,
+                                .workspace = gemm::workspace,
+                                .plans = gemm::plans,
+                                .absorbs = gemm::absorbs,
+                                .leads = gemm::leads,
+                                .takes_kio = true};
 
 }  // namespace jaxconv::conv

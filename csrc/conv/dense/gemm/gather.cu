@@ -10,7 +10,7 @@
 
 #include "conv/dense/gemm/staging.cuh"
 #include "conv/dense/gemm/steps.cuh"
-#include "device/cuda/activation.cuh"
+#include "device/cuda/epilogue.cuh"
 
 namespace jaxconv::conv::gemm {
 namespace {
@@ -36,7 +36,8 @@ struct Stage {
 
 // Whether results need nothing more once they have left the registers.
 __device__ __forceinline__ bool is_finished(const Gather& g) {
-  return g.finish.result == g.target && g.finish.activation <= Activation::kRelu;
+  return g.result == g.target &&
+         (!g.epilogue.activates() || g.epilogue.activation == Activation::kRelu);
 }
 
 // One copy serves all warp tiles, which keeps the build short.
@@ -45,8 +46,8 @@ __device__ __noinline__ void store_by_threads(const Gather& g, char* shared, Sta
   const Box box = g.tiling.target;
   const TileIndex tile = stage.tile(g.tiling);
   const Span channels = g.tiling.target_channels(stage.slab(g.tiling));
-  const Activation activation = g.finish.activation;
-  T *target = static_cast<T*>(g.target), *finished = static_cast<T*>(g.finish.result);
+  const Activation activation = g.epilogue.activation;
+  T *target = static_cast<T*>(g.target), *finished = static_cast<T*>(g.result);
   const bool whole = has_whole_chunks<T>(box);
   if (whole && is_finished(g)) {
     return for_each_chunk<4>(box, tile, stage.shift(g), channels, shared, target,
@@ -66,12 +67,11 @@ __device__ __noinline__ void store_by_threads(const Gather& g, char* shared, Sta
                           if (i < elements) to[i] = chunk.element[i];
                         }
                       };
-                      auto chunk = cuda::load_packed<kUnit>(reinterpret_cast<const T*>(from));
+                      const auto chunk = cuda::load_packed<kUnit>(reinterpret_cast<const T*>(from));
                       if (target != finished) put(at, chunk);
-                      with_activation<cuda::Math<T>>(activation, [&](auto activator) {
-                        chunk = cuda::pack<T>(cuda::activate(activator, cuda::unpack(chunk)));
-                      });
-                      put(finished + (at - target), chunk);
+                      auto z = cuda::unpack(chunk);
+                      cuda::activate<T>(activation, &z);
+                      put(finished + (at - target), cuda::pack<T>(z));
                     });
 }
 
@@ -227,7 +227,7 @@ class Gatherer {
     const Box& box = t_.target;
     const int first = band_ * t_.bands.target_step + lane_ % 4 * 2,
               pixel = first_pixel_ + lane_ / 4;
-    if (const Parameter& bias = g_.finish.bias) {
+    if (const Parameter& bias = g_.epilogue.bias) {
       const Span channels = t_.target_channels(stage.slab(t_));
       const int sample = g_.jobs_per_instance.quotient(stage.job) * box.extent[0];
       auto bias_of = [&](int column) {
@@ -244,14 +244,9 @@ class Gatherer {
         }
       }
     }
-    if (g_.finish.activation == Activation::kRelu && is_finished(g_)) {
-#pragma unroll
-      for (int i = 0; i < kRows * kColumns; ++i) {
-        constexpr auto relu = cuda::Math<T>::relu;
-        float4& sum = sums_[i / kColumns][i % kColumns];
-        sum = {relu(sum.x), relu(sum.y), relu(sum.z), relu(sum.w)};
-      }
-    }
+    if (g_.epilogue.activation == Activation::kRelu && is_finished(g_))
+      cuda::activate<T, 4, kRows * kColumns>(Activation::kRelu,
+                                             reinterpret_cast<cuda::Floats<4>*>(sums_));
     const int row = pixel * box.pixel_pitch + first % kUnit * sizeof(T);
 #pragma unroll
     for (int n = 0; n < kColumns; ++n) {
@@ -299,9 +294,10 @@ void run(const Gather& planned, const Tensors& tensors, Workspace workspace,
          const Context& context) {
   Gather g = planned;
   g.source = g.transposed ? tensors.output : tensors.input;
-  g.target = g.transposed ? tensors.input : tensors.output;
+  g.epilogue = tensors.epilogue;
+  g.result = g.transposed ? tensors.input : tensors.output;
+  g.target = g.epilogue.preactivation ? g.epilogue.preactivation.data : g.result;
   g.kernel = tensors.kernel;
-  g.finish = tensors.finish.result ? tensors.finish : Finish{g.target};
   const Tiling& t = g.tiling;
   if (t.source.mapped_bytes) g.source_map = map_of(t.source, g.source, g.dtype, g.instances);
   if (t.target.mapped_bytes) g.target_map = map_of(t.target, g.target, g.dtype, g.instances);
@@ -313,7 +309,7 @@ void run(const Gather& planned, const Tensors& tensors, Workspace workspace,
   cuda::with_dtype(g.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
     if constexpr (sizeof(T) == 2) {
-      with_index<0, std::size(kGatherTiles)>(g.warp_tile, [&](auto index) {
+      cuda::with_index<0, std::size(kGatherTiles)>(g.warp_tile, [&](auto index) {
         constexpr WarpTile kTile = kGatherTiles[decltype(index)::value];
         cuda::launch(gather<T, kTile.rows, kTile.columns, kTile.at_once>, grid, context, g);
       });

@@ -38,9 +38,9 @@ struct Gather {
   bool holds_weights;  // in shared memory; then a block keeps to one slab
 
   const void *source, *kernel;
-  void* target;
+  void *target, *result;  // They differ if the target is the activation's input.
   cuda::TensorMap source_map, target_map;
-  Finish finish;
+  Epilogue epilogue;
   // What `pack` writes: the units' offsets as [phase][step][2], and the kernel in the order that it
   // is read, as [instance][slab][band][phase][slice][step][column] of 16 x 8 matrices.
   int* unit_offsets;

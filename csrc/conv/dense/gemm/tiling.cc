@@ -28,7 +28,7 @@ struct Walk {
 };
 
 Walk walk_of(const Axis& a, Writes writes) {
-  const int reach = int((a.kernel - 1) * a.dilation);
+  const int reach = int(a.reach());
   if (writes != Writes::kInput)
     return {int(a.input), int(a.output), int(a.stride), int(a.pad_low), reach};
   // Input position i * stride + phase is read by outputs from i + first to i + last.

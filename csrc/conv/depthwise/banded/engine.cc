@@ -84,8 +84,10 @@ std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int) {
 }  // namespace
 }  // namespace banded
 
-extern const Engine kBandedEngine{"depthwise-banded", banded::refusal, banded::workspace,
-                                  banded::plans,
-                                  /*unrivalled=*/true};
+extern const Engine kBandedEngine{.name = "depthwise-banded",
+                                  .refusal = banded::refusal,
+                                  .workspace = banded::workspace,
+                                  .plans = banded::plans,
+                                  .unrivalled = true};
 
 }  // namespace jaxconv::conv

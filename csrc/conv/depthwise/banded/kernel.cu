@@ -203,10 +203,11 @@ __global__ void __launch_bounds__(kThreads, 2) banded_kernel(const __grid_consta
 }  // namespace
 
 void run(const Launch& l, int64_t instances, const Context& context) {
-  cuda::launch(l.dtype == DType::kFloat16 ? banded_kernel<__half> : banded_kernel<__nv_bfloat16>,
-               {l.channels / kSlab * instances * l.parts, kThreads,
-                kSlab * (kPlane + kFilter) * int(sizeof(Bits))},
-               context, l);
+  cuda::launch(
+      l.dtype == DType::kFloat16 ? banded_kernel<cuda::Float16> : banded_kernel<cuda::BFloat16>,
+      {l.channels / kSlab * instances * l.parts, kThreads,
+       kSlab * (kPlane + kFilter) * int(sizeof(Bits))},
+      context, l);
 }
 
 }  // namespace jaxconv::conv::banded

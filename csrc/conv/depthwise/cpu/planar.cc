@@ -19,10 +19,16 @@ std::vector<Plan> plans(const Pass& pass, int64_t, int) {
   return {{"depthwise-planar", launch}};
 }
 
+std::string refusal(const Pass& pass) {
+  return pass.geometry.axes[2].stride == 1 ? "" : "takes no stride along the last axis";
+}
+
 }  // namespace
 
-// The handler has checked that a planar problem is one for this engine.
-extern const Engine kCpuPlanarEngine{"depthwise-planar", [](const Pass&) { return std::string(); },
-                                     [](const Pass&) { return WorkspaceSize{}; }, plans};
+extern const Engine kCpuPlanarEngine{.name = "depthwise-planar",
+                                     .refusal = refusal,
+                                     .workspace = [](const Pass&) { return WorkspaceSize{}; },
+                                     .plans = plans,
+                                     .planar = true};
 
 }  // namespace jaxconv::conv

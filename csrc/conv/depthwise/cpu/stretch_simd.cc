@@ -4,7 +4,7 @@
 // The output and the input's gradient keep a strip of positions in registers while they go through
 // the taps. The kernel's gradient keeps a strip of taps while it goes through the positions.
 #include "conv/depthwise/cpu/stretch.h"
-#include "conv/taps.h"
+#include "conv/geometry.h"
 #include "device/cpu/simd.h"
 
 namespace jaxconv::conv {

@@ -162,6 +162,10 @@ std::vector<Plan> plans(const Pass& pass, int64_t, int) {
 
 }  // namespace
 
-extern const Engine kCudaPlanarEngine{"depthwise-planar", refusal, workspace, plans};
+extern const Engine kCudaPlanarEngine{.name = "depthwise-planar",
+                                      .refusal = refusal,
+                                      .workspace = workspace,
+                                      .plans = plans,
+                                      .planar = true};
 
 }  // namespace jaxconv::conv

@@ -8,7 +8,7 @@
 // needed, since a thread reads only what it copied itself.
 #include "conv/depthwise/streamed/kernel.h"
 #include "conv/depthwise/streamed/stream.cuh"
-#include "device/cuda/activation.cuh"
+#include "device/cuda/epilogue.cuh"
 
 namespace jaxconv::conv::depthwise::streamed {
 namespace {
@@ -22,12 +22,6 @@ class Walker {
   using Results = Cursor<F, F::kResultStep, F::kResults>;
   // Skipping the arithmetic on rows of padding pays only where there is much of both.
   static constexpr bool kSkipsPadding = F::kAges >= 5;
-  // Loops over an activation are rolled up to save build time, except for the SiLU of state-space
-  // models' short lines.
-  template <Activation kKind>
-  static constexpr __device__ int unrolling(Tag<Activator<kKind, cuda::Math<T>>>, int count) {
-    return F::kIsLine && F::kTaps <= 5 && kKind == Activation::kSilu ? count : 1;
-  }
 
  public:
   __device__ explicit Walker(const Launch& launch)
@@ -78,7 +72,7 @@ class Walker {
   }
 
   __device__ __forceinline__ void load_parameters() {
-    bias_ = cuda::load_bias<kChannels>(task_.bias, place_.first_sample, place_.channel);
+    bias_ = cuda::load_bias<kChannels>(task_.epilogue.bias, place_.first_sample, place_.channel);
     if (!task_.kernel) return;
     const int step = s_.flipped ? -channels() : channels();
     const T* from = static_cast<const T*>(task_.kernel.data) +
@@ -148,10 +142,11 @@ class Walker {
     }
   }
 
-  __device__ __forceinline__ void write_results(const Results& results) const {
-    if (task_.activation != Activation::kNone && !task_.gated) return write_activated(results);
+  __device__ __forceinline__ void write_results(const Results& results) {
 #pragma unroll
     for (int row = 0; row < F::kResultStep; ++row) {
+      if (!task_.gated)
+        cuda::activate<T, kChannels, F::kResults>(task_.epilogue.activation, sums_[0][row]);
       const uint32_t inside = results.inside(0, row);
 #pragma unroll
       for (int j = 0; j < F::kResults; ++j) {
@@ -161,45 +156,23 @@ class Walker {
     }
   }
 
-  // Results go through shared memory, so that each activation is compiled once, not per column.
-  __device__ __forceinline__ void write_activated(const Results& results) const {
-    if constexpr (F::kCorrelates && !F::kSpreads) return;  // These never run a forward pass.
-    Values* parked = reinterpret_cast<Values*>(words() + F::kDepth * F::kStepPitch) + threadIdx.x;
-#pragma unroll
-    for (int row = 0; row < F::kResultStep; ++row) {
-#pragma unroll
-      for (int j = 0; j < F::kResults; ++j) parked[j * kThreads] = sums_[0][row][j];
-      with_activation<cuda::Math<T>>(task_.activation, [&](auto f) {
-        const uint32_t inside = results.inside(0, row);
-        constexpr int kUnrolled = unrolling(Tag<decltype(f)>{}, F::kResults);
-#pragma unroll kUnrolled
-        for (int j = 0; j < F::kResults; ++j) {
-          const Values y = cuda::activate(f, parked[j * kThreads]);
-          if (inside & 1 << j) cuda::store(reinterpret_cast<T*>(results.address(0, row, j)), y);
-        }
-      });
-    }
-  }
-
   // Turns a line's dy into dz, in place.
   __device__ __forceinline__ void gate(Word* slot) const {
-    with_activation<cuda::Math<T>>(task_.activation, [&](auto f) {
-      Values x[F::kColumns];
+    Values x[F::kColumns];
 #pragma unroll
-      for (int i = 1; i < F::kColumns; ++i) x[i] = read(slot, F::kSourceWords + i - 1);
-      constexpr int kUnrolled = unrolling(Tag<decltype(f)>{}, F::kSources);
-#pragma unroll kUnrolled
-      for (int j = 0; j < F::kSources; ++j) {
-        Word* dy = slot + j * kThreads;
-        Values z = bias_;
+    for (int i = 1; i < F::kColumns; ++i) x[i] = read(slot, F::kSourceWords + i - 1);
 #pragma unroll
-        for (int i = 0; i < F::kColumns; ++i) {
-          x[i] = i + 1 < F::kColumns ? x[(i + 1) % F::kColumns] : read(dy, F::kSourceWords + i);
-          z.add_product(weights_[F::kColumns - 1 - i], x[i]);
-        }
-        *dy = cuda::pack<T>(cuda::activation_gradient(f, z, read(dy, 0)));
+    for (int j = 0; j < F::kSources; ++j) {
+      Word* dy = slot + j * kThreads;
+      Values z = bias_;
+#pragma unroll
+      for (int i = 0; i < F::kColumns; ++i) {
+        x[i] = i + 1 < F::kColumns ? x[(i + 1) % F::kColumns] : read(dy, F::kSourceWords + i);
+        z.add_product(weights_[F::kColumns - 1 - i], x[i]);
       }
-    });
+      cuda::differentiate<T>(task_.epilogue.activation, &z, [&](int) { return read(dy, 0); });
+      *dy = cuda::pack<T>(z);
+    }
   }
 
   // Windows overlap, so each adds the part of dy that the next one does not have.
@@ -264,7 +237,7 @@ __global__ void __launch_bounds__(Fixed<kIndex>::kThreads, Fixed<kIndex>::kBlock
 }  // namespace
 
 void launch_scalar(const Launch& launch, const Context& context) {
-  with_index<kTensorStencils, kStencilCount>(launch.schedule.stencil, [&](auto index) {
+  cuda::with_index<kTensorStencils, kStencilCount>(launch.schedule.stencil, [&](auto index) {
     cuda::with_dtype(launch.task.dtype, [&](auto tag) {
       cuda::launch(scalar_kernel<typename decltype(tag)::Type, decltype(index)::value>,
                    launch.schedule.grid(), context, launch);

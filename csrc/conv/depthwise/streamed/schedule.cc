@@ -48,7 +48,7 @@ bool does_job(const Stencil& s, const Task& task) {
   if (s.splits_planes() && task.bias_gradient && sources_are_deeper) return false;
   if (task.gathers && !s.gathers()) return false;
   if ((task.kernel_gradient || task.gated) && !s.correlates()) return false;
-  if (task.gated && task.activation != Activation::kNone)
+  if (task.gated && task.epilogue.activates())
     return s.gates() && task.recomputes() && !task.toward_output;
   return s.stride == 1 || s.spreads() != task.toward_output;
 }
@@ -120,8 +120,7 @@ Schedule lay_out(const Task& task, int index) {
   if (stencil.is_tensor()) return s;
   // Behind the queue, a row of results waits for its activation. In the end, sums replace both.
   const int floats = stencil.threads() * stencil.word_bytes() / s.element_bytes * sizeof(float);
-  if (task.activation != Activation::kNone && !task.gated)
-    s.shared_bytes += stencil.results() * floats;
+  if (task.epilogue.activates() && !task.gated) s.shared_bytes += stencil.results() * floats;
   s.shared_bytes = std::max(s.shared_bytes, stencil.correlates() * (stencil.taps() + 1) * floats);
   return s;
 }

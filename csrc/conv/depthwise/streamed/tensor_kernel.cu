@@ -8,7 +8,7 @@
 // A product never mixes channels, nor does gathering mix strips.
 #include "conv/depthwise/streamed/kernel.h"
 #include "conv/depthwise/streamed/stream.cuh"
-#include "device/cuda/activation.cuh"
+#include "device/cuda/epilogue.cuh"
 
 namespace jaxconv::conv::depthwise::streamed {
 namespace {
@@ -106,7 +106,7 @@ class Gatherer : Team<T, F> {
 
  private:
   __device__ __forceinline__ void load_parameters() {
-    bias_ = cuda::load_bias<kChannels>(task_.bias, place_.first_sample, channel_);
+    bias_ = cuda::load_bias<kChannels>(task_.epilogue.bias, place_.first_sample, channel_);
     const T* kernel = static_cast<const T*>(task_.kernel.data) +
                       task_.kernel.offset(place_.first_sample) + channel_;
     // What joins a source's column to the column of this lane's results.
@@ -143,17 +143,16 @@ class Gatherer : Team<T, F> {
 
   // Results wait behind the step's sources, for the threads that write whole words of them.
   __device__ __forceinline__ void park_results(int offset) const {
-    with_activation<cuda::Math<T>>(task_.activation, [&](auto f) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        cuda::Floats<kChannels> z = bias_;
+    for (int i = 0; i < 4; ++i) {
+      cuda::Floats<kChannels> z = bias_;
 #pragma unroll
-        for (int c = 0; c < kChannels; ++c) z[c] += (&sums_[0][c].x)[i];
-        const auto packed = cuda::pack<T>(cuda::activate(f, z));
-        this->pixel(offset, quad_ + i / 2 * 8, kTensorColumns + pair_ + i % 2) =
-            reinterpret_cast<const Pixel&>(packed);
-      }
-    });
+      for (int c = 0; c < kChannels; ++c) z[c] += (&sums_[0][c].x)[i];
+      cuda::activate<T>(task_.epilogue.activation, &z);
+      const auto packed = cuda::pack<T>(z);
+      this->pixel(offset, quad_ + i / 2 * 8, kTensorColumns + pair_ + i % 2) =
+          reinterpret_cast<const Pixel&>(packed);
+    }
   }
 
   __device__ __forceinline__ void write_results(Results& results, int offset) const {
@@ -285,10 +284,10 @@ __global__ void __launch_bounds__(Fixed<kIndex>::kThreads, Fixed<kIndex>::kBlock
 }  // namespace
 
 void launch_tensor(const Launch& launch, const Context& context) {
-  with_index<0, kTensorStencils>(launch.schedule.stencil, [&](auto index) {
+  cuda::with_index<0, kTensorStencils>(launch.schedule.stencil, [&](auto index) {
     constexpr int kIndex = decltype(index)::value;
-    cuda::launch(launch.task.dtype == DType::kFloat16 ? tensor_kernel<__half, kIndex>
-                                                      : tensor_kernel<__nv_bfloat16, kIndex>,
+    cuda::launch(launch.task.dtype == DType::kFloat16 ? tensor_kernel<cuda::Float16, kIndex>
+                                                      : tensor_kernel<cuda::BFloat16, kIndex>,
                  launch.schedule.grid(), context, launch);
   });
 }

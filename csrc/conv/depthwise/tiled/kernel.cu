@@ -8,7 +8,7 @@
 #include "conv/depthwise/tiled/kernel.h"
 
 #include "conv/depthwise/tiled/strips.cuh"
-#include "device/cuda/activation.cuh"
+#include "device/cuda/epilogue.cuh"
 
 namespace jaxconv::conv::depthwise::tiled {
 namespace {
@@ -48,9 +48,9 @@ class Block {
     __syncthreads();
     copy(0);
     load_weights();
-    const Values bias = has_channels()
-                            ? cuda::load_bias<kChannels>(task_.bias, first_sample(), channel())
-                            : Values{};
+    const Values bias =
+        has_channels() ? cuda::load_bias<kChannels>(task_.epilogue.bias, first_sample(), channel())
+                       : Values{};
     const Run run = task_.kernel_gradient ? assign_run(threadIdx.x / cuda::kWarp) : Run{};
     Values tap_sums[kRunTaps] = {}, bias_sum{};
 #pragma unroll 1
@@ -60,7 +60,7 @@ class Block {
       locate(n + 1, tiles);
       if (task_.gated) {
         gate(n, bias, bias_sum);
-        if (task_.activation != Activation::kNone) __syncthreads();
+        if (task_.epilogue.activates()) __syncthreads();
       }
       if (task_.gathers && tap_group_ == 0) gather(n, task_.gated ? Values{} : bias);
       if (run.taps > 0) correlate(n, run, tap_sums);
@@ -192,27 +192,22 @@ class Block {
     if (!has_channels()) return;
     const Source window = source(n);
     const View view = View::destination(t_, place(n).destination);
-    for_strips(
-        n, threadIdx.x / kSlabLanes, blockDim.x / kSlabLanes, [&](int plane, int row, int column) {
-          Values sums[kStrip];
+    for_strips(n, threadIdx.x / kSlabLanes, blockDim.x / kSlabLanes,
+               [&](int plane, int row, int column) {
+                 Values sums[kStrip];
 #pragma unroll
-          for (Values& sum : sums) sum = bias;
-          window.gather(sums, own(shared<float>(t_.weights_offset)), plane, row, column);
-          if (!task_.gated) {
-            with_activation<cuda::Math<T>>(task_.activation, [&](auto f) {
+                 for (Values& sum : sums) sum = bias;
+                 window.gather(sums, own(shared<float>(t_.weights_offset)), plane, row, column);
+                 if (!task_.gated)
+                   cuda::activate<T, kChannels, kStrip>(task_.epilogue.activation, sums);
+                 T* to = view.sample(static_cast<T*>(task_.result), place(n).sample, channels()) +
+                         view.pixel(plane, row, column) * channels() + channel();
+                 const int count = view.ranges[2].end - column, step = view.steps[2] * channels();
 #pragma unroll
-              for (int i = 0; i < kStrip * kChannels; ++i)
-                sums[i / kChannels][i % kChannels] = f.value(sums[i / kChannels][i % kChannels]);
-            });
-          }
-          T* to = view.sample(static_cast<T*>(task_.result), place(n).sample, channels()) +
-                  view.pixel(plane, row, column) * channels() + channel();
-          const int count = view.ranges[2].end - column, step = view.steps[2] * channels();
-#pragma unroll
-          for (int i = 0; i < kStrip; ++i) {
-            if (i < count) cuda::store(to + i * step, sums[i]);
-          }
-        });
+                 for (int i = 0; i < kStrip; ++i) {
+                   if (i < count) cuda::store(to + i * step, sums[i]);
+                 }
+               });
   }
 
   // Turns dy into dz, in place and halo included, and sums the part that this tile owns.
@@ -232,10 +227,11 @@ class Block {
       for (Values& value : z) value = bias;
       if (task_.recomputes()) {
         partner(n).gather(z, own(shared<float>(t_.forward_weights_offset)), plane, row, column);
-      } else if (task_.activation == Activation::kRelu) {
+      } else if (task_.epilogue.activation == Activation::kRelu) {
         const View view = View::source(t_, at.source);
-        const T* y =
-            view.sample(static_cast<const T*>(task_.saved), at.sample, channels()) + channel();
+        const T* y = view.sample(static_cast<const T*>(task_.epilogue.preactivation.data),
+                                 at.sample, channels()) +
+                     channel();
         const int first = view.pixel(plane, row, column);
         cuda::Packed<T, kChannels> packed[kStrip] = {};
 #pragma unroll
@@ -248,21 +244,15 @@ class Block {
       }
       auto* dy = reinterpret_cast<cuda::Packed<T, kChannels>*>(
           const_cast<T*>(source(n).pixel(plane, row, column)));
-      with_activation<cuda::Math<T>>(task_.activation, [&](auto f) {
-#pragma unroll
-        for (int j = 0; j < kStrip; ++j) {
-          const Values value =
-              inside(j) ? cuda::load<kChannels>(dy[j * kSlabLanes].element) : Values{};
-#pragma unroll
-          for (int c = 0; c < kChannels; ++c) z[j][c] = f.gradient(z[j][c], value[c]);
-        }
+      cuda::differentiate<T, kChannels, kStrip>(task_.epilogue.activation, z, [&](int j) {
+        return inside(j) ? cuda::load<kChannels>(dy[j * kSlabLanes].element) : Values{};
       });
       const int owned = plane < at.owned[0] && row < at.owned[1] ? at.owned[2] - column : 0;
 #pragma unroll
       for (int j = 0; j < kStrip; ++j) {
         if (!inside(j)) continue;
         if (j < owned) bias_sum += z[j];
-        if (task_.activation != Activation::kNone) dy[j * kSlabLanes] = cuda::pack<T>(z[j]);
+        if (task_.epilogue.activates()) dy[j * kSlabLanes] = cuda::pack<T>(z[j]);
       }
     }
   }

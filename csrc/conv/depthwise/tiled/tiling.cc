@@ -4,7 +4,6 @@
 #include <climits>
 #include <numeric>
 
-#include "conv/taps.h"
 #include "device/cuda/partial_sums.h"
 
 namespace jaxconv::conv::depthwise::tiled {
@@ -54,8 +53,7 @@ bool can_gate(const Task& task) {
   // Up to this many taps, gating dy on the chip costs less than another pass over memory.
   constexpr int kMostGatedTaps = 64;
   for (const Axis& a : task.geometry.axes) {
-    if (a.stride > 1 || a.input < a.dilation ||
-        greater(a.pad_low, a.pad_high) > (a.kernel - 1) * a.dilation)
+    if (a.stride > 1 || a.input < a.dilation || greater(a.pad_low, a.pad_high) > a.reach())
       return false;
   }
   return !task.toward_output && task.geometry.taps() <= kMostGatedTaps;

@@ -1,13 +1,14 @@
-"""The fused activations in plain JAX."""
+"""The fused activations in plain JAX. csrc/device/activation.h has the kernels' own."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
-from jaxconv._core.problem import Activation
-from jaxconv._core.sharding import broadcast_like
+from jaxconv._sharding.types import broadcast_like
+
+Activation = Literal["relu", "silu", "gelu", "gelu_exact"] | None
 
 _FUNCTIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     None: lambda z: z,

@@ -1,0 +1,37 @@
+// What a depthwise kernel reads and writes. Host and device code, also at run time.
+//
+// Every pass slides the taps over a *source* to reach positions of a *destination*. It may
+// *gather* (sum the taps into a result there), and it may *correlate* (sum, for each tap, the
+// source times a *partner* that lies on the destination). Going backward the source is dy, the
+// result dx and the partner x, so both gradients come from one read of dy.
+#pragma once
+
+#include "device/stages.h"
+
+namespace jaxconv::conv::depthwise {
+
+struct Operands {
+  bool gathers;
+  const void *source, *partner;
+  void* result;
+  Parameter kernel, kernel_gradient;  // It correlates if there is a gradient.
+
+  // Going forward, the epilogue applies to the result. Going backward, if `gated`, the source is
+  // first multiplied by the activation's derivative, and summed into the bias's gradient.
+  Epilogue epilogue;
+  Parameter bias_gradient;
+  bool gated = false;
+
+  // ReLU's output is saved. Other activations' inputs come from the partner.
+  JAXCONV_INLINE bool recomputes() const {
+    return gated && epilogue.activates() && !epilogue.preactivation;
+  }
+  JAXCONV_INLINE bool has_partner() const { return bool(kernel_gradient) || recomputes(); }
+};
+
+// Where a kernel writes its rows of sums: the gradients themselves, or float32 partial sums.
+struct SumTargets {
+  Parameter kernel, bias;
+};
+
+}  // namespace jaxconv::conv::depthwise

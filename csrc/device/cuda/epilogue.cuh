@@ -1,0 +1,112 @@
+// The epilogue on the GPU, forward and backward, for results of type T.
+#pragma once
+
+#include "device/cuda/numeric.cuh"
+#include "device/stages.h"
+
+namespace jaxconv::cuda {
+
+// The functions that activations need, as accurate as results of type T can show.
+template <class T>
+struct Math {
+  using Real = float;
+  using V = float;
+
+  static __device__ __forceinline__ float sigmoid(float z) {
+    if constexpr (sizeof(T) == 2)
+      return 0.5f + 0.5f * approximate_tanh(0.5f * z);
+    else
+      return __fdividef(1, 1 + expf(-z));
+  }
+  static __device__ __forceinline__ float exp(float z) {
+    return sizeof(T) == 2 ? __expf(z) : expf(z);
+  }
+  static __device__ __forceinline__ float erf(float z) { return erff(z); }
+};
+
+// For 16-bit results, SiLU and GELU are h + h * tanh(u) of h = z / 2. A caller that can halve z for
+// free saves a third of their instructions.
+template <class T>
+JAXCONV_INLINE constexpr float rescaling(Activation activation) {
+  const bool is_tanh = activation == Activation::kSilu || activation == Activation::kGelu;
+  return sizeof(T) == 2 && is_tanh ? 0.5f : 1;
+}
+
+// An Activator as a function of h = kScale * z. Its gradient is with respect to h.
+template <Activation kKind, class T>
+struct Rescaled {
+  using Plain = Activator<kKind, Math<T>>;
+  static constexpr float kScale = rescaling<T>(kKind);
+
+  __device__ explicit Rescaled(Activator<kKind, Math<T>>) {}
+
+  static __device__ __forceinline__ float value(float h) {
+    if constexpr (kScale == 1) return Plain::value(h);
+    return fmaf(h, approximate_tanh(h * factor<1>(h)), h);
+  }
+
+  static __device__ __forceinline__ float gradient(float h, float dy) {
+    if constexpr (kScale == 1) return Plain::gradient(h, dy);
+    const float t = approximate_tanh(h * factor<1>(h));
+    return fmaf(dy, fmaf(h * factor<3>(h), fmaf(-t, t, 1), t), dy);
+  }
+
+ private:
+  // u / h, or with kPower 3 the derivative of u.
+  template <int kPower>
+  static __device__ __forceinline__ float factor(float h) {
+    if constexpr (kKind == Activation::kGelu)
+      return fmaf(h * h, 4 * kPower * Plain::kCubic, Plain::kLinear);
+    return 1;
+  }
+};
+
+// kSize channels of a bias, or zeros if there is none. Kernels start their sums from it.
+template <int kSize>
+__device__ __forceinline__ Floats<kSize> load_bias(const Parameter& bias, int sample,
+                                                   int64_t channel) {
+  PendingElement pending[kSize];
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) pending[i] = PendingElement::of(bias, sample, channel + i);
+  Floats<kSize> values;
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) values[i] = pending[i].value(bias, 0);
+  return values;
+}
+
+// In place, with one branch for all values, or none if the activation is a constant.
+template <class T, int kSize, int kCount = 1>
+__device__ __forceinline__ void activate(Activation activation, Floats<kSize>* z) {
+  with_activation<Math<T>>(activation, [&](auto plain) {
+    const Rescaled f(plain);
+#pragma unroll
+    for (int i = 0; i < kCount * kSize; ++i)
+      z[i / kSize][i % kSize] = f.value(f.kScale * z[i / kSize][i % kSize]);
+  });
+}
+
+// Turns each z into its gradient, given that of its activation as `dy(index)`.
+template <class T, int kSize, int kCount = 1, class Incoming>
+__device__ __forceinline__ void differentiate(Activation activation, Floats<kSize>* z,
+                                              Incoming&& dy) {
+  with_activation<Math<T>>(activation, [&](auto f) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Floats<kSize> incoming = dy(i);
+#pragma unroll
+      for (int c = 0; c < kSize; ++c) z[i][c] = f.gradient(z[i][c], incoming[c]);
+    }
+  });
+}
+
+// For a kernel that folds the scale, the bias and the rescaling into coefficients of its own: calls
+// `body(row, activator)` on each row that `for_rows` visits, with a Rescaled activator.
+template <class T, class Body>
+__device__ __forceinline__ auto with_activator(Activation activation, Body& body) {
+  return [activation, &body](auto&& for_rows) {
+    with_activation<Math<T>>(
+        activation, [&](auto f) { for_rows([&](const auto& row) { body(row, Rescaled(f)); }); });
+  };
+}
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,46 @@
+// What a call does around its core, which is a convolution or a normalisation:
+//
+//   y = activation(core(x + prologue.bias) * scale + bias + residual)
+//
+// jaxconv/_stages describes the same, under the names of the call's buffers.
+#pragma once
+
+#include "device/activation.h"
+#include "device/parameter.h"
+
+namespace jaxconv {
+
+// A buffer of y's shape that a call may lack. While it is planned, it has no address yet.
+struct Tensor {
+  void* data = nullptr;
+  bool exists = false;
+
+  JAXCONV_INLINE explicit operator bool() const { return exists; }
+};
+
+struct Prologue {
+  Parameter bias;
+};
+
+struct Epilogue {
+  Parameter scale, bias;
+  Tensor residual;
+  Activation activation = Activation::kNone;
+  // The activation's input: an extra result going forward, and an operand going backward. There,
+  // ReLU has y instead.
+  Tensor preactivation;
+
+  enum Stage { kScale = 1, kBias = 2, kResidual = 4, kActivation = 8, kPreactivation = 16 };
+
+  JAXCONV_INLINE bool activates() const { return activation != Activation::kNone; }
+  JAXCONV_INLINE int stages() const {
+    return kScale * bool(scale) | kBias * bool(bias) | kResidual * bool(residual) |
+           kActivation * activates() | kPreactivation * bool(preactivation);
+  }
+  JAXCONV_INLINE explicit operator bool() const { return stages(); }
+
+  // An engine names the stages that it does, so it declines a new one without being touched.
+  JAXCONV_INLINE bool has_only(int known) const { return !(stages() & ~known); }
+};
+
+}  // namespace jaxconv

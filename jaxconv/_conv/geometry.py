@@ -1,0 +1,75 @@
+"""Where a convolution's windows lie. csrc/conv/geometry.h has the same for C++."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxconv._arrays import Shape
+
+# The parameters of lax's `conv_general_dilated` equation.
+Params = Mapping[str, Any]
+
+
+class Axis(NamedTuple):
+    input: int
+    kernel: int
+    stride: int
+    dilation: int
+    low: int  # padding
+    high: int
+
+    @property
+    def reach(self) -> int:
+        """The distance from a window's first tap to its last."""
+        return (self.kernel - 1) * self.dilation
+
+    @property
+    def output(self) -> int:
+        return (self.low + self.input + self.high - self.reach - 1) // self.stride + 1
+
+    @property
+    def overhang(self) -> int:
+        """How far the last window passes the input's end; negative if it stops short."""
+        return (self.output - 1) * self.stride + self.reach + 1 - self.low - self.input
+
+    def transposed(self, input_dilation: int) -> "Axis":
+        """The axis whose input gradient this one computes, if its input is dilated so."""
+        size = (self.input - 1) * input_dilation + 1 + self.low + self.high - self.reach
+        low, high = self.reach - self.low, self.reach - self.high
+        return Axis(size, self.kernel, input_dilation, self.dilation, low, high)
+
+    def undilated(self) -> "Axis":
+        """One of the interleaved axes that a dilation leaves, if it divides all sizes."""
+        size, low, high = (n // self.dilation for n in (self.input, self.low, self.high))
+        return Axis(size, self.kernel, 1, 1, low, high)
+
+
+class Geometry(NamedTuple):
+    """An ordinary strided convolution."""
+
+    axes: tuple[Axis, ...]
+    in_channels: int
+    out_channels: int
+    groups: int
+
+    @classmethod
+    def of_lax(cls, lhs: Shape, rhs: Shape, params: Params) -> "Geometry":
+        """Without the input's dilation. Groups of the batch become groups of channels."""
+        (_, channels, *spatial), (outputs, _, *taps), _ = params["dimension_numbers"]
+        steps = params["window_strides"], params["rhs_dilation"], params["padding"]
+        axes = tuple(
+            Axis(*map(int, (lhs[i], rhs[j], stride, dilation, *padding)))
+            for i, j, stride, dilation, padding in zip(spatial, taps, *steps, strict=True)
+        )
+        parts, groups = int(params["batch_group_count"]), int(params["feature_group_count"])
+        return cls(axes, lhs[channels] * parts, rhs[outputs], groups * parts)
+
+    def transposed(self, input_dilation: Shape) -> "Geometry":
+        axes = tuple(map(Axis.transposed, self.axes, input_dilation))
+        return Geometry(axes, self.out_channels, self.in_channels, self.groups)
+
+    def each(self, field: str) -> Shape:
+        return tuple(getattr(axis, field) for axis in self.axes)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.in_channels == self.out_channels == self.groups > 1

@@ -1,0 +1,103 @@
+"""Calls, and what the planner decides for them on a GPU. It needs none."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cases import Conv
+from support import plans_for_cuda
+
+from jaxconv._conv.geometry import Axis, Geometry
+from jaxconv._conv.problem import Rewrite, form_for
+
+pytestmark = [pytest.mark.host, pytest.mark.cuda_build]
+BFLOAT16, FLOAT32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
+
+
+def geometry(size, kernel, inputs, outputs, groups=1, stride=1, dilation=1, rank=2):
+    padding = (kernel - 1) // 2 * dilation
+    axis = Axis(size, kernel, stride, dilation, *[padding * (kernel != stride)] * 2)
+    return Geometry((axis,) * rank, inputs, outputs, groups)
+
+
+@pytest.mark.parametrize(
+    ("call", "rewrite", "blocks", "spare"),
+    [
+        (geometry(56, 3, 64, 64), Rewrite.NONE, [1, 1], 0),
+        (geometry(56, 3, 64, 128, stride=2), Rewrite.NONE, [1, 1], 0),
+        (geometry(224, 7, 3, 64, stride=2), Rewrite.SPACE_TO_DEPTH, [2, 2], 4),
+        (geometry(56, 4, 96, 192, stride=4), Rewrite.SPACE_TO_DEPTH, [4, 4], 0),
+        (geometry(56, 2, 96, 192, stride=2), Rewrite.SPACE_TO_DEPTH, [1, 2], 0),
+        (geometry(56, 4, 96, 96, 96, stride=4), Rewrite.NONE, [1, 1], 0),
+        (geometry(512, 3, 64, 64, 64, dilation=8, rank=1), Rewrite.DILATION_TO_CHANNELS, [1], 0),
+        (geometry(64, 3, 64, 64, 64, dilation=8, rank=1), Rewrite.NONE, [1], 0),
+        (geometry(512, 3, 256, 256, dilation=2, rank=1), Rewrite.DILATION_TO_COLUMNS, [1], 0),
+        (geometry(512, 3, 32, 32, dilation=2, rank=1), Rewrite.NONE, [1], 0),
+        (geometry(512, 3, 32, 32, dilation=16, rank=1), Rewrite.DILATION_TO_COLUMNS, [1], 0),
+        (geometry(511, 3, 256, 256, dilation=2, rank=1), Rewrite.NONE, [1], 0),
+    ],
+)
+def test_rewrites(call, rewrite, blocks, spare):
+    assert form_for(call, BFLOAT16, "cuda")[:3] == (rewrite, blocks, spare)
+
+
+@pytest.mark.parametrize(
+    ("call", "dtype", "instances", "layout"),
+    [
+        (geometry(56, 3, 64, 64), BFLOAT16, 1, "kio"),
+        (geometry(56, 3, 32, 256), BFLOAT16, 1, "kio"),
+        (geometry(56, 3, 128, 128), BFLOAT16, 1, "oki"),
+        (geometry(56, 1, 64, 64), BFLOAT16, 1, "oki"),
+        (geometry(56, 3, 64, 64), FLOAT32, 1, "oki"),
+        (geometry(56, 3, 128, 128), FLOAT32, 8, "kio"),
+        (geometry(56, 3, 128, 128, 32), BFLOAT16, 1, "kio"),
+        (geometry(56, 3, 96, 96, 32), BFLOAT16, 1, "oki"),
+        (geometry(56, 3, 96, 96, 96), FLOAT32, 1, "kio"),
+    ],
+)
+def test_kernel_layouts(call, dtype, instances, layout):
+    assert form_for(call, dtype, "cuda", batch=8, instances=instances).kernel_layout == layout
+
+
+@pytest.mark.parametrize(
+    ("call", "platform", "in_model", "is_planar"),
+    [
+        (geometry(56, 3, 8, 8, 8), "cuda", False, True),
+        (geometry(56, 3, 8, 8, 8), "cuda", True, False),
+        (geometry(56, 7, 8, 8, 8), "cuda", False, False),
+        (geometry(56, 7, 8, 8, 8), "cpu", True, True),
+        (geometry(56, 3, 8, 8, 8, stride=2), "cpu", False, False),
+        (geometry(56, 3, 8, 8), "cpu", False, False),
+    ],
+)
+def test_what_stays_channels_first(call, platform, in_model, is_planar):
+    assert form_for(call, FLOAT32, platform, planar=True, in_model=in_model).planar == is_planar
+
+
+WIDE = Conv((2, 8, 8, 128), (3, 3, 128, 128), dtype="bfloat16", bias="bfloat16")
+THIN = dataclasses.replace(WIDE, x=(2, 8, 8, 32), w=(3, 3, 32, 32))
+DEPTHWISE = dataclasses.replace(THIN, w=(3, 3, 1, 32))
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "is_absorbed"),
+    [
+        (WIDE, {"activation": "relu", "residual": True}, True),
+        (WIDE, {"activation": "silu"}, False),
+        (WIDE, {"bias": "float32"}, False),
+        (THIN, {"activation": "silu", "bias": "float32"}, True),
+        (DEPTHWISE, {"activation": "gelu"}, True),
+        (DEPTHWISE, {"residual": True}, False),
+    ],
+)
+def test_absorbed_stages(case, changes, is_absorbed):
+    assert plans_for_cuda(dataclasses.replace(case, **changes))[0].absorbs_stages == is_absorbed
+
+
+def test_a_refusal_has_each_engines_reason():
+    plan = plans_for_cuda(Conv((1, 2**16, 2**16, 8), (3, 3, 8, 8)), abstract=True)[0]
+    assert not plan.engines
+    assert [part.split(":")[0] for part in plan.reason.split("; ")] == [
+        *("depthwise-banded", "depthwise", "gemm", "cudnn", "reference")
+    ]
