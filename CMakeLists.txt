@@ -50,6 +50,10 @@ target_compile_definitions(_native PRIVATE JAXCONV_CUDA=$<BOOL:${JAXCONV_CUDA}>)
 target_compile_options(_native PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Werror=switch>"
                        "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Werror=switch>")
 
+include(cmake/EmbedHeaders.cmake)
+embed_headers(_native)
+target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
+
 include(cmake/Simd.cmake)
 add_simd_sources(_native ${simd_sources})
 
@@ -67,7 +71,7 @@ install(TARGETS _native LIBRARY DESTINATION jaxconv)
 
 option(JAXCONV_SWEEPS "Build the programs that time bare CUDA kernels" OFF)
 if(JAXCONV_SWEEPS)
-  set(kernels "device/cuda|runtime/(call|cuda)|norm/(cuda|problem)|depthwise/(streamed|task|tiled)|gemm")
+  set(kernels "device/cuda|runtime/(call|jit)|headers|norm/(cuda|problem)|depthwise/(streamed|task|tiled)|gemm")
   foreach(sweep sweep_depthwise sweep_group_norm sweep_gemm)
     add_executable(${sweep} benchmarks/${sweep}.cc
                    "$<FILTER:$<TARGET_OBJECTS:_native>,INCLUDE,${kernels}>")

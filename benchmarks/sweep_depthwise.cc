@@ -1,5 +1,6 @@
 // Times the bare depthwise kernels under many layouts, to set the rules in streamed/schedule.cc and
-// tiled/tiling.cc. Every stencil that fits is timed, so try a new one by adding it to the list.
+// tiled/tiling.cc. Every stencil that fits is timed, so try a new one by adding it to
+// streamed/stencils.cc. NVRTC must be on the library path.
 //
 // Each line of input is: name dtype batch channels activation, and then for each of three axes the
 // input's extent, the kernel's and the stride. Output is as in sweep_group_norm.cc.
@@ -23,23 +24,25 @@ float microseconds(Sweep& sweep, Task task, const Layout& layout) {
 }
 
 void report_streamed(Sweep& sweep, const std::string& name, const Task& task) {
-  if (!streamed::refusal(task).empty()) return;
   std::set<Shape> seen;
-  auto report = [&](const streamed::Overrides& o) {
-    const auto s = choose_schedule(task, cuda::current_device(), Sweep::kWorkspaceBytes, o);
-    if (!s || !seen.insert({s->stencil, s->lanes.value, s->parts}).second) return;
-    const streamed::Stencil& stencil = streamed::kStencils[s->stencil];
-    std::cout << name << (o.waves ? " forced" : " rules") << " job=" << int(stencil.job)
+  auto report = [&](const streamed::Stencil& stencil, const streamed::Overrides& o) {
+    const auto s =
+        choose_schedule(task, stencil, cuda::current_device(), Sweep::kWorkspaceBytes, o);
+    if (!s) return;
+    const Shape key{int(stencil.job),   stencil.strip,  stencil.blocks,
+                    stencil.slab_words, s->lanes.value, s->parts};
+    if (!seen.insert(key).second) return;
+    std::cout << name << (seen.size() > 1 ? " forced" : " rules") << " job=" << int(stencil.job)
               << " strip=" << stencil.strip << " blocks=" << stencil.blocks
               << " slab=" << stencil.slab_words << " lanes=" << s->lanes.value
               << " steps=" << s->part_steps << " grid=" << s->blocks()
               << " us=" << microseconds(sweep, task, *s) << std::endl;
   };
-  for (int stencil = 0; stencil < streamed::kStencilCount; ++stencil) {
-    report({stencil});
+  for (const streamed::Stencil& stencil : streamed::stencils_for(task)) {
+    report(stencil, {});
     if (sweep.rules_only) return;
     for (int lanes : {16, 32, 128}) {
-      for (int waves : {1, 2, 6}) report({stencil, lanes, waves});
+      for (int waves : {1, 2, 6}) report(stencil, {lanes, waves});
     }
   }
 }
@@ -59,7 +62,7 @@ void report_tiled(Sweep& sweep, const std::string& name, const Task& task) {
               << " us=" << microseconds(sweep, task, *t) << std::endl;
   };
   report({});
-  if (sweep.rules_only || streamed::refusal(task).empty()) return;
+  if (sweep.rules_only || !streamed::stencils_for(task).empty()) return;
   const bool is_1d = task.geometry.axes[1].input == 1;
   for (int blocks : {1, 2, 3, 4}) {
     report({blocks});
@@ -75,6 +78,7 @@ void report_tiled(Sweep& sweep, const std::string& name, const Task& task) {
 int main(int argc, char**) {
   using namespace jaxconv;
   Sweep sweep(argc);
+  jit::configure({concat("libnvrtc.so.", CUDART_VERSION / 1000)}, "sweep-kernels");
   conv::depthwise::Task task{};
   conv::Geometry& g = task.geometry;
   std::string name, dtype, activation;

@@ -1,5 +1,6 @@
 """`python -m jaxconv info`."""
 
+import glob
 import importlib.metadata
 from collections.abc import Callable
 
@@ -62,9 +63,16 @@ def main() -> int:
         print("CPU kernels:", native.module.cpu_isa())
         print("built with CUDA:", "yes" if native.module.built_with_cuda else "no")
         if native.gpus():
-            built, driver = (f"{v // 1000}.{v % 1000 // 10}" for v in native.module.cuda_versions())
+            numbers = native.module.cuda_built, native.module.cuda_driver()
+            built, driver = (f"{v // 1000}.{v % 1000 // 10}" for v in numbers)
             print(f"CUDA: built with {built}, driver {driver}")
             print("cuDNN:", native.load_cudnn() or "not found")
+        if native.module.built_with_cuda:
+            version = native.module.compiler_version()
+            found = f"NVRTC {version}" if version else "NVRTC was not found"
+            print("run-time compiler:", native.compiler_error() or found)
+            count = len(glob.glob("*.kernel", root_dir=native.kernel_cache()))
+            print(f"kernel cache: {native.kernel_cache()} ({count} kernels)")
     outcomes = {name: _self_check(layer) for name, layer in _CHECKS.items()}
     for name, outcome in outcomes.items():
         print(f"{name}: {outcome}")

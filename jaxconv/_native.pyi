@@ -2,6 +2,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 built_with_cuda: bool
+cuda_built: int  # CUDA's version, as 1000 * major + 10 * minor
 ffi_version: tuple[int, int]
 
 _Buffers = Sequence[tuple[str, str, Sequence[int]]]
@@ -22,7 +23,7 @@ def plan(
     operands: _Buffers,
     results: _Buffers,
     attributes: Mapping[str, Any],
-) -> tuple[list[str], str, int, int, bool, bool]:
+) -> tuple[list[str], str, int, int, bool, bool, list[Any]]:
     """The fields of `native.CallPlan`, for one shard. Buffers are (name, dtype, shape)."""
 
 def conv_form(
@@ -41,6 +42,13 @@ def conv_form(
 def load_cudnn(paths: Sequence[str]) -> int:
     """Loads the first path that works, and returns cuDNN's version or 0."""
 
+def cuda_driver() -> int: ...
+def configure_compiler(libraries: Sequence[str], cache_folder: bytes) -> None:
+    """This and the next three are described in csrc/runtime/jit/compiler.h."""
+
+def check_compiler(architecture: int) -> str: ...
+def compiler_version() -> str: ...
+def compile_kernel(source: Any, architecture: int) -> bytes: ...
 def conv_plan_count() -> int:
     """How many plans have been chosen."""
 

@@ -7,7 +7,6 @@ A third of the problems get misaligned and overlapping buffers. `make campaign` 
 import argparse
 import collections
 import contextlib
-import dataclasses
 import math
 import multiprocessing
 import os
@@ -31,9 +30,9 @@ from jaxconv._core import native
 
 DRAWS = [
     *[problems.draw_conv, problems.draw_depthwise] * 2,
-    *[problems.draw_narrow] * 3,
+    *[problems.draw_gemm] * 3,
     *[problems.draw_norm] * 2,
-    problems.draw_ending,
+    problems.draw_epilogue,
     problems.draw_long_norm,
 ]
 MOST_PRODUCTS = 2e8 if ON_GPU else 2e6  # The CPU's reference kernel is slow.
@@ -63,8 +62,7 @@ def examples_of(case, count, shared):
         }
         y, pullback = case.exact(**inputs)
         dy = normal(99 + i, y.shape, case.result_dtype or case.dtype)
-        if case.activation == "relu":  # Rounding decides on which side of the kink these fall.
-            dy[np.abs(dataclasses.replace(case, activation=None).exact(**inputs)[0]) < 0.05] = 0
+        case.avoid_kinks(inputs, dy)
         examples.append((inputs, dy, {"y": y, **pullback(dy)}))
     return examples
 

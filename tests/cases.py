@@ -22,6 +22,7 @@ JAX_ACTIVATIONS = {
     "gelu": jax.nn.gelu,
     "gelu_exact": lambda z: jax.nn.gelu(z, approximate=False),
 }
+KINKS = {"relu": [0]}
 
 
 class Case:
@@ -30,13 +31,17 @@ class Case:
     rounding = None
     lax_is_right = True
 
+    def avoid_kinks(self, inputs, dy):
+        """Zeroes dy where rounding decides on which side of a kink the activation's input falls."""
+        for kink in KINKS.get(self.activation, ()):
+            z, _ = dataclasses.replace(self, activation=None).exact(**inputs)
+            dy[np.abs(z - kink) < 0.05] = 0
+
     def check(self, wanted=None, implementation="native", inputs=None, with_plain=True):
         inputs = inputs or self.inputs()
         y, pullback = self.exact(**inputs)
         dy = normal(99, y.shape, self.result_dtype or self.dtype)
-        if self.activation == "relu":  # Rounding decides on which side of the kink these fall.
-            z, _ = dataclasses.replace(self, activation=None).exact(**inputs)
-            dy[np.abs(z) < 0.05] = 0
+        self.avoid_kinks(inputs, dy)
         wanted = tuple(inputs) if wanted is None else wanted
         ours = run_ours(
             with_gradients(self.ours, wanted), inputs, dy, implementation=implementation

@@ -5,6 +5,9 @@ import os
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+os.environ.setdefault(
+    "JAXCONV_CACHE_DIR", os.path.join(os.path.dirname(__file__), "../build/kernels")
+)
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
 import jax

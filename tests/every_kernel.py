@@ -1,50 +1,83 @@
-"""Runs every CUDA kernel on small problems, for `make sanitize-gpu`. It checks no values."""
+"""Runs every CUDA kernel on small problems, for `make sanitize-gpu`, and asserts that each ran.
+
+It checks no values. test_kernels.py fails if csrc has a kernel that no problem here names.
+"""
 
 import argparse
 import dataclasses
 import os
+import re
+from typing import NamedTuple
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # so that each buffer has ends
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")  # whose kernels initcheck faults
+if __name__ == "__main__":
+    os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # so that buffers have ends
+    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")  # initcheck faults its kernels
 
 import jax
 import numpy as np
 import test_depthwise
 import test_gemm
-from cases import Conv, Norm
+from cases import Case, Conv, Norm
 from support import forced, with_gradients
 
 import jaxconv
+from jaxconv._core import native
+
+DEPTHWISE_KERNELS = {
+    "depthwise-scalar": "jaxconv_depthwise_scalar",
+    "depthwise-tensor": "jaxconv_depthwise_tensor",
+    "depthwise-tiled": "strip_kernel",
+    "depthwise-banded": "banded_kernel",
+    "depthwise-planar": "walk_down_columns",
+}
+GEMM, NORM = "pack_weights gather correlate", "team_forward team_backward sum_rows"
+EPILOGUE = "bias_then_activation activation_then_bias_gradient"
 
 
-def runs():
-    """Each is a case, and the prefix and rank of its plans."""
-    for index, case in enumerate(test_depthwise.CASES.values()):
-        fused = {"bias": "float32", "activation": "silu"} if index % 3 == 0 else {}
-        yield dataclasses.replace(case, dtype="bfloat16", **fused), "", 0
+class Problem(NamedTuple):
+    kernels: str  # that it must launch
+    case: Case
+    plans: str = ""  # the prefix to force
+    rank: int = 0
+    autotune: bool = False
+
+
+def problems():
+    for engine, cases in test_depthwise.ENGINES.items():
+        for index, case in enumerate(cases.values()):
+            fused = {"bias": "float32", "activation": "silu"} if index % 3 == 2 else {}
+            case = dataclasses.replace(case, dtype="bfloat16", **fused)
+            yield Problem(DEPTHWISE_KERNELS[engine], case)
+    for case in test_depthwise.MIXED.values():
+        yield Problem("", dataclasses.replace(case, dtype="bfloat16"))
     for index, name in enumerate(test_gemm.CASES):
         fused = {"bias": "float32", "activation": "gelu"} if index % 4 == 0 else {}
-        if name != "stem":  # XLA reads its dx, and initcheck does not see TMA's stores write it.
-            yield test_gemm.case_of(name, **fused), "gemm", index % 10
+        if name != "stem":  # XLA reads its dx, and initcheck does not see TMA write it.
+            yield Problem(GEMM, test_gemm.case_of(name, **fused), "gemm", index % 10)
     for case in test_gemm.BY_WARP_GROUPS.values():
-        yield dataclasses.replace(case, x=(4, *case.x[1:]), dtype="bfloat16"), "gemm wgmma", 0
-    yield test_gemm.case_of("odd-channels", "float32"), "gemm", 0
-    yield Conv((2, 9, 12), (3, 12, 5), bias="float32", activation="relu"), "reference", 0
+        case = dataclasses.replace(case, x=(4, *case.x[1:]), dtype="bfloat16")
+        yield Problem("gather", case, "gemm wgmma")
+    yield Problem("correlate", test_gemm.case_of("odd-channels", "float32"), "gemm")
+    for case in test_gemm.WIDE_AND_DILATED.values():
+        for rank in (0, 4):
+            yield Problem("correlate", dataclasses.replace(case, dtype="bfloat16"), "gemm", rank)
+
+    case = Conv((2, 9, 12), (3, 12, 5), bias="float32", activation="relu")
+    yield Problem(f"reference_pass {EPILOGUE}", case, "reference")
+    case = Conv((2, 9, 16), (3, 16, 16), dtype="bfloat16", bias="float32", residual=True)
+    yield Problem(f"reference_pass {EPILOGUE}", case, "reference")
+    grouped = Conv((2, 9, 32), (3, 16, 32), dtype="bfloat16")
+    yield Problem("transpose_elements fill_with_noise spoil compare_sample", grouped, "cudnn")
+    yield Problem("hold_stream", grouped, autotune=True)
+
     operands = ("scale", "bias", "input_bias", "residual")
     for shape, groups in (((2, 64, 32), 8), ((3, 49, 15), 5), ((1, 2400, 64), 2)):
         for axis, dtype in ((-1, "bfloat16"), (1, "float32")):
-            yield Norm(shape, groups, axis, dtype, "silu", operands), "", 0
-    yield Conv((2, 9, 32), (3, 16, 32), dtype="bfloat16"), "cudnn", 0  # its transposes and audit
-    for case in test_gemm.WIDE_AND_DILATED.values():
-        for rank in (0, 4):
-            yield dataclasses.replace(case, dtype="bfloat16"), "gemm", rank
+            yield Problem(NORM, Norm(shape, groups, axis, dtype, "silu", operands))
     for axis, dtype, result in ((-1, "bfloat16", "float32"), (1, "float32", "float16")):
-        yield Norm((2, 64, 32), 8, axis, dtype, "silu", operands, result_dtype=result), "", 0
-    yield (
-        Conv((2, 9, 16), (3, 16, 16), dtype="bfloat16", bias="float32", residual=True),
-        "reference",
-        0,
-    )
+        yield Problem(
+            NORM, Norm((2, 64, 32), 8, axis, dtype, "silu", operands, result_dtype=result)
+        )
 
 
 def passes_of(case):
@@ -54,17 +87,27 @@ def passes_of(case):
     return with_gradients(case.ours, tuple(case.inputs()))
 
 
+def run(problem):
+    kernels, case, plans, rank, autotune = problem
+    inputs = case.inputs()
+    y = jax.eval_shape(case.plain, **inputs)
+    native.module.launched_kernels()
+    with jaxconv.options(implementation="native", autotune=autotune), forced(plans, rank, 0):
+        jax.block_until_ready(jax.jit(passes_of(case))(inputs, np.ones(y.shape, y.dtype)))
+    symbols = " ".join(native.module.launched_kernels())
+    # A mangled name follows its length.
+    missing = [k for k in kernels.split() if not re.search(rf"\b{k}\b|{len(k)}{k}", symbols)]
+    assert symbols and not missing, f"{problem} did not launch {missing}, but {symbols}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", type=int, default=0)
     parser.add_argument("--parts", type=int, default=1)
     arguments = parser.parse_args()
-    mine = list(runs())[arguments.part :: arguments.parts]
-    for case, prefix, rank in mine:
-        inputs = case.inputs()
-        y = jax.eval_shape(case.plain, **inputs)
-        with jaxconv.options(implementation="native", autotune=False), forced(prefix, rank, 0):
-            jax.block_until_ready(jax.jit(passes_of(case))(inputs, np.ones(y.shape, y.dtype)))
+    mine = list(problems())[arguments.part :: arguments.parts]
+    for problem in mine:
+        run(problem)
     print(f"ran {len(mine)} problems", flush=True)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 from cases import Conv, Norm
 from support import ACTIVATIONS, DTYPES, subsets
 
@@ -78,10 +79,15 @@ def draw_depthwise(rng):
             (5, 5, 5),
         ]
     )
+    if rng.random() < 0.4:  # Any window is compiled for.
+        kernel = tuple(int(rng.integers(1, {1: 24, 2: 10, 3: 4}[len(kernel)])) for _ in kernel)
     longest = {1: 400, 2: 36, 3: 9}[len(kernel)]
     channels = pick([3, 6, 8, 16, 24, 40, 54, 136])
-    uneven = tuple((int(rng.integers(k)), k - 1) for k in kernel)
-    window = pick([{}, {}, {}, {"stride": 2}, {"rhs_dilation": 2}, {"lhs_dilation": 2}])
+    step = pick([2, 2, 3, 4])
+    dilation = tuple(pick([1, 2, 3, 7]) for _ in kernel)
+    window = pick([{}, {}, {"stride": step}, {"rhs_dilation": dilation}, {"lhs_dilation": step}])
+    reaches = np.subtract(kernel, 1) * window.get("rhs_dilation", 1)
+    uneven = tuple((int(rng.integers(r + 1)), int(r))[:: pick([1, -1])] for r in reaches)
     spatial = "DHW"[-len(kernel) :]
     dtype = pick([*DTYPES, "bfloat16"])
     return Conv(
@@ -96,7 +102,7 @@ def draw_depthwise(rng):
     )
 
 
-def draw_narrow(rng):
+def draw_gemm(rng):
     pick = lambda options: options[rng.integers(len(options))]
     kernel = pick([(1,), (7,), (20,), (1, 1), (3, 3), (3, 3), (3, 3), (4, 4), (2, 5), (3, 3, 3)])
     sizes = {1: range(1, 400), 2: [*range(1, 30), *[8, 16, 24, 32] * 6], 3: range(1, 10)}
@@ -118,9 +124,9 @@ def draw_narrow(rng):
     )
 
 
-def draw_ending(rng):
+def draw_epilogue(rng):
     """A dense convolution with what `accelerate` puts into its epilogue."""
-    case = draw_narrow(rng)
+    case = draw_gemm(rng)
     return dataclasses.replace(
         case,
         activation=[None, "relu"][rng.integers(2)],

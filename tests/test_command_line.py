@@ -19,7 +19,10 @@ pytestmark = pytest.mark.host
 
 def test_info(capsys):
     assert main(["info"]) == 0
-    assert capsys.readouterr().out.count(": ok, on ") == 4
+    output = capsys.readouterr().out
+    assert output.count(": ok, on ") == 4
+    if jaxconv._native.built_with_cuda:
+        assert "run-time compiler: NVRTC 1" in output and "build/kernels (" in output
 
 
 def test_floors():

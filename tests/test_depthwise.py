@@ -32,6 +32,15 @@ SCALAR = {
     "dilated-causal": depthwise((3, 60, 10), (3,), rhs_dilation=3, padding=((6, 0),)),
     "31-taps": depthwise((2, 150, 18), (31,)),
     "3d": depthwise((2, 5, 9, 10, 22), (3, 3, 3)),
+    "even-non-square": depthwise((2, 12, 17, 16), (2, 6)),
+    "9x9": depthwise((2, 12, 17, 40), (9, 9)),
+    "column": depthwise((2, 23, 9, 8), (11, 1)),
+    "dilated": depthwise((3, 14, 20, 16), (3, 3), rhs_dilation=(2, 3)),
+    "dilated-lopsided": depthwise((3, 14, 23, 6), (4, 4), rhs_dilation=3, padding=((9, 1), (0, 7))),
+    "dilated-3d": depthwise((2, 4, 9, 10, 8), (3, 3, 3), rhs_dilation=(1, 2, 2)),
+    "dilated-1d": depthwise((2, 201, 16), (5,), rhs_dilation=32),
+    "stride-2-4x4": depthwise((2, 15, 18, 8), (4, 4), stride=2),
+    "stride-3-past-the-kernel": depthwise((2, 14, 16, 8), (2, 2), stride=3),
     "multiplier": Conv((2, 9, 9, 6), (3, 3, 1, 18)),
 }
 TENSOR = {
@@ -44,20 +53,17 @@ TENSOR = {
     "padded-line-of-32": depthwise((5, 19, 24), (32,), padding=((31, 31),)),
 }
 TILED = {
-    "even-non-square": depthwise((2, 12, 17, 16), (2, 6)),
+    "too-many-taps": depthwise((2, 12, 17, 16), (11, 12)),
     "three-channels": depthwise((2, 11, 12, 3), (3, 3)),
     "odd-channels-tall": depthwise((40, 61, 45, 17), (3, 2)),
     "stride-past-the-kernel": depthwise((2, 11, 23, 8), (2, 3), stride=(3, 5)),
-    "dilated": depthwise((2, 14, 20, 16), (3, 3), rhs_dilation=(2, 3)),
+    "dilated-past-the-map": depthwise((2, 4, 20, 16), (3, 3), rhs_dilation=(5, 3)),
     "strided-and-dilated": depthwise((2, 50, 8), (4,), stride=4, rhs_dilation=6),
     "128-taps": depthwise((1, 200, 8), (128,)),
-    "dilated-1d": depthwise((2, 200, 16), (5,), rhs_dilation=32),
     "3d-strided": depthwise((1, 8, 7, 9, 8), (5, 3, 3), stride=(2, 1, 2)),
-    "transposed": depthwise((2, 7, 9, 16), (4, 4), lhs_dilation=2, padding=((2, 2),) * 2),
     "planar": depthwise(
         (3, 9, 70, 5), (3, 4), stride=(2, 1), rhs_dilation=(1, 2), layout=("NCHW", "OIHW", "NCHW")
     ),
-    "planar-3d": depthwise((2, 4, 5, 3, 2), (2, 3, 5), layout=("NCDHW", "OIDHW", "NCDHW")),
     "channels-first": depthwise(
         (3, 10, 13, 20), (3, 3), stride=(1, 2), layout=("NCHW", "OIHW", "NCHW")
     ),
@@ -79,9 +85,11 @@ ENGINES = {
     "depthwise-banded": BANDED,
     "depthwise-planar": PLANAR,
 }
-# Their passes run on different kernels.
+# Their passes may run on different kernels.
 MIXED = {
     "5x5x5": depthwise((2, 6, 7, 10, 16), (5, 5, 5)),
+    "transposed": depthwise((2, 7, 9, 16), (4, 4), lhs_dilation=2, padding=((2, 2),) * 2),
+    "planar-3d": depthwise((2, 4, 5, 3, 2), (2, 3, 5), layout=("NCDHW", "OIDHW", "NCDHW")),
     "transposed-3x3": depthwise((2, 7, 9, 16), (3, 3), lhs_dilation=2, padding=((1, 2),) * 2),
 }
 CASES = SCALAR | TENSOR | TILED | BANDED | PLANAR | MIXED
@@ -113,6 +121,8 @@ def test_geometries(name, dtype):
         "transposed-3x3",
         "7x7-small-map",
         "dilated",
+        "dilated-1d",
+        "dilated-past-the-map",
         "3d",
         "5x5x5",
         "larger-than-the-map",

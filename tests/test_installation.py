@@ -23,7 +23,7 @@ def machine(monkeypatch):
     """A healthy GPU machine, whose parts a test may change."""
     gpu = types.SimpleNamespace(device_kind="Tesla T4", compute_capability="9.0")
     module = types.SimpleNamespace(**vars(native.module))
-    module.cuda_versions = lambda: (13000, 13010)
+    module.cuda_built, module.cuda_driver = 13000, lambda: 13010
     monkeypatch.setattr(native, "module", module)
     monkeypatch.setattr(native, "gpus", lambda: [gpu])
     monkeypatch.setattr(native, "load_cudnn", lambda: 91900)
@@ -44,7 +44,7 @@ def old_jaxlib(machine):
 FAULTS = {
     "upgrade jaxlib": old_jaxlib,
     "JAXCONV_CUDA=ON": lambda m: m.patch(m.module, "built_with_cuda", False),
-    "update the driver": lambda m: m.patch(m.module, "cuda_versions", lambda: (13000, 12080)),
+    "update the driver": lambda m: m.patch(m.module, "cuda_driver", lambda: 12080),
     "T4 has 7.5; use an A100": lambda m: m.patch(m.gpu, "compute_capability", "7.5"),
 }
 
@@ -82,7 +82,7 @@ from cases import Conv, Norm
 from jaxconv._core import native
 from support import custom_calls, lower_for_cuda
 native.gpus = lambda: [types.SimpleNamespace(compute_capability="9.0")]
-native.module.cuda_versions = lambda: (13000, 13000)
+native.module.cuda_driver = lambda: native.module.cuda_built
 native.load_cudnn = lambda: native.module.load_cudnn(["missing.so"])
 warnings.simplefilter("always")
 for case in (Conv((2, 9, 72), (3, 72, 72)), Conv((2, 9, 8), (3, 1, 8)), Norm((2, 9, 8), 2)):

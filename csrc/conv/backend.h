@@ -20,6 +20,9 @@ struct Backend {
 
   // The rest is null on the CPU, which has one plan for a pass.
 
+  // Starts to compile the kernels of a call's plan. They depend on whether there is a compiler.
+  void (*compile)(const Problem&);
+
   // Whether there is memory to time and audit plans in.
   bool (*can_try)(const Pass&, int64_t workspace_bytes);
 

@@ -57,7 +57,8 @@ struct Plan {
 
 // For an engine that can do a whole call at once: all passes, with the epilogue or its gradient.
 struct WholeCalls {
-  // Names no engine if it cannot do this call. Needs no device.
+  // Neither needs a device.
+  bool (*takes)(const Problem&);
   CallPlan (*plan)(const Problem&);
   // False if it cannot on this device.
   bool (*run)(const Problem&, Workspace, const Context&);

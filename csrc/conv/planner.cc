@@ -100,8 +100,11 @@ CallPlan plan_steps(const Problem& p, Platform platform) {
   if (!p.backward) return plan;
   plan.absorbs_stages = !p.epilogue.activates() && !p.dbias;
   const Problem rest = after_epilogue(p);
-  if (const Engine* engine = whole_call_engine(rest, platform))
-    plan.use(engine->name, engine->whole_calls->plan(rest).workspace);
+  if (const Engine* engine = whole_call_engine(rest, platform)) {
+    const CallPlan whole = engine->whole_calls->plan(rest);
+    plan.use(engine->name, whole.workspace);
+    plan.kernels = whole.kernels;
+  }
   plan.workspace = plan.workspace | backend_for(platform).start_backward_workspace(p);
   if (const int64_t dz = dz_bytes_per_sample(p))
     plan.workspace = WorkspaceSize{0, dz} + plan.workspace;
@@ -154,7 +157,7 @@ const Engine* whole_call_engine(const Problem& p, Platform platform) {
     return engine->whole_calls && takes_first(engine);
   });
   if (found == engines.end() || std::any_of(engines.begin(), found, takes_first)) return nullptr;
-  return (*found)->whole_calls->plan(p).engines.empty() ? nullptr : *found;
+  return (*found)->whole_calls->takes(p) ? *found : nullptr;
 }
 
 std::vector<Step> steps_of(const Problem& p, const void* z) {

@@ -31,10 +31,14 @@ CallPlan plan(const Call& call, Destination destination) {
 template <bool kIsBackward>
 void prepare(const Call& call, const Context& context) {
   const Problem p = parse_problem(call, kIsBackward);
+  if (const auto compile = backend_for(context.platform).compile) compile(p);
   if (whole_call_engine(p, context.platform)) return;
   Workspace workspace = call.workspace();
   take_dz(p, workspace);
-  for (const Step& step : steps_of(p)) {
+  std::vector<Step> steps = steps_of(p);
+  if (p.backward && whole_call_engine(after_epilogue(p), context.platform))
+    steps.resize(p.recomputes_activation());
+  for (const Step& step : steps) {
     explaining_failure(p, step.name,
                        [&] { plan_for(step.pass, workspace.bytes(), context, true); });
   }

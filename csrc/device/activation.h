@@ -17,7 +17,7 @@ namespace jaxconv {
 enum class Activation { JAXCONV_ACTIVATIONS(JAXCONV_ROW) };
 #undef JAXCONV_ROW
 
-// Has `value(z)`, and `gradient(z, dy)`, which is dy times the derivative at z. Both keep a NaN.
+// Has `value(z)`, and `gradient(z, dy)`, which is dy times the derivative at z.
 // Math::V is a float on the GPU and a SIMD vector on the CPU, and Math has its sigmoid, exp and
 // erf.
 template <Activation kKind, class Math, class V = typename Math::V,

@@ -22,6 +22,7 @@ namespace {
 namespace nb = nanobind;
 
 using BufferTypes = std::vector<std::tuple<std::string, std::string, Shape>>;
+using SourceFields = std::tuple<std::string, std::string, std::vector<std::string>>;
 
 nb::dict handlers() {
   nb::dict all;
@@ -63,8 +64,10 @@ auto plan(const std::string& target, const std::string& platform, bool in_model,
   for (const Handlers& one : all_handlers()) {
     if (target != one.name) continue;
     const CallPlan p = one.target->plan({signature}, destination_of(platform, in_model));
+    std::vector<SourceFields> kernels;
+    for (const jit::Source& s : p.kernels) kernels.emplace_back(s.header, s.kernel, s.definitions);
     return std::tuple(p.engines, p.reason, p.workspace.fixed, p.workspace.per_sample,
-                      p.absorbs_stages, p.is_captured);
+                      p.absorbs_stages, p.is_captured, kernels);
   }
   fail("unknown target '", target, "'");
 }
@@ -105,6 +108,7 @@ nb::list conv_plans(int64_t start) {
 NB_MODULE(_native, module) {
   using namespace jaxconv;
   module.attr("built_with_cuda") = bool(JAXCONV_CUDA);
+  module.attr("cuda_built") = cuda::kBuiltVersion;
   module.attr("ffi_version") = ffi_version();
   module.def("cpu_isa", [] { return cpu::kIsaNames[int(cpu::best_isa())]; });
   module.def("handlers", handlers);
@@ -112,7 +116,17 @@ NB_MODULE(_native, module) {
   module.def("plan", plan);
   module.def("conv_form", conv_form);
   module.def("load_cudnn", conv::load_cudnn);
-  module.def("cuda_versions", cuda::versions);
+  module.def("configure_compiler", [](std::vector<std::string> libraries, nb::bytes folder) {
+    jit::configure(std::move(libraries), folder.c_str());
+  });
+  module.def("check_compiler", jit::check);
+  module.def("compiler_version", jit::version);
+  module.def("compile_kernel", [](const SourceFields& fields, int architecture) {
+    const auto& [header, kernel, definitions] = fields;
+    const std::string code = jit::compile({header, kernel, definitions}, architecture);
+    return nb::bytes(code.data(), code.size());
+  });
+  module.def("cuda_driver", cuda::driver_version);
   module.def("conv_plan_count", conv::plan_count);
   module.def("conv_plans", conv_plans);
 

@@ -17,8 +17,8 @@ constexpr auto kFails = [](auto...) -> void { fail(kMissing); };
 
 }  // namespace
 
-std::pair<int, int> cuda::versions() { return {0, 0}; }
-
+const int cuda::kBuiltVersion = 0;
+int cuda::driver_version() { return 0; }
 int cuda::current_ordinal() { fail(kMissing); }
 bool cuda::is_capturing(const Context&) { fail(kMissing); }
 std::shared_ptr<char> cuda::allocate(int64_t) { fail(kMissing); }

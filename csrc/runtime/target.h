@@ -7,6 +7,7 @@
 
 #include "device/context.h"
 #include "runtime/call.h"
+#include "runtime/jit/compiler.h"
 
 namespace jaxconv {
 
@@ -22,8 +23,9 @@ struct CallPlan {
   // Why no tuned engine takes the call. With engines, it means that they are right but slow.
   std::string reason;
   WorkspaceSize workspace;
-  bool absorbs_stages = true;  // If not, they take a kernel of their own.
-  bool is_captured = true;     // in XLA's CUDA graphs
+  bool absorbs_stages = true;             // If not, they take a kernel of their own.
+  bool is_captured = true;                // in XLA's CUDA graphs
+  std::vector<jit::Source> kernels = {};  // to compile at run time
 
   // Engines take turns, so they share the workspace.
   void use(const std::string& engine, WorkspaceSize size) {

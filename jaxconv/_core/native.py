@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 import pathlib
 import re
 import sys
@@ -21,11 +22,26 @@ class CallPlan(NamedTuple):
     bytes_per_sample: int = 0
     absorbs_stages: bool = True
     is_captured: bool = True
+    kernels: Sequence[Any] = ()  # to compile at run time
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...]:
     header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+
+
+def kernel_cache() -> str:
+    """The folder of the kernels that are compiled at run time."""
+    root = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return os.path.abspath(
+        os.path.expanduser(os.environ.get("JAXCONV_CACHE_DIR") or f"{root}/jaxconv")
+    )
+
+
+def _nvrtc_paths(major: int) -> list[str]:
+    """JAX's copy is preferred, as it is already in the process."""
+    name, folder = f"libnvrtc.so.{major}", "cuda_nvrtc" if major == 12 else f"cu{major}"
+    return [name, *(os.path.join(entry, "nvidia", folder, "lib", name) for entry in sys.path)]
 
 
 def _load() -> tuple[Any, str]:
@@ -41,6 +57,7 @@ def _load() -> tuple[Any, str]:
             f"jaxconv was built for FFI version {built}, but jaxlib has {installed};"
             " upgrade jaxlib or rebuild jaxconv"
         )
+    module.configure_compiler(_nvrtc_paths(module.cuda_built // 1000), os.fsencode(kernel_cache()))
     name, registration = module.handler_state()
     for platform in ("cpu", "CUDA"):
         jax.ffi.register_ffi_type(name, registration, platform=platform)
@@ -67,11 +84,17 @@ def load_cudnn() -> int:
     return module.load_cudnn(["libcudnn.so.9", *(str(path) for path in wheels if path.exists())])
 
 
+def compiler_error() -> str:
+    """Why no kernel can be compiled for this machine's GPUs; empty if they can."""
+    architectures = (round(10 * float(device.compute_capability)) for device in gpus())
+    return next(filter(None, map(module.check_compiler, architectures)), "")
+
+
 def _gpu_lack() -> str:
     """What keeps all CUDA kernels from running on this machine's GPUs, and the cure."""
     if not module.built_with_cuda:
         return "jaxconv was built without CUDA; reinstall it with JAXCONV_CUDA=ON"
-    built, driver = (version // 1000 for version in module.cuda_versions())
+    built, driver = module.cuda_built // 1000, module.cuda_driver() // 1000
     if driver < built:
         return (
             f"jaxconv was built with CUDA {built}, but the driver supports CUDA {driver};"
@@ -97,6 +120,12 @@ def refusal(platform: str) -> str:
         reason = lack = _gpu_lack()
         if not reason and not load_cudnn():
             lack = 'jaxconv cannot find libcudnn.so.9; `pip install "jax[cuda13]"` installs it'
+        if not reason and (error := compiler_error()):
+            cure = '`pip install -U "jax[cuda13]"` installs NVRTC'
+            slower = "Until then, depthwise convolutions take a slower kernel."
+            warnings.warn(
+                f"jaxconv cannot compile kernels ({error}); {cure}. {slower}", stacklevel=1
+            )
     if lack:
         warnings.warn(f"{lack}. Until then, XLA runs what is missing.", stacklevel=1)
     return reason

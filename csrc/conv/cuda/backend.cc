@@ -2,12 +2,19 @@
 
 #include "conv/backend.h"
 #include "conv/cuda/scratch.h"
+#include "conv/planner.h"
 #include "device/cuda/services.h"
+#include "runtime/jit/cuda/kernel.h"
 
 namespace jaxconv::conv {
 
 extern const Engine kBandedEngine, kDepthwiseEngine, kCudaPlanarEngine, kGemmEngine, kCudnnEngine,
     kCudaReferenceEngine;
+
+static void compile(const Problem& problem) {
+  jit::check(cuda::current_device().architecture);
+  for (const auto& source : plan_call(problem, {Platform::kCuda}).kernels) jit::Kernel::of(source);
+}
 
 const Backend kCudaBackend{
     {&kBandedEngine, &kDepthwiseEngine, &kCudaPlanarEngine, &kGemmEngine, &kCudnnEngine},
@@ -16,6 +23,7 @@ const Backend kCudaBackend{
     finish_forward_on_cuda,
     start_backward_on_cuda,
     start_backward_workspace_on_cuda,
+    compile,
     Scratch::fits,
     time_plans_on_cuda,
     audit_on_cuda};

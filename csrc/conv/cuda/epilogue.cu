@@ -8,6 +8,7 @@
 #include "device/cuda/device.h"
 #include "device/cuda/epilogue.cuh"
 #include "device/cuda/partial_sums.h"
+#include "runtime/memory.h"
 
 namespace jaxconv::conv {
 namespace {
@@ -16,6 +17,7 @@ constexpr int kThreads = 256;
 constexpr int kRowsInFlight = 4;
 // Enough blocks to fill any GPU, yet few enough that their partial sums stay small.
 constexpr int kTargetBlocks = 1024;
+constexpr int kSpareSlot = -2;  // The boundary's slots are not negative.
 
 struct Strips {
   Problem problem;
@@ -182,6 +184,11 @@ void start_backward_on_cuda(const Problem& p, void* dz, Workspace workspace,
   with_vector(p, [&](auto tag, auto vector) {
     Strips strips = cut(p, dz, vector);
     const int64_t rows = strips.segments * strips.parts;
+    // A call that was planned for a kernel that cannot be compiled here has declared too little.
+    const int64_t bytes = bool(p.dbias) * rows * p.y_channels() * sizeof(float);
+    std::optional<Loan> spare;
+    if (bytes > workspace.bytes())
+      workspace = {spare.emplace(kSpareSlot, bytes, context).data(), bytes};
     if (p.dbias) strips.bias_sums = workspace.take<float>(rows * p.y_channels());
     cuda::launch(
         activation_then_bias_gradient<typename decltype(tag)::Type, decltype(vector)::value>,

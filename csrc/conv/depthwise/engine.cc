@@ -42,8 +42,10 @@ using Layout = std::variant<streamed::Schedule, tiled::Tiling>;
 
 std::optional<Layout> choose_layout(const Task& task, const cuda::Device& device,
                                     int64_t workspace) {
-  if (streamed::refusal(task).empty()) {
-    if (const auto schedule = streamed::choose_schedule(task, device, workspace)) return *schedule;
+  if (!task.refusal().empty()) return {};
+  for (const streamed::Stencil& stencil : streamed::stencils_for(task)) {
+    if (!jit::is_available()) break;
+    if (const auto schedule = choose_schedule(task, stencil, device, workspace)) return *schedule;
   }
   if (tiled::refusal(task).empty()) {
     if (const auto tiling = tiled::choose_tiling(task, device, workspace)) return *tiling;
@@ -61,7 +63,7 @@ std::optional<Layout> layout_of(const Task& task, const cuda::Device& device = c
              {int(task.dtype), task.batch, task.toward_output, task.gathers, task.gated,
               int(task.epilogue.activation), task.kernel.instances, task.kernel_gradient.instances,
               task.epilogue.bias.instances, task.bias_gradient.instances, device.multiprocessors,
-              device.shared_bytes, workspace});
+              device.shared_bytes, workspace, jit::is_available()});
   const std::lock_guard lock(mutex);
   if (cache.size() >= kMostCachedLayouts) cache.clear();
   const auto [entry, is_new] = cache.try_emplace(std::move(key));
@@ -72,8 +74,7 @@ std::optional<Layout> layout_of(const Task& task, const cuda::Device& device = c
 const char* name_of(const Layout& layout) {
   const auto* schedule = std::get_if<streamed::Schedule>(&layout);
   if (!schedule) return "depthwise-tiled";
-  return streamed::kStencils[schedule->stencil].is_tensor() ? "depthwise-tensor"
-                                                            : "depthwise-scalar";
+  return schedule->stencil.is_tensor() ? "depthwise-tensor" : "depthwise-scalar";
 }
 
 void launch(const Task& task, const Layout& layout, Workspace workspace, const Context& context) {
@@ -100,7 +101,7 @@ std::vector<Task> tasks_of(const Problem& p) {
   gather.gated = correlate.gathers = false;
   const bool splits = whole.gathers && (whole.kernel_gradient || whole.bias_gradient) &&
                       !p.epilogue.activates() && layout_of(gather) && layout_of(correlate);
-  auto streams = [](const Task& task) { return streamed::refusal(task).empty(); };
+  auto streams = [](const Task& task) { return layout_of(task)->index() == 0; };
   if (splits && (!layout_of(whole) || (streams(correlate) && !streams(whole))))
     return {gather, correlate};
   return layout_of(whole) ? std::vector{whole} : std::vector<Task>{};
@@ -108,7 +109,12 @@ std::vector<Task> tasks_of(const Problem& p) {
 
 CallPlan plan_whole(const Problem& p) {
   CallPlan plan;
-  for (const Task& task : tasks_of(p)) plan.use(name_of(*layout_of(task)), workspace_of(task));
+  for (const Task& task : tasks_of(p)) {
+    const Layout layout = *layout_of(task);
+    plan.use(name_of(layout), workspace_of(task));
+    if (const auto* s = std::get_if<streamed::Schedule>(&layout))
+      plan.kernels.push_back(source_of(s->stencil));
+  }
   return plan;
 }
 
@@ -141,7 +147,8 @@ std::vector<Plan> plans(const Pass& pass, int64_t workspace, int) {
            }}};
 }
 
-constexpr WholeCalls kWholeCalls{plan_whole, run_whole};
+constexpr WholeCalls kWholeCalls{[](const Problem& p) { return !tasks_of(p).empty(); }, plan_whole,
+                                 run_whole};
 
 }  // namespace
 }  // namespace depthwise

@@ -1,6 +1,5 @@
 #include "device/cuda/device.h"
 
-#include <climits>
 #include <set>
 
 #include "device/arithmetic.h"
@@ -8,10 +7,12 @@
 
 namespace jaxconv::cuda {
 
-std::pair<int, int> versions() {
+const int kBuiltVersion = CUDART_VERSION;
+
+int driver_version() {
   int driver = 0;
   cudaDriverGetVersion(&driver);
-  return {CUDART_VERSION, driver};
+  return driver;
 }
 
 void fill(void* data, int byte, int64_t bytes, const Context& context) {
@@ -65,6 +66,7 @@ static Device describe(int ordinal) {
                 attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
                 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
                     attribute(cudaDevAttrComputeCapabilityMinor)};
+  device.architecture = device.capability;
   device.capability = lesser(device.capability, most_capability);
   device.shared_bytes = lesser(device.shared_bytes, most_shared_bytes);
   // Without machine code for it, Hopper runs the PTX for sm_80.
@@ -93,8 +95,6 @@ static void raise_shared_memory_limit(const void* kernel) {
 
 void launch_untyped(const void* kernel, const Grid& grid, const Context& context, void* argument) {
   constexpr int kSharedBytesWithoutOptIn = 48 * 1024;
-  require(grid.blocks <= INT_MAX, "the problem needs ", grid.blocks, " blocks; CUDA allows ",
-          INT_MAX);
   if (grid.shared_bytes > kSharedBytesWithoutOptIn) raise_shared_memory_limit(kernel);
   cudaLaunchAttribute attribute{};
   if (grid.cooperative) {
@@ -105,7 +105,7 @@ void launch_untyped(const void* kernel, const Grid& grid, const Context& context
     attribute.val.programmaticStreamSerializationAllowed = 1;
   }
   const cudaLaunchConfig_t config{
-      dim3(unsigned(grid.blocks)), dim3(grid.threads), size_t(grid.shared_bytes),
+      dim3(grid.checked_blocks()), dim3(grid.threads), size_t(grid.shared_bytes),
       stream_of(context),          &attribute,         grid.cooperative || grid.overlaps};
   check(cudaLaunchKernelExC(&config, kernel, &argument), "kernel launch");
   if (const auto observe = launch_observer.load()) {

@@ -22,7 +22,8 @@ struct Device {
   int ordinal;
   int multiprocessors;
   int shared_bytes;  // per multiprocessor
-  int capability;    // 90 for sm_90
+  int capability;    // 90 for sm_90: whose code paths it takes
+  int architecture;  // and whose machine code
 
   // The most shared memory that each of `blocks` blocks on one multiprocessor can have.
   int shared_bytes_per_block(int blocks) const {
@@ -33,7 +34,7 @@ struct Device {
 
 // Lowering has no device to ask, so it sizes workspaces for this one. A launch on another device
 // makes do with that workspace.
-inline constexpr Device kNominalDevice{0, 132, 228 * 1024, 90};
+inline constexpr Device kNominalDevice{0, 132, 228 * 1024, 90, 90};
 
 Device current_device();
 
@@ -65,6 +66,11 @@ struct Grid {
   int shared_bytes = 0;
   bool cooperative = false;  // all blocks are resident at once, so they may wait for each other
   bool overlaps = false;     // sm_90: it may start early, and itself waits for the kernel before it
+
+  unsigned checked_blocks() const {
+    require(blocks <= INT32_MAX, "the problem needs ", blocks, " blocks; CUDA allows ", INT32_MAX);
+    return unsigned(blocks);
+  }
 };
 
 void launch_untyped(const void* kernel, const Grid& grid, const Context& context, void* argument);

@@ -15,6 +15,12 @@ __device__ __forceinline__ int warp_index() {
   return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
 }
 
+template <DType kDType>
+using Element = std::conditional_t<
+    kDType == DType::kFloat16, Float16,
+    std::conditional_t<kDType == DType::kBFloat16, BFloat16,
+                       std::conditional_t<kDType == DType::kFloat32, float, void>>>;
+
 // kSize elements that move as one access.
 template <class T, int kSize>
 struct alignas(sizeof(T) * kSize) Packed {

@@ -4,14 +4,14 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <utility>
 
 #include "device/context.h"
 
 namespace jaxconv::cuda {
 
 // Of this build and of the driver, as 1000 * major + 10 * minor; 0 for what is missing.
-std::pair<int, int> versions();
+extern const int kBuiltVersion;
+int driver_version();
 
 // No device is reported as having more than this, if it is set before the first call.
 inline int most_capability = INT32_MAX, most_shared_bytes = INT32_MAX;

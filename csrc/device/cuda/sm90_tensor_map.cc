@@ -1,22 +1,10 @@
 #include "device/cuda/sm90_tensor_map.h"
 
-#include <cuda.h>
-
-#include "device/cuda/device.h"
+#include "device/cuda/driver.h"
 
 namespace jaxconv::cuda {
 
 TensorMap map_tensor(const void* data, DType dtype, const std::array<MapAxis, kMapAxes>& axes) {
-  // Looked up, so that the module needs no driver to load.
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault, nullptr),
-          "finding cuTensorMapEncodeTiled");
-    require(function, "the driver lacks cuTensorMapEncodeTiled");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
-
   cuuint64_t extents[kMapAxes], pitches[kMapAxes], pitch = size_of(dtype);
   cuuint32_t spans[kMapAxes], scales[kMapAxes];
   for (int i = 0; i < kMapAxes; ++i) {
@@ -31,13 +19,12 @@ TensorMap map_tensor(const void* data, DType dtype, const std::array<MapAxis, kM
                                                        : CU_TENSOR_MAP_SWIZZLE_NONE;
   static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
   TensorMap map;
-  const CUresult status =
-      encode(reinterpret_cast<CUtensorMap*>(&map),
-             size_of(dtype) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
-             kMapAxes, const_cast<void*>(data), extents, pitches, spans, scales,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  require(status == CUDA_SUCCESS, "cuTensorMapEncodeTiled failed with status ", int(status));
+  JAXCONV_DRIVER(
+      cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(&map),
+      size_of(dtype) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
+      kMapAxes, const_cast<void*>(data), extents, pitches, spans, scales,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
 }
 

@@ -1,8 +1,7 @@
-#include "conv/depthwise/streamed/schedule.h"
-
 #include <algorithm>
 #include <climits>
 
+#include "conv/depthwise/streamed/kernel.h"
 #include "device/cuda/partial_sums.h"
 
 namespace jaxconv::conv::depthwise::streamed {
@@ -17,56 +16,15 @@ constexpr double kHalfSpeedLanes = 1;
 // Partial sums may pass their budget only to save this much time.
 constexpr double kCostOfExcess = 4;
 constexpr int kSectorLanes = 8, kMostThreads = 256;
-// With fewer channels, most of the tensor kernel's warps would be idle.
-constexpr int kLeastTensorChannels = 16;
-// With fewer, most of a cut line's products would be of zeros.
-constexpr int kLeastCutTaps = 12;
 constexpr int kMostWaves = 4;
 
-bool fits_geometry(const Stencil& s, const Geometry& g) {
-  const int taps[] = {s.planes, s.cuts_line ? 1 : s.rows, s.cuts_line ? s.taps() : s.columns};
-  if (s.cuts_line && g.taps() < kLeastCutTaps) return false;
-  for (int i = 0; i < kMaxRank; ++i) {
-    const Axis& a = g.axes[i];
-    const bool fits = a.kernel == taps[i] || (i == 0 && s.splits_planes()) ||
-                      (i == 2 && s.is_tensor() && a.kernel < taps[i]);
-    if (!fits || a.stride != (i == 0 ? 1 : s.stride)) return false;
-    if (a.kernel > 1 && a.dilation > 1) return false;
-    // More padding would leave positions of dy that no window holds.
-    if (greater(a.pad_low, a.pad_high) >= a.kernel) return false;
-  }
-  return !s.is_line() || g.axes[0].input * g.axes[1].input == 1;
-}
-
-bool does_job(const Stencil& s, const Task& task) {
-  const int64_t channels = task.geometry.in_channels, element = size_of(task.dtype);
-  if (channels * element % s.word_bytes()) return false;
-  if (s.is_tensor() && (element != 2 || channels < kLeastTensorChannels)) return false;
-  const Axis& depth = task.geometry.axes[0];
-  const bool sources_are_deeper =
-      task.toward_output ? depth.input > depth.output : depth.output > depth.input;
-  if (s.splits_planes() && task.bias_gradient && sources_are_deeper) return false;
-  if (task.gathers && !s.gathers()) return false;
-  if ((task.kernel_gradient || task.gated) && !s.correlates()) return false;
-  if (task.gated && task.epilogue.activates())
-    return s.gates() && task.recomputes() && !task.toward_output;
-  return s.stride == 1 || s.spreads() != task.toward_output;
-}
-
-int find_stencil(const Task& task, int index = 0) {
-  for (; index < kStencilCount; ++index) {
-    if (fits_geometry(kStencils[index], task.geometry) && does_job(kStencils[index], task)) break;
-  }
-  return index;
-}
-
 // The part of a schedule that follows from the geometry.
-Schedule lay_out(const Task& task, int index) {
-  const Stencil& stencil = kStencils[index];
-  Schedule s{index, !task.toward_output && stencil.stride == 1};
+Schedule lay_out(const Task& task, const Stencil& stencil) {
+  Schedule s{stencil, !task.toward_output && stencil.stride == 1};
   Side &input = task.toward_output ? s.source : s.result,
        &output = task.toward_output ? s.result : s.source;
-  int units[kMaxRank];
+  const int dilations[] = {1, stencil.row_dilation, stencil.column_dilation};
+  int units[kMaxRank];  // of one of a dilation's maps
   for (int i = 0; i < kMaxRank; ++i) {
     const Axis& a = task.geometry.axes[i];
     input.extent[i] = int(a.input), output.extent[i] = int(a.output);
@@ -75,14 +33,15 @@ Schedule lay_out(const Task& task, int index) {
       units[i] = int(a.output);
     } else {
       input.first[i] = int(-(a.pad_low % a.stride));
-      output.first[i] = int(a.pad_low / a.stride - ceil_div(a.kernel, a.stride) + 1);
+      output.first[i] = int(a.pad_low / a.stride - a.reach() / a.stride);
       units[i] = int(ceil_div(a.input - input.first[i], a.stride));
     }
+    units[i] = ceil_div(units[i], dilations[i]);
   }
   const int strips = ceil_div(units[2], stencil.strip);
-  s.planes = units[0];
+  s.planes = units[0] * stencil.row_dilation;
   s.tap_planes = int(task.geometry.axes[0].kernel / stencil.planes);
-  s.strips = stencil.is_line() ? 1 : strips;
+  s.strips = (stencil.is_line() ? 1 : strips) * stencil.column_dilation;
   if (stencil.cuts_line) {
     const int filled = ceil_div(s.source.extent[2] - s.source.first[2], stencil.strip);
     s.period = std::max(strips + stencil.ages() - 1, filled);
@@ -91,8 +50,8 @@ Schedule lay_out(const Task& task, int index) {
   } else {
     // A sample's last steps are the next one's first, as far as both read nothing but padding.
     const int steps = units[1] + stencil.ages() - 1, padding = -s.source.first[1];
-    const int empty = padding / stencil.source_step();
-    const int filled = ceil_div(padding + s.source.extent[1], stencil.source_step());
+    const int rows = stencil.source_step() * stencil.row_dilation, empty = padding / rows;
+    const int filled = ceil_div(padding + s.source.extent[1], rows);
     s.period = std::max({units[1], lesser(filled, steps), steps - empty});
   }
 
@@ -110,7 +69,8 @@ Schedule lay_out(const Task& task, int index) {
     side.plane_bytes = side.extent[1] * side.row_bytes;
     side.sample_bytes = side.extent[0] * side.plane_bytes;
     side.step_bytes =
-        step * (stencil.is_line() ? int64_t(stencil.strip) * s.pixel_bytes : side.row_bytes);
+        step * (stencil.is_line() ? int64_t(stencil.strip) * stencil.column_dilation * s.pixel_bytes
+                                  : stencil.row_dilation * side.row_bytes);
     side.wrap_bytes = side.sample_bytes - (s.period.value - 1) * side.step_bytes;
   };
   measure(s.source, stencil.source_step());
@@ -118,32 +78,21 @@ Schedule lay_out(const Task& task, int index) {
 
   s.shared_bytes = stencil.depth() * stencil.step_pitch() * stencil.word_bytes();
   if (stencil.is_tensor()) return s;
-  // Behind the queue, a row of results waits for its activation. In the end, sums replace both.
+  // In the end, sums replace the queue.
   const int floats = stencil.threads() * stencil.word_bytes() / s.element_bytes * sizeof(float);
-  if (task.epilogue.activates() && !task.gated) s.shared_bytes += stencil.results() * floats;
   s.shared_bytes = std::max(s.shared_bytes, stencil.correlates() * (stencil.taps() + 1) * floats);
   return s;
 }
 
 }  // namespace
 
-std::string refusal(const Task& task) {
-  if (std::string reason = task.refusal(); !reason.empty()) return reason;
-  if (task.geometry.kernel_size() > INT_MAX / 8) return "the tensors are too large";
-  if (find_stencil(task) == kStencilCount)
-    return "has no stencil for this window and these channels";
-  const Schedule s = lay_out(task, find_stencil(task));
-  const bool small = task.batch * s.period.value < INT_MAX / 2 &&
-                     int64_t(s.strips.value) * s.planes.value < INT_MAX / 2 / kMostThreads;
-  return small ? "" : "the tensors are too large";
-}
-
-std::optional<Schedule> choose_schedule(const Task& task, const cuda::Device& device,
-                                        int64_t workspace_bytes, const Overrides& overrides) {
-  const int index = find_stencil(task, overrides.first_stencil);
-  if (index == kStencilCount) return {};
-  const Stencil& stencil = kStencils[index];
-  Schedule s = lay_out(task, index);
+std::optional<Schedule> choose_schedule(const Task& task, const Stencil& stencil,
+                                        const cuda::Device& device, int64_t workspace_bytes,
+                                        const Overrides& overrides) {
+  Schedule s = lay_out(task, stencil);
+  if (task.geometry.kernel_size() > INT_MAX / 8 || task.batch * s.period.value >= INT_MAX / 2 ||
+      int64_t(s.strips.value) * s.planes.value >= INT_MAX / 2 / kMostThreads)
+    return {};
   int resident = stencil.blocks;
   while (resident > 0 && s.shared_bytes > device.shared_bytes_per_block(resident)) --resident;
   if (resident == 0) return {};

@@ -1,4 +1,4 @@
-// How a streamed task is shared among threads. Host code: it needs no device.
+// How a streamed task is shared among threads. Host and device code.
 //
 // A thread copies one word of channels in one strip of one plane, and walks down the rows. The rows
 // of all samples form one stream, with just enough empty rows between samples to serve as both
@@ -6,32 +6,30 @@
 // runs along its strips instead.
 #pragma once
 
-#include <optional>
-
+#include "conv/depthwise/operands.h"
 #include "conv/depthwise/streamed/stencil.h"
-#include "conv/depthwise/task.h"
-#include "device/cuda/device.h"
 #include "device/divisor.h"
 
 namespace jaxconv::conv::depthwise::streamed {
 
 // The tensors on one side of the convolution.
 struct Side {
-  int first[kMaxRank];  // where unit 0 starts, which may be outside
-  int extent[kMaxRank];
+  int first[3];  // by planes, rows and columns: where unit 0 starts, which may be outside
+  int extent[3];
   int64_t sample_bytes, plane_bytes, row_bytes;
   int64_t step_bytes, wrap_bytes;  // to the next step: within a sample, and from its last
 };
 
 struct Schedule {
-  int stencil;   // an index into kStencils
+  Stencil stencil;
   bool flipped;  // the input gradient of an unstrided conv is that conv with its taps reversed
   Side source, result;
   int element_bytes, pixel_bytes, words;
   int taps, tap_columns;
   Divisor period;  // steps per sample
 
-  // The threads of a slab and a segment, from the fastest axis on.
+  // The threads of a slab and a segment, from the fastest axis on. Strips and planes count each
+  // of a dilation's interleaved maps.
   Divisor lanes, strips, planes;
   int parts, part_steps;
 
@@ -47,21 +45,15 @@ struct Schedule {
     return flipped ? taps - 1 - tap : tap;
   }
 
-  cuda::Grid grid() const { return {blocks(), kStencils[stencil].threads(), shared_bytes}; }
   int64_t blocks() const { return slabs.value * tap_planes.value * rows_of_sums(); }
   int64_t rows_of_sums() const { return int64_t(segment_blocks.value) * segments; }
 };
 
-// Choices that a sweep may force. Zero leaves each to the rules.
-struct Overrides {
-  int first_stencil = 0, most_lanes = 0, waves = 0;
+// A kernel's argument.
+struct Launch {
+  Operands task;
+  Schedule schedule;
+  SumTargets sums;
 };
-
-// Empty if a stencil takes the task.
-std::string refusal(const Task& task);
-
-// Empty if the workspace is too small.
-std::optional<Schedule> choose_schedule(const Task& task, const cuda::Device& device,
-                                        int64_t workspace_bytes, const Overrides& overrides = {});
 
 }  // namespace jaxconv::conv::depthwise::streamed

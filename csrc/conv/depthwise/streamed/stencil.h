@@ -1,9 +1,8 @@
-// The kernel sizes that are streamed, and what follows from each at compile time.
+// What a streamed kernel is compiled for, and what follows from that. Host and device code.
 #pragma once
 
-#include <iterator>
-
-#include "device/arithmetic.h"
+#include "device/activation.h"
+#include "device/dtype.h"
 
 namespace jaxconv::conv::depthwise::streamed {
 
@@ -26,6 +25,13 @@ struct Stencil {
   // A long line is cut into rows of taps. Its steps go a strip along, where others go a row down.
   bool cuts_line = false;
 
+  DType dtype = DType::kFloat32;
+  Activation activation = Activation::kNone;
+  // Whether it recomputes the activation's input, which needs a halo around the partner.
+  bool gates = false;
+  // A dilation leaves so many interleaved maps, and each thread keeps to one. Only for stride 1.
+  int row_dilation = 1, column_dilation = 1;
+
   constexpr bool is_tensor() const { return slab_words > 0; }
   // A thread copies a *word* of channels at a time, from every `spacing` columns of its strip.
   constexpr int word_bytes() const { return is_tensor() ? 16 : 4; }
@@ -38,8 +44,6 @@ struct Stencil {
   constexpr bool is_line() const { return rows == 1 || cuts_line; }
   constexpr bool gathers() const { return job != Job::kCorrelate; }
   constexpr bool correlates() const { return job != Job::kGather; }
-  // Whether it can recompute an activation's input, which needs a halo around the partner.
-  constexpr bool gates() const { return is_line() && job == Job::kBoth; }
 
   // Whether it takes any number of planes of taps, by giving each one to other blocks.
   constexpr bool splits_planes() const {
@@ -57,7 +61,7 @@ struct Stencil {
 
   // Columns of a strip that a thread copies or writes.
   constexpr int results() const { return strip * result_step() / spacing(); }
-  constexpr int halo() const { return gates() ? columns - 1 : 0; }
+  constexpr int halo() const { return gates ? columns - 1 : 0; }
   constexpr int partners() const { return results() + 2 * halo(); }
   constexpr int sources() const {
     if (is_tensor()) return kTensorColumns / spacing();
@@ -84,33 +88,5 @@ struct Stencil {
     return lesser(greater(kQueueBytes / (blocks * step_pitch() * word_bytes()), 2), kDeepest);
   }
 };
-
-// Each costs about two seconds of build time. Strips of 7 divide the usual sides of feature maps.
-// Where weights and their gradient's sums do not fit in registers together, jobs are separate. The
-// first that fits is taken, and the tensor kernel's come first.
-// clang-format off
-inline constexpr Stencil kStencils[] = {
-    {1, 5,  8, 1, Job::kGather,  8, 2, 2}, {1, 5,  8, 1, Job::kCorrelate,  8, 2, 2},
-    {1, 7,  8, 1, Job::kGather,  8, 1, 4}, {1, 7,  8, 1, Job::kCorrelate,  8, 1, 4},
-    {1, 4,  8, 1, Job::kGather,  8, 1, 4, /*cuts_line=*/true},
-    {1, 4,  8, 1, Job::kCorrelate, 8, 1, 4, /*cuts_line=*/true},
-    {1, 3,  3, 1, Job::kGather,  7, 5},    {1, 3,  3, 1, Job::kBoth,       7, 2},
-    {1, 3,  3, 2, Job::kGather,  4, 5},    {1, 3,  3, 2, Job::kBoth,       4, 2},
-    {1, 5,  5, 1, Job::kGather,  7, 2},    {1, 5,  5, 1, Job::kCorrelate,  7, 3},
-    {1, 5,  5, 2, Job::kGather,  4, 3},    {1, 5,  5, 2, Job::kBoth,       2, 2},
-    {1, 7,  7, 1, Job::kGather,  4, 2},    {1, 7,  7, 1, Job::kCorrelate,  7, 2},
-    {3, 3,  3, 1, Job::kGather,  7, 3},    {3, 3,  3, 1, Job::kBoth,       7, 2},
-    {1, 1,  3, 1, Job::kGather, 16, 4},    {1, 1,  3, 1, Job::kBoth,      16, 2},
-    {1, 1,  4, 1, Job::kGather, 16, 4},    {1, 1,  4, 1, Job::kBoth,      16, 2},
-    {1, 1,  5, 1, Job::kGather, 16, 4},    {1, 1,  5, 1, Job::kBoth,      16, 2},
-    {1, 1, 31, 1, Job::kGather, 16, 3},    {1, 1, 31, 1, Job::kCorrelate, 16, 2},
-};
-// clang-format on
-inline constexpr int kTensorStencils = [] {
-  int count = 0;
-  for (const Stencil& stencil : kStencils) count += stencil.is_tensor();
-  return count;
-}();
-inline constexpr int kStencilCount = std::size(kStencils);
 
 }  // namespace jaxconv::conv::depthwise::streamed

@@ -5,14 +5,32 @@
 #pragma once
 
 #include "conv/depthwise/streamed/schedule.h"
-#include "device/cuda/numeric.cuh"
+#include "device/cuda/epilogue.cuh"
 
 namespace jaxconv::conv::depthwise::streamed {
 
-// A stencil's figures as constants, which is how device code can use them.
-template <int kIndex>
-struct Fixed {
-  static constexpr Stencil s = kStencils[kIndex];
+constexpr Stencil stencil_of(int planes, int rows, int columns, int stride, int job, int strip,
+                             int blocks, int slab_words, bool cuts_line, int dtype, int activation,
+                             bool gates, int row_dilation, int column_dilation) {
+  return {planes,
+          rows,
+          columns,
+          stride,
+          Job(job),
+          strip,
+          blocks,
+          slab_words,
+          cuts_line,
+          DType(dtype),
+          Activation(activation),
+          gates,
+          row_dilation,
+          column_dilation};
+}
+
+// The figures of the stencil that this compilation is for.
+struct F {
+  static constexpr Stencil s = stencil_of JAXCONV_STENCIL;
   static constexpr int kPlanes = s.planes, kRows = s.rows, kColumns = s.columns, kTaps = s.taps();
   static constexpr int kStride = s.stride, kStrip = s.strip, kAges = s.ages(), kHalo = s.halo();
   static constexpr int kSourceStep = s.source_step(), kResultStep = s.result_step();
@@ -23,18 +41,23 @@ struct Fixed {
   // Between a thread's words of a step.
   static constexpr int kCopyPitch = s.is_tensor() ? kSpacing : kThreads;
   static constexpr int kDepth = s.depth(), kBlocks = s.blocks;
-  static constexpr bool kIsLine = s.is_line(), kSpreads = s.spreads(), kGates = s.gates();
+  static constexpr bool kIsLine = s.is_line(), kSpreads = s.spreads(), kGates = s.gates;
   static constexpr bool kGathers = s.gathers(), kCorrelates = s.correlates();
   static constexpr bool kSplitsPlanes = s.splits_planes();
+  static constexpr int kRowDilation = s.row_dilation, kColumnDilation = s.column_dilation;
+  static constexpr int kColumnPitch = kSpacing * kColumnDilation;  // between a thread's columns
+  static constexpr Activation kActivation = s.activation;
 };
+
+using T = cuda::Element<F::s.dtype>;
 
 struct Place {
   int first_sample, slab, tap_plane, row_of_sums, channel, strip, plane;
-  int column;        // its first within the strip
+  int row, column;  // its first, within the rows of a step and within the strip
+  bool is_last_strip, is_last_plane;
   int begin, units;  // of its part of the stream; `units` is not positive if it has none
 
-  template <class F>
-  __device__ Place(const Schedule& s, F, int word_channels) {
+  __device__ Place(const Schedule& s, int word_channels) {
     int block = blockIdx.x;
     slab = s.slabs.take(block);
     tap_plane = F::kSplitsPlanes ? s.tap_planes.take(block) : 0;
@@ -45,8 +68,11 @@ struct Place {
     channel = word * word_channels;
     column = unsigned(thread) % F::kSpacing;
     thread = unsigned(thread) / F::kSpacing;
-    strip = s.strips.take(thread);
-    plane = s.planes.take(thread);
+    const unsigned across = s.strips.take(thread), deep = s.planes.take(thread);
+    strip = across / F::kColumnDilation, column += across % F::kColumnDilation;
+    plane = deep / F::kRowDilation, row = deep % F::kRowDilation;
+    is_last_strip = across + F::kColumnDilation >= s.strips.value;
+    is_last_plane = deep + F::kRowDilation >= s.planes.value;
     begin = thread * s.part_steps;
     units = word < s.words ? min(s.part_steps, s.segment_steps - begin) : 0;
   }
@@ -54,21 +80,25 @@ struct Place {
 
 // Follows a strip through one tensor. A step covers kStep rows of kCount words, kHalo of which
 // come before the strip.
-template <class F, int kStep, int kCount, int kHalo = 0>
+template <int kStep, int kCount, int kHalo = 0>
 class Cursor {
  public:
   using Mask = std::conditional_t<(kCount < 32), uint32_t, uint64_t>;
 
   __device__ Cursor(const Schedule& s, const Side& side, const void* tensor, const Place& place,
                     int tap_plane = 0)
-      : s_(s), side_(side), plane_(side.first[0] + place.plane + tap_plane), column_(place.column) {
+      : s_(s),
+        side_(side),
+        plane_(side.first[0] + place.plane + tap_plane),
+        row_(place.row),
+        column_(place.column) {
     int sample = place.begin;
     within_ = s.period.take(sample);
     const int column = first_column(place.strip);  // A line has only strip 0.
     columns_ = columns_inside(column);
     at_ = static_cast<char*>(const_cast<void*>(tensor)) +
           (place.first_sample + sample) * side.sample_bytes + plane_ * side.plane_bytes +
-          side.first[1] * side.row_bytes + within_ * side.step_bytes +
+          (side.first[1] + row_) * side.row_bytes + within_ * side.step_bytes +
           int64_t(column) * s.pixel_bytes + place.channel * s.element_bytes;
   }
 
@@ -83,7 +113,8 @@ class Cursor {
   __device__ Mask inside(int plane, int row) const {
     if constexpr (F::kIsLine) return columns_inside(first_column(within_));
     const bool is_inside =
-        unsigned(side_.first[1] + within_ * kStep + row) < unsigned(side_.extent[1]) &&
+        unsigned(side_.first[1] + row_ + (within_ * kStep + row) * F::kRowDilation) <
+            unsigned(side_.extent[1]) &&
         ((F::kPlanes == 1 && !F::kSplitsPlanes) ||
          unsigned(plane_ + plane) < unsigned(side_.extent[0]));
     return is_inside ? columns_ : 0;
@@ -91,7 +122,7 @@ class Cursor {
 
   __device__ char* address(int plane, int row, int column) const {
     return cuda::stepped(at_ + plane * side_.plane_bytes + row * side_.row_bytes,
-                         column * F::kSpacing, s_.pixel_bytes);
+                         column * F::kColumnPitch, s_.pixel_bytes);
   }
 
   // Starts to copy the step to `to`, or only zeros. Returns whether anything was inside.
@@ -115,29 +146,29 @@ class Cursor {
 
  private:
   __device__ int first_column(int strip) const {
-    return side_.first[2] + strip * F::kStrip * kStep - kHalo + column_;
+    return side_.first[2] + (strip * F::kStrip * kStep - kHalo) * F::kColumnDilation + column_;
   }
 
   __device__ Mask columns_inside(int first) const {
     auto before = [&](int end) {
-      return (Mask(1) << min(ceil_div(max(end - first, 0), F::kSpacing), kCount)) - 1;
+      return (Mask(1) << min(ceil_div(max(end - first, 0), F::kColumnPitch), kCount)) - 1;
     };
     return before(side_.extent[2]) & ~before(0);
   }
 
   const Schedule& s_;
   const Side& side_;
-  const int plane_, column_;
+  const int plane_, row_, column_;
   int within_;  // the sample
   Mask columns_;
   char* at_;
 };
 
 // A step's slot has its sources, and behind them the partner of the unit that the step begins.
-template <class Word, class F>
+template <class Word>
 class Queue {
  public:
-  __device__ Queue(const Task& task, const Schedule& s, const Place& place, Word* own_words)
+  __device__ Queue(const Operands& task, const Schedule& s, const Place& place, Word* own_words)
       : own_words_(own_words),
         sources_(s, s.source, task.source, place, place.tap_plane),
         partners_(s, s.result, task.partner, place),
@@ -164,8 +195,8 @@ class Queue {
 
  private:
   Word* const own_words_;
-  Cursor<F, F::kSourceStep, F::kSources> sources_;
-  Cursor<F, F::kResultStep, F::kPartners, F::kHalo> partners_;
+  Cursor<F::kSourceStep, F::kSources> sources_;
+  Cursor<F::kResultStep, F::kPartners, F::kHalo> partners_;
   const int source_steps_, partner_steps_;
   int oldest_ = 0;
   unsigned filled_ = 0;  // a bit for each of the last steps

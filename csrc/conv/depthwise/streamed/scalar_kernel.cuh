@@ -1,31 +1,29 @@
-// Depthwise convolution for the common windows: bound by memory up to about 25 taps, and by
-// multiply-adds beyond.
+// Depthwise convolution for any window whose weights fit in registers: bound by memory up to about
+// 25 taps, and by multiply-adds beyond.
 //
 // A thread walks down a strip (schedule.h) with all its weights in registers, and one row of sums
 // for each row of taps, so each source value is loaded and converted once. A row of sums moves up
 // one age per step, for free: it is just another destination of its first multiply-add.
 // Correlating mirrors that, with rows of the partner in place of the rows of sums. No barrier is
 // needed, since a thread reads only what it copied itself.
-#include "conv/depthwise/streamed/kernel.h"
+#pragma once
+
 #include "conv/depthwise/streamed/stream.cuh"
-#include "device/cuda/epilogue.cuh"
 
 namespace jaxconv::conv::depthwise::streamed {
-namespace {
 
-template <class T, class F>
 class Walker {
   static constexpr int kChannels = F::kWordBytes / sizeof(T), kThreads = F::kThreads;
   using Word = cuda::Packed<T, kChannels>;
   using Values = cuda::Floats<kChannels>;
   using Rows = Values[F::kAges][F::kResultStep][F::kResults];  // Age 0 completes in this step.
-  using Results = Cursor<F, F::kResultStep, F::kResults>;
+  using Results = Cursor<F::kResultStep, F::kResults>;
   // Skipping the arithmetic on rows of padding pays only where there is much of both.
   static constexpr bool kSkipsPadding = F::kAges >= 5;
 
  public:
   __device__ explicit Walker(const Launch& launch)
-      : launch_(launch), task_(launch.task), s_(launch.schedule), place_(s_, F{}, kChannels) {}
+      : launch_(launch), task_(launch.task), s_(launch.schedule), place_(s_, kChannels) {}
 
   __device__ __forceinline__ void run() {
     if (place_.units > 0) walk();
@@ -34,7 +32,7 @@ class Walker {
 
  private:
   __device__ __forceinline__ void walk() {
-    Queue<Word, F> queue(task_, s_, place_, words() + threadIdx.x);
+    Queue<Word> queue(task_, s_, place_, words() + threadIdx.x);
     Results results(s_, s_.result, task_.result, place_);
 #pragma unroll 1
     for (int step = 0; step < F::kDepth - 1; ++step) queue.request(step);
@@ -44,9 +42,7 @@ class Walker {
       queue.request(step + F::kDepth - 1);
       cuda::wait_for_copies<F::kDepth - 1>();
       Word* slot = words() + threadIdx.x + queue.oldest_offset();
-      if constexpr (F::kGates) {
-        if (task_.recomputes()) gate(slot);
-      }
+      if constexpr (F::kGates) gate(slot);
       if constexpr (F::kCorrelates) {
         if (task_.bias_gradient && step < place_.units) add_to_bias_sum(slot, results);
         shift_partners(slot);
@@ -145,8 +141,8 @@ class Walker {
   __device__ __forceinline__ void write_results(const Results& results) {
 #pragma unroll
     for (int row = 0; row < F::kResultStep; ++row) {
-      if (!task_.gated)
-        cuda::activate<T, kChannels, F::kResults>(task_.epilogue.activation, sums_[0][row]);
+      if constexpr (!F::kGates)
+        cuda::activate<T, kChannels, F::kResults>(F::kActivation, sums_[0][row]);
       const uint32_t inside = results.inside(0, row);
 #pragma unroll
       for (int j = 0; j < F::kResults; ++j) {
@@ -170,15 +166,15 @@ class Walker {
         x[i] = i + 1 < F::kColumns ? x[(i + 1) % F::kColumns] : read(dy, F::kSourceWords + i);
         z.add_product(weights_[F::kColumns - 1 - i], x[i]);
       }
-      cuda::differentiate<T>(task_.epilogue.activation, &z, [&](int) { return read(dy, 0); });
+      cuda::differentiate<T>(F::kActivation, &z, [&](int) { return read(dy, 0); });
       *dy = cuda::pack<T>(z);
     }
   }
 
   // Windows overlap, so each adds the part of dy that the next one does not have.
   __device__ __forceinline__ void add_to_bias_sum(const Word* slot, const Results& results) {
-    const int planes = place_.plane == s_.planes.value - 1 ? F::kPlanes : 1;
-    const bool is_last = F::kIsLine ? results.ends_sample() : place_.strip == s_.strips.value - 1;
+    const int planes = place_.is_last_plane ? F::kPlanes : 1;
+    const bool is_last = F::kIsLine ? results.ends_sample() : place_.is_last_strip;
 #pragma unroll 1
     for (int plane = 0; plane < planes; ++plane, slot += F::kSources * kThreads) {
 #pragma unroll
@@ -220,7 +216,7 @@ class Walker {
   }
 
   const Launch& launch_;
-  const Task& task_;
+  const Operands& task_;
   const Schedule& s_;
   const Place place_;
   Values weights_[F::kTaps] = {}, bias_{};
@@ -228,21 +224,9 @@ class Walker {
   Rows sums_ = {}, partners_ = {};
 };
 
-template <class T, int kIndex>
-__global__ void __launch_bounds__(Fixed<kIndex>::kThreads, Fixed<kIndex>::kBlocks)
-    scalar_kernel(const __grid_constant__ Launch launch) {
-  Walker<T, Fixed<kIndex>>(launch).run();
-}
-
-}  // namespace
-
-void launch_scalar(const Launch& launch, const Context& context) {
-  cuda::with_index<kTensorStencils, kStencilCount>(launch.schedule.stencil, [&](auto index) {
-    cuda::with_dtype(launch.task.dtype, [&](auto tag) {
-      cuda::launch(scalar_kernel<typename decltype(tag)::Type, decltype(index)::value>,
-                   launch.schedule.grid(), context, launch);
-    });
-  });
+extern "C" __global__ void __launch_bounds__(F::kThreads, F::kBlocks)
+    jaxconv_depthwise_scalar(const __grid_constant__ Launch launch) {
+  Walker(launch).run();
 }
 
 }  // namespace jaxconv::conv::depthwise::streamed

@@ -6,12 +6,11 @@
 // banded matrix for each row of taps, and the rows of sums age as in scalar_kernel.cu. Correlating
 // multiplies its transpose by rows of the partner; the products' diagonals are the taps' gradients.
 // A product never mixes channels, nor does gathering mix strips.
-#include "conv/depthwise/streamed/kernel.h"
+#pragma once
+
 #include "conv/depthwise/streamed/stream.cuh"
-#include "device/cuda/epilogue.cuh"
 
 namespace jaxconv::conv::depthwise::streamed {
-namespace {
 
 constexpr int kChannels = 4;  // of a warp
 using Pixel = uint2;          // those of one position
@@ -24,7 +23,6 @@ __device__ __forceinline__ void interleave(Pairs& pairs, Pixel first, Pixel seco
 }
 
 // What both jobs share. A thread copies for one strip, and computes with its warp for all.
-template <class T, class F>
 class Team {
  protected:
   static constexpr int kWordChannels = F::kWordBytes / sizeof(T);
@@ -33,7 +31,7 @@ class Team {
   __device__ explicit Team(const Launch& launch)
       : task_(launch.task),
         s_(launch.schedule),
-        place_(s_, F{}, kWordChannels),
+        place_(s_, kWordChannels),
         queue_(task_, s_, place_, own_words()),
         channel_(place_.slab * F::kSlabWords * kWordChannels + warp_ * kChannels) {
 #pragma unroll 1
@@ -69,35 +67,32 @@ class Team {
     return reinterpret_cast<Pixel*>(words(warp_ / 2, strip, column) + offset)[warp_ % 2];
   }
 
-  const Task& task_;
+  const Operands& task_;
   const Schedule& s_;
   // In a matrix, a lane has row `quad_` of eight, and columns `pair_` and `pair_ + 1`.
   const int warp_ = threadIdx.x / cuda::kWarp, quad_ = threadIdx.x % cuda::kWarp / 4;
   const int pair_ = threadIdx.x % 4 * 2;
   const Place place_;
-  Queue<Word, F> queue_;
+  Queue<Word> queue_;
   const int channel_;  // the warp's first
 };
 
-template <class T, class F>
-class Gatherer : Team<T, F> {
-  using Base = Team<T, F>;
-  using Base::task_, Base::s_, Base::place_, Base::quad_, Base::pair_, Base::channel_;
-  using Results = Cursor<F, 1, F::kResults>;
+class Gatherer : Team {
+  using Results = Cursor<1, F::kResults>;
 
  public:
-  __device__ explicit Gatherer(const Launch& launch) : Base(launch) {}
+  __device__ explicit Gatherer(const Launch& launch) : Team(launch) {}
 
   __device__ __forceinline__ void run() {
     Results results(s_, s_.result, task_.result, place_);
-    if (channel_ < this->channels()) load_parameters();
+    if (channel_ < channels()) load_parameters();
     int parked = 0;
 #pragma unroll 1
     for (int step = 0;; ++step) {
-      const int offset = this->begin_step(step);
+      const int offset = begin_step(step);
       if (const int unit = step - F::kAges; unit >= 0 && unit < place_.units)
         write_results(results, parked);
-      if (step == this->steps()) break;
+      if (step == steps()) break;
       multiply(step, offset);
       park_results(parked = offset);
     }
@@ -113,7 +108,7 @@ class Gatherer : Team<T, F> {
     auto weight = [&](int row, int column) {
       const int tap = s_.stored_tap(F::kRows, 0, row, column - quad_);
       if (tap < 0) return Pixel{};
-      return *reinterpret_cast<const Pixel*>(kernel + tap * this->channels());
+      return *reinterpret_cast<const Pixel*>(kernel + tap * channels());
     };
 #pragma unroll
     for (int i = 0; i < 2 * F::kRows; ++i) {
@@ -127,13 +122,12 @@ class Gatherer : Team<T, F> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int strip = quad_ + i % 2 * 8, column = pair_ + i / 2 * 8;
-      interleave(sources[i], this->pixel(offset, strip, column),
-                 this->pixel(offset, strip, column + 1));
+      interleave(sources[i], pixel(offset, strip, column), pixel(offset, strip, column + 1));
     }
 #pragma unroll
     for (int i = 0; i < F::kAges * kChannels; ++i) {
       const int age = i / kChannels, c = i % kChannels;
-      if (!this->is_in_part(step - (F::kAges - 1) + age)) continue;
+      if (!is_in_part(step - (F::kAges - 1) + age)) continue;
       const auto& band = bands_[F::kAges - 1 - age];
       sums_[age][c] = cuda::multiply_add<T>(
           {sources[0][c], sources[1][c], sources[2][c], sources[3][c]}, {band[0][c], band[1][c]},
@@ -148,9 +142,9 @@ class Gatherer : Team<T, F> {
       cuda::Floats<kChannels> z = bias_;
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) z[c] += (&sums_[0][c].x)[i];
-      cuda::activate<T>(task_.epilogue.activation, &z);
+      cuda::activate<T>(F::kActivation, &z);
       const auto packed = cuda::pack<T>(z);
-      this->pixel(offset, quad_ + i / 2 * 8, kTensorColumns + pair_ + i % 2) =
+      pixel(offset, quad_ + i / 2 * 8, kTensorColumns + pair_ + i % 2) =
           reinterpret_cast<const Pixel&>(packed);
     }
   }
@@ -159,7 +153,7 @@ class Gatherer : Team<T, F> {
     const uint32_t inside = results.inside(0, 0);
 #pragma unroll
     for (int j = 0; j < F::kResults; ++j) {
-      const auto* word = Base::own_words() + offset + kTensorColumns + j * F::kSpacing;
+      const auto* word = own_words() + offset + kTensorColumns + j * F::kSpacing;
       if (inside & 1 << j)
         cuda::store_global(results.address(0, 0, j), *reinterpret_cast<const uint4*>(word));
     }
@@ -171,22 +165,19 @@ class Gatherer : Team<T, F> {
   float4 sums_[F::kAges][kChannels] = {};  // Age 0 completes in this step.
 };
 
-template <class T, class F>
-class Correlator : Team<T, F> {
-  using Base = Team<T, F>;
-  using Base::task_, Base::s_, Base::place_, Base::quad_, Base::pair_, Base::channel_;
-  using Values = cuda::Floats<Base::kWordChannels>;
+class Correlator : Team {
+  using Values = cuda::Floats<kWordChannels>;
 
  public:
-  __device__ explicit Correlator(const Launch& launch) : Base(launch), targets_(launch.sums) {}
+  __device__ explicit Correlator(const Launch& launch) : Team(launch), targets_(launch.sums) {}
 
   __device__ __forceinline__ void run() {
     // One plane of taps starts at the first plane of dy, and does_job sees that it reaches the
     // last.
     const bool sums_bias = task_.bias_gradient && place_.tap_plane == -s_.source.first[0];
 #pragma unroll 1
-    for (int step = 0; step < this->steps(); ++step) {
-      const int offset = this->begin_step(step);
+    for (int step = 0; step < steps(); ++step) {
+      const int offset = begin_step(step);
       if (sums_bias && step < place_.units) add_to_bias_sum(offset);
       multiply(step, offset);
     }
@@ -200,16 +191,15 @@ class Correlator : Team<T, F> {
   __device__ __forceinline__ void add_to_bias_sum(int offset) {
 #pragma unroll
     for (int j = 0; j < F::kSources; ++j) {
-      if (j >= F::kResults && (F::kIsLine || place_.strip != s_.strips.value - 1)) break;
-      bias_sum_ +=
-          cuda::load<Base::kWordChannels>(Base::own_words()[offset + j * F::kSpacing].element);
+      if (j >= F::kResults && (F::kIsLine || !place_.is_last_strip)) break;
+      bias_sum_ += cuda::load<kWordChannels>(own_words()[offset + j * F::kSpacing].element);
     }
   }
 
   __device__ __forceinline__ void multiply(int step, int offset) {
     auto read = [&](Pairs& pairs, int half, int column) {
       const int strip = pair_ + half * 8;
-      interleave(pairs, this->pixel(offset, strip, column), this->pixel(offset, strip + 1, column));
+      interleave(pairs, pixel(offset, strip, column), pixel(offset, strip + 1, column));
     };
     Pairs sources[4], partner[2];
 #pragma unroll
@@ -220,7 +210,7 @@ class Correlator : Team<T, F> {
     for (int i = 0; i < F::kRows * kChannels; ++i) {
       const int row = F::kRows - 1 - i / kChannels, c = i % kChannels;
       partners_[row][c] = row ? partners_[row - !!row][c] : uint2{partner[0][c], partner[1][c]};
-      if (!this->is_in_part(step - row)) continue;
+      if (!is_in_part(step - row)) continue;
       products_[row][c] =
           cuda::multiply_add<T>({sources[0][c], sources[1][c], sources[2][c], sources[3][c]},
                                 partners_[row][c], products_[row][c]);
@@ -249,19 +239,19 @@ class Correlator : Team<T, F> {
         if (const float total = diagonal(products_[row][c]); c == own) sum = total;
       }
       const int tap = s_.stored_tap(F::kRows, place_.tap_plane, row, quad_);
-      if (tap < 0 || channel_ >= this->channels()) continue;
-      cuda::store_element(targets_.kernel, first + tap * this->channels() + own, sum);
+      if (tap < 0 || channel_ >= channels()) continue;
+      cuda::store_element(targets_.kernel, first + tap * channels() + own, sum);
     }
   }
 
   __device__ __forceinline__ void write_bias_sums() const {
-    constexpr int kSlab = F::kSlabWords * Base::kWordChannels;
+    constexpr int kSlab = F::kSlabWords * kWordChannels;
     float* table = reinterpret_cast<float*>(cuda::dynamic_shared_memory());
     __syncthreads();
     reinterpret_cast<Values*>(table)[threadIdx.x] = bias_sum_;
     __syncthreads();
     const int channel = place_.slab * kSlab + threadIdx.x;
-    if (threadIdx.x >= kSlab || channel >= this->channels()) return;
+    if (threadIdx.x >= kSlab || channel >= channels()) return;
     float total = 0;
     for (int i = 0; i < F::kThreads / F::kSlabWords; ++i) total += table[i * kSlab + threadIdx.x];
     cuda::store_element(targets_.bias, place_.row_of_sums * task_.bias_gradient.size + channel,
@@ -274,22 +264,9 @@ class Correlator : Team<T, F> {
   Values bias_sum_{};
 };
 
-template <class T, int kIndex>
-__global__ void __launch_bounds__(Fixed<kIndex>::kThreads, Fixed<kIndex>::kBlocks)
-    tensor_kernel(const __grid_constant__ Launch launch) {
-  using F = Fixed<kIndex>;
-  std::conditional_t<F::kGathers, Gatherer<T, F>, Correlator<T, F>>(launch).run();
-}
-
-}  // namespace
-
-void launch_tensor(const Launch& launch, const Context& context) {
-  cuda::with_index<0, kTensorStencils>(launch.schedule.stencil, [&](auto index) {
-    constexpr int kIndex = decltype(index)::value;
-    cuda::launch(launch.task.dtype == DType::kFloat16 ? tensor_kernel<cuda::Float16, kIndex>
-                                                      : tensor_kernel<cuda::BFloat16, kIndex>,
-                 launch.schedule.grid(), context, launch);
-  });
+extern "C" __global__ void __launch_bounds__(F::kThreads, F::kBlocks)
+    jaxconv_depthwise_tensor(const __grid_constant__ Launch launch) {
+  std::conditional_t<F::kGathers, Gatherer, Correlator>(launch).run();
 }
 
 }  // namespace jaxconv::conv::depthwise::streamed

@@ -1,0 +1,117 @@
+// Which stencil a task gets.
+#include "conv/depthwise/streamed/kernel.h"
+
+namespace jaxconv::conv::depthwise::streamed {
+namespace {
+
+// With fewer channels, most of the tensor kernel's warps would be idle.
+constexpr int kLeastTensorChannels = 16;
+// With fewer, most of a cut line's products would be of zeros.
+constexpr int kLeastCutTaps = 12;
+// Of a thread's 255 registers, these may hold values. The rest are for addresses and counters.
+constexpr int kMostValues = 225, kOtherRegisters = 40, kRegistersPerBlockThread = 512;
+// Strips of 7 divide the usual sides of feature maps. A stride makes a strip's sources longer.
+constexpr int kStrip = 7, kStridedStrip = 4, kLineStrip = 16, kMostBlocks = 5;
+// A row of sources must fit a 64-bit mask, and a row of results a 32-bit one.
+constexpr int kMostColumns = 40, kMostStride = 4;
+
+// For these windows, benchmarks/sweep_depthwise.cc has found better than the rule below. The first
+// that fits is taken.
+// clang-format off
+constexpr Stencil kSwept[] = {
+    {1, 5,  8, 1, Job::kGather,  8, 2, 2}, {1, 5,  8, 1, Job::kCorrelate,  8, 2, 2},
+    {1, 7,  8, 1, Job::kGather,  8, 1, 4}, {1, 7,  8, 1, Job::kCorrelate,  8, 1, 4},
+    {1, 4,  8, 1, Job::kGather,  8, 1, 4, /*cuts_line=*/true},
+    {1, 4,  8, 1, Job::kCorrelate, 8, 1, 4, /*cuts_line=*/true},
+    {1, 3,  3, 1, Job::kGather,  7, 5},    {1, 3,  3, 1, Job::kBoth,       7, 2},
+    {1, 3,  3, 2, Job::kGather,  4, 5},    {1, 3,  3, 2, Job::kBoth,       4, 2},
+    {1, 5,  5, 1, Job::kGather,  7, 2},    {1, 5,  5, 1, Job::kCorrelate,  7, 3},
+    {1, 5,  5, 2, Job::kGather,  4, 3},    {1, 5,  5, 2, Job::kBoth,       2, 2},
+    {1, 7,  7, 1, Job::kGather,  4, 2},    {1, 7,  7, 1, Job::kCorrelate,  7, 2},
+    {3, 3,  3, 1, Job::kGather,  7, 3},    {3, 3,  3, 1, Job::kBoth,       7, 2},
+    {1, 1,  3, 1, Job::kGather, 16, 4},    {1, 1,  3, 1, Job::kBoth,      16, 2},
+    {1, 1,  4, 1, Job::kGather, 16, 4},    {1, 1,  4, 1, Job::kBoth,      16, 2},
+    {1, 1,  5, 1, Job::kGather, 16, 4},    {1, 1,  5, 1, Job::kBoth,      16, 2},
+    {1, 1, 31, 1, Job::kGather, 16, 3},    {1, 1, 31, 1, Job::kCorrelate, 16, 2},
+};
+// clang-format on
+
+bool has_window(const Stencil& s, const Geometry& g) {
+  const int taps[] = {s.planes, s.cuts_line ? 1 : s.rows, s.cuts_line ? s.taps() : s.columns};
+  if (s.cuts_line && g.taps() < kLeastCutTaps) return false;
+  for (int i = 0; i < kMaxRank; ++i) {
+    const Axis& a = g.axes[i];
+    const bool fits = a.kernel == taps[i] || (i == 0 && s.splits_planes()) ||
+                      (i == 2 && s.is_tensor() && a.kernel < taps[i]);
+    if (!fits || a.stride != (i == 0 ? 1 : s.stride)) return false;
+    const bool may_dilate = i > 0 && !s.is_tensor() && s.stride == 1;
+    if (a.reach() >= a.kernel && (!may_dilate || a.dilation > lesser(a.input, a.output)))
+      return false;
+    // More padding would leave positions of dy that no window holds.
+    if (greater(a.pad_low, a.pad_high) > a.reach()) return false;
+  }
+  if (s.planes > 1 && s.stride > 1) return false;  // Spreading does not reverse the planes.
+  return !s.is_line() || g.axes[0].input * g.axes[1].input == 1;
+}
+
+bool takes_channels(const Stencil& s, const Task& task) {
+  const int64_t channels = task.geometry.in_channels, element = size_of(task.dtype);
+  if (channels * element % s.word_bytes()) return false;
+  return !s.is_tensor() || (element == 2 && channels >= kLeastTensorChannels);
+}
+
+bool does_job(const Stencil& s, const Task& task) {
+  const Axis& depth = task.geometry.axes[0];
+  const bool sources_are_deeper =
+      task.toward_output ? depth.input > depth.output : depth.output > depth.input;
+  if (s.splits_planes() && task.bias_gradient && sources_are_deeper) return false;
+  if (task.gathers && !s.gathers()) return false;
+  if ((task.kernel_gradient || task.gated) && !s.correlates()) return false;
+  if (task.gated && task.epilogue.activates())
+    return s.is_line() && s.job == Job::kBoth && task.recomputes() && !task.toward_output;
+  return s.stride == 1 || s.spreads() != task.toward_output;
+}
+
+// The scalar kernel with the longest strip whose values stay in registers.
+std::optional<Stencil> by_rule(const Task& task, Job job) {
+  const Axis* a = task.geometry.axes;
+  if (a[2].kernel > kMostColumns || a[2].stride > kMostStride || task.geometry.taps() > kMostValues)
+    return {};
+  Stencil s{int(a[0].kernel), int(a[1].kernel), int(a[2].kernel), int(a[2].stride), job};
+  const int longest = s.is_line() ? kLineStrip : s.stride > 1 ? kStridedStrip : kStrip;
+  // Two kernels with long strips beat one with short ones, but with a stride there is no choice.
+  const int shortest = job == Job::kBoth && s.stride == 1 ? longest : 2;
+  for (s.strip = longest; s.strip >= shortest; --s.strip) {
+    const int each_job = s.taps() + s.ages() * s.result_step() * s.results();
+    const int values = s.word_bytes() / size_of(task.dtype) *
+                       ((s.gathers() + s.correlates()) * each_job + s.sources());
+    s.blocks = std::clamp(kRegistersPerBlockThread / (values + kOtherRegisters), 2, kMostBlocks);
+    if (values <= kMostValues) return s;
+  }
+  return {};
+}
+
+}  // namespace
+
+std::vector<Stencil> stencils_for(const Task& task) {
+  const Geometry& g = task.geometry;
+  std::vector<Stencil> all;
+  bool is_swept = false;
+  for (const Stencil& s : kSwept) {
+    if (!has_window(s, g) || !takes_channels(s, task)) continue;
+    is_swept = true;
+    if (does_job(s, task)) all.push_back(s);
+  }
+  for (Job job : {Job::kGather, Job::kCorrelate, Job::kBoth}) {
+    const std::optional<Stencil> s = is_swept ? std::nullopt : by_rule(task, job);
+    if (s && has_window(*s, g) && takes_channels(*s, task) && does_job(*s, task)) all.push_back(*s);
+  }
+  auto dilation = [](const Axis& a) { return a.kernel > 1 ? int(a.dilation) : 1; };
+  for (Stencil& s : all) {
+    s.dtype = task.dtype, s.activation = task.epilogue.activation, s.gates = task.recomputes();
+    s.row_dilation = dilation(g.axes[1]), s.column_dilation = dilation(g.axes[2]);
+  }
+  return all;
+}
+
+}  // namespace jaxconv::conv::depthwise::streamed

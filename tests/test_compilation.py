@@ -1,0 +1,159 @@
+"""Kernels compiled at run time, their cache on disk, and machines without NVRTC."""
+
+import dataclasses
+import hashlib
+import subprocess
+import sys
+
+import pytest
+import test_depthwise
+from support import ON_GPU, child_environment, plans_for_cuda
+
+from jaxconv._core import native
+
+pytestmark = pytest.mark.cuda_build
+
+
+def sources(name, **changes):
+    case = dataclasses.replace(test_depthwise.CASES[name], **{"dtype": "bfloat16"} | changes)
+    return [source for plan in plans_for_cuda(case) for source in plan.kernels]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("causal", {"bias": "float32", "activation": "silu"}),
+        ("dilated", {"dtype": "float32"}),
+        ("stride-2-4x4", {"dtype": "float16"}),
+        ("7x7-small-map", {"bias": "float32"}),
+    ],
+)
+def test_specialisations_compile(name, changes, architecture):
+    found = sources(name, **changes)
+    assert len(found) >= 2
+    for source in found:
+        code = native.module.compile_kernel(source, architecture)
+        assert code.startswith(b"\x7fELF") and source[1].encode() in code
+        assert f"sm_{architecture}".encode() in code
+
+
+@pytest.fixture(scope="module")
+def source():
+    return sources("3x3")[0]
+
+
+@pytest.fixture(scope="module")
+def digest(source):
+    return hashlib.sha1(native.module.compile_kernel(source, 80)).hexdigest()
+
+
+def start(source, folder, architecture=80, prelude=""):
+    code = f"""
+import hashlib
+from jaxconv._core import native
+{prelude}
+print(hashlib.sha1(native.module.compile_kernel({source}, {architecture})).hexdigest())
+"""
+    environment = child_environment(JAXCONV_CACHE_DIR=str(folder))
+    return subprocess.Popen([sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE)
+
+
+def result(process):
+    output, _ = process.communicate()
+    assert process.returncode == 0
+    return output.decode().strip()
+
+
+@pytest.mark.host
+def test_the_cache_hits_and_tells_architectures_apart(source, digest, tmp_path):
+    folder = tmp_path / "größe" / "new folder"
+    assert result(start(source, folder)) == digest
+    (entry,) = folder.iterdir()
+    written = entry.stat()
+    assert result(start(source, folder)) == digest
+    assert (entry.stat().st_ino, entry.stat().st_mtime_ns) == (written.st_ino, written.st_mtime_ns)
+    assert result(start(source, folder, 90)) != digest
+    assert len(list(folder.iterdir())) == 2
+
+
+@pytest.mark.host
+def test_a_damaged_entry_is_compiled_again(source, digest, tmp_path):
+    result(start(source, tmp_path))
+    (entry,) = tmp_path.iterdir()
+    whole = entry.read_bytes()
+    for damaged in (b"", whole[:-100], whole[:999] + bytes([whole[999] ^ 1]) + whole[1000:]):
+        entry.write_bytes(damaged)
+        assert result(start(source, tmp_path)) == digest
+        assert entry.read_bytes() == whole
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("folder", ["/proc", "/proc/version/below-a-file"])  # even for root
+def test_a_folder_that_cannot_be_written(source, digest, folder):
+    assert result(start(source, folder)) == digest
+
+
+@pytest.mark.host
+def test_a_full_disk_leaves_nothing_behind(source, digest, tmp_path):
+    prelude = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"
+    assert result(start(source, tmp_path, prelude=prelude)) == digest
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.host
+def test_processes_at_once(source, digest, tmp_path):
+    processes = [start(source, tmp_path) for _ in range(3)]
+    assert list(map(result, processes)) == [digest] * 3
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+_WITHOUT_NVRTC = """
+import dataclasses, sys, types, warnings, jax, numpy as np, jaxconv
+from jaxconv._core import native
+from support import assert_accurate, engines_for_cuda, normal, with_gradients
+from test_depthwise import CASES
+native.module.configure_compiler(["missing.so"], b"")
+warnings.simplefilter("always")
+"""
+
+
+def without_nvrtc(code):
+    environment = child_environment(JAX_PLATFORMS="" if ON_GPU else "cpu")
+    command = [sys.executable, "-c", _WITHOUT_NVRTC + code]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.host
+def test_without_nvrtc_there_is_one_warning_and_the_general_kernel():
+    done = without_nvrtc("""
+native.gpus = lambda: [types.SimpleNamespace(compute_capability="9.0")]
+native.module.cuda_driver = lambda: native.module.cuda_built
+native.load_cudnn = lambda: 91900
+for name in ("3x3", "5x5"):
+    assert engines_for_cuda(CASES[name]) == [["depthwise-tiled"]] * 2
+""")
+    assert done.stderr.count("cannot compile kernels (NVRTC was not found); `pip install") == 1
+
+
+@pytest.mark.gpu
+def test_a_program_planned_with_nvrtc_runs_without_it():
+    without_nvrtc("""
+native.compiler_error = lambda: ""  # as on the machine that exported it
+programs = []
+for name, activation in (("stride-2", None), ("causal", "silu"), ("5x5", "relu"), ("9x9", None)):
+    case = dataclasses.replace(CASES[name], dtype="bfloat16", bias="float32", activation=activation)
+    inputs = case.inputs()
+    y, pullback = case.exact(**inputs)
+    case.avoid_kinks(inputs, dy := normal(9, y.shape, case.dtype))
+    lowered = jax.jit(with_gradients(case.ours, tuple(inputs))).lower(inputs, dy)
+    programs.append((lowered, (inputs, dy), {"y": y, **pullback(dy)}, case.rounding))
+for lowered, arguments, exact, rounding in programs:
+    native.module.launched_kernels()
+    assert_accurate(lowered.compile()(*arguments), exact, rounding=rounding)
+    symbols = " ".join(native.module.launched_kernels())
+    assert "strip_kernel" in symbols and "jaxconv_depthwise" not in symbols, symbols
+""")
