@@ -16,8 +16,8 @@ from jaxconv._stages.activations import ACTIVATIONS, Activation, activate
 Expression = Hashable
 
 _SPREADING = ("broadcast_in_dim", "convert_element_type", "pvary", "reshard")
-_COMMUTATIVE = ("add", "mul", "max")
-_OTHERS = ("neg", "integer_pow", "tanh", "logistic", "erfc", "gt", "select_n")
+_COMMUTATIVE = ("add", "mul", "max", "min", "and")
+_OTHERS = ("neg", "integer_pow", "tanh", "logistic", "erfc", "div", "gt", "lt", "select_n")
 _MOST_EQUATIONS = 10  # GELU has eight.
 
 
@@ -39,10 +39,11 @@ def _apply(eqn: Equation, operands: list[Expression]) -> Expression:
         return None
     if name == "copy":
         return operands[0]
-    if name == "custom_jvp_call" and operands == ["x"]:
-        return _custom_rule(eqn)
     if name == "custom_jvp_call" and operands == ["z"]:
         return _result(eqn.params["call_jaxpr"], "z")
+    if name == "custom_jvp_call" and len(operands) == 1:
+        rule = _custom_rule(eqn)
+        return rule and (rule, *operands)
     if name not in _COMMUTATIVE + _OTHERS:
         return None
     params = [(key, value) for key, value in eqn.params.items() if value is not None]
@@ -69,8 +70,8 @@ def _result(jaxpr: Any, *leaves: Expression) -> Expression:
 def _custom_rule(eqn: Equation) -> Expression:
     """ReLU is `maximum(x, 0)` with another derivative at 0, so the rule is compared too."""
     value = _result(eqn.params["call_jaxpr"], "x")
-    if value != ("max", *sorted(["x", 0.0], key=repr)):
-        return None
+    if not isinstance(value, tuple) or value[0] not in ("max", "min"):
+        return None  # Only a clamp's rule is worth tracing.
     jvp = trace(lambda x, dx: jax.jvp(as_function(eqn), (x,), (dx,)), [*eqn.invars] * 2, eqn)
     # Under other names, a rule's call of its own function counts by its value alone.
     return "custom", value, _result(jvp, "z", "dz")
