@@ -8,7 +8,7 @@
 #include <set>
 
 #include "conv/depthwise/streamed/kernel.h"
-#include "conv/depthwise/tiled/kernel.h"
+#include "conv/depthwise/tiled/tiling.h"
 #include "sweep.h"
 
 namespace jaxconv::conv::depthwise {

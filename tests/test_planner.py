@@ -9,10 +9,16 @@ from cases import Conv
 from support import plans_for_cuda
 
 from jaxconv._conv.geometry import Axis, Geometry
-from jaxconv._conv.problem import Rewrite, form_for
+from jaxconv._conv.problem import ConvProblem, Rewrite
+from jaxconv._core.options import Options
 
 pytestmark = [pytest.mark.host, pytest.mark.cuda_build]
 BFLOAT16, FLOAT32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
+
+
+def form_for(call, dtype, platform, batch=1, instances=1, planar=False, in_model=False):
+    problem = ConvProblem(dtype, (), None, Options(in_model=in_model), call, False, planar=planar)
+    return problem.form(platform, batch, instances)
 
 
 def geometry(size, kernel, inputs, outputs, groups=1, stride=1, dilation=1, rank=2):

@@ -100,7 +100,7 @@ Held look_up(const Pass& pass, int64_t workspace_bytes, const Context& context, 
   const std::lock_guard choosing(entry->mutex);
   if (!entry->plan || (entry->is_provisional && may_tune &&
                        tuner.can_try(pass, workspace_bytes, context.platform))) {
-    Choice choice = tuner.choose(pass, workspace_bytes, context, may_tune);
+    Choice choice = tuner.choose(pass, workspace_bytes, context, may_tune, {});
     entry->plan = std::make_shared<Plan>(std::move(choice.plan));
     entry->is_provisional = choice.is_provisional;
     const std::lock_guard lock(cache().mutex);

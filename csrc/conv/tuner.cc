@@ -109,12 +109,8 @@ Choice choose_plan(const Pass& pass, int64_t workspace_bytes, const Context& con
   return Chooser(pass, workspace_bytes, context, may_try).choose(preferred);
 }
 
-const Tuner kTuner{
-    [](const Pass& pass, int64_t workspace_bytes, Platform platform) {
-      return backend_for(platform).can_try(pass, workspace_bytes);
-    },
-    [](const Pass& pass, int64_t workspace_bytes, const Context& context, bool may_try) {
-      return choose_plan(pass, workspace_bytes, context, may_try);
-    }};
+bool can_try(const Pass& pass, int64_t workspace_bytes, Platform platform) {
+  return backend_for(platform).can_try(pass, workspace_bytes);
+}
 
 }  // namespace jaxconv::conv

@@ -23,14 +23,17 @@ struct Choice {
 // `may_try` says that the caller is free to allocate and synchronise. The first sound one of
 // `preferred` is taken untimed.
 Choice choose_plan(const Pass& pass, int64_t workspace_bytes, const Context& context, bool may_try,
-                   const std::vector<Plan>& preferred = {});
+                   const std::vector<Plan>& preferred);
+
+// Whether there is memory for a better choice than a provisional one.
+bool can_try(const Pass& pass, int64_t workspace_bytes, Platform platform);
 
 // How the plan cache gets its plans.
 struct Tuner {
-  bool (*can_try)(const Pass&, int64_t workspace_bytes, Platform);
-  Choice (*choose)(const Pass&, int64_t workspace_bytes, const Context&, bool may_try);
+  decltype(&choose_plan) choose = choose_plan;
+  decltype(&conv::can_try) can_try = conv::can_try;
 };
 
-extern const Tuner kTuner;
+inline constexpr Tuner kTuner;
 
 }  // namespace jaxconv::conv

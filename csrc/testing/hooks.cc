@@ -68,7 +68,7 @@ void run_displaced(const RunShard& run, const Call& call, const Context& context
 }
 
 conv::Choice choose(const conv::Pass& pass, int64_t workspace_bytes, const Context& context,
-                    bool may_try) {
+                    bool may_try, const std::vector<conv::Plan>&) {
   conv::Candidates candidates = conv::candidates_for(pass, context.platform);
   candidates.tuned.push_back(candidates.last_resort);
   std::vector<conv::Plan> plans;
@@ -83,8 +83,8 @@ conv::Choice choose(const conv::Pass& pass, int64_t workspace_bytes, const Conte
   return conv::choose_plan(pass, workspace_bytes, context, may_try && !is_memory_withheld, plans);
 }
 
-const conv::Tuner kTuner{[](const conv::Pass&, int64_t, Platform) { return !is_memory_withheld; },
-                         choose};
+constexpr conv::Tuner kTuner{
+    choose, [](const conv::Pass&, int64_t, Platform) { return !is_memory_withheld; }};
 
 }  // namespace
 

@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxconv._arrays import Arrays, Results, Shape, own_batch
 from jaxconv._conv.geometry import Geometry
@@ -41,28 +40,6 @@ class Form(NamedTuple):
     beats_upsampling: bool = False
 
 
-def form_for(
-    geometry: Geometry,
-    dtype: np.dtype,
-    platform: str,
-    *,
-    transposed: bool = False,
-    planar: bool = False,
-    tf32: bool = True,
-    batch: Any = 1,
-    instances: int = 1,
-    in_model: bool = True,
-) -> Form:
-    if native.module is None:
-        return Form()
-    batch = batch if isinstance(batch, int) else 1
-    return Form(
-        *native.module.conv_form(
-            geometry, dtype.name, tf32, transposed, planar, batch, instances, platform, in_model
-        )
-    )
-
-
 @dataclasses.dataclass(frozen=True)
 class ConvProblem(Problem):
     op = "convolution"
@@ -71,24 +48,19 @@ class ConvProblem(Problem):
     geometry: Geometry
     # If so, y is the input gradient of `geometry`: x lies on its output side, y on its input side.
     transposed: bool
-    precision: tuple[jax.lax.Precision, jax.lax.Precision]
+    precision: tuple[Any, Any] = (jax.lax.Precision.DEFAULT, jax.lax.Precision.DEFAULT)
     planar: bool = False  # whether channels come first
     kernel_layout: str = "kio"  # taps, inputs, outputs; or "oki"
     # The layout in which a model's optimizer has the kernel, if that is known.
     stored_layout: str | None = None
 
     def form(self, platform: str, batch: Any = 1, instances: int = 1) -> Form:
-        return form_for(
-            self.geometry,
-            self.dtype,
-            platform,
-            transposed=self.transposed,
-            planar=self.planar and not self.stages,
-            tf32=self.tf32,
-            batch=batch,
-            instances=instances,
-            in_model=self.options.in_model,
-        )
+        if native.module is None:
+            return Form()
+        call = self.geometry, self.dtype.name, self.tf32, self.transposed
+        sizes = batch if isinstance(batch, int) else 1, instances
+        planar, where = self.planar and not self.stages, (platform, self.options.in_model)
+        return Form(*native.module.conv_form(*call, planar, *sizes, *where))
 
     def lowered_for(self, platform: str | None, batch: Shape, results: Results) -> "ConvProblem":
         instances = math.prod(own_batch(batch, dict(results)["dw"])) if "dw" in dict(results) else 1

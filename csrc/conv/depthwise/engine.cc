@@ -5,7 +5,7 @@
 #include <variant>
 
 #include "conv/depthwise/streamed/kernel.h"
-#include "conv/depthwise/tiled/kernel.h"
+#include "conv/depthwise/tiled/tiling.h"
 
 namespace jaxconv::conv {
 namespace depthwise {

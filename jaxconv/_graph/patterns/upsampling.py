@@ -15,8 +15,9 @@ import jax.numpy as jnp
 
 from jaxconv._arrays import Shape, accumulator
 from jaxconv._conv.geometry import Geometry
-from jaxconv._conv.problem import form_for
+from jaxconv._conv.problem import ConvProblem
 from jaxconv._core.notes import expected_platform
+from jaxconv._core.options import Options
 from jaxconv._graph.match.repeats import repeats_in
 from jaxconv._graph.match.trails import Trail
 from jaxconv._sharding.types import spec_of
@@ -51,8 +52,8 @@ def _pays(found: Upsampling, trail: Trail, kernel: Any, params: Mapping[str, Any
     small = tuple(sizes.get(axis, 1) for axis in range(kernel.ndim))
     geometry = Geometry.of_lax(small, kernel.shape, params).transposed(found.factors)
     batch = small[params["dimension_numbers"].lhs_spec[0]]
-    form = form_for(geometry, kernel.dtype, expected_platform(), transposed=True, batch=batch)
-    return form.beats_upsampling
+    problem = ConvProblem(kernel.dtype, (), None, Options(), geometry, transposed=True)
+    return problem.form(expected_platform(), batch).beats_upsampling
 
 
 def before(trail: Trail, kernel: Any, params: Mapping[str, Any], always: bool) -> Upsampling | None:

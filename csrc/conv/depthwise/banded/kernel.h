@@ -7,9 +7,7 @@ namespace jaxconv::conv::banded {
 inline constexpr int kSide = 32;  // of a tile, and the most taps along an axis
 inline constexpr int kSlab = 8;   // channels of a block
 
-// A 2-D correlation with no stride. As in depthwise/task.h, taps slide over a source. They either
-// gather into a result on the destination, or are the result, summed against a partner that is
-// there.
+// A 2-D correlation with no stride. As in depthwise/operands.h, it gathers or correlates.
 struct Launch {
   DType dtype;
   bool gathers, flipped;  // Taps are flipped if the source is the output's gradient.

@@ -1,4 +1,4 @@
-// The unit of work that depthwise.cc hands to the vector kernels.
+// The unit of work that engine.cc hands to the vector kernels.
 #pragma once
 
 #include "conv/engine.h"
@@ -9,8 +9,8 @@ namespace jaxconv::conv {
 // A stretch along the last axis of one sample, for some channels. It lies in the tensor that the
 // pass writes, or in the output's gradient if the pass writes the kernel's.
 struct Stretch {
-  Tensors
-      tensors;  // the sample's; a kernel's gradient is in the accumulator's dtype, and is added to
+  // The sample's. A kernel's gradient is in the accumulator's dtype, and is added to.
+  Tensors tensors;
   int64_t outer[2];  // the position along the first two axes
   int64_t begin, end, first_channel, end_channel;
 };

@@ -3,7 +3,7 @@
 //
 // A block walks down 16 strips at once (schedule.h), and each warp has four channels of them all.
 // One channel's row of sources is a matrix of 16 strips by 16 columns. Gathering multiplies it by a
-// banded matrix for each row of taps, and the rows of sums age as in scalar_kernel.cu. Correlating
+// banded matrix for each row of taps, and the rows of sums age as in scalar_kernel.cuh. Correlating
 // multiplies its transpose by rows of the partner; the products' diagonals are the taps' gradients.
 // A product never mixes channels, nor does gathering mix strips.
 #pragma once

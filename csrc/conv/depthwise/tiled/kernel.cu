@@ -5,8 +5,6 @@
 // memory with their halo and the weights. Half a warp spans the slab. To gather, it takes a strip
 // of the tile through all taps. To correlate, a warp takes one run of taps through all strips, and
 // keeps those sums in registers from its first tile to its last.
-#include "conv/depthwise/tiled/kernel.h"
-
 #include "conv/depthwise/tiled/strips.cuh"
 #include "device/cuda/epilogue.cuh"
 

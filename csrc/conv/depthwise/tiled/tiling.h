@@ -86,4 +86,7 @@ std::string refusal(const Task& task);
 std::optional<Tiling> choose_tiling(const Task& task, const cuda::Device& device,
                                     int64_t workspace_bytes, const Overrides& overrides = {});
 
+// Runs all of a task's kernels with the given tiling.
+void run(const Task& task, const Tiling& tiling, Workspace workspace, const Context& context);
+
 }  // namespace jaxconv::conv::depthwise::tiled
