@@ -59,6 +59,8 @@ TILED = {
     "stride-past-the-kernel": depthwise((2, 11, 23, 8), (2, 3), stride=(3, 5)),
     "dilated-past-the-map": depthwise((2, 4, 20, 16), (3, 3), rhs_dilation=(5, 3)),
     "strided-and-dilated": depthwise((2, 50, 8), (4,), stride=4, rhs_dilation=6),
+    "strided-row": depthwise((2, 1, 26, 6), (1, 9), stride=3),
+    "one-plane-of-one-row": depthwise((2, 1, 1, 20, 6), (3, 1, 3)),
     "128-taps": depthwise((1, 200, 8), (128,)),
     "3d-strided": depthwise((1, 8, 7, 9, 8), (5, 3, 3), stride=(2, 1, 2)),
     "planar": depthwise(
@@ -133,6 +135,11 @@ def test_geometries(name, dtype):
 @pytest.mark.slow
 def test_bias_and_activation(name, activation):
     check(dataclasses.replace(CASES[name], dtype="bfloat16", bias="float32", activation=activation))
+
+
+@pytest.mark.parametrize("taps", [24, 25, 40])
+def test_long_lines_that_recompute_their_activation(taps):
+    check(depthwise((2, 90, 6), (taps,), bias="float32", activation="silu"))
 
 
 @pytest.mark.parametrize(

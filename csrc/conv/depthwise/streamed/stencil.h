@@ -11,6 +11,9 @@ inline constexpr int kTensorStrips = 16, kTensorColumns = 16;
 // In its shared memory, an odd number of words from strip to strip keeps banks apart.
 inline constexpr int kStripPitch = kTensorColumns + 8 + 1;
 
+// A bit of a mask says for each whether it lies inside the tensor.
+inline constexpr int kMostCursorColumns = 63;
+
 enum class Job { kGather, kCorrelate, kBoth };
 
 // A *unit* is one position on the convolution's output side, along an axis. The stride applies to

@@ -12,7 +12,7 @@ constexpr int kLeastCutTaps = 12;
 constexpr int kMostValues = 225, kOtherRegisters = 40, kRegistersPerBlockThread = 512;
 // Strips of 7 divide the usual sides of feature maps. A stride makes a strip's sources longer.
 constexpr int kStrip = 7, kStridedStrip = 4, kLineStrip = 16, kMostBlocks = 5;
-// A row of sources must fit a 64-bit mask, and a row of results a 32-bit one.
+// These keep a row of sources within a cursor's mask, and a row of results within half of one.
 constexpr int kMostColumns = 40, kMostStride = 4;
 
 // For these windows, benchmarks/sweep_depthwise.cc has found better than the rule below. The first
@@ -51,7 +51,8 @@ bool has_window(const Stencil& s, const Geometry& g) {
     if (greater(a.pad_low, a.pad_high) > a.reach()) return false;
   }
   if (s.planes > 1 && s.stride > 1) return false;  // Spreading does not reverse the planes.
-  return !s.is_line() || g.axes[0].input * g.axes[1].input == 1;
+  // A line's cursor knows neither planes nor the rows that a stride would skip.
+  return !s.is_line() || g.axes[0].input * g.axes[1].input * s.planes * s.stride == 1;
 }
 
 bool takes_channels(const Stencil& s, const Task& task) {
@@ -78,6 +79,7 @@ std::optional<Stencil> by_rule(const Task& task, Job job) {
   if (a[2].kernel > kMostColumns || a[2].stride > kMostStride || task.geometry.taps() > kMostValues)
     return {};
   Stencil s{int(a[0].kernel), int(a[1].kernel), int(a[2].kernel), int(a[2].stride), job};
+  s.gates = task.recomputes();
   const int longest = s.is_line() ? kLineStrip : s.stride > 1 ? kStridedStrip : kStrip;
   // Two kernels with long strips beat one with short ones, but with a stride there is no choice.
   const int shortest = job == Job::kBoth && s.stride == 1 ? longest : 2;
@@ -86,7 +88,7 @@ std::optional<Stencil> by_rule(const Task& task, Job job) {
     const int values = s.word_bytes() / size_of(task.dtype) *
                        ((s.gathers() + s.correlates()) * each_job + s.sources());
     s.blocks = std::clamp(kRegistersPerBlockThread / (values + kOtherRegisters), 2, kMostBlocks);
-    if (values <= kMostValues) return s;
+    if (values <= kMostValues && s.partners() <= kMostCursorColumns) return s;
   }
   return {};
 }

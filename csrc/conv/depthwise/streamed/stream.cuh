@@ -83,6 +83,8 @@ struct Place {
 template <int kStep, int kCount, int kHalo = 0>
 class Cursor {
  public:
+  static_assert(kCount <= kMostCursorColumns);
+  static_assert(!F::kIsLine || kStep * F::kPlanes == 1);
   using Mask = std::conditional_t<(kCount < 32), uint32_t, uint64_t>;
 
   __device__ Cursor(const Schedule& s, const Side& side, const void* tensor, const Place& place,
