@@ -257,6 +257,18 @@ def test_cudnn_plans_that_mix_groups_are_rejected(rank):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rank", range(3))
+@pytest.mark.parametrize("group", range(2))
+def test_cudnn_plans_that_mix_two_groups_one_way_are_rejected(group, rank):
+    case = Conv((2, 321, 48), (20, 24, 48), 1, ((8, 19),), dtype="bfloat16", bias="bfloat16")
+    inputs = case.inputs()
+    inputs["x"][0, 212, 24 * group : 24 * group + 24] = np.inf
+    with forced("cudnn", rank, passes=0):
+        y = np.float32(run_ours(lambda inputs: case.ours(**inputs), inputs)).reshape(2, -1, 2, 24)
+    assert not np.isfinite(y[0, 210, group]).any() and np.isfinite(y[:, :, 1 - group]).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", range(3))
 def test_cudnn_plans_that_saturate_float16_are_rejected(rank):
     case = Conv((2, 154, 12), (20, 12, 128), 2, ((17, 19),), dtype="float16", precision=None)
     inputs = case.inputs()

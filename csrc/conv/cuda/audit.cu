@@ -16,11 +16,13 @@ constexpr double kTolerance = 0.04;
 // Infinities are this many windows apart, so that most results meet one or none.
 constexpr int kWindowsPerInfinity = 2;
 
-// Infinities go into every `channel_period`th channel of the even groups, in one pixel per period.
+// Infinities go into every `channel_period`th channel of every other group, in one pixel per
+// period.
 template <class T>
 struct Spoiling {
   T* data;
   int64_t pixels, pixel_period, channels, group_channels, channel_period;
+  int parity = 0;  // of those groups
   float value = -INFINITY;
 };
 
@@ -30,7 +32,8 @@ __global__ void spoil(Spoiling<T> s) {
   for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
     const int64_t channel = i % s.channels, first = i / s.channels * s.pixel_period;
     const int64_t pixel = lesser(first + s.pixel_period / 2, s.pixels - 1);
-    if (channel / s.group_channels % 2 == 0 && channel % s.group_channels % s.channel_period == 0)
+    if (channel / s.group_channels % 2 == s.parity &&
+        channel % s.group_channels % s.channel_period == 0)
       s.data[pixel * s.channels + channel] = T(s.value);
   }
 }
@@ -41,7 +44,7 @@ struct Comparison {
   const T* results;
   int64_t channels, groups, channel_pitch;  // of the results
   double tolerance;
-  bool is_spoilt;
+  int spoilt_parity;  // of the groups; -1 for none
   int* failed;
   Epilogue epilogue;  // if the plan does it
 };
@@ -69,14 +72,14 @@ __global__ void __launch_bounds__(kKernelThreads)
   const float result = float(c.results[element]);
   const int64_t group = element / c.channel_pitch % c.channels * c.groups / c.channels;
   // Within its group an infinity may spread, but it must not vanish.
-  const bool is_right = c.is_spoilt && group % 2 == 0
+  const bool is_right = group % 2 == c.spoilt_parity
                             ? isfinite(exact) || !isfinite(result)
                             : fabs(result - exact) <= c.tolerance + fabs(exact) / 64;
   if (!is_right) *c.failed = 1;
 }
 
 // What the noise is overwritten with: nothing, lone infinities or NaNs, or every other group.
-enum class Trial { kValues, kSaturation, kNan, kMixing };
+enum class Trial { kValues, kSaturation, kNan, kEvenGroups, kOddGroups };
 
 template <class T>
 Spoiling<T> spoiling_of(const Pass& pass, const Tensors& tensors, Trial trial) {
@@ -94,7 +97,8 @@ Spoiling<T> spoiling_of(const Pass& pass, const Tensors& tensors, Trial trial) {
          g.out_channels,
          g.group_outputs(),
          1};
-  if (trial == Trial::kMixing) return s;
+  s.parity = trial == Trial::kOddGroups;
+  if (trial == Trial::kEvenGroups || trial == Trial::kOddGroups) return s;
   if (trial == Trial::kNan) s.value = NAN;
   const bool is_kernel = pass.writes == Writes::kKernel;
   s.pixel_period = is_kernel ? s.pixels + 1 : kWindowsPerInfinity * g.taps() + 1;
@@ -125,7 +129,7 @@ void run_and_compare(const Pass& pass, const Plan& plan, const Scratch& scratch,
                                  g.groups,
                                  pitch,
                                  kTolerance * typical,
-                                 is_spoilt,
+                                 is_spoilt ? trial == Trial::kOddGroups : -1,
                                  scratch.flag,
                                  plan.absorbs ? scratch.tensors.epilogue : Epilogue{}};
   const int threads = is_kernel ? kKernelThreads : 1;
@@ -147,7 +151,12 @@ std::optional<bool> audit_on_cuda(const Pass& pass, const Plan& plan, int64_t wo
     if (plan.trust == Trust::kMayBeWrong) run(Trial::kValues);
     if (pass.dtype == DType::kFloat16) run(Trial::kSaturation);
     if (plan.absorbs && pass.epilogue.activates()) run(Trial::kNan);
-    if (pass.geometry.groups > 1) run(Trial::kMixing);
+    if (pass.geometry.groups > 1) run(Trial::kEvenGroups);
+    // With more groups, a clean one has a spoilt one on each side already.
+    if (pass.geometry.groups == 2) {
+      scratch.refill(context);
+      run(Trial::kOddGroups);
+    }
   });
   int failed;
   const cudaStream_t stream = cuda::stream_of(context);

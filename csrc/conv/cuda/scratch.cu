@@ -6,17 +6,15 @@
 namespace jaxconv::conv {
 namespace {
 
-struct Noise {
-  Parameter array;
-};
+constexpr cuda::Grid kNoiseGrid{1024, 256};
 
 // Zeros would flatter a plan: they draw less power, and the clock rises.
-__global__ void fill_with_noise(Noise noise) {
-  for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < noise.array.size;
+__global__ void fill_with_noise(Parameter array) {
+  for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < array.size;
        i += gridDim.x * blockDim.x) {
     uint32_t hash = uint32_t(i) * 0x9e3779b1u;
     hash = (hash ^ hash >> 15) * 0x85ebca6bu;
-    cuda::store_element(noise.array, i, int32_t(hash ^ hash >> 13) * 0x1p-31f);
+    cuda::store_element(array, i, int32_t(hash ^ hash >> 13) * 0x1p-31f);
   }
 }
 
@@ -52,6 +50,10 @@ bool Scratch::fits(const Pass& pass, int64_t workspace_bytes) {
   return Parts(pass).all_but_workspace() + workspace_bytes < int64_t(free);
 }
 
+void Scratch::refill(const Context& context) const {
+  cuda::launch(fill_with_noise, kNoiseGrid, context, all_tensors_);
+}
+
 Scratch::Scratch(const Pass& pass, int64_t workspace_bytes, const Context& context) {
   const Parts parts(pass);
   char* data = nullptr;
@@ -62,12 +64,8 @@ Scratch::Scratch(const Pass& pass, int64_t workspace_bytes, const Context& conte
   }
   memory_.reset(data, cudaFree);
   auto take = [&](int64_t bytes) { return bytes ? std::exchange(data, data + bytes) : nullptr; };
-  auto add_noise = [&](int64_t bytes, DType dtype) {
-    cuda::launch(fill_with_noise, {1024, 256}, context,
-                 Noise{{data, dtype, 1, 1, bytes / size_of(dtype)}});
-  };
-
-  add_noise(parts.tensors(), pass.dtype);
+  all_tensors_ = {data, pass.dtype, 1, 1, parts.tensors() / size_of(pass.dtype)};
+  refill(context);
   tensors = {take(parts.input), take(parts.kernel), take(parts.output)};
   written = pass.writes == Writes::kInput    ? tensors.input
             : pass.writes == Writes::kKernel ? tensors.kernel
@@ -76,9 +74,9 @@ Scratch::Scratch(const Pass& pass, int64_t workspace_bytes, const Context& conte
   Epilogue& epilogue = tensors.epilogue = pass.epilogue;
   epilogue.residual.data = take(parts.residual);
   epilogue.preactivation.data = take(parts.preactivation);
-  if (epilogue.bias) add_noise(parts.bias, epilogue.bias.dtype);
   epilogue.bias.data = take(parts.bias);
   epilogue.bias.instances = bool(epilogue.bias);
+  if (epilogue.bias) cuda::launch(fill_with_noise, kNoiseGrid, context, epilogue.bias);
   flag = reinterpret_cast<int*>(take(kWorkspaceAlignment));
   workspace = {data, workspace_bytes};
 }

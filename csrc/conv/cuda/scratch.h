@@ -13,6 +13,8 @@ class Scratch {
   Scratch(const Pass& pass, int64_t workspace_bytes, const Context& context);
   explicit operator bool() const { return bool(memory_); }
 
+  void refill(const Context& context) const;  // with the same noise
+
   static bool fits(const Pass& pass, int64_t workspace_bytes);
 
   Tensors tensors{};
@@ -23,6 +25,7 @@ class Scratch {
 
  private:
   std::shared_ptr<void> memory_;
+  Parameter all_tensors_;
 };
 
 }  // namespace jaxconv::conv
