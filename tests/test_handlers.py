@@ -181,7 +181,8 @@ def _mutate(rng, attributes, operands, results):
             del attributes[key]
         return False
     buffers[name] = np.ones(shape, jnp.dtype(dtype))
-    return kind == 2
+    # A norm's forward call may read 16 bits and write 32.
+    return kind == 2 and not (name == "x" and "statistics" in results and "float" in dtype)
 
 
 @pytest.mark.host
