@@ -21,8 +21,9 @@ JAX_ACTIVATIONS = {
     "silu": jax.nn.silu,
     "gelu": jax.nn.gelu,
     "gelu_exact": lambda z: jax.nn.gelu(z, approximate=False),
+    "hard_swish": jax.nn.hard_swish,
 }
-KINKS = {"relu": [0]}
+KINKS = {"relu": [0], "hard_swish": [-3, 3]}
 
 
 class Case:

@@ -18,6 +18,8 @@ def activation_and_slope(name, z):
     if name == "silu":
         gate = scipy.special.expit(z)
         gate_slope = gate * (1 - gate)
+    elif name == "hard_swish":
+        gate, gate_slope = np.clip(z + 3, 0, 6) / 6, (np.abs(z) < 3) / 6
     elif name == "gelu":
         c = math.sqrt(2 / math.pi)
         t = np.tanh(c * (z + 0.044715 * z**3))

@@ -18,7 +18,7 @@ from jaxconv._core import native
 from jaxconv._core.notes import Inquiry, explaining
 
 ON_GPU = jax.default_backend() == "gpu"
-ACTIVATIONS = [None, "relu", "silu", "gelu", "gelu_exact"]
+ACTIVATIONS = [None, "relu", "silu", "gelu", "gelu_exact", "hard_swish"]
 DTYPES = ["float32", "float16", "bfloat16"]
 
 

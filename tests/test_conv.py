@@ -328,3 +328,13 @@ def test_plans_are_tuned_once_and_replay_in_cuda_graphs():
     assert all(len(timed) > 1 for _, _, timed, _ in plans)
     for replay in replays:
         assert_accurate(replay, jax.tree.map(lambda a: np.float64(a), plain))
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+def test_hard_swish_at_and_past_its_kinks(groups):
+    z = np.float32([-40, -3.5, -3, -1.5, 0, 2.5, 3, 40])
+    case = Conv((1, 4, 8), (3, 8 // groups, 8), bias="float32", activation="hard_swish")
+    inputs = case.inputs() | {"w": np.zeros(case.w, "float32"), "bias": z}
+    ours = run_ours(with_gradients(case.ours, ("bias",)), inputs, np.ones(case.x, "float32"))
+    np.testing.assert_allclose(ours["y"][0, 0], [0, 0, 0, -0.375, 0, 2.5 * 5.5 / 6, 3, 40], 1e-6)
+    np.testing.assert_allclose(ours["bias"] / 4, [0, 0, 0, 0, 0.5, 4 / 3, 1, 1], atol=1e-6)

@@ -66,6 +66,11 @@ CONVS = {
     ),
     "maximum-is-no-relu": (lambda x, w, b: jnp.maximum(conv(x, w), 0), ()),
     "another-rule": (lambda x, w, b: straight_through(conv(x, w)), ()),
+    "hard-swish": (lambda x, w, b: jax.nn.hard_swish(4 * b + conv(x, w)), ("bias", "hard_swish")),
+    "hard-swish-with-clips-rule": (
+        lambda x, w, b: (lambda z: z * (jnp.clip(z + 3, 0, 6) / 6))(conv(x, w)),
+        (),
+    ),
     "only-named-silu": (lambda x, w, b: named("silu", lambda z: z * jnp.tanh(z))(conv(x, w)), ()),
 }
 

@@ -9,7 +9,8 @@
   ROW(kRelu, "relu")             \
   ROW(kSilu, "silu")             \
   ROW(kGelu, "gelu")             \
-  ROW(kGeluExact, "gelu_exact")
+  ROW(kGeluExact, "gelu_exact")  \
+  ROW(kHardSwish, "hard_swish")
 
 namespace jaxconv {
 
@@ -67,6 +68,18 @@ struct Activator<Activation::kGeluExact, Math, V, Real> {
   static JAXCONV_KERNEL_INLINE V value(V z) { return z * gate(z); }
   static JAXCONV_KERNEL_INLINE V gradient(V z, V dy) {
     return dy * (gate(z) + z * kPeak * Math::exp(-kHalf * z * z));
+  }
+};
+
+template <class Math, class V, class Real>
+struct Activator<Activation::kHardSwish, Math, V, Real> {
+  static constexpr Real kHalf = 0.5, kSixth = 1.0 / 6, kThird = 1.0 / 3;
+
+  static JAXCONV_KERNEL_INLINE V value(V z) {
+    return z >= 3 ? z : z * (z <= -3 ? V{} : kHalf + kSixth * z);
+  }
+  static JAXCONV_KERNEL_INLINE V gradient(V z, V dy) {
+    return z >= 3 ? dy : dy * (z <= -3 ? V{} : kHalf + kThird * z);
   }
 };
 

@@ -18,6 +18,7 @@ _ACTIVATIONS: dict[str | None, Layer] = {
     "silu": F.silu,
     "gelu": functools.partial(F.gelu, approximate="tanh"),
     "gelu_exact": F.gelu,
+    "hard_swish": F.hardswish,
 }
 
 

@@ -8,7 +8,7 @@ import jax
 
 from jaxconv._sharding.types import broadcast_like
 
-Activation = Literal["relu", "silu", "gelu", "gelu_exact"] | None
+Activation = Literal["relu", "silu", "gelu", "gelu_exact", "hard_swish"] | None
 
 _FUNCTIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     None: lambda z: z,
@@ -16,6 +16,7 @@ _FUNCTIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "gelu": jax.nn.gelu,
     "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "hard_swish": jax.nn.hard_swish,
 }
 ACTIVATIONS = tuple(filter(None, _FUNCTIONS))
 
