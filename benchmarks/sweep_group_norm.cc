@@ -4,7 +4,7 @@
 // Each line of output is a tiling and its time; "rules" marks the one that the rules choose.
 #include <iostream>
 
-#include "norm/cuda/kernels.h"
+#include "norm/cuda/tiling.h"
 #include "sweep.h"
 
 namespace jaxconv::norm {

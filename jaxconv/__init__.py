@@ -9,7 +9,7 @@ __path__ = _pkgutil.extend_path(__path__, __name__)
 
 from jaxconv import checkpoint_policies
 from jaxconv._conv.api import conv, conv_general_dilated, conv_transpose, conv_with_general_padding
-from jaxconv._core.export import export_checks
+from jaxconv._core.custom_call import export_checks
 from jaxconv._core.options import options, set_options
 from jaxconv._graph.accelerate import accelerate
 from jaxconv._graph.explain import explain

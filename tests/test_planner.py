@@ -9,7 +9,7 @@ from cases import Conv
 from support import plans_for_cuda
 
 from jaxconv._conv.geometry import Axis, Geometry
-from jaxconv._conv.problem import ConvProblem, Rewrite
+from jaxconv._conv.problem import ConvProblem
 from jaxconv._core.options import Options
 
 pytestmark = [pytest.mark.host, pytest.mark.cuda_build]
@@ -30,18 +30,18 @@ def geometry(size, kernel, inputs, outputs, groups=1, stride=1, dilation=1, rank
 @pytest.mark.parametrize(
     ("call", "rewrite", "blocks", "spare"),
     [
-        (geometry(56, 3, 64, 64), Rewrite.NONE, [1, 1], 0),
-        (geometry(56, 3, 64, 128, stride=2), Rewrite.NONE, [1, 1], 0),
-        (geometry(224, 7, 3, 64, stride=2), Rewrite.SPACE_TO_DEPTH, [2, 2], 4),
-        (geometry(56, 4, 96, 192, stride=4), Rewrite.SPACE_TO_DEPTH, [4, 4], 0),
-        (geometry(56, 2, 96, 192, stride=2), Rewrite.SPACE_TO_DEPTH, [1, 2], 0),
-        (geometry(56, 4, 96, 96, 96, stride=4), Rewrite.NONE, [1, 1], 0),
-        (geometry(512, 3, 64, 64, 64, dilation=8, rank=1), Rewrite.DILATION_TO_CHANNELS, [1], 0),
-        (geometry(64, 3, 64, 64, 64, dilation=8, rank=1), Rewrite.NONE, [1], 0),
-        (geometry(512, 3, 256, 256, dilation=2, rank=1), Rewrite.DILATION_TO_COLUMNS, [1], 0),
-        (geometry(512, 3, 32, 32, dilation=2, rank=1), Rewrite.NONE, [1], 0),
-        (geometry(512, 3, 32, 32, dilation=16, rank=1), Rewrite.DILATION_TO_COLUMNS, [1], 0),
-        (geometry(511, 3, 256, 256, dilation=2, rank=1), Rewrite.NONE, [1], 0),
+        (geometry(56, 3, 64, 64), "", [1, 1], 0),
+        (geometry(56, 3, 64, 128, stride=2), "", [1, 1], 0),
+        (geometry(224, 7, 3, 64, stride=2), "space to depth", [2, 2], 4),
+        (geometry(56, 4, 96, 192, stride=4), "space to depth", [4, 4], 0),
+        (geometry(56, 2, 96, 192, stride=2), "space to depth", [1, 2], 0),
+        (geometry(56, 4, 96, 96, 96, stride=4), "", [1, 1], 0),
+        (geometry(512, 3, 64, 64, 64, dilation=8, rank=1), "to channels", [1], 0),
+        (geometry(64, 3, 64, 64, 64, dilation=8, rank=1), "", [1], 0),
+        (geometry(512, 3, 256, 256, dilation=2, rank=1), "to columns", [1], 0),
+        (geometry(512, 3, 32, 32, dilation=2, rank=1), "", [1], 0),
+        (geometry(512, 3, 32, 32, dilation=16, rank=1), "to columns", [1], 0),
+        (geometry(511, 3, 256, 256, dilation=2, rank=1), "", [1], 0),
     ],
 )
 def test_rewrites(call, rewrite, blocks, spare):

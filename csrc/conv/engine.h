@@ -67,8 +67,8 @@ struct WholeCalls {
 struct Engine {
   const char* name;
   // Why the engine does not take the pass; empty if it does. Needs no device.
-  std::string (*refusal)(const Pass&);
-  WorkspaceSize (*workspace)(const Pass&);
+  std::string (*refusal)(const Pass&) = [](const Pass&) { return std::string(); };
+  WorkspaceSize (*workspace)(const Pass&) = [](const Pass&) { return WorkspaceSize{}; };
   // Up to `limit` plans that fit the workspace, the most promising first. There may be none.
   std::vector<Plan> (*plans)(const Pass&, int64_t workspace_bytes, int limit);
   // Whether its plans do the pass's epilogue.

@@ -10,7 +10,7 @@
 
 #include "conv/backend.h"
 #include "device/cuda/services.h"
-#include "runtime/belongings.h"
+#include "runtime/site.h"
 
 namespace jaxconv::conv {
 namespace {

@@ -38,16 +38,15 @@ bool leads_with_kio(const Pass& pass, Platform platform) {
       platform, [&](const Engine* e) { return e->takes_kio && e->leads(pass) && takes(e, pass); });
 }
 
-Rewrite rewrite_of_dilation(const Pass& pass, bool is_depthwise) {
+const char* rewrite_of_dilation(const Pass& pass, bool is_depthwise) {
   const Axis& a = pass.geometry.axes[kMaxRank - 1];
   bool applies = pass.writes == Writes::kOutput && pass.geometry.rank == 1 && a.stride == 1;
   for (int64_t n : {a.input, a.pad_low, a.pad_high}) applies &= n >= 0 && n % a.dilation == 0;
-  if (!applies || a.dilation == 1) return Rewrite::kNone;
-  if (is_depthwise)
-    return a.input >= kLeastLine * a.dilation ? Rewrite::kDilationToChannels : Rewrite::kNone;
+  if (!applies || a.dilation == 1) return "";
+  if (is_depthwise) return a.input >= kLeastLine * a.dilation ? "to channels" : "";
   // cuDNN's kernels for Hopper take only small dilations.
   const bool pays = a.dilation >= kLargeDilation || !leads_with_kio(pass, Platform::kCuda);
-  return pays ? Rewrite::kDilationToColumns : Rewrite::kNone;
+  return pays ? "to columns" : "";
 }
 
 Shape blocks_of(const Geometry& g) {
@@ -131,7 +130,7 @@ Form form_for(Pass pass, Destination to) {
   int64_t channels = g.in_channels;
   for (int64_t block : form.blocks) channels *= block;
   form.spare_channels = round_up(channels, kChannelTile) - channels;
-  if (channels > g.in_channels) form.rewrite = Rewrite::kSpaceToDepth;
+  if (channels > g.in_channels) form.rewrite = "space to depth";
 
   // cuDNN wants a kernel's output channels first, which costs transposing it and its gradient.
   if (pass.instances > 1) pass.writes = Writes::kKernel;

@@ -9,11 +9,8 @@
 
 namespace jaxconv::conv {
 
-// jaxconv/_conv/rewrites.py carries them out.
-enum class Rewrite { kNone, kDilationToChannels, kDilationToColumns, kSpaceToDepth };
-
 struct Form {
-  Rewrite rewrite = Rewrite::kNone;
+  const char* rewrite;     // its name in jaxconv/_conv/rewrites.py, or empty
   Shape blocks;            // for space to depth: the positions of each axis that become channels,
   int64_t spare_channels;  // and the zeros behind them
   // If there is no rewrite:

@@ -1,7 +1,5 @@
 // Runs a call as the planner has laid it out: whole on one engine, or as raw passes with the
 // epilogue after them and its gradient before them.
-#include "conv/targets.h"
-
 #include "conv/backend.h"
 #include "conv/plan_cache.h"
 #include "conv/planner.h"
@@ -89,8 +87,9 @@ void run_backward(const Call& call, const Context& context) {
 
 }  // namespace
 
-const Target kForward{"jaxconv_conv_forward", plan<false>, run_forward, prepare<false>, plan_epoch};
-const Target kBackward{"jaxconv_conv_backward", plan<true>, run_backward, prepare<true>,
-                       plan_epoch};
+extern const Target kForward{"jaxconv_conv_forward", plan<false>, run_forward, prepare<false>,
+                             plan_epoch};
+extern const Target kBackward{"jaxconv_conv_backward", plan<true>, run_backward, prepare<true>,
+                              plan_epoch};
 
 }  // namespace jaxconv::conv

@@ -5,13 +5,17 @@
 // problems.
 #include "ffi/handlers.h"
 
-#include "conv/targets.h"
-#include "norm/targets.h"
 #include "runtime/boundary.h"
 #include "runtime/site.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxconv {
+
+// clang-format off
+namespace conv { extern const Target kForward, kBackward; }
+namespace norm { extern const Target kForward, kBackward; }
+// clang-format on
+
 namespace {
 
 namespace ffi = xla::ffi;

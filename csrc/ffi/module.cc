@@ -8,7 +8,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "conv/dense/cudnn/library.h"
+#include "conv/dense/cudnn/graph.h"
 #include "conv/plan_cache.h"
 #include "conv/planner.h"
 #include "device/cpu/isa.h"
@@ -88,7 +88,7 @@ auto conv_form(const GeometryFields& fields, const std::string& dtype, bool tf32
   const conv::Writes writes = transposed ? conv::Writes::kInput : conv::Writes::kOutput;
   const conv::Form f = conv::form_for({writes, g, parse_dtype(dtype), batch, instances, {tf32}},
                                       destination_of(platform, in_model));
-  return std::tuple(int(f.rewrite), f.blocks, f.spare_channels,
+  return std::tuple(f.rewrite, f.blocks, f.spare_channels,
                     f.layout == conv::KernelLayout::kKio ? "kio" : "oki", f.planar,
                     f.beats_upsampling);
 }

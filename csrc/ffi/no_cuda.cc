@@ -2,9 +2,9 @@
 #if !JAXCONV_CUDA
 
 #include "conv/backend.h"
-#include "conv/dense/cudnn/library.h"
+#include "conv/dense/cudnn/graph.h"
 #include "device/cuda/services.h"
-#include "norm/engine.h"
+#include "norm/problem.h"
 
 namespace jaxconv {
 namespace {

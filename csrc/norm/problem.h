@@ -1,7 +1,7 @@
 // y = activation(normalise(x + input_bias) * scale + bias + residual), and its gradients.
 #pragma once
 
-#include "runtime/call.h"
+#include "runtime/target.h"
 
 namespace jaxconv::norm {
 
@@ -40,5 +40,13 @@ Problem parse_problem(const Call& call, bool backward);
 
 // A few lines of JAX that make the same call.
 std::string reproduction(const Problem& problem);
+
+// Each platform has one.
+struct Engine {
+  CallPlan (*plan)(const Problem&);
+  void (*run)(const Problem&, Workspace, const Context&);
+};
+
+extern const Engine kCudaEngine, kCpuEngine;
 
 }  // namespace jaxconv::norm

@@ -1,13 +1,9 @@
-#include "norm/targets.h"
-
-#include "norm/engine.h"
+#include "norm/problem.h"
 
 namespace jaxconv::norm {
 namespace {
 
-const Engine& engine_for(Platform platform) {
-  return platform == Platform::kCuda ? kCudaEngine : kCpuEngine;
-}
+const Engine& engine_for(Platform p) { return p == Platform::kCuda ? kCudaEngine : kCpuEngine; }
 
 template <bool kIsBackward>
 CallPlan plan(const Call& call, Destination destination) {
@@ -27,7 +23,7 @@ void run(const Call& call, const Context& context) {
 
 }  // namespace
 
-const Target kForward{"jaxconv_group_norm_forward", plan<false>, run<false>};
-const Target kBackward{"jaxconv_group_norm_backward", plan<true>, run<true>};
+extern const Target kForward{"jaxconv_group_norm_forward", plan<false>, run<false>};
+extern const Target kBackward{"jaxconv_group_norm_backward", plan<true>, run<true>};
 
 }  // namespace jaxconv::norm

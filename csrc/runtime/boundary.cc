@@ -1,10 +1,22 @@
 #include "runtime/boundary.h"
 
-#include "device/cpu/pages.h"
+#include <sys/mman.h>
+
 #include "runtime/memory.h"
 
 namespace jaxconv {
 namespace {
+
+// XLA's large results are often fresh memory, and faulting it in 4 KB at a time costs more than a
+// memory-bound kernel does. This is only advice, so a failure does not matter.
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t begin = round_up(reinterpret_cast<uintptr_t>(data), kHugePage);
+  const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
 
 // Of the widest access and of TMA. The CPU's kernels need only an element's.
 constexpr uintptr_t kCudaAlignment = 16;
@@ -56,7 +68,7 @@ void run_on_views(const RunShard& run, const Call& call, const Context& context)
       if (!buffers[i].is_result) copy(own.addresses[i], call.addresses[i], bytes, context);
     }
     if (buffers[i].is_result && context.platform == Platform::kCpu)
-      cpu::prefer_huge_pages(own.addresses[i], bytes);
+      prefer_huge_pages(own.addresses[i], bytes);
   }
   run_shards(run, own, context);
   for (size_t i = 0; i < buffers.size(); ++i) {

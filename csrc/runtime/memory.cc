@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "device/cuda/services.h"
-#include "runtime/belongings.h"
+#include "runtime/site.h"
 
 namespace jaxconv {
 namespace {

@@ -69,18 +69,8 @@ def conv(
     activation: Activation = None,
 ) -> jax.Array:
     """`jax.lax.conv`, with `bias` and `activation` as in `conv_general_dilated`."""
-    return conv_with_general_padding(
-        lhs,
-        rhs,
-        window_strides,
-        padding,
-        None,
-        None,
-        precision,
-        preferred_element_type,
-        bias=bias,
-        activation=activation,
-    )
+    window = (window_strides, padding, None, None, precision, preferred_element_type)
+    return conv_with_general_padding(lhs, rhs, *window, bias=bias, activation=activation)
 
 
 def conv_with_general_padding(
@@ -97,18 +87,9 @@ def conv_with_general_padding(
     activation: Activation = None,
 ) -> jax.Array:
     """`jax.lax.conv_with_general_padding`, with the extras of `conv_general_dilated`."""
-    return conv_general_dilated(
-        lhs,
-        rhs,
-        window_strides,
-        padding,
-        lhs_dilation,
-        rhs_dilation,
-        precision=precision,
-        preferred_element_type=preferred_element_type,
-        bias=bias,
-        activation=activation,
-    )
+    window = (window_strides, padding, lhs_dilation, rhs_dilation, None, 1, 1, precision)
+    dtype = preferred_element_type
+    return conv_general_dilated(lhs, rhs, *window, dtype, bias=bias, activation=activation)
 
 
 def conv_transpose(

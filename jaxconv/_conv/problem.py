@@ -1,7 +1,6 @@
 """The static description of a convolution."""
 
 import dataclasses
-import enum
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -22,17 +21,10 @@ def move_axis(array: jax.Array, source: int, destination: int) -> jax.Array:
     return jax.lax.transpose(array, order)
 
 
-class Rewrite(enum.IntEnum):
-    NONE = 0
-    DILATION_TO_CHANNELS = 1
-    DILATION_TO_COLUMNS = 2
-    SPACE_TO_DEPTH = 3
-
-
 class Form(NamedTuple):
     """The planner's rewrite and layouts; see csrc/conv/planner.h. The defaults suit plain JAX."""
 
-    rewrite: int = Rewrite.NONE
+    rewrite: str = ""
     blocks: Sequence[int] = ()
     spare_channels: int = 0
     kernel_layout: str = "kio"

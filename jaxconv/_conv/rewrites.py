@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxconv._arrays import Shape, accumulator
 from jaxconv._conv.geometry import Axis, Geometry
 from jaxconv._conv.plain import crop, swap_channels
-from jaxconv._conv.problem import ConvProblem, Form, Rewrite
+from jaxconv._conv.problem import ConvProblem, Form
 from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._core import derivatives
 from jaxconv._core.notes import expected_platform
@@ -52,22 +52,16 @@ def convolve(conv: Conv, input_dilation: Shape) -> jax.Array:
 def _rewritten(conv: Conv) -> jax.Array:
     problem = conv.problem
     form = problem.form(expected_platform())
-    match Rewrite(form.rewrite):
-        case Rewrite.NONE:
-            return _apply(conv)
-        case Rewrite.DILATION_TO_CHANNELS:
-            return _dilation_to_channels(conv)
-        case Rewrite.DILATION_TO_COLUMNS:
-            return _dilation_to_columns(conv)
-        case Rewrite.SPACE_TO_DEPTH:
+    if form.rewrite != "space to depth":
+        return _RESHAPES[form.rewrite](conv)
 
-            def folded(*arrays: jax.Array | None) -> jax.Array:
-                return _space_to_depth(Conv._make((*arrays, problem)), form)
+    def folded(*arrays: jax.Array | None) -> jax.Array:
+        return _space_to_depth(Conv._make((*arrays, problem)), form)
 
-            # A model's input stays alive anyway, so a stem does not save a rearranged copy as well.
-            copies = max(form.blocks[:-1], default=1) > 1 and not problem.transposed
-            is_stem = problem.options.in_model and copies and not problem.activation
-            return (jax.checkpoint(folded) if is_stem else folded)(*conv[:-1])
+    # A model's input stays alive anyway, so a stem does not save a rearranged copy as well.
+    copies = max(form.blocks[:-1], default=1) > 1 and not problem.transposed
+    is_stem = problem.options.in_model and copies and not problem.activation
+    return (jax.checkpoint(folded) if is_stem else folded)(*conv[:-1])
 
 
 def _dilation_to_columns(conv: Conv) -> jax.Array:
@@ -179,3 +173,6 @@ def _apply(conv: Conv) -> jax.Array:
     problem = asked.lowered_for(expected_platform(), x.shape[:1], ())
     y = derivatives.apply(CONVOLUTION, problem, given.converted(inputs, problem))
     return problem.converted({"y": y}, given)["y"]
+
+
+_RESHAPES = {"": _apply, "to channels": _dilation_to_channels, "to columns": _dilation_to_columns}

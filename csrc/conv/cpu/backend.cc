@@ -4,7 +4,6 @@
 
 #include "conv/cpu/epilogue.h"
 #include "device/cpu/parallel.h"
-#include "device/cpu/partial_sums.h"
 
 namespace jaxconv::conv {
 namespace {

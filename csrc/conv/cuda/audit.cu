@@ -1,7 +1,6 @@
 // Runs a plan on noise, and compares a sample of its results with the convolution's definition.
 // A block has one element. Latency bounds it.
 #include "conv/cuda/backend.h"
-#include "conv/cuda/scratch.h"
 #include "conv/reference/element.h"
 #include "device/cuda/device.h"
 #include "device/cuda/epilogue.cuh"
@@ -42,11 +41,11 @@ template <class T>
 struct Comparison {
   Reference<T> reference;
   const T* results;
+  int* failed;
   int64_t channels, groups, channel_pitch;  // of the results
   double tolerance;
-  int spoilt_parity;  // of the groups; -1 for none
-  int* failed;
-  Epilogue epilogue;  // if the plan does it
+  int spoilt_parity = -1;  // of the groups; -1 for none
+  Epilogue epilogue;       // if the plan does it
 };
 
 template <class T>
@@ -84,19 +83,11 @@ enum class Trial { kValues, kSaturation, kNan, kEvenGroups, kOddGroups };
 template <class T>
 Spoiling<T> spoiling_of(const Pass& pass, const Tensors& tensors, Trial trial) {
   const Geometry& g = pass.geometry;
-  Spoiling<T> s{static_cast<T*>(tensors.input),
-                pass.batch * g.input_positions(),
-                1,
-                g.in_channels,
-                g.group_inputs(),
-                1};
-  if (pass.writes == Writes::kInput)
-    s = {static_cast<T*>(tensors.output),
-         pass.batch * g.output_positions(),
-         1,
-         g.out_channels,
-         g.group_outputs(),
-         1};
+  const bool is_dy = pass.writes == Writes::kInput;
+  const int64_t channels = is_dy ? g.out_channels : g.in_channels;
+  const int64_t pixels = pass.batch * (is_dy ? g.output_positions() : g.input_positions());
+  T* data = static_cast<T*>(is_dy ? tensors.output : tensors.input);
+  Spoiling<T> s{data, pixels, 1, channels, channels / g.groups, 1};
   s.parity = trial == Trial::kOddGroups;
   if (trial == Trial::kEvenGroups || trial == Trial::kOddGroups) return s;
   if (trial == Trial::kNan) s.value = NAN;
@@ -123,15 +114,11 @@ void run_and_compare(const Pass& pass, const Plan& plan, const Scratch& scratch,
   const int64_t pitch =
       is_kernel && g.layout == KernelLayout::kOki ? g.taps() * g.group_inputs() : 1;
   const double typical = std::sqrt(terms) / 3;
-  const Comparison<T> comparison{{pass, scratch.tensors},
-                                 static_cast<T*>(scratch.written),
-                                 is_input ? g.in_channels : g.out_channels,
-                                 g.groups,
-                                 pitch,
-                                 kTolerance * typical,
-                                 is_spoilt ? trial == Trial::kOddGroups : -1,
-                                 scratch.flag,
-                                 plan.absorbs ? scratch.tensors.epilogue : Epilogue{}};
+  Comparison<T> comparison{{pass, scratch.tensors}, static_cast<T*>(scratch.written), scratch.flag};
+  comparison.channels = is_input ? g.in_channels : g.out_channels, comparison.groups = g.groups;
+  comparison.channel_pitch = pitch, comparison.tolerance = kTolerance * typical;
+  if (is_spoilt) comparison.spoilt_parity = trial == Trial::kOddGroups;
+  if (plan.absorbs) comparison.epilogue = scratch.tensors.epilogue;
   const int threads = is_kernel ? kKernelThreads : 1;
   cuda::launch(compare_sample<T>,
                {is_kernel ? kKernelSamples : kSamples, threads, threads * int(sizeof(double))},

@@ -1,7 +1,6 @@
 #include "conv/cuda/backend.h"
 
 #include "conv/backend.h"
-#include "conv/cuda/scratch.h"
 #include "conv/planner.h"
 #include "device/cuda/services.h"
 #include "runtime/jit/cuda/kernel.h"

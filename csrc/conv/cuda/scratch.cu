@@ -1,5 +1,4 @@
-#include "conv/cuda/scratch.h"
-
+#include "conv/cuda/backend.h"
 #include "device/cuda/device.h"
 #include "device/cuda/numeric.cuh"
 

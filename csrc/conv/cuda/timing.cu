@@ -6,7 +6,6 @@
 #include <memory>
 
 #include "conv/cuda/backend.h"
-#include "conv/cuda/scratch.h"
 #include "device/cuda/device.h"
 
 namespace jaxconv::conv {

@@ -19,7 +19,6 @@ std::vector<Plan> plans(const Pass& pass, int64_t, int) {
 
 }  // namespace
 
-extern const Engine kCpuReferenceEngine{"reference", [](const Pass&) { return std::string(); },
-                                        [](const Pass&) { return WorkspaceSize{}; }, plans};
+extern const Engine kCpuReferenceEngine{.name = "reference", .plans = plans};
 
 }  // namespace jaxconv::conv

@@ -45,7 +45,6 @@ std::string refusal(const Pass& pass) {
 
 }  // namespace
 
-extern const Engine kCudaReferenceEngine{"reference", refusal,
-                                         [](const Pass&) { return WorkspaceSize{}; }, plans};
+extern const Engine kCudaReferenceEngine{.name = "reference", .refusal = refusal, .plans = plans};
 
 }  // namespace jaxconv::conv

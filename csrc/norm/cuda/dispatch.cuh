@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/cuda/numeric.cuh"
-#include "norm/cuda/kernels.h"
+#include "norm/cuda/tiling.h"
 
 namespace jaxconv::norm {
 

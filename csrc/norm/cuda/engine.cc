@@ -1,7 +1,5 @@
-#include "norm/engine.h"
-
 #include "device/cuda/partial_sums.h"
-#include "norm/cuda/kernels.h"
+#include "norm/cuda/tiling.h"
 
 namespace jaxconv::norm {
 namespace {

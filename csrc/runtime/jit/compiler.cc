@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <atomic>
 #include <filesystem>
 #include <map>
@@ -87,6 +88,11 @@ std::string run_compiler(const std::string& text, const std::vector<std::string>
 
 }  // namespace
 
+std::string initialiser(std::string macro, const std::vector<int64_t>& fields) {
+  for (int64_t field : fields) macro += concat(" Field{", field, "},");
+  return macro;
+}
+
 void configure(std::vector<std::string> libraries, std::string cache_folder) {
   library_paths = std::move(libraries), cache_path = std::move(cache_folder);
 }
@@ -110,13 +116,14 @@ bool is_available() { return !has_failed; }
 std::string version() { return Nvrtc::get().version; }
 
 std::string compile(const Source& source, int architecture) {
-  std::vector<std::string> options = options_for(architecture);
-  for (const std::string& definition : source.definitions) options.push_back("-D" + definition);
-  std::string key = concat(source.header, " ", kHeadersDigest, " ", version());
+  const std::vector<std::string> options = options_for(architecture);
+  std::string text = "#include <cstdint>\n";
+  for (const std::string& definition : source.definitions) text += "#define " + definition + "\n";
+  text += concat("#include \"", source.header, "\"");
+  std::string key = concat(text, " ", kHeadersDigest, " ", version());
   for (const std::string& option : options) key += " " + option;
-  return cached_on_disk(cache_path, key, [&] {
-    return run_compiler(concat("#include \"", source.header, "\""), options);
-  });
+  std::replace(key.begin(), key.end(), '\n', ' ');
+  return cached_on_disk(cache_path, key, [&] { return run_compiler(text, options); });
 }
 
 }  // namespace jaxconv::jit

@@ -12,6 +12,9 @@ struct Source {
   std::vector<std::string> definitions;
 };
 
+// The definition of a macro that lists a struct's fields, which may be integers or enums.
+std::string initialiser(std::string macro, const std::vector<int64_t>& fields);
+
 // Once, before all else. The first of `libraries` that loads is used, when it is needed.
 void configure(std::vector<std::string> libraries, std::string cache_folder);
 

@@ -7,6 +7,16 @@ using uint16_t = unsigned short;
 using uint32_t = unsigned;
 using uint64_t = unsigned long;
 
+// What jit::initialiser writes.
+struct Field {
+  int value;
+
+  template <class T>
+  constexpr operator T() const {
+    return T(value);
+  }
+};
+
 namespace std {
 
 template <class A, class B>

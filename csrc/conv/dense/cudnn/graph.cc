@@ -8,7 +8,6 @@
 #include <mutex>
 #include <numeric>
 
-#include "conv/dense/cudnn/library.h"
 #include "device/cuda/device.h"
 
 namespace cudnn_frontend {

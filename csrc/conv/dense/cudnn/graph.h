@@ -5,6 +5,10 @@
 
 namespace jaxconv::conv {
 
+// cuDNN is loaded at run time, so that JAX's copy is shared and the module imports without it. This
+// returns the version of the first of `paths` that loads; if 0, the engine refuses every pass.
+int64_t load_cudnn(const std::vector<std::string>& paths);
+
 // Why cuDNN could not be loaded; empty if it was, or if nobody has tried.
 std::string cudnn_load_error();
 

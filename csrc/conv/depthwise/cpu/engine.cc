@@ -1,10 +1,9 @@
-// The depthwise engine on the CPU: cuts a pass into stretches, and spreads them over the threads.
-#include "conv/depthwise/cpu/stretch.h"
+// The depthwise engines on the CPU, which spread a pass's stretches, or its planes, over threads.
+#include "conv/depthwise/cpu/kernels.h"
 
 #include <algorithm>
 
 #include "device/cpu/parallel.h"
-#include "device/cpu/partial_sums.h"
 
 namespace jaxconv::conv {
 namespace {
@@ -123,8 +122,28 @@ WorkspaceSize workspace(const Pass& pass) {
   return {0, ceil_div(partial_bytes(pass, row_parts(pass)), pass.batch)};
 }
 
+// Channels first, which spares XLA two transposed copies.
+std::vector<Plan> planar_plans(const Pass& pass, int64_t, int) {
+  auto launch = [pass](const Tensors& tensors, Workspace, const Context& context) {
+    const int64_t channels = pass.geometry.in_channels;
+    const int64_t count = pass.writes == Writes::kKernel ? pass.instances : pass.batch;
+    cpu::with_best_isa([&](auto isa) {
+      cpu::parallel_for(context, count * channels, [&](int64_t i) {
+        run_plane<decltype(isa)::value>(pass, tensors, i / channels, i % channels);
+      });
+    });
+  };
+  return {{"depthwise-planar", launch}};
+}
+
+std::string planar_refusal(const Pass& pass) {
+  return pass.geometry.axes[2].stride == 1 ? "" : "takes no stride along the last axis";
+}
+
 }  // namespace
 
 extern const Engine kCpuDepthwiseEngine{"depthwise", refusal, workspace, plans};
+extern const Engine kCpuPlanarEngine{
+    .name = "depthwise-planar", .refusal = planar_refusal, .plans = planar_plans, .planar = true};
 
 }  // namespace jaxconv::conv

@@ -1,6 +1,6 @@
 // Depthwise convolution with channels first, and positions of the last axis along the vector. Bound
 // by unaligned loads from L1, one for each multiply-add.
-#include "conv/depthwise/cpu/planar.h"
+#include "conv/depthwise/cpu/kernels.h"
 #include "conv/geometry.h"
 #include "device/cpu/simd.h"
 

@@ -3,7 +3,7 @@
 //
 // The output and the input's gradient keep a strip of positions in registers while they go through
 // the taps. The kernel's gradient keeps a strip of taps while it goes through the positions.
-#include "conv/depthwise/cpu/stretch.h"
+#include "conv/depthwise/cpu/kernels.h"
 #include "conv/geometry.h"
 #include "device/cpu/simd.h"
 

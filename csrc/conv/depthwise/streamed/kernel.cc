@@ -17,7 +17,7 @@ jit::Source source_of(const Stencil& stencil) {
   const std::string kind = stencil.is_tensor() ? "tensor" : "scalar";
   return {"conv/depthwise/streamed/" + kind + "_kernel.cuh",
           "jaxconv_depthwise_" + kind,
-          {"JAXCONV_STENCIL=" + to_tuple(fields_of(stencil))}};
+          {jit::initialiser("JAXCONV_STENCIL", fields_of(stencil))}};
 }
 
 void run(const Task& task, const Schedule& schedule, Workspace workspace, const Context& context) {

@@ -9,28 +9,9 @@
 
 namespace jaxconv::conv::depthwise::streamed {
 
-constexpr Stencil stencil_of(int planes, int rows, int columns, int stride, int job, int strip,
-                             int blocks, int slab_words, bool cuts_line, int dtype, int activation,
-                             bool gates, int row_dilation, int column_dilation) {
-  return {planes,
-          rows,
-          columns,
-          stride,
-          Job(job),
-          strip,
-          blocks,
-          slab_words,
-          cuts_line,
-          DType(dtype),
-          Activation(activation),
-          gates,
-          row_dilation,
-          column_dilation};
-}
-
 // The figures of the stencil that this compilation is for.
 struct F {
-  static constexpr Stencil s = stencil_of JAXCONV_STENCIL;
+  static constexpr Stencil s{JAXCONV_STENCIL};
   static constexpr int kPlanes = s.planes, kRows = s.rows, kColumns = s.columns, kTaps = s.taps();
   static constexpr int kStride = s.stride, kStrip = s.strip, kAges = s.ages(), kHalo = s.halo();
   static constexpr int kSourceStep = s.source_step(), kResultStep = s.result_step();

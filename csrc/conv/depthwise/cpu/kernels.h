@@ -1,4 +1,4 @@
-// The unit of work that engine.cc hands to the vector kernels.
+// The units of work that engine.cc hands to the vector kernels.
 #pragma once
 
 #include "conv/engine.h"
@@ -17,5 +17,9 @@ struct Stretch {
 
 template <cpu::Isa>
 void run_stretch(const Pass& pass, const Stretch& stretch);
+
+// Channels first: one channel of one sample, or of one instance of the kernel's gradient.
+template <cpu::Isa>
+void run_plane(const Pass& pass, const Tensors& tensors, int64_t index, int64_t channel);
 
 }  // namespace jaxconv::conv

@@ -1,9 +1,0 @@
-#pragma once
-
-#include "runtime/target.h"
-
-namespace jaxconv::conv {
-
-extern const Target kForward, kBackward;
-
-}  // namespace jaxconv::conv

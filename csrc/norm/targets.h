@@ -1,9 +1,0 @@
-#pragma once
-
-#include "runtime/target.h"
-
-namespace jaxconv::norm {
-
-extern const Target kForward, kBackward;
-
-}  // namespace jaxconv::norm
