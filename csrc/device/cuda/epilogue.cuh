@@ -11,12 +11,14 @@ template <class T>
 struct Math {
   using Real = float;
   using V = float;
+  static constexpr float kLog2E = 1.4426950408889634;
 
+  // Rounding the exponent moves a sigmoid by less than one rounding of 1.
   static __device__ __forceinline__ float sigmoid(float z) {
     if constexpr (sizeof(T) == 2)
       return 0.5f + 0.5f * approximate_tanh(0.5f * z);
     else
-      return __fdividef(1, 1 + expf(-z));
+      return approximate_reciprocal(1 + approximate_exp2(-kLog2E * z));
   }
   static __device__ __forceinline__ float exp(float z) {
     return sizeof(T) == 2 ? __expf(z) : expf(z);

@@ -168,11 +168,14 @@ __device__ __forceinline__ float4 multiply_add(uint4 a, uint2 b, float4 c) {
   return d;
 }
 
-// Relative error 2^-11.
-__device__ __forceinline__ float approximate_tanh(float x) {
-  float y;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
+// One instruction each. The relative error is 2^-11 for tanh, and 2^-22 for the others.
+#define JAXCONV_APPROXIMATE(name, instruction)                   \
+  __device__ __forceinline__ float approximate_##name(float x) { \
+    asm(instruction ".f32 %0, %0;" : "+f"(x));                   \
+    return x;                                                    \
+  }
+JAXCONV_APPROXIMATE(tanh, "tanh.approx")
+JAXCONV_APPROXIMATE(exp2, "ex2.approx.ftz")
+JAXCONV_APPROXIMATE(reciprocal, "rcp.approx.ftz")
 
 }  // namespace jaxconv::cuda
