@@ -71,8 +71,8 @@ install(TARGETS _native LIBRARY DESTINATION jaxconv)
 
 option(JAXCONV_SWEEPS "Build the programs that time bare CUDA kernels" OFF)
 if(JAXCONV_SWEEPS)
-  set(kernels "device/cuda|runtime/(call|jit)|headers|norm/(cuda|problem)|depthwise/(streamed|task|tiled)|gemm")
-  foreach(sweep sweep_depthwise sweep_group_norm sweep_gemm)
+  set(kernels "device/cuda|runtime/(call|jit|memory)|headers|norm/(cuda|problem)|depthwise/(streamed|task|tiled)|gemm|tailored")
+  foreach(sweep sweep_depthwise sweep_group_norm sweep_gemm sweep_tailored)
     add_executable(${sweep} benchmarks/${sweep}.cc
                    "$<FILTER:$<TARGET_OBJECTS:_native>,INCLUDE,${kernels}>")
     target_include_directories(${sweep} PRIVATE csrc)

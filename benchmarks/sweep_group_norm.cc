@@ -1,24 +1,30 @@
-// Times the bare group-norm kernels under many tilings, to set the rules in norm/cuda/tiling.cc.
+// Times the bare group-norm kernels under many tilings, to set the rules in
+// norm/cuda/team/tiling.cc.
 //
 // Each line of input is: name dtype first|last batch positions channels groups activation.
 // Each line of output is a tiling and its time; "rules" marks the one that the rules choose.
 #include <iostream>
 
-#include "norm/cuda/tiling.h"
+#include "norm/cuda/crew/crews.h"
+#include "norm/cuda/team/tiling.h"
 #include "sweep.h"
 
 namespace jaxconv::norm {
 namespace {
 
+template <class Run>
+float microseconds(Sweep& sweep, Problem& p, Run&& run) {
+  const int64_t bytes = p.batch * p.positions * p.channels * size_of(p.dtype);
+  return sweep.microseconds(bytes, 6, [&](int64_t at, Workspace workspace, Context context) {
+    p.x = sweep.x + at, p.dy = sweep.dy + at, p.y = sweep.out + at, p.dx.data = p.y;
+    run(workspace, context);
+  });
+}
+
 void report(Sweep& sweep, const std::string& name, Problem p, const Overrides& o) {
   const auto t = choose_tiling(p, cuda::current_device(), Sweep::kWorkspaceBytes, o);
   if (!t) return;
-  const int64_t bytes = p.batch * p.positions * p.channels * size_of(p.dtype);
-  const float time =
-      sweep.microseconds(bytes, 6, [&](int64_t at, Workspace workspace, Context context) {
-        p.x = sweep.x + at, p.dy = sweep.dy + at, p.y = p.dx = sweep.out + at;
-        run_tiled(p, *t, workspace, context);
-      });
+  const float time = microseconds(sweep, p, [&](auto&&... rest) { run_tiled(p, *t, rest...); });
   std::cout << name << (p.backward ? " backward" : " forward")
             << (o.slab_groups ? " forced" : " rules") << " blocks=" << o.blocks_per_multiprocessor
             << " slab_groups=" << t->slab_groups << " teams=" << t->teams
@@ -26,20 +32,34 @@ void report(Sweep& sweep, const std::string& name, Problem p, const Overrides& o
             << " workspace=" << workspace_bytes(p, *t) << " us=" << time << std::endl;
 }
 
+void report(Sweep& sweep, const std::string& name, Problem p, const crew::Overrides& o) {
+  const auto crews = crew::choose_crews(p, cuda::current_device(), Sweep::kWorkspaceBytes, o);
+  if (!crews) return;
+  const float time = microseconds(sweep, p, [&](auto&&... rest) { crew::run(p, *crews, rest...); });
+  std::cout << name << (p.backward ? " backward" : " forward") << " crews values=" << o.values
+            << " waves=" << o.waves << " lanes=" << crews->shape.position_lanes << "x"
+            << crews->shape.channel_lanes << " parts=" << crews->parts << " us=" << time
+            << std::endl;
+}
+
 void report_all(Sweep& sweep, const std::string& name, Problem p) {
   auto parameter = [&](int index) {
     return Parameter{sweep.small + (index << 20), DType::kFloat32, 1, p.batch, p.channels};
   };
   p.epilogue.scale = parameter(0), p.epilogue.bias = parameter(1), p.statistics = parameter(4).data;
-  if (p.backward) p.dscale = parameter(2), p.dbias = parameter(3);
-  report(sweep, name, p, {});
+  if (p.backward) p.dscale = parameter(2), p.dbias = parameter(3), p.dx.exists = true;
+  report(sweep, name, p, Overrides{});
+  report(sweep, name, p, crew::Overrides{});
+  for (int values : {8, 16, 32}) {
+    for (int waves : {8}) report(sweep, name, p, crew::Overrides{values, waves});
+  }
   if (sweep.rules_only) return;
   for (int groups = 1; groups <= p.groups; ++groups) {
     const int64_t channels = groups * p.group_channels();
     const bool sensible = p.channels_last ? channels * size_of(p.dtype) >= 32 : groups <= 2;
     if (p.groups % groups || !sensible || (groups > 1 && channels > kThreads)) continue;
     for (int blocks = 1; blocks * kThreads <= kResidentThreads; ++blocks) {
-      for (int quarters : {3, 4, 6}) report(sweep, name, p, {blocks, groups, quarters});
+      for (int quarters : {3, 4, 6}) report(sweep, name, p, Overrides{blocks, groups, quarters});
     }
   }
 }
@@ -49,6 +69,7 @@ void report_all(Sweep& sweep, const std::string& name, Problem p) {
 
 int main(int argc, char**) {
   using namespace jaxconv;
+  jit::configure({getenv("NVRTC")}, getenv("JAXCONV_CACHE_DIR"));
   Sweep sweep(argc);
   norm::Problem p{};
   std::string name, dtype, layout, activation;

@@ -35,7 +35,7 @@ def test_specialisations_compile(name, changes, architecture):
     assert len(found) >= 2
     for source in found:
         code = native.module.compile_kernel(source, architecture)
-        assert code.startswith(b"\x7fELF") and source[1].encode() in code
+        assert code.startswith(b"\x7fELF") and b"jaxconv_" in code
         assert f"sm_{architecture}".encode() in code
 
 

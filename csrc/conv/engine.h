@@ -64,6 +64,17 @@ struct WholeCalls {
   bool (*run)(const Problem&, Workspace, const Context&);
 };
 
+// What an engine expects of itself, for a pass that it takes.
+enum class Standing {
+  kUnrivalled,  // The engines after it are not worth timing.
+  kLeads,       // With no timing to go by, it comes before those that only rival.
+  kRivals,
+  kBackup,  // It is not worth timing, but is fast if the others have no plan.
+  kSlow,    // It is far off the hardware's limits.
+};
+
+enum class Channels { kLast, kFirst, kEither };
+
 struct Engine {
   const char* name;
   // Why the engine does not take the pass; empty if it does. Needs no device.
@@ -73,15 +84,19 @@ struct Engine {
   std::vector<Plan> (*plans)(const Pass&, int64_t workspace_bytes, int limit);
   // Whether its plans do the pass's epilogue.
   bool (*absorbs)(const Pass&) = [](const Pass&) { return false; };
-  // Whether, with no timing to go by, it keeps its place before the engines after it.
-  bool (*leads)(const Pass&) = [](const Pass&) { return true; };
-  // If it takes a pass, the engines after it are not worth timing.
-  bool unrivalled = false;
-  // It takes channels first, and nothing else.
-  bool planar = false;
+  Standing (*standing)(const Pass&) = [](const Pass&) { return Standing::kUnrivalled; };
+  // What `plans` would compile.
+  std::vector<jit::Source> (*kernels)(const Pass&, int64_t workspace_bytes) = nullptr;
+  Channels channels = Channels::kLast;
   // It is as fast on a "kio" kernel, which most callers have, as on an "oki" one.
   bool takes_kio = false;
+  // It fills its tiles however few channels there are, so strides need not be folded into them.
+  bool folds = false;
   const WholeCalls* whole_calls = nullptr;
+
+  bool has_layout(const Pass& pass) const {
+    return channels != (pass.geometry.planar ? Channels::kLast : Channels::kFirst);
+  }
 };
 
 }  // namespace jaxconv::conv

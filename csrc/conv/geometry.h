@@ -32,7 +32,7 @@ struct Geometry {
   Axis axes[kMaxRank];
   int64_t in_channels, out_channels, groups;
   KernelLayout layout;
-  // Data is [batch][channels][positions]. Only for a bare depthwise conv whose last stride is 1.
+  // Data is [batch][channels][positions]. Only for a call with no epilogue.
   bool planar;
 
   JAXCONV_INLINE int64_t input_positions() const {
@@ -44,6 +44,13 @@ struct Geometry {
   JAXCONV_INLINE int64_t taps() const { return axes[0].kernel * axes[1].kernel * axes[2].kernel; }
   JAXCONV_INLINE int64_t group_inputs() const { return in_channels / groups; }
   JAXCONV_INLINE int64_t group_outputs() const { return out_channels / groups; }
+  int64_t narrower_side() const { return lesser(group_inputs(), group_outputs()); }
+  int64_t wider_side() const { return greater(group_inputs(), group_outputs()); }
+  // Whether both sides of a group are whole 16-byte vectors.
+  bool is_aligned(DType dtype) const {
+    return group_inputs() * size_of(dtype) % 16 == 0 && group_outputs() * size_of(dtype) % 16 == 0;
+  }
+  int64_t strides() const { return axes[0].stride * axes[1].stride * axes[2].stride; }
 
   // One channel in and out per group, and a kernel that has them side by side.
   bool is_depthwise() const {

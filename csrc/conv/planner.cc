@@ -1,5 +1,7 @@
 #include "conv/planner.h"
 
+#include <map>
+
 #include "conv/backend.h"
 
 namespace jaxconv::conv {
@@ -9,6 +11,9 @@ namespace {
 constexpr int kChannelTile = 8;
 // From this many positions per stride, cuDNN's strided kernels lose to a copy and a dense one.
 constexpr int kLargeStride = 16;
+// With this many channels once strides are folded in, and this many outputs, cuDNN's matrix product
+// is worth the copy.
+constexpr int kLargeDepth = 128, kLargeColumns = 256;
 // The depthwise kernels take this many positions of a line at once.
 constexpr int kLeastLine = 16;
 // Below this, a dilated line's halo is a small part of the implicit-GEMM engine's tiles.
@@ -24,7 +29,7 @@ constexpr double kLeastUncapturedBytes = 135e6, kLeastUncapturedProducts = 18e9;
 constexpr int kWorkPerCallInModel = 4;
 
 bool takes(const Engine* engine, const Pass& pass) {
-  return engine->planar == pass.geometry.planar && engine->refusal(pass).empty();
+  return engine->has_layout(pass) && engine->refusal(pass).empty();
 }
 
 template <class Test>
@@ -33,9 +38,24 @@ bool any_engine(Platform platform, Test&& test) {
   return std::any_of(engines.begin(), engines.end(), test);
 }
 
+bool leads(const Engine* engine, const Pass& pass) {
+  return takes(engine, pass) && engine->standing(pass) <= Standing::kLeads;
+}
+
 bool leads_with_kio(const Pass& pass, Platform platform) {
-  return any_engine(
-      platform, [&](const Engine* e) { return e->takes_kio && e->leads(pass) && takes(e, pass); });
+  return any_engine(platform, [&](const Engine* e) { return e->takes_kio && leads(e, pass); });
+}
+
+// Whether one engine that passes the test leads in all three passes.
+template <class Test>
+bool leads_throughout(Pass pass, Platform platform, Test&& test) {
+  pass.instances = 1;
+  return any_engine(platform, [&](const Engine* engine) {
+    bool does = test(engine);
+    for (Writes writes : {Writes::kOutput, Writes::kInput, Writes::kKernel})
+      pass.writes = writes, does = does && leads(engine, pass);
+    return does;
+  });
 }
 
 const char* rewrite_of_dilation(const Pass& pass, bool is_depthwise) {
@@ -81,17 +101,24 @@ bool is_captured(const Problem& p, bool in_model) {
          samples * g.kernel_size() * g.output_positions() < kLeastUncapturedProducts;
 }
 
-CallPlan plan_steps(const Problem& p, Platform platform) {
+CallPlan plan_workspace(const Problem& p, Platform platform) {
   CallPlan plan;
   for (const Step& step : steps_of(p)) {
     const Candidates candidates = candidates_for(step.pass, platform);
     bool is_absorbed = false;
     for (const Engine* engine : candidates.tuned) {
       plan.use(engine->name, engine->workspace(step.pass));
-      is_absorbed |= step.pass.epilogue && engine->leads(step.pass) && engine->absorbs(step.pass);
+      const bool may_win = engine == candidates.tuned[0] || leads(engine, step.pass);
+      is_absorbed |= step.pass.epilogue && may_win && engine->absorbs(step.pass);
     }
     plan.absorbs_stages = !p.epilogue || is_absorbed;
-    if (!candidates.tuned.empty()) continue;
+    if (!candidates.tuned.empty()) {
+      const Engine* best = candidates.tuned[0];
+      if (best->standing(step.pass) == Standing::kSlow)
+        plan.reason = concat(best->name, " has only slow plans for the ", step.name, " pass (",
+                             candidates.refusals, ")");
+      continue;
+    }
     if (!candidates.last_resort) return {{}, candidates.refusals};
     plan.reason = candidates.refusals;
     plan.use(candidates.last_resort->name, {});
@@ -105,9 +132,41 @@ CallPlan plan_steps(const Problem& p, Platform platform) {
     plan.kernels = whole.kernels;
   }
   plan.workspace = plan.workspace | backend_for(platform).start_backward_workspace(p);
+  return plan;
+}
+
+CallPlan plan_steps(const Problem& p, Platform platform) {
+  CallPlan plan = plan_workspace(p, platform);
+  for (const Step& step : separate_steps(p, platform)) {
+    for (const Engine* engine : candidates_for(step.pass, platform).tuned) {
+      if (!engine->kernels) continue;
+      const auto more = engine->kernels(step.pass, plan.workspace.bytes(p.batch));
+      plan.kernels.insert(plan.kernels.end(), more.begin(), more.end());
+    }
+  }
   if (const int64_t dz = dz_bytes_per_sample(p))
     plan.workspace = WorkspaceSize{0, dz} + plan.workspace;
   return plan;
+}
+
+// Rewrites are chosen for a GPU, since a traced program may be lowered for any platform.
+void choose_rewrite(Form& form, const Pass& pass, bool on_gpu) {
+  const Geometry& g = pass.geometry;
+  const bool is_folded =
+      leads_throughout(pass, Platform::kCuda, [](const Engine* e) { return e->folds; });
+  form.rewrite = rewrite_of_dilation(pass, g.is_depthwise() && g.groups > 1);
+  const int64_t x_channels = pass.writes == Writes::kInput ? g.out_channels : g.in_channels;
+  if (1 < g.groups && g.groups == x_channels && !g.is_depthwise() && !(on_gpu && is_folded))
+    form.rewrite = "repeat channels";
+
+  form.blocks = blocks_of(g);
+  int64_t channels = g.in_channels;
+  for (int64_t block : form.blocks) channels *= block;
+  const bool is_large_product = channels >= kLargeDepth && g.out_channels >= kLargeColumns;
+  if (is_folded && !is_large_product) form.blocks.assign(g.rank, 1), channels = g.in_channels;
+  if (channels == g.in_channels) return;
+  form.rewrite = "space to depth",
+  form.spare_channels = round_up(channels, kChannelTile) - channels;
 }
 
 }  // namespace
@@ -115,26 +174,19 @@ CallPlan plan_steps(const Problem& p, Platform platform) {
 Form form_for(Pass pass, Destination to) {
   Geometry& g = pass.geometry;
   g.layout = KernelLayout::kKio;
-  const bool is_depthwise = g.is_depthwise() && g.groups > 1,
-             on_gpu = to.platform == Platform::kCuda;
+  const bool on_gpu = to.platform == Platform::kCuda;
   Form form{};
   // In a model, the layers around it run channels last on a GPU, and XLA cancels the transposes.
-  form.planar = g.planar && is_depthwise && !(on_gpu && to.in_model) &&
-                any_engine(to.platform, [&](const Engine* engine) { return takes(engine, pass); });
+  form.planar = g.planar && (on_gpu ? !to.in_model : g.groups > 1) &&
+                leads_throughout(pass, to.platform, [](const Engine*) { return true; });
   g.planar = false;
   form.beats_upsampling = on_gpu && beats_upsampling(pass);
-
-  // Rewrites are chosen for a GPU, since a traced program may be lowered for any platform.
-  form.rewrite = rewrite_of_dilation(pass, is_depthwise);
-  form.blocks = blocks_of(g);
-  int64_t channels = g.in_channels;
-  for (int64_t block : form.blocks) channels *= block;
-  form.spare_channels = round_up(channels, kChannelTile) - channels;
-  if (channels > g.in_channels) form.rewrite = "space to depth";
+  choose_rewrite(form, pass, on_gpu);
+  if (form.planar && on_gpu && form.rewrite != "space to depth") form.rewrite = "";
 
   // cuDNN wants a kernel's output channels first, which costs transposing it and its gradient.
   if (pass.instances > 1) pass.writes = Writes::kKernel;
-  const bool is_kio = is_depthwise || leads_with_kio(pass, to.platform);
+  const bool is_kio = (g.is_depthwise() && g.groups > 1) || leads_with_kio(pass, to.platform);
   form.layout = is_kio ? KernelLayout::kKio : KernelLayout::kOki;
   return form;
 }
@@ -146,7 +198,7 @@ CallPlan plan_call(const Problem& p, Destination to) {
   return plan;
 }
 
-const Engine* whole_call_engine(const Problem& p, Platform platform) {
+const Engine* whole_call_engine(const Problem& p, Platform platform, int64_t workspace_bytes) {
   const std::vector<Step> steps = steps_of(p);
   if (steps.empty()) return nullptr;
   // This runs for every call, and wording a refusal is slow, so the others are asked last.
@@ -156,7 +208,10 @@ const Engine* whole_call_engine(const Problem& p, Platform platform) {
     return engine->whole_calls && takes_first(engine);
   });
   if (found == engines.end() || std::any_of(engines.begin(), found, takes_first)) return nullptr;
-  return (*found)->whole_calls->takes(p) ? *found : nullptr;
+  const bool has_room_for_steps = workspace_bytes >= p.batch * dz_bytes_per_sample(p);
+  const bool is_best = std::all_of(steps.begin(), steps.end(),
+                                   [&](const Step& step) { return leads(*found, step.pass); });
+  return (is_best || !has_room_for_steps) && (*found)->whole_calls->takes(p) ? *found : nullptr;
 }
 
 std::vector<Step> steps_of(const Problem& p, const void* z) {
@@ -182,6 +237,13 @@ int64_t dz_bytes_per_sample(const Problem& p) {
   return p.y_positions() * p.y_channels() * size_of(p.dtype);
 }
 
+std::vector<Step> separate_steps(const Problem& p, Platform platform) {
+  std::vector<Step> steps = steps_of(p);
+  if (p.backward && whole_call_engine(after_epilogue(p), platform))
+    steps.resize(p.recomputes_activation());
+  return steps;
+}
+
 Problem after_epilogue(Problem p, const void* dz) {
   if (p.epilogue.activates()) p.dy = dz;
   p.epilogue = {};
@@ -192,21 +254,24 @@ Problem after_epilogue(Problem p, const void* dz) {
 Candidates candidates_for(const Pass& pass, Platform platform) {
   Candidates candidates;
   auto is_taken_by = [&](const Engine* engine) {
-    if (engine->planar != pass.geometry.planar) return false;
-    const std::string refusal = engine->refusal(pass);
-    if (refusal.empty()) return true;
-    candidates.refusals +=
-        concat(candidates.refusals.empty() ? "" : "; ", engine->name, ": ", refusal);
-    return false;
+    if (!engine->has_layout(pass)) return false;
+    const std::string refusal = engine->refusal(pass), entry = concat(engine->name, ": ", refusal);
+    if (!refusal.empty() && candidates.refusals.find(entry) == std::string::npos)
+      candidates.refusals += (candidates.refusals.empty() ? "" : "; ") + entry;
+    return refusal.empty();
   };
   const Backend& backend = backend_for(platform);
+  std::multimap<Standing, const Engine*> ranked;
   for (const Engine* engine : backend.engines) {
-    if (!is_taken_by(engine)) continue;
-    candidates.tuned.push_back(engine);
-    if (engine->unrivalled) break;
+    if (is_taken_by(engine)) ranked.emplace(engine->standing(pass), engine);
   }
-  std::stable_partition(candidates.tuned.begin(), candidates.tuned.end(),
-                        [&](const Engine* engine) { return engine->leads(pass); });
+  const Standing worst_timed =
+      ranked.count(Standing::kUnrivalled) ? Standing::kUnrivalled : Standing::kRivals;
+  for (const auto& [standing, engine] : ranked) {
+    const bool is_tuned =
+        candidates.tuned.empty() || (standing != Standing::kUnrivalled && standing <= worst_timed);
+    (is_tuned ? candidates.tuned : candidates.backups).push_back(engine);
+  }
   if (is_taken_by(backend.reference)) candidates.last_resort = backend.reference;
   return candidates;
 }

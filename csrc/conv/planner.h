@@ -10,7 +10,7 @@
 namespace jaxconv::conv {
 
 struct Form {
-  const char* rewrite;     // its name in jaxconv/_conv/rewrites.py, or empty
+  std::string rewrite;     // its name in jaxconv/_conv/rewrites.py, or empty
   Shape blocks;            // for space to depth: the positions of each axis that become channels,
   int64_t spare_channels;  // and the zeros behind them
   // If there is no rewrite:
@@ -25,8 +25,10 @@ Form form_for(Pass pass, Destination destination);
 
 CallPlan plan_call(const Problem& problem, Destination destination);
 
-// The engine that does the whole call at once, if there is one. Otherwise it is split into steps.
-const Engine* whole_call_engine(const Problem& problem, Platform platform);
+// The engine that does the whole call at once, if there is one. Otherwise it is split into steps,
+// which a program that was planned as a whole call may lack the workspace for.
+const Engine* whole_call_engine(const Problem& problem, Platform platform,
+                                int64_t workspace_bytes = INT64_MAX);
 
 struct Step {
   const char* name;
@@ -38,6 +40,9 @@ struct Step {
 // or going backward its gradient.
 std::vector<Step> steps_of(const Problem& problem, const void* z = nullptr);
 
+// Without those that an engine takes as a whole once dz is known.
+std::vector<Step> separate_steps(const Problem& problem, Platform platform);
+
 // Behind an activation, the backward pass keeps dz at the front of its workspace.
 int64_t dz_bytes_per_sample(const Problem& problem);
 
@@ -46,8 +51,16 @@ Problem after_epilogue(Problem problem, const void* dz = nullptr);
 
 struct Candidates {
   std::vector<const Engine*> tuned;     // in order of preference
+  std::vector<const Engine*> backups;   // for when those have no plan; they declare no workspace
   const Engine* last_resort = nullptr;  // right, but slow
   std::string refusals;                 // of the other engines
+
+  std::vector<const Engine*> all() const {
+    std::vector<const Engine*> all = tuned;
+    all.insert(all.end(), backups.begin(), backups.end());
+    if (last_resort) all.push_back(last_resort);
+    return all;
+  }
 };
 
 Candidates candidates_for(const Pass& pass, Platform platform);

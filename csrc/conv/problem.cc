@@ -116,9 +116,8 @@ Problem parse_problem(const Call& call, bool backward) {
   p.dbias = call.parameter("dbias", p.dtype, true, p.batch, {p.y_channels()});
   if (p.recomputes_activation() || p.dw) call.get("x");
   if (p.recomputes_activation() || p.dx) call.get("w");
-  require(
-      !g.planar || (g.is_depthwise() && !p.epilogue && !p.dbias && g.axes[2].stride == 1),
-      "channels_last=0 needs a depthwise conv with a last stride of 1, and no bias or activation");
+  require(!g.planar || (!p.epilogue && !p.dbias),
+          "channels_last=0 takes no bias, residual or activation");
   return p;
 }
 

@@ -9,6 +9,8 @@ struct Numerics {
   bool tf32;           // float32 products may round to TF32
   bool deterministic;  // the same bits from run to run
   bool autotune;       // timing may choose among plans
+
+  bool tunes() const { return autotune && !deterministic; }
 };
 
 struct Problem {

@@ -30,20 +30,17 @@ template <bool kIsBackward>
 void prepare(const Call& call, const Context& context) {
   const Problem p = parse_problem(call, kIsBackward);
   if (const auto compile = backend_for(context.platform).compile) compile(p);
-  if (whole_call_engine(p, context.platform)) return;
   Workspace workspace = call.workspace();
+  if (whole_call_engine(p, context.platform, workspace.bytes())) return;
   take_dz(p, workspace);
-  std::vector<Step> steps = steps_of(p);
-  if (p.backward && whole_call_engine(after_epilogue(p), context.platform))
-    steps.resize(p.recomputes_activation());
-  for (const Step& step : steps) {
+  for (const Step& step : separate_steps(p, context.platform)) {
     explaining_failure(p, step.name,
                        [&] { plan_for(step.pass, workspace.bytes(), context, true); });
   }
 }
 
 bool run_whole(const Problem& p, Workspace workspace, const Context& context) {
-  const Engine* engine = whole_call_engine(p, context.platform);
+  const Engine* engine = whole_call_engine(p, context.platform, workspace.bytes());
   return engine && explaining_failure(p, p.backward ? "backward" : "forward", [&] {
            return engine->whole_calls->run(p, workspace, context);
          });

@@ -35,16 +35,14 @@ class Chooser {
 
   Choice choose(const std::vector<Plan>& preferred) {
     std::optional<Plan> plan = first_sound(preferred);
-    const bool tunes =
-        backend_.time_plans && pass_.numerics.autotune && !pass_.numerics.deterministic;
+    const bool tunes = backend_.time_plans && pass_.numerics.tunes();
     if (!plan && tunes && may_try_) plan = first_sound(fastest_first());
     is_provisional_ |= !plan && tunes && !may_try_;
-    for (const Engine* engine : candidates_.tuned) {
+    for (const Engine* engine : candidates_.all()) {
       for (int limit : {1, kPlansToAudit}) {
         if (!plan) plan = first_sound(plans_of(engine, limit));
       }
     }
-    if (!plan && candidates_.last_resort) plan = first_sound(plans_of(candidates_.last_resort, 1));
     require(bool(plan), "no engine has a sound plan (", candidates_.refusals, ")");
     record_.chosen = plan->name;
     return {*plan, record_, is_provisional_};

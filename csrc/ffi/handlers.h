@@ -13,7 +13,7 @@ struct Handlers {
   std::string name;  // of the custom call
   const Target* target;
   void* instantiate;
-  void* cuda_initialize;  // only for a target with something to prepare
+  void* cuda_initialize;
   void* cuda_execute;
   void* cpu_execute;
 };

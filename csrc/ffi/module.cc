@@ -22,14 +22,14 @@ namespace {
 namespace nb = nanobind;
 
 using BufferTypes = std::vector<std::tuple<std::string, std::string, Shape>>;
-using SourceFields = std::tuple<std::string, std::string, std::vector<std::string>>;
+using SourceFields = std::tuple<std::string, std::vector<int>>;
 
 nb::dict handlers() {
   nb::dict all;
   for (const Handlers& one : all_handlers()) {
     nb::dict cuda, cpu, platforms;
     cuda["instantiate"] = nb::capsule(one.instantiate);
-    if (one.target->prepare) cuda["initialize"] = nb::capsule(one.cuda_initialize);
+    cuda["initialize"] = nb::capsule(one.cuda_initialize);
     cuda["execute"] = nb::capsule(one.cuda_execute);
     cpu["instantiate"] = nb::capsule(one.instantiate);
     cpu["execute"] = nb::capsule(one.cpu_execute);
@@ -65,7 +65,7 @@ auto plan(const std::string& target, const std::string& platform, bool in_model,
     if (target != one.name) continue;
     const CallPlan p = one.target->plan({signature}, destination_of(platform, in_model));
     std::vector<SourceFields> kernels;
-    for (const jit::Source& s : p.kernels) kernels.emplace_back(s.header, s.kernel, s.definitions);
+    for (const jit::Source& s : p.kernels) kernels.emplace_back(s.header, s.constants);
     return std::tuple(p.engines, p.reason, p.workspace.fixed, p.workspace.per_sample,
                       p.absorbs_stages, p.is_captured, kernels);
   }
@@ -122,9 +122,12 @@ NB_MODULE(_native, module) {
   module.def("check_compiler", jit::check);
   module.def("compiler_version", jit::version);
   module.def("compile_kernel", [](const SourceFields& fields, int architecture) {
-    const auto& [header, kernel, definitions] = fields;
-    const std::string code = jit::compile({header, kernel, definitions}, architecture);
+    const auto& [header, constants] = fields;
+    const std::string code = jit::compile({header, constants}, architecture);
     return nb::bytes(code.data(), code.size());
+  });
+  module.def("start_compiling", [](const SourceFields& fields) {
+    jit::start_compiling({std::get<0>(fields), std::get<1>(fields)});
   });
   module.def("cuda_driver", cuda::driver_version);
   module.def("conv_plan_count", conv::plan_count);

@@ -24,6 +24,7 @@ bool cuda::is_capturing(const Context&) { fail(kMissing); }
 std::shared_ptr<char> cuda::allocate(int64_t) { fail(kMissing); }
 void cuda::copy(void*, const void*, int64_t, const Context&) { fail(kMissing); }
 void cuda::fill(void*, int, int64_t, const Context&) { fail(kMissing); }
+void jit::start_compiling(const Source&) { fail(kMissing); }
 
 const norm::Engine norm::kCudaEngine{[](const Problem&) { return CallPlan{{}, kMissing, {}}; },
                                      kFails};

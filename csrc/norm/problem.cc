@@ -41,13 +41,12 @@ Problem parse_problem(const Call& call, bool backward) {
           p.channels, " channels");
   p.epsilon = call.attribute<double>("epsilon");
 
-  auto like_x = [&](const char* name) { return call.data(name, x.dtype, x.shape); };
   auto like_y = [&](const char* name) { return call.data(name, p.result_dtype, x.shape); };
-  p.x = like_x("x");
+  p.x = call.data("x", p.dtype, x.shape);
   p.dy = like_y("dy");
   p.y = backward ? nullptr : like_y("y");
-  p.dx = like_x("dx");
-  p.dresidual = like_y("dresidual");
+  p.dx = call.tensor("dx", p.dtype, x.shape);
+  p.dresidual = call.tensor("dresidual", p.result_dtype, x.shape);
   p.statistics = call.data("statistics", accumulator_of(x.dtype), {p.batch, p.groups, 2});
 
   auto per_channel = [&](const char* name) {

@@ -23,7 +23,8 @@ struct Problem {
 
   const void *x, *dy;
   void* statistics;  // [batch][groups][mean, 1 / deviation]: optional result, or backward's operand
-  void *y, *dx, *dresidual;
+  void* y;
+  Tensor dx, dresidual;
   Parameter dscale, dbias, dinput_bias;
 
   JAXCONV_INLINE int64_t group_channels() const { return channels / groups; }
@@ -45,6 +46,7 @@ std::string reproduction(const Problem& problem);
 struct Engine {
   CallPlan (*plan)(const Problem&);
   void (*run)(const Problem&, Workspace, const Context&);
+  void (*compile)(const Problem&) = nullptr;  // starts to, if its kernel needs that
 };
 
 extern const Engine kCudaEngine, kCpuEngine;

@@ -21,9 +21,15 @@ void run(const Call& call, const Context& context) {
   }
 }
 
+template <bool kIsBackward>
+void prepare(const Call& call, const Context& context) {
+  if (const auto compile = engine_for(context.platform).compile)
+    compile(parse_problem(call, kIsBackward));
+}
+
 }  // namespace
 
-extern const Target kForward{"jaxconv_group_norm_forward", plan<false>, run<false>};
-extern const Target kBackward{"jaxconv_group_norm_backward", plan<true>, run<true>};
+extern const Target kForward{"jaxconv_group_norm_forward", plan<false>, run<false>, prepare<false>};
+extern const Target kBackward{"jaxconv_group_norm_backward", plan<true>, run<true>, prepare<true>};
 
 }  // namespace jaxconv::norm

@@ -40,9 +40,9 @@ struct Target {
   // Must neither synchronise with the GPU nor allocate on it.
   void (*run)(const Call&, const Context&);
   // Runs before a call's first execution on a GPU, outside any CUDA-graph capture, and again
-  // whenever the epoch has changed. Both may be null.
-  void (*prepare)(const Call&, const Context&) = nullptr;
-  int64_t (*epoch)() = nullptr;
+  // whenever the epoch has changed.
+  void (*prepare)(const Call&, const Context&);
+  int64_t (*epoch)() = [] { return int64_t(0); };
 };
 
 }  // namespace jaxconv

@@ -69,11 +69,9 @@ void run_displaced(const RunShard& run, const Call& call, const Context& context
 
 conv::Choice choose(const conv::Pass& pass, int64_t workspace_bytes, const Context& context,
                     bool may_try, const std::vector<conv::Plan>&) {
-  conv::Candidates candidates = conv::candidates_for(pass, context.platform);
-  candidates.tuned.push_back(candidates.last_resort);
   std::vector<conv::Plan> plans;
-  for (const conv::Engine* engine : candidates.tuned) {
-    if (!engine || forced_prefix.rfind(engine->name, 0) != 0) continue;
+  for (const conv::Engine* engine : conv::candidates_for(pass, context.platform).all()) {
+    if (!plans.empty() || forced_prefix.rfind(engine->name, 0) != 0) continue;
     const int limit = forced_prefix == engine->name ? forced_rank + 1 : conv::kPlansToTime;
     for (conv::Plan& plan : engine->plans(pass, workspace_bytes, limit)) {
       if (plan.name.rfind(forced_prefix, 0) == 0) plans.push_back(std::move(plan));

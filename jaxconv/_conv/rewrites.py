@@ -34,26 +34,28 @@ class Conv(NamedTuple):
 
 def convolve(conv: Conv, input_dilation: Shape) -> jax.Array:
     """Computes lax's convolution, whose padding may be negative, with one call of the op."""
-    g = conv.problem.geometry
-    if 1 < g.groups == g.in_channels < g.out_channels:
-        # A channel multiplier is a plain depthwise conv of repeated channels.
+    g, core = conv.problem.geometry, conv
+    if max(input_dilation) > 1:
+        # It is the input gradient of a strided conv, so no zeros are inserted.
+        problem = dataclasses.replace(
+            conv.problem, geometry=g.transposed(input_dilation), transposed=True, stored_layout=None
+        )
+        core = conv._replace(w=swap_channels(conv.w, g.groups), problem=problem)
+    form = core.problem.form(expected_platform())
+    if form.rewrite == "repeat channels":  # A channel multiplier becomes a plain depthwise conv.
         g = g._replace(in_channels=g.out_channels, groups=g.out_channels)
-        conv = conv.on(g, x=jnp.repeat(conv.x, g.groups // conv.x.shape[-1], -1))
-    if max(input_dilation) == 1:
-        return _rewritten(conv)
-    # Dilating the input makes it the input gradient of a strided conv, so no zeros are inserted.
-    problem = dataclasses.replace(
-        conv.problem, geometry=g.transposed(input_dilation), transposed=True, stored_layout=None
-    )
-    y = _rewritten(conv._replace(w=swap_channels(conv.w, g.groups), problem=problem))
-    return y[:, *(slice(None, None, a.stride) for a in g.axes)]
+        x = jnp.repeat(conv.x, g.groups // conv.x.shape[-1], -1)
+        return convolve(conv.on(g, x=x), input_dilation)
+    y = _rewritten(core, form)
+    return y if core is conv else y[:, *(slice(None, None, a.stride) for a in g.axes)]
 
 
-def _rewritten(conv: Conv) -> jax.Array:
-    problem = conv.problem
-    form = problem.form(expected_platform())
+def _rewritten(conv: Conv, form: Form) -> jax.Array:
+    if not form.rewrite:
+        return _apply(conv)
+    problem = dataclasses.replace(conv.problem, planar=False)  # Its arrays have channels last.
     if form.rewrite != "space to depth":
-        return _RESHAPES[form.rewrite](conv)
+        return _RESHAPES[form.rewrite](conv._replace(problem=problem))
 
     def folded(*arrays: jax.Array | None) -> jax.Array:
         return _space_to_depth(Conv._make((*arrays, problem)), form)
@@ -92,9 +94,14 @@ def _dilation_to_channels(conv: Conv) -> jax.Array:
 def _space_to_depth(conv: Conv, form: Form) -> jax.Array:
     """On the input side. Where the stride equals the kernel, a matmul is left."""
     g, blocks, spare = conv.problem.geometry, tuple(form.blocks), form.spare_channels
-    axes, tap_padding = [], []
+    axes, tap_padding, padding = [], [], []
     for a, block in zip(g.axes, blocks, strict=True):
         shift = -a.low % block  # zero taps in front, which align the windows with the blocks
+        # Where that would take another block of taps, the zeros go in front of the input instead.
+        front = a.low % block if shift > -a.kernel % block else 0
+        shift = 0 if front else shift
+        a = a._replace(input=a.input + front, low=a.low - front)
+        padding.append((front, -a.input % block))
         tap_padding.append((shift, -(shift + a.kernel) % block))
         if block > 1:
             size, taps = -(-a.input // block), -(-(shift + a.kernel) // block)
@@ -106,14 +113,14 @@ def _space_to_depth(conv: Conv, form: Form) -> jax.Array:
 
     w = _to_depth(jnp.pad(conv.w, [*tap_padding, (0, 0), (0, 0)]), blocks, 0, spare)
     if not conv.problem.transposed:
-        whole = [(0, -a.input % block) for a, block in zip(g.axes, blocks, strict=True)]
-        x = _to_depth(jnp.pad(conv.x, [(0, 0), *whole, (0, 0)]), blocks, 1, spare)
+        x = _to_depth(jnp.pad(conv.x, [(0, 0), *padding, (0, 0)]), blocks, 1, spare)
         return _apply(conv.on(folded, x=x, w=w))
     bias = conv.bias
     if bias is not None:
         bias = jnp.pad(jnp.tile(bias, math.prod(blocks)), (0, spare))
     y = _apply(conv.on(folded, w=w, bias=bias))
-    return _to_space(y[..., :channels], blocks)[:, *(slice(a.input) for a in g.axes)]
+    kept = (slice(front, front + a.input) for a, (front, _) in zip(g.axes, padding, strict=True))
+    return _to_space(y[..., :channels], blocks)[:, *kept]
 
 
 def _to_depth(array: jax.Array, blocks: tuple[int, ...], first: int, spare: int) -> jax.Array:
@@ -175,4 +182,4 @@ def _apply(conv: Conv) -> jax.Array:
     return problem.converted({"y": y}, given)["y"]
 
 
-_RESHAPES = {"": _apply, "to channels": _dilation_to_channels, "to columns": _dilation_to_columns}
+_RESHAPES = {"to channels": _dilation_to_channels, "to columns": _dilation_to_columns}

@@ -45,6 +45,7 @@ class KernelCall(NamedTuple):
 
     def emit(self, arrays: Arrays) -> Arrays:
         folding, problem, plan = self.folding, self.folding.problem, self.plan
+        native.start_compiling(plan)
         types = {
             name: (folding.shape(name, own), problem.item_dtype(name))
             for name, own in self.results.items()
@@ -143,6 +144,13 @@ class Lowering:
         target = (self.op.backward_p if is_backward else self.op.forward_p).name
         platform = self.platform or "this platform"
         call = plan_call(target, platform, problem, arrays, results, devices)
+        if call and call.falls_back and is_backward:
+            # Only the gradients that no engine is fast for go to XLA.
+            alone = (plan_call(target, platform, problem, arrays, (r,), devices) for r in results)
+            ours = tuple(r for r, c in zip(results, alone, strict=True) if c and not c.falls_back)
+            if 0 < len(ours) < len(results) and not problem.stages:
+                rest = tuple(result for result in results if result not in ours)
+                return {**compute(problem, arrays, ours), **compute(problem, arrays, rest)}
         if call and call.leaves_stages:
             return self.op.around_core(problem, arrays, results, compute)
         outputs: Arrays = {}

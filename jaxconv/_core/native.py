@@ -122,7 +122,7 @@ def refusal(platform: str) -> str:
             lack = 'jaxconv cannot find libcudnn.so.9; `pip install "jax[cuda13]"` installs it'
         if not reason and (error := compiler_error()):
             cure = '`pip install -U "jax[cuda13]"` installs NVRTC'
-            slower = "Until then, depthwise convolutions take a slower kernel."
+            slower = "Until then, some layers take slower kernels, or XLA's."
             warnings.warn(
                 f"jaxconv cannot compile kernels ({error}); {cure}. {slower}", stacklevel=1
             )
@@ -138,3 +138,9 @@ def plan(target: str, platform: str, *call: Any) -> CallPlan:
     if reason := refusal(platform):
         return CallPlan([], reason)
     return CallPlan(*module.plan(target, platform, *call))
+
+
+def start_compiling(plan: CallPlan) -> None:
+    """So that all of a program's kernels compile side by side, and beside XLA."""
+    for source in plan.kernels if gpus() else ():
+        module.start_compiling(source)

@@ -3,28 +3,28 @@
 #include "conv/backend.h"
 #include "conv/planner.h"
 #include "device/cuda/services.h"
-#include "runtime/jit/cuda/kernel.h"
+#include "runtime/jit/cuda/module.h"
 
 namespace jaxconv::conv {
 
-extern const Engine kBandedEngine, kDepthwiseEngine, kCudaPlanarEngine, kGemmEngine, kCudnnEngine,
-    kCudaReferenceEngine;
+extern const Engine kBandedEngine, kDepthwiseEngine, kCudaPlanarEngine, kGemmEngine,
+    kTailoredEngine, kCudnnEngine, kCudnnWithoutTensorCores, kCudaReferenceEngine;
 
 static void compile(const Problem& problem) {
   jit::check(cuda::current_device().architecture);
-  for (const auto& source : plan_call(problem, {Platform::kCuda}).kernels) jit::Kernel::of(source);
+  for (const auto& source : plan_call(problem, {Platform::kCuda}).kernels) jit::Module::of(source);
 }
 
-const Backend kCudaBackend{
-    {&kBandedEngine, &kDepthwiseEngine, &kCudaPlanarEngine, &kGemmEngine, &kCudnnEngine},
-    &kCudaReferenceEngine,
-    cuda::current_ordinal,
-    finish_forward_on_cuda,
-    start_backward_on_cuda,
-    start_backward_workspace_on_cuda,
-    compile,
-    Scratch::fits,
-    time_plans_on_cuda,
-    audit_on_cuda};
+const Backend kCudaBackend{{&kBandedEngine, &kDepthwiseEngine, &kCudaPlanarEngine, &kGemmEngine,
+                            &kTailoredEngine, &kCudnnEngine, &kCudnnWithoutTensorCores},
+                           &kCudaReferenceEngine,
+                           cuda::current_ordinal,
+                           finish_forward_on_cuda,
+                           start_backward_on_cuda,
+                           start_backward_workspace_on_cuda,
+                           compile,
+                           Scratch::fits,
+                           time_plans_on_cuda,
+                           audit_on_cuda};
 
 }  // namespace jaxconv::conv

@@ -136,6 +136,21 @@ std::string refusal(const Pass& pass) {
   return reason.empty() ? "the taps do not fit in shared memory" : reason;
 }
 
+// Otherwise the tailored engine is faster, since it has the tensor cores and needs no channels to
+// fill its threads with.
+Standing standing(const Pass& pass) {
+  constexpr int kLeastPositionBytes = 32, kMostScalarTaps = 49;
+  if (!jit::is_available()) return Standing::kUnrivalled;
+  const Geometry& g = pass.geometry;
+  const std::optional<Layout> layout = layout_of(task_of(pass, {}));
+  const auto* schedule = std::get_if<streamed::Schedule>(&*layout);
+  if (!schedule) return Standing::kBackup;
+  const bool is_heavy =
+      size_of(pass.dtype) == 2 && g.taps() > kMostScalarTaps && !schedule->stencil.is_tensor();
+  const bool is_thin = g.groups * size_of(pass.dtype) < kLeastPositionBytes;
+  return is_heavy || is_thin ? Standing::kBackup : Standing::kUnrivalled;
+}
+
 WorkspaceSize workspace(const Pass& pass) { return workspace_of(task_of(pass, {})); }
 
 std::vector<Plan> plans(const Pass& pass, int64_t workspace, int) {
@@ -157,7 +172,7 @@ extern const Engine kDepthwiseEngine{.name = "depthwise",
                                      .refusal = depthwise::refusal,
                                      .workspace = depthwise::workspace,
                                      .plans = depthwise::plans,
-                                     .unrivalled = true,
+                                     .standing = depthwise::standing,
                                      .whole_calls = &depthwise::kWholeCalls};
 
 }  // namespace jaxconv::conv

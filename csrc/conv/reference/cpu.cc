@@ -19,6 +19,7 @@ std::vector<Plan> plans(const Pass& pass, int64_t, int) {
 
 }  // namespace
 
-extern const Engine kCpuReferenceEngine{.name = "reference", .plans = plans};
+extern const Engine kCpuReferenceEngine{
+    .name = "reference", .plans = plans, .channels = Channels::kEither};
 
 }  // namespace jaxconv::conv

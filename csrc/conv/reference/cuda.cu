@@ -45,6 +45,7 @@ std::string refusal(const Pass& pass) {
 
 }  // namespace
 
-extern const Engine kCudaReferenceEngine{.name = "reference", .refusal = refusal, .plans = plans};
+extern const Engine kCudaReferenceEngine{
+    .name = "reference", .refusal = refusal, .plans = plans, .channels = Channels::kEither};
 
 }  // namespace jaxconv::conv

@@ -80,38 +80,61 @@ class Reference {
                                             : (tap * group_inputs + in) * g().out_channels + out;
   }
 
+  JAXCONV_KERNEL_INLINE T input_at(int64_t sample, int64_t position, int64_t channel) const {
+    return input_[sample * g().input_size() + (g().planar
+                                                   ? channel * g().input_positions() + position
+                                                   : position * g().in_channels + channel)];
+  }
+  JAXCONV_KERNEL_INLINE T output_at(int64_t sample, int64_t position, int64_t channel) const {
+    return output_[sample * g().output_size() + (g().planar
+                                                     ? channel * g().output_positions() + position
+                                                     : position * g().out_channels + channel)];
+  }
+
+  struct Place {
+    int64_t sample, position, channel;
+  };
+
+  JAXCONV_KERNEL_INLINE Place place_of(int64_t element, int64_t positions, int64_t channels) const {
+    const int64_t sample = element / (positions * channels),
+                  rest = element % (positions * channels);
+    if (g().planar) return {sample, rest % positions, rest / positions};
+    return {sample, rest / channels, rest % channels};
+  }
+
   JAXCONV_KERNEL_INLINE const T* kernel_of(int64_t sample) const {
     return kernel_ + sample / pass_.samples_per_instance() * g().kernel_size();
   }
 
   JAXCONV_KERNEL_INLINE double output_element(int64_t element) const {
-    const int64_t sample = element / g().output_size(), out = element % g().out_channels;
+    const auto [sample, position, out] =
+        place_of(element, g().output_positions(), g().out_channels);
     const int64_t inputs = g().group_inputs();
-    const Point at = unravel(element % g().output_size() / g().out_channels, &Axis::output);
-    const T* x = input_ + sample * g().input_size() + out / g().group_outputs() * inputs;
+    const Point at = unravel(position, &Axis::output);
+    const int64_t first = out / g().group_outputs() * inputs;
     const T* w = kernel_of(sample);
     double sum = 0;
     for (int64_t tap = 0; tap < g().taps(); ++tap) {
       const int64_t from = source(at, unravel(tap, &Axis::kernel));
       for (int64_t in = 0; from >= 0 && in < inputs; ++in) {
-        sum += product(x[from * g().in_channels + in], w[kernel_index(out, tap, in, inputs)]);
+        sum += product(input_at(sample, from, first + in), w[kernel_index(out, tap, in, inputs)]);
       }
     }
     return sum;
   }
 
   JAXCONV_KERNEL_INLINE double input_element(int64_t element) const {
-    const int64_t sample = element / g().input_size(), channel = element % g().in_channels;
+    const auto [sample, position, channel] =
+        place_of(element, g().input_positions(), g().in_channels);
     const int64_t inputs = g().group_inputs(), outputs = g().group_outputs();
     const int64_t in = channel % inputs, first = channel / inputs * outputs;
-    const Point at = unravel(element % g().input_size() / g().in_channels, &Axis::input);
-    const T* dy = output_ + sample * g().output_size();
+    const Point at = unravel(position, &Axis::input);
     const T* w = kernel_of(sample);
     double sum = 0;
     for (int64_t tap = 0; tap < g().taps(); ++tap) {
       const int64_t from = reader(at, unravel(tap, &Axis::kernel));
       for (int64_t out = first; from >= 0 && out < first + outputs; ++out) {
-        sum += product(dy[from * g().out_channels + out], w[kernel_index(out, tap, in, inputs)]);
+        sum += product(output_at(sample, from, out), w[kernel_index(out, tap, in, inputs)]);
       }
     }
     return sum;
@@ -130,8 +153,7 @@ class Reference {
     for (int64_t at = part; at < g().output_positions(); at += parts) {
       const int64_t from = source(unravel(at, &Axis::output), tap);
       for (int64_t n = first; from >= 0 && n < first + samples; ++n) {
-        sum += product(input_[n * g().input_size() + from * g().in_channels + channel],
-                       output_[n * g().output_size() + at * g().out_channels + out]);
+        sum += product(input_at(n, from, channel), output_at(n, at, out));
       }
     }
     return sum;

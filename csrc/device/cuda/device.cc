@@ -82,6 +82,14 @@ Device current_device() {
   return last;
 }
 
+Device planning_device() {
+  static const bool has_gpu = [] {
+    int count = 0;
+    return cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
+  }();
+  return has_gpu ? current_device() : kNominalDevice;
+}
+
 // Always to the maximum, so that threads which launch different sizes cannot undo each other.
 static void raise_shared_memory_limit(const void* kernel) {
   thread_local std::set<std::pair<const void*, int>> raised;

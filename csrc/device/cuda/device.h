@@ -37,6 +37,8 @@ struct Device {
 inline constexpr Device kNominalDevice{0, 132, 228 * 1024, 90, 90};
 
 Device current_device();
+// The current one, or without a GPU the nominal one. It starts no context.
+Device planning_device();
 
 struct Float16;
 struct BFloat16;

@@ -108,12 +108,13 @@ __device__ __forceinline__ Floats<kSize> load(const T* from) {
 template <int kSize, class T>
 __device__ __forceinline__ void store(T* to, const Floats<kSize>& floats) {
   const Packed<T, kSize> packed = pack<T>(floats);
-  using Access = Word<sizeof(packed)>;
-  const Access word = *reinterpret_cast<const Access*>(&packed);
-  if constexpr (sizeof(word) >= 4)
-    store_global(to, word);
-  else
-    *reinterpret_cast<Access*>(to) = word;
+  store_global(to, reinterpret_cast<const Word<sizeof(packed)>&>(packed));
+}
+
+// From global memory that no running kernel writes.
+template <class Access>
+__device__ __forceinline__ Access load_or_zero(const void* from, bool loads) {
+  return loads ? __ldg(static_cast<const Access*>(from)) : Access{};
 }
 
 // An element of a parameter, whose dtype is known at run time only. Nothing waits for the load

@@ -54,6 +54,14 @@ __device__ __forceinline__ char* stepped(char* global, int count, int bytes) {
   return global;
 }
 
+// Hides how an address was made, so that the compiler keeps it and adds constants to it. Otherwise
+// it works out each sum afresh.
+template <class T>
+__device__ __forceinline__ T* opaque(T* global) {
+  asm("" : "+l"(global));
+  return global;
+}
+
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -69,10 +77,27 @@ __device__ __forceinline__ void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+// Lets the next kernel begin, if its Grid `overlaps`. Before sm_90, it never does.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // Left to itself, the compiler may split a vector that was built from parts into narrow stores.
 __device__ __forceinline__ void store_global(void* global, uint4 value) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(value.x), "r"(value.y),
                "r"(value.z), "r"(value.w));
+}
+
+__device__ __forceinline__ void store_global(void* global, uint16_t value) {
+  asm volatile("st.global.b16 [%0], %1;" ::"l"(global), "h"(value));
 }
 
 __device__ __forceinline__ void store_global(void* global, uint32_t value) {

@@ -72,13 +72,4 @@ __device__ __forceinline__ void publish_to_tma() {
   JAXCONV_SM90("fence.proxy.async.shared::cta;" :: : "memory");
 }
 
-// Lets the next kernel begin, if its Grid `overlaps`.
-__device__ __forceinline__ void let_next_kernel_start() {
-  JAXCONV_SM90("griddepcontrol.launch_dependents;");
-}
-
-__device__ __forceinline__ void wait_for_previous_kernel() {
-  JAXCONV_SM90("griddepcontrol.wait;" :: : "memory");
-}
-
 }  // namespace jaxconv::cuda

@@ -73,11 +73,11 @@ class Column {
     const V dz = Activator::gradient(z, load(p_.dy, p_.result_dtype));
     if constexpr (kSweep == Sweep::kProducts) {
       first += dz, second += dz * d;
-      if (p_.dresidual) store(p_.dresidual, p_.result_dtype, dz);
+      if (p_.dresidual) store(p_.dresidual.data, p_.result_dtype, dz);
     } else {
       const V dx = dz * gain_ + (d * slope_ + offset_);
       first += Data::keep(dx, lanes);
-      if (p_.dx) store(p_.dx, p_.dtype, dx);
+      if (p_.dx) store(p_.dx.data, p_.dtype, dx);
     }
   }
 

@@ -1,5 +1,8 @@
-#include "device/cuda/partial_sums.h"
-#include "norm/cuda/tiling.h"
+// Small groups go to the crew kernel, and all others to the team kernels.
+#include "norm/cuda/crew/crews.h"
+#include "norm/cuda/gradients.h"
+#include "norm/cuda/team/tiling.h"
+#include "runtime/jit/cuda/module.h"
 
 namespace jaxconv::norm {
 namespace {
@@ -15,16 +18,40 @@ std::string refusal(const Problem& p) {
   return "";
 }
 
+std::optional<crew::Crews> crews_for(const Problem& p, const cuda::Device& device,
+                                     int64_t workspace) {
+  if (!jit::is_available() || !crew::beats_teams(p)) return {};
+  return crew::choose_crews(p, device, workspace);
+}
+
 CallPlan plan(const Problem& p) {
   if (std::string reason = refusal(p); !reason.empty()) return {{}, reason, {}};
   const std::optional<Tiling> tiling = choose_tiling(p, cuda::kNominalDevice, INT64_MAX);
   if (!tiling) return {{}, concat(p.group_channels(), " channels per group are too many"), {}};
-  return {{"team"}, "", {0, ceil_div(workspace_bytes(p, *tiling), p.batch)}};
+  // The teams' workspace is always there, for a machine without NVRTC.
+  int64_t bytes = workspace_bytes(p, *tiling);
+  CallPlan plan{{"team"}};
+  if (const auto crews = crews_for(p, cuda::kNominalDevice, INT64_MAX)) {
+    plan.engines = {"crew"}, plan.kernels = {crews->source()};
+    bytes = greater(bytes, crews->workspace_bytes);
+  }
+  plan.workspace.per_sample = ceil_div(bytes, p.batch);
+  return plan;
+}
+
+void compile(const Problem& p) {
+  const cuda::Device device = cuda::current_device();
+  if (!refusal(p).empty() || !crews_for(p, device, INT64_MAX) ||
+      !jit::check(device.architecture).empty())
+    return;
+  jit::Module::of(crews_for(p, device, INT64_MAX)->source());
 }
 
 void run(const Problem& p, Workspace workspace, const Context& context) {
   const std::string reason = refusal(p);
   require(reason.empty(), reason);
+  if (const auto crews = crews_for(p, cuda::current_device(), workspace.bytes()))
+    return crew::run(p, *crews, workspace, context);
   const std::optional<Tiling> tiling = choose_tiling(p, cuda::current_device(), workspace.bytes());
   require(bool(tiling), "no tiling for ", p.group_channels(),
           " channels per group fits this GPU and a workspace of ", workspace.bytes(), " bytes");
@@ -38,18 +65,12 @@ void run_tiled(const Problem& p, const Tiling& tiling, Workspace workspace,
   auto* mailbox = reinterpret_cast<double2*>(workspace.take(workspace_bytes(p, tiling)));
   if (!p.backward) return launch_forward({p, tiling, mailbox, nullptr, nullptr, nullptr}, context);
 
-  const int64_t rows = partial_rows(p, tiling);
-  float* unused = reinterpret_cast<float*>(mailbox + mailbox_entries(p, tiling));
-  auto sums_for = [&](const Parameter& gradient) -> cuda::PartialSums {
-    if (!gradient) return {};
-    return {std::exchange(unused, unused + rows * p.channels), rows, gradient};
-  };
-  const auto scale = sums_for(p.dscale), bias = sums_for(p.dbias);
-  const auto input_bias = sums_for(p.dinput_bias);
+  const auto [scale, bias, input_bias] =
+      partial_sums(p, mailbox + mailbox_entries(p, tiling), partial_rows(p, tiling));
   launch_backward({p, tiling, mailbox, scale.data, bias.data, input_bias.data}, context);
   cuda::finish_sums({scale, bias, input_bias}, context);
 }
 
-const Engine kCudaEngine{plan, run};
+const Engine kCudaEngine{plan, run, compile};
 
 }  // namespace jaxconv::norm

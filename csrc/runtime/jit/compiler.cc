@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <algorithm>
 #include <atomic>
 #include <filesystem>
 #include <map>
@@ -88,11 +87,6 @@ std::string run_compiler(const std::string& text, const std::vector<std::string>
 
 }  // namespace
 
-std::string initialiser(std::string macro, const std::vector<int64_t>& fields) {
-  for (int64_t field : fields) macro += concat(" Field{", field, "},");
-  return macro;
-}
-
 void configure(std::vector<std::string> libraries, std::string cache_folder) {
   library_paths = std::move(libraries), cache_path = std::move(cache_folder);
 }
@@ -117,13 +111,14 @@ std::string version() { return Nvrtc::get().version; }
 
 std::string compile(const Source& source, int architecture) {
   const std::vector<std::string> options = options_for(architecture);
-  std::string text = "#include <cstdint>\n";
-  for (const std::string& definition : source.definitions) text += "#define " + definition + "\n";
-  text += concat("#include \"", source.header, "\"");
-  std::string key = concat(text, " ", kHeadersDigest, " ", version());
+  std::string constants;
+  for (int constant : source.constants) constants += concat(" Field{", constant, "},");
+  std::string key = concat(source.header, constants, " ", kHeadersDigest, " ", version());
   for (const std::string& option : options) key += " " + option;
-  std::replace(key.begin(), key.end(), '\n', ' ');
-  return cached_on_disk(cache_path, key, [&] { return run_compiler(text, options); });
+  return cached_on_disk(cache_path, key, [&] {
+    const std::string include = concat("\n#include \"", source.header, "\"");
+    return run_compiler("#define JAXCONV_CONSTANTS" + constants + include, options);
+  });
 }
 
 }  // namespace jaxconv::jit

@@ -1,19 +1,27 @@
 // Compiles a kernel for the problem at hand, with NVRTC. It needs no GPU.
 #pragma once
 
+#include <cstring>
 #include <string>
 #include <vector>
 
 namespace jaxconv::jit {
 
-// A header of csrc that defines a kernel, and the macros that specialise it.
+// A header of csrc that defines kernels. It sees the constants as JAXCONV_CONSTANTS, which
+// initialises a struct of integers and enums.
 struct Source {
-  std::string header, kernel;
-  std::vector<std::string> definitions;
+  std::string header;
+  std::vector<int> constants;
 };
 
-// The definition of a macro that lists a struct's fields, which may be integers or enums.
-std::string initialiser(std::string macro, const std::vector<int64_t>& fields);
+// For a struct whose fields are all as large as an int.
+template <class Constants>
+Source source_of(const char* header, const Constants& constants) {
+  static_assert(std::has_unique_object_representations_v<Constants>);
+  Source source{header, std::vector<int>(sizeof(Constants) / sizeof(int))};
+  std::memcpy(source.constants.data(), &constants, sizeof(Constants));
+  return source;
+}
 
 // Once, before all else. The first of `libraries` that loads is used, when it is needed.
 void configure(std::vector<std::string> libraries, std::string cache_folder);
@@ -29,5 +37,8 @@ std::string version();
 
 // Machine code, from the disk cache if it is there.
 std::string compile(const Source& source, int architecture);
+
+// In the background, for the current GPU.
+void start_compiling(const Source& source);
 
 }  // namespace jaxconv::jit

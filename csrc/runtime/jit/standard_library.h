@@ -7,11 +7,11 @@ using uint16_t = unsigned short;
 using uint32_t = unsigned;
 using uint64_t = unsigned long;
 
-// What jit::initialiser writes.
+// One of JAXCONV_CONSTANTS.
 struct Field {
   int value;
 
-  template <class T>
+  template <class T, class = decltype(static_cast<T>(0))>  // not to a nested struct
   constexpr operator T() const {
     return T(value);
   }

@@ -18,6 +18,9 @@ constexpr int64_t kMostSplitElements = 4 * 132 * 256 * 128, kUnsplitWorkspaceByt
 constexpr int kBarePlansBesideFused = 3;
 // Tensor cores want this many channels; cuDNN pads copies in its workspace otherwise.
 constexpr int kChannelAlignment = 8;
+constexpr int kMostSlowGroupChannels = 16;
+
+bool is_exact(const Pass& pass) { return pass.dtype == DType::kFloat32 && !pass.numerics.tf32; }
 
 int64_t kernel_bytes(const Pass& pass) { return pass.geometry.kernel_size() * size_of(pass.dtype); }
 
@@ -71,10 +74,13 @@ WorkspaceSize workspace(const Pass& pass) {
     if (channels % kChannelAlignment == 0) return 0;
     return positions * round_up(channels, kChannelAlignment) * size_of(pass.dtype);
   };
+  const int64_t padded_kernel = round_up(g.out_channels, kChannelAlignment) * g.taps() *
+                                round_up(g.group_inputs(), kChannelAlignment) * size_of(pass.dtype);
   const bool is_unsplit = pass.writes == Writes::kOutput &&
                           pass.samples_per_instance() * g.output_size() > kMostSplitElements;
   return {(is_unsplit ? kUnsplitWorkspaceBytes : kBaseWorkspaceBytes) + zeros_bytes(pass) +
-              (transposes_kernel(pass) ? kernel_bytes(pass) : 0),
+              (transposes_kernel(pass) ? kernel_bytes(pass) : 0) +
+              (padded_kernel > kernel_bytes(pass) ? padded_kernel : 0),
           padded_copy(g.input_positions(), g.in_channels) +
               padded_copy(g.output_positions(), g.out_channels)};
 }
@@ -117,15 +123,30 @@ Trust trust_in(const Pass& pass, bool activates) {
                                                                     : Trust::kFull;
 }
 
+// It has no fast plans for narrow groups, and pads few channels to many times their size.
+Standing standing(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  const bool has_slow_groups = g.groups > 1 && (g.narrower_side() <= kMostSlowGroupChannels ||
+                                                !g.is_aligned(pass.dtype) || is_exact(pass));
+  return has_slow_groups || g.narrower_side() < kChannelAlignment ? Standing::kSlow
+                                                                  : Standing::kLeads;
+}
+
+// Where tensor cores may be used, the plans without them are last resorts. They include the
+// "grouped direct" kernels, which can take a thousand times as long as the hardware needs.
+template <bool kIsLastResort>
 std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
+  const bool on_tensor_cores = !kIsLastResort && !is_exact(pass);
   if (transposes_kernel(pass)) workspace_bytes -= round_up(kernel_bytes(pass), kWorkspaceAlignment);
   Pass bare = one_instance(pass);
   std::vector<Plan> plans;
-  if (absorbs(pass)) plans = cudnn_plans(bare, workspace_bytes - zeros_bytes(pass), limit);
+  if (absorbs(pass))
+    plans = cudnn_plans(bare, workspace_bytes - zeros_bytes(pass), limit, on_tensor_cores);
   bare.epilogue = {};
   const int more = plans.empty() ? limit : limit > 1 ? kBarePlansBesideFused : 0;
   if (more) {
-    for (Plan& plan : cudnn_plans(bare, workspace_bytes, more)) plans.push_back(std::move(plan));
+    for (Plan& plan : cudnn_plans(bare, workspace_bytes, more, on_tensor_cores))
+      plans.push_back(std::move(plan));
   }
   for (Plan& plan : plans) {
     plan.trust = trust_in(bare, plan.absorbs && pass.epilogue.activates());
@@ -139,10 +160,8 @@ std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
 
 }  // namespace
 
-extern const Engine kCudnnEngine{.name = "cudnn",
-                                 .refusal = refusal,
-                                 .workspace = workspace,
-                                 .plans = plans,
-                                 .absorbs = absorbs};
+extern const Engine kCudnnEngine{"cudnn", refusal, workspace, plans<false>, absorbs, standing};
+extern const Engine kCudnnWithoutTensorCores{
+    "cudnn", refusal, workspace, plans<true>, absorbs, [](const Pass&) { return Standing::kSlow; }};
 
 }  // namespace jaxconv::conv

@@ -150,7 +150,6 @@ std::vector<fe::NumericalNote_t> barred_notes(const Pass& pass) {
   // The transforms would spread rounding errors and NaNs well beyond a window.
   std::vector<Note> notes{Note::DOWN_CONVERT_INPUTS, Note::REDUCED_PRECISION_REDUCTION, Note::FFT,
                           Note::WINOGRAD};
-  if (pass.dtype == DType::kFloat32 && !pass.numerics.tf32) notes.push_back(Note::TENSOR_CORE);
   if (pass.numerics.deterministic) notes.push_back(Note::NONDETERMINISTIC);
   return notes;
 }
@@ -186,7 +185,8 @@ std::string cudnn_load_error() {
   return load_error;
 }
 
-std::vector<Plan> cudnn_plans(const Pass& pass, int64_t workspace_bytes, int limit) {
+std::vector<Plan> cudnn_plans(const Pass& pass, int64_t workspace_bytes, int limit,
+                              bool on_tensor_cores) {
   DeviceHandle& device = current_handle();
   const std::lock_guard lock(device.mutex);
   const auto graph = make_graph(pass);
@@ -196,6 +196,9 @@ std::vector<Plan> cudnn_plans(const Pass& pass, int64_t workspace_bytes, int lim
   }
   graph->deselect_numeric_notes(barred_notes(pass))
       .deselect_workspace_greater_than(workspace_bytes);
+  const std::vector tensor_cores{fe::NumericalNote_t::TENSOR_CORE};
+  on_tensor_cores ? graph->select_numeric_notes(tensor_cores)
+                  : graph->deselect_numeric_notes(tensor_cores);
   // Each of those takes up to a second to build.
   if (pass.epilogue) graph->deselect_behavior_notes({fe::BehaviorNote_t::RUNTIME_COMPILATION});
 

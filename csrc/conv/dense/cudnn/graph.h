@@ -14,6 +14,7 @@ std::string cudnn_load_error();
 
 // Plans for a pass with one kernel instance in the "oki" layout. They do its epilogue, if it has
 // one.
-std::vector<Plan> cudnn_plans(const Pass& pass, int64_t workspace_bytes, int limit);
+std::vector<Plan> cudnn_plans(const Pass& pass, int64_t workspace_bytes, int limit,
+                              bool on_tensor_cores);
 
 }  // namespace jaxconv::conv

@@ -24,10 +24,8 @@ constexpr int kPackingSlack = 4, kPackingSlackBytes = 1 << 20;
 constexpr int kPlansPerWarpTile = 4;
 constexpr double kSlowestWorthTiming = 1.5;
 
-int64_t narrower_side(const Geometry& g) { return lesser(g.group_inputs(), g.group_outputs()); }
-
 bool is_wide(const Pass& pass) {
-  return narrower_side(pass.geometry) > kMaxNarrowChannels && pass.instances == 1;
+  return pass.geometry.narrower_side() > kMaxNarrowChannels && pass.instances == 1;
 }
 
 bool is_dilated(const Geometry& g) {
@@ -45,14 +43,13 @@ std::string refusal(const Pass& pass) {
   const int64_t in = g.group_inputs(), out = g.group_outputs();
   if (g.groups > 1 && (in % kUnit || out % kUnit) && (in != out || (in != 2 && in != 4)))
     return concat("takes groups of 2, 4 or a multiple of ", kUnit, " channels");
-  int64_t phases = 1;
   for (const Axis& a : g.axes) {
-    phases *= a.stride;
     if (a.stride > 1 && a.dilation > 1) return "takes a stride or a dilation on an axis, not both";
     if (std::max({a.kernel * a.dilation, a.stride, a.pad_low}) > kMaxReach)
       return concat("takes windows and paddings of up to ", kMaxReach, " positions");
   }
-  if (phases > kMaxPhases) return concat("takes strides whose product is at most ", kMaxPhases);
+  if (g.strides() > kMaxPhases)
+    return concat("takes strides whose product is at most ", kMaxPhases);
   const int64_t pixels = pass.batch * greater(g.input_positions(), g.output_positions());
   const int64_t units = ceil_div(greater(g.in_channels, g.out_channels), kUnit);
   const bool fits = pixels * units < INT_MAX / 2 &&
@@ -66,9 +63,16 @@ bool leads(const Pass& pass) {
   if (is_wide(pass)) return g.rank == 1 && size_of(pass.dtype) == 2;
   if (pass.instances > 1 || g.groups > 1) return true;
   if (is_dilated(g) && g.rank > 1) return false;  // The halo outgrows the tile.
-  const bool is_narrow = narrower_side(g) <= kMaxNarrowChannels / 2 ||
+  const bool is_narrow = g.narrower_side() <= kMaxNarrowChannels / 2 ||
                          greater(g.in_channels, g.out_channels) <= kMaxNarrowChannels;
   return g.taps() > 1 && size_of(pass.dtype) == 2 && is_narrow;
+}
+
+// Ragged channels are copied element by element here, and not by the tailored engine.
+Standing standing(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  const bool is_ragged = g.in_channels % kUnit || g.out_channels % kUnit;
+  return leads(pass) && !(is_ragged && jit::is_available()) ? Standing::kLeads : Standing::kRivals;
 }
 
 bool absorbs(const Pass& pass) {
@@ -122,7 +126,7 @@ extern const Engine kGemmEngine{.name = "gemm",
                                 .workspace = gemm::workspace,
                                 .plans = gemm::plans,
                                 .absorbs = gemm::absorbs,
-                                .leads = gemm::leads,
+                                .standing = gemm::standing,
                                 .takes_kio = true};
 
 }  // namespace jaxconv::conv

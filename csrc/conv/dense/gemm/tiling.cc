@@ -1,8 +1,5 @@
 #include "conv/dense/gemm/tiling.h"
 
-#include <algorithm>
-#include <array>
-#include <cmath>
 #include <numeric>
 
 namespace jaxconv::conv::gemm {
@@ -16,8 +13,6 @@ constexpr int kMaxBoxBytes = 1 << 18;
 constexpr double kSourcePixelCost = 0.3;
 // And a row of the box whose end falls inside a matrix's rows, which makes bank conflicts.
 constexpr double kRaggedRowCost = 0.5;
-
-using Sizes = std::array<int, kAxes>;
 
 // Target position i reads source positions from i * stride - lead on, `reach` past the first.
 struct Walk {
@@ -39,27 +34,14 @@ Walk walk_of(const Axis& a, Writes writes) {
 
 // The box of up to `pixels` that wastes least on halos and on tiles that overhang the tensor.
 Sizes best_box(const std::array<Walk, kAxes>& walks, int pixels) {
-  Sizes sizes, best{};
-  double least = INFINITY;
-  auto search = [&](auto& self, int axis, int room, double tiles, double covered) -> void {
-    if (axis < 0) {
-      const double ragged = sizes[3] % kBanks ? double(pixels) / sizes[3] : 0;
-      const double cost = tiles * (pixels + kSourcePixelCost * covered + kRaggedRowCost * ragged);
-      if (cost < least) least = cost, best = sizes;
-      return;
-    }
-    const Walk& walk = walks[axis];
-    const bool is_last =
-        std::all_of(&walks[0], &walks[axis], [](auto& w) { return w.target == 1; });
-    for (int most = lesser(room, walk.positions()); most > 0;
-         most = is_last ? 0 : sizes[axis] - 1) {
-      const int count = ceil_div(walk.positions(), most);
-      sizes[axis] = ceil_div(walk.positions(), count);
-      self(self, axis - 1, room / sizes[axis], tiles * count, covered * walk.covered(sizes[axis]));
-    }
-  };
-  search(search, kAxes - 1, pixels, 1, 1);
-  return best;
+  Sizes all;
+  for (int i = 0; i < kAxes; ++i) all[i] = walks[i].positions();
+  return best_tile(all, pixels, [&](const Sizes& sizes) {
+    double covered = 1;
+    for (int i = 0; i < kAxes; ++i) covered *= walks[i].covered(sizes[i]);
+    const double ragged = sizes[3] % kBanks ? double(pixels) / sizes[3] : 0;
+    return pixels + kSourcePixelCost * covered + kRaggedRowCost * ragged;
+  });
 }
 
 std::optional<Bands> bands_of(const Tiling& t, const Request& r, bool gathers) {
@@ -170,14 +152,6 @@ cuda::TensorMap map_of(const Box& box, const void* tensor, DType dtype, int inst
   axes[0].extent *= instances;
   axes[kAxes] = {box.channels, box.pixel_pitch / size_of(dtype), 1};
   return cuda::map_tensor(tensor, dtype, axes);
-}
-
-double Load::cycles(double blocks) const {
-  // The busiest resource bounds the time, and the others delay it the more the closer they come.
-  double sum = std::pow(latency, 3);
-  for (double each : {tensor_cores, shared_memory, instructions, l2, dram})
-    sum += std::pow(blocks * each, 3);
-  return std::cbrt(sum);
 }
 
 int resident_blocks(WarpTile tile, int warps, int shared_bytes, const cuda::Device& device) {

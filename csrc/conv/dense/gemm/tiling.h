@@ -5,6 +5,7 @@
 // view, a unit is a fixed offset from a pixel's address, whatever the rank, stride and dilation.
 #pragma once
 
+#include "conv/dense/estimates.h"
 #include "conv/engine.h"
 #include "device/cuda/device.h"
 #include "device/cuda/sm90_tensor_map.h"
@@ -130,23 +131,6 @@ std::optional<Tiling> tile(const Pass& pass, const Request& request, const cuda:
 
 // For one panel of a box that has `mapped_bytes`.
 cuda::TensorMap map_of(const Box& box, const void* tensor, DType dtype, int instances);
-
-// A candidate with the cost model's estimate.
-template <class Launch>
-struct Rated {
-  Launch launch;
-  double cycles;
-  std::string name;
-};
-
-// What one block asks of its multiprocessor for one tile, in cycles.
-struct Load {
-  double tensor_cores, shared_memory, instructions, l2, dram;
-  double latency;  // if the block were alone
-
-  // Until `blocks` blocks on one multiprocessor have each done one tile.
-  double cycles(double blocks) const;
-};
 
 // How many blocks one multiprocessor holds.
 int resident_blocks(WarpTile tile, int warps, int shared_bytes, const cuda::Device& device);

@@ -87,7 +87,6 @@ std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int) {
 extern const Engine kBandedEngine{.name = "depthwise-banded",
                                   .refusal = banded::refusal,
                                   .workspace = banded::workspace,
-                                  .plans = banded::plans,
-                                  .unrivalled = true};
+                                  .plans = banded::plans};
 
 }  // namespace jaxconv::conv

@@ -137,13 +137,15 @@ std::vector<Plan> planar_plans(const Pass& pass, int64_t, int) {
 }
 
 std::string planar_refusal(const Pass& pass) {
-  return pass.geometry.axes[2].stride == 1 ? "" : "takes no stride along the last axis";
+  return pass.geometry.axes[2].stride == 1 ? refusal(pass) : "takes no stride along the last axis";
 }
 
 }  // namespace
 
 extern const Engine kCpuDepthwiseEngine{"depthwise", refusal, workspace, plans};
-extern const Engine kCpuPlanarEngine{
-    .name = "depthwise-planar", .refusal = planar_refusal, .plans = planar_plans, .planar = true};
+extern const Engine kCpuPlanarEngine{.name = "depthwise-planar",
+                                     .refusal = planar_refusal,
+                                     .plans = planar_plans,
+                                     .channels = Channels::kFirst};
 
 }  // namespace jaxconv::conv

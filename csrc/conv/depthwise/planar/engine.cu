@@ -124,6 +124,7 @@ Walk walk_of(const Pass& pass) {
 
 std::string refusal(const Pass& pass) {
   const Geometry& g = pass.geometry;
+  if (!g.is_depthwise()) return "takes one channel per group";
   const int64_t side = g.axes[2].kernel;
   bool fits = g.rank == 2 && (side == 3 || side == 5) && pass.dtype != DType::kFloat64;
   for (const Axis& a : {g.axes[1], g.axes[2]})
@@ -166,6 +167,6 @@ extern const Engine kCudaPlanarEngine{.name = "depthwise-planar",
                                       .refusal = refusal,
                                       .workspace = workspace,
                                       .plans = plans,
-                                      .planar = true};
+                                      .channels = Channels::kFirst};
 
 }  // namespace jaxconv::conv

@@ -17,7 +17,8 @@ inline constexpr int kMostCursorColumns = 63;
 enum class Job { kGather, kCorrelate, kBoth };
 
 // A *unit* is one position on the convolution's output side, along an axis. The stride applies to
-// rows and columns. A *line* is for kernels and tensors with one row.
+// rows and columns. A *line* is for kernels and tensors with one row. Every field is as large as an
+// int.
 struct Stencil {
   int planes, rows, columns, stride;
   Job job;
@@ -26,12 +27,12 @@ struct Stencil {
   // For the tensor kernel, which takes fewer columns too: the words of channels that a block has.
   int slab_words = 0;
   // A long line is cut into rows of taps. Its steps go a strip along, where others go a row down.
-  bool cuts_line = false;
+  int cuts_line = false;
 
   DType dtype = DType::kFloat32;
   Activation activation = Activation::kNone;
   // Whether it recomputes the activation's input, which needs a halo around the partner.
-  bool gates = false;
+  int gates = false;
   // A dilation leaves so many interleaved maps, and each thread keeps to one. Only for stride 1.
   int row_dilation = 1, column_dilation = 1;
 

@@ -11,7 +11,7 @@ namespace jaxconv::conv::depthwise::streamed {
 
 // The figures of the stencil that this compilation is for.
 struct F {
-  static constexpr Stencil s{JAXCONV_STENCIL};
+  static constexpr Stencil s{JAXCONV_CONSTANTS};
   static constexpr int kPlanes = s.planes, kRows = s.rows, kColumns = s.columns, kTaps = s.taps();
   static constexpr int kStride = s.stride, kStrip = s.strip, kAges = s.ages(), kHalo = s.halo();
   static constexpr int kSourceStep = s.source_step(), kResultStep = s.result_step();

@@ -7,7 +7,7 @@
 
 #include <cooperative_groups.h>
 
-#include "norm/cuda/tile.cuh"
+#include "norm/cuda/team/tile.cuh"
 
 namespace jaxconv::norm {
 

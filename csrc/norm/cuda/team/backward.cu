@@ -3,8 +3,8 @@
 // With d = x - centre and dz the gradient of the activation's input, which is recomputed, the two
 // per-channel sums of dz and dz * d give everything: dbias, dscale, and dx = gain * dz + slope * d
 // + offset. Nothing divides by the scale, which may be zero. Ownership is as in forward.cu.
-#include "norm/cuda/dispatch.cuh"
-#include "norm/cuda/sums.cuh"
+#include "norm/cuda/team/dispatch.cuh"
+#include "norm/cuda/team/sums.cuh"
 
 namespace jaxconv::norm {
 namespace {
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
         products[i % kChannels].y += dh[i] * d[i];
       }
       if (p.dresidual)
-        cuda::store(static_cast<Y*>(p.dresidual) + row.offset, dh * activator.kScale);
+        cuda::store(static_cast<Y*>(p.dresidual.data) + row.offset, dh * activator.kScale);
     };
     ring.first_visit(unit.origin, next.origin,
                      cuda::with_activator<Finer>(p.epilogue.activation, add_products));
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
         dx[i] = fmaf(dh[i], affine[c].y, fmaf(d[i], line[c].x, line[c].y));
         dx_sums[c].x += dx[i];
       }
-      if (p.dx) cuda::store(static_cast<X*>(p.dx) + row.offset, dx);
+      if (p.dx) cuda::store(static_cast<X*>(p.dx.data) + row.offset, dx);
     };
     ring.second_visit(unit.origin, next.origin,
                       cuda::with_activator<Finer>(p.epilogue.activation, write_gradient));

@@ -3,8 +3,8 @@
 // A team of blocks holds a unit in shared memory (tiling.h). Each thread keeps its column's sums,
 // and later its coefficients, in registers. Sums are float32 about a shift taken from the data;
 // they are widened to float64 before shifts are undone, so a large mean costs no accuracy.
-#include "norm/cuda/dispatch.cuh"
-#include "norm/cuda/sums.cuh"
+#include "norm/cuda/team/dispatch.cuh"
+#include "norm/cuda/team/sums.cuh"
 
 namespace jaxconv::norm {
 namespace {

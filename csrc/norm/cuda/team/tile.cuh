@@ -6,7 +6,7 @@
 // short: indices are 32-bit, and a unit's loads start during the unit before it.
 #pragma once
 
-#include "norm/cuda/ring.cuh"
+#include "norm/cuda/team/ring.cuh"
 
 namespace jaxconv::norm {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/cuda/numeric.cuh"
-#include "norm/cuda/tiling.h"
+#include "norm/cuda/team/tiling.h"
 
 namespace jaxconv::norm {
 

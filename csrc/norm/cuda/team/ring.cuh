@@ -9,7 +9,7 @@
 #pragma once
 
 #include "device/cuda/epilogue.cuh"
-#include "norm/cuda/tiling.h"
+#include "norm/cuda/team/tiling.h"
 
 namespace jaxconv::norm {
 

@@ -1,4 +1,4 @@
-#include "norm/cuda/tiling.h"
+#include "norm/cuda/team/tiling.h"
 
 #include <algorithm>
 #include <cmath>

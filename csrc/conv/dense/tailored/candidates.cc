@@ -1,0 +1,259 @@
+// Lists the ways in which the tailored kernels can run a pass.
+#include <map>
+#include <numeric>
+
+#include "conv/dense/tailored/cut.h"
+
+namespace jaxconv::conv::tailored {
+namespace {
+
+constexpr int kMostWarps = 16, kMostFold = 32, kMostColumnMatrices = 8;
+constexpr int kRegisters = 65536, kMostThreads = 1536, kMostBlocks = 16;
+// What the GPUs with the least shared memory give a block, less room for the results.
+constexpr int kMostWindowBytes = 80 << 10;
+// Folding further only multiplies zeros.
+constexpr int kMostFoldedColumns = 32;
+// More groups to a block gain nothing once a position's channels are this long.
+constexpr int kLongBytes = 128;
+
+int source_channels(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  return int(pass.writes == Writes::kInput ? g.group_outputs() : g.group_inputs());
+}
+
+int target_channels(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  return int(pass.writes == Writes::kInput ? g.group_inputs() : g.group_outputs());
+}
+
+// The fewest channels that make a cell whole chunks.
+int least_slice(const Pass& pass, int fold, int channels) {
+  const int chunk = kChunkBytes / size_of(pass.dtype);
+  const int stride = pass.writes == Writes::kInput ? 1 : int(pass.geometry.axes[kLast].stride);
+  return round_up(channels, chunk / std::gcd(chunk, fold * stride));
+}
+
+// `whole`, and even slices of up to 256, 128 and so on channels.
+std::vector<int> slices_of(int channels, int multiple, std::vector<int> whole) {
+  constexpr int kWidest = 256;
+  if (channels > 2 * kWidest) whole.clear();
+  for (int most = kWidest; most >= multiple; most /= 2) {
+    if (most < channels)
+      whole.push_back(round_up(ceil_div(channels, ceil_div(channels, most)), multiple));
+  }
+  whole.erase(std::unique(whole.begin(), whole.end()), whole.end());
+  return whole;
+}
+
+std::vector<Product> products_for(const Pass& pass) {
+  const Axis* axes = pass.geometry.axes;
+  const int sources = source_channels(pass), targets = target_channels(pass);
+  const int chunk = kChunkBytes / size_of(pass.dtype);
+  const bool transposed = pass.writes == Writes::kInput;
+  auto is_dilated = [&](int i) { return axes[i].reach() >= axes[i].kernel && axes[i].stride == 1; };
+  std::vector<Product> all;
+  for (int mapped_axes : {0, kLast, kAxes}) {
+    if (mapped_axes == kLast && !is_dilated(0) && !is_dilated(1)) continue;
+    if (mapped_axes == kAxes && !is_dilated(kLast)) continue;
+    for (int fold = 1; fold <= kMostFold; fold *= 2) {
+      const int least = least_slice(pass, fold, sources);
+      const int64_t columns = fold * targets * (transposed ? axes[kLast].stride : 1);
+      const bool saves_padding = fold > 1 && least < least_slice(pass, fold / 2, sources);
+      if (fold > 1 && columns > kMostFoldedColumns * (saves_padding ? 8 : 1)) continue;
+      for (bool takes_turns : {false, true}) {
+        if (takes_turns && (!transposed || axes[0].stride * axes[1].stride == 1)) continue;
+        for (int source : slices_of(sources, chunk, {least, round_up(sources, chunk)})) {
+          for (int target : slices_of(targets, kMatrixColumns, {targets}))
+            all.push_back({fold, mapped_axes, takes_turns, source, target});
+        }
+      }
+    }
+  }
+  return all;
+}
+
+Layout smallest_layout(const Pass& pass) {
+  const int sources =
+      least_slice(pass, 1, lesser(source_channels(pass), kChunkBytes / size_of(pass.dtype)));
+  return layout_of(pass, {1, kAxes, true, sources, lesser(target_channels(pass), kMatrixColumns)});
+}
+
+// What tells one candidate from another.
+using Choices = std::array<int, 10>;
+
+class Search {
+ public:
+  Search(const Pass& pass, const cuda::Device& device, int64_t workspace_bytes)
+      : pass_(pass),
+        device_(device),
+        workspace_bytes_(workspace_bytes),
+        gathers_(pass.writes != Writes::kKernel) {
+    for (const Product& product : products_for(pass)) {
+      Layout l = layout_of(pass, product_ = product);
+      const int narrower = lesser(l.source.slice, l.target.slice) * l.element_bytes();
+      for (int groups = 1; groups <= lesser(l.groups, kMostWarps); ++groups) {
+        if (l.groups % groups && (groups & (groups - 1))) continue;
+        l.block_groups = groups, tiles_.clear();
+        try_bands(l);
+        if (groups * narrower >= kLongBytes || l.source.slices() * l.target.slices() > 1) break;
+      }
+    }
+  }
+
+  std::vector<Rated<Cut>> best(int limit, int distance) {
+    std::vector<int> order(all_.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(),
+                     [&](int a, int b) { return all_[a].cycles < all_[b].cycles; });
+    std::vector<Choices> taken;
+    std::vector<Rated<Cut>> cuts;
+    for (int i : order) {
+      if (int(cuts.size()) == limit) break;
+      auto [cut, cycles, choices] = all_[i];
+      auto is_near = [&choices = choices, distance](const Choices& other) {
+        return std::inner_product(other.begin(), other.end(), choices.begin(), 0, std::plus(),
+                                  std::not_equal_to()) < distance;
+      };
+      if (std::any_of(taken.begin(), taken.end(), is_near)) continue;
+      taken.push_back(choices);
+      spread_threads(cut.layout);
+      cuts.push_back({cut, cycles, name_of(cut)});
+    }
+    return cuts;
+  }
+
+ private:
+  struct Candidate {
+    Cut cut;
+    double cycles;
+    Choices choices;
+  };
+
+  static std::string name_of(const Cut& cut) {
+    const Layout& l = cut.layout;
+    const Walk* w = l.walks;
+    return concat("tailored tile=", l.source.sizes[kSamples], "x", w[0].rows, "x", w[1].rows, "x",
+                  w[2].rows, " phases=", w[0].phases, "x", w[1].phases, "x", w[2].phases,
+                  " maps=", l.maps(), " slices=", l.source.slice, "x", l.target.slice,
+                  " warps=", l.splits, "x", l.block_groups, "x", l.bands, "x", l.stacks,
+                  " matrices=", l.matrix_rows, "x", l.matrix_columns, " buffers=", l.buffers,
+                  " blocks=", l.blocks, " parts=", cut.parts);
+  }
+
+  void try_bands(Layout l) {
+    const int matrices = ceil_div(l.columns(), kMatrixColumns);
+    for (int bands : {1, 2, 3, 4, 8, 16}) {
+      l.bands = bands, l.matrix_columns = ceil_div(matrices, bands);
+      if (l.matrix_columns > kMostColumnMatrices || (bands - 1) * l.matrix_columns >= matrices)
+        continue;
+      if (bands > 1 && l.matrix_columns == 1) break;
+      gathers_ ? try_gathers(l) : try_correlations(l);
+    }
+  }
+
+  bool set_rows(Layout& l, int rows) {
+    const auto [tile, is_new] = tiles_.try_emplace(rows);
+    if (is_new) tile->second = tile_for(pass_, l, rows);
+    return set_tile(pass_, l, tile->second);
+  }
+
+  void try_gathers(Layout l) {
+    for (int stacks : {1, 2, 4, 8}) {
+      for (int rows : {1, 2, 4, 8}) {
+        l.stacks = stacks, l.matrix_rows = rows;
+        if (l.warps() > kMostWarps || !set_rows(l, stacks * l.warp_rows())) break;
+        if (stacks * rows > 1 && 2 * l.rows() <= stacks * l.warp_rows()) break;
+        for (l.buffers = 1; l.buffers <= lesser(l.source.slices(), 2); ++l.buffers) add(l);
+      }
+    }
+  }
+
+  void try_correlations(Layout l) {
+    constexpr int kMostRowMatrices = 12;
+    const int matrices = ceil_div(l.depth(), kMatrixRows);
+    for (int rows = 16; rows <= 1024 && set_rows(l, rows); rows *= 2) {
+      if (rows > 16 && 2 * l.rows() <= rows) break;
+      for (int stacks : {1, 2, 3, 4, 6, 8, 12, 16}) {
+        for (int most : {kMostRowMatrices, 8, 4}) {
+          const int pieces = ceil_div(matrices, stacks * most);
+          l.stacks = stacks, l.matrix_rows = ceil_div(matrices, stacks * pieces);
+          const bool is_repeat = most > 4 && l.matrix_rows <= most - 4;
+          if (is_repeat || (stacks - 1) * l.matrix_rows >= matrices) continue;
+          if (l.pieces() > 1 && product_.fold > 1) continue;  // A weight's phases must meet.
+          for (l.splits = 1; l.warps() <= kMostWarps && l.splits <= l.row_steps(); l.splits *= 2) {
+            for (l.buffers = 1; l.buffers <= 2; ++l.buffers) add(l);
+          }
+        }
+      }
+    }
+  }
+
+  void add(const Layout& layout) {
+    Cut cut{layout, gathers_};
+    Layout& l = cut.layout;
+    const int registers = registers_of(cut);
+    l.blocks =
+        std::min({kRegisters / (l.threads() * registers), kMostThreads / l.threads(), kMostBlocks});
+    while (l.blocks && device_.shared_bytes_per_block(l.blocks) < cut.shared_bytes()) --l.blocks;
+    if (!l.blocks || registers > 255) return;
+
+    cut.sample_tiles = ceil_div(all_rows(pass_, l)[0], l.source.sizes[kSamples]);
+    const int64_t tiles = int64_t(cut.sample_tiles) * l.tiles();
+    cut.blocks = pass_.instances * l.group_sets() * l.target.slices();
+    if (gathers_) {
+      cut.parts = 1, cut.blocks *= tiles * l.turns();
+      cut.workspace_bytes = pass_.instances * l.matrices_per_instance() * kMatrixBytes;
+    } else {
+      cut.blocks *= l.source.slices() * l.pieces();
+      const int64_t row_bytes = pass_.instances * l.kernel_size() * sizeof(float);
+      const int64_t parts =
+          lesser(l.blocks * device_.multiprocessors / cut.blocks, workspace_bytes_ / row_bytes);
+      cut.parts = int(ceil_div(tiles, ceil_div(tiles, greater(parts, 1))));
+      cut.blocks *= cut.parts, cut.workspace_bytes = cut.parts > 1 ? cut.parts * row_bytes : 0;
+      if (l.buffers > 1 && cut.parts == tiles) return;
+    }
+    if (cut.workspace_bytes > workspace_bytes_ || cut.blocks > INT32_MAX) return;
+    const double cycles = cycles_of(pass_, cut, device_);
+    if (cycles > kSlowestKept * least_) return;
+    least_ = lesser(least_, cycles);
+    const Product& p = product_;
+    all_.push_back(
+        {cut,
+         cycles,
+         {p.fold, p.mapped_axes + 4 * p.takes_turns, p.source_slice, p.target_slice, l.block_groups,
+          l.matrix_rows, l.matrix_columns, l.warps(), l.rows(), l.buffers}});
+  }
+
+  static constexpr double kSlowestKept = 2;
+
+  const Pass& pass_;
+  const cuda::Device& device_;
+  const int64_t workspace_bytes_;
+  const bool gathers_;
+  Product product_;
+  std::map<int, Sizes> tiles_;  // of that product, by rows
+  std::vector<Candidate> all_;
+  double least_ = INFINITY;
+};
+
+}  // namespace
+
+std::vector<Rated<Cut>> cuts_for(const Pass& pass, const cuda::Device& device,
+                                 int64_t workspace_bytes, int limit, int distance) {
+  return Search(pass, device, workspace_bytes).best(limit, distance);
+}
+
+bool window_fits(const Pass& pass) {
+  Layout l = smallest_layout(pass);
+  return set_tile(pass, l, {1, 1, 1, 1}) &&
+         l.columns() <= 8 * kMostColumnMatrices * kMatrixColumns &&
+         l.source.bytes + l.depth() / l.chunk_elements() * int(sizeof(int)) <= kMostWindowBytes;
+}
+
+int64_t least_packed_bytes(const Pass& pass) {
+  Layout l = smallest_layout(pass);
+  l.matrix_columns = ceil_div(l.columns(), kMatrixColumns);
+  return pass.instances * l.matrices_per_instance() * kMatrixBytes;
+}
+
+}  // namespace jaxconv::conv::tailored

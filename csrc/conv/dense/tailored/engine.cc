@@ -1,0 +1,99 @@
+// Implicit GEMM that is compiled for the layer at hand, and so takes any geometry in either layout.
+#include <climits>
+
+#include "conv/dense/tailored/cut.h"
+
+namespace jaxconv::conv {
+namespace tailored {
+namespace {
+
+constexpr int kMostExtent = 1 << 24;
+constexpr int64_t kMostPartialSumBytes = 16 << 20;
+// Padding channels, phases and folds makes a packed kernel larger, a tiny one most of all.
+constexpr int kPackingSlack = 2, kPackingSlackBytes = 2 << 20;
+// Each costs most of a second to compile. The best estimate is 5% off the fastest on average, and
+// the better of two that differ enough 2%. For a pass of 10 µs, that is not worth having.
+constexpr int kPlansToCompile = 2, kPlanDistance = 4, kLeastTimedCycles = 18000;
+// With more on both sides of a group, Hopper's larger instructions, which cuDNN has, are faster.
+constexpr int kWideChannels = 64;
+
+std::string refusal(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  if (pass.dtype == DType::kFloat64) return "does not take float64";
+  if (!jit::is_available()) return "needs NVRTC";
+  int64_t padded = greater(g.in_channels, g.out_channels), maps = pass.batch;
+  for (const Axis& a : g.axes) {
+    if (std::max({a.reach(), a.stride, a.dilation, a.pad_low}) > kMostExtent)
+      return "the window is too large";
+    padded = lesser(padded * lesser(a.pad_low + a.input + a.pad_high + a.stride, INT_MAX), INT_MAX);
+    maps = lesser(maps * a.dilation, INT_MAX);
+  }
+  const int64_t positions = pass.batch * greater(g.input_positions(), g.output_positions());
+  if (std::max({padded, maps, positions, pass.instances * g.kernel_size()}) > INT_MAX / 2)
+    return "the tensors are too large";
+  return window_fits(pass) ? "" : "the window does not fit in shared memory";
+}
+
+Standing standing(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  const bool is_aligned = g.is_aligned(pass.dtype);
+  const bool is_plain =
+      is_aligned && g.groups == 1 && g.strides() == 1 && g.narrower_side() >= kWideChannels;
+  // cuDNN takes one instance at a time, and the gemm engine TF32 only for a kernel's gradient.
+  if (pass.instances > 1) {
+    const bool has_gemm =
+        size_of(pass.dtype) == 2 || (pass.numerics.tf32 && pass.writes == Writes::kKernel);
+    return is_plain && has_gemm ? Standing::kBackup : Standing::kLeads;
+  }
+  if (g.narrower_side() <= kWideChannels) return is_plain ? Standing::kBackup : Standing::kLeads;
+  return is_aligned ? Standing::kBackup : Standing::kRivals;
+}
+
+WorkspaceSize workspace(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  if (pass.writes == Writes::kKernel) {
+    const int64_t row_bytes = pass.instances * g.kernel_size() * sizeof(float);
+    const int64_t parts =
+        lesser(kMostPartialSumBytes / row_bytes, 16 * cuda::kNominalDevice.multiprocessors);
+    return {parts > 1 ? parts * row_bytes : 0, 0};
+  }
+  return {kPackingSlack * least_packed_bytes(pass) + kPackingSlackBytes, 0};
+}
+
+std::vector<Rated<Cut>> worth_compiling(const Pass& pass, int64_t workspace_bytes, int limit) {
+  auto cuts = cuts_for(pass, cuda::planning_device(), workspace_bytes,
+                       lesser(limit, kPlansToCompile), kPlanDistance);
+  if (!cuts.empty() && cuts[0].cycles < kLeastTimedCycles) cuts.resize(1);
+  return cuts;
+}
+
+std::vector<jit::Source> kernels(const Pass& pass, int64_t workspace_bytes) {
+  std::vector<jit::Source> sources;
+  for (const Rated<Cut>& cut :
+       worth_compiling(pass, workspace_bytes, pass.numerics.tunes() ? kPlansToCompile : 1))
+    sources.push_back(source_of(cut.launch));
+  return sources;
+}
+
+std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
+  std::vector<Plan> plans;
+  for (const Rated<Cut>& cut : worth_compiling(pass, workspace_bytes, limit))
+    plans.push_back(plan_of(pass, cut));
+  return plans;
+}
+
+}  // namespace
+}  // namespace tailored
+
+extern const Engine kTailoredEngine{.name = "tailored",
+                                    .refusal = tailored::refusal,
+                                    .workspace = tailored::workspace,
+                                    .plans = tailored::plans,
+                                    .absorbs = tailored::absorbs,
+                                    .standing = tailored::standing,
+                                    .kernels = tailored::kernels,
+                                    .channels = Channels::kEither,
+                                    .takes_kio = true,
+                                    .folds = true};
+
+}  // namespace jaxconv::conv

@@ -1,0 +1,127 @@
+#include "norm/cuda/crew/crews.h"
+
+#include <climits>
+#include <cmath>
+#include <numeric>
+
+#include "norm/cuda/gradients.h"
+#include "runtime/jit/cuda/module.h"
+
+namespace jaxconv::norm::crew {
+namespace {
+
+constexpr int kWarp = 32, kAccessBytes = 16, kSectorBytes = 32;
+// Of each tensor in a thread. Fewer leave too few loads in flight, and more too few threads.
+constexpr int kBestValues = 16, kMostValues = 64, kMostOwnChannels = 32;
+// Threads for each multiprocessor. With no gradients to sum, fewer rounds balance better.
+constexpr int kSummingThreads = 2048, kThreadsOtherwise = 4096;
+// A team loses a microsecond or two on each sample, which shows below these sizes.
+constexpr int kMostSampleBytes = 24 << 10, kMostPlanarPositions = 1024;
+
+Shape shape_of(const Problem& p) {
+  auto dtype_of = [](const Parameter& one) { return one ? one.dtype : DType::kByte; };
+  Shape s{p.dtype, p.result_dtype, p.backward, p.channels_last};
+  s.positions = int(p.positions), s.group_channels = int(p.group_channels()),
+  s.groups = int(p.groups);
+  const int widest = kAccessBytes / greater(size_of(p.dtype), size_of(p.result_dtype));
+  s.vector = std::gcd(widest, p.channels_last ? s.group_channels : s.positions);
+  s.activation = p.epilogue.activation, s.input_bias = dtype_of(p.prologue.bias);
+  s.scale = dtype_of(p.epilogue.scale), s.bias = dtype_of(p.epilogue.bias);
+  s.has_residual = bool(p.epilogue.residual), s.residual_is_y = p.affine_weight == 0;
+  s.wants_dx = bool(p.dx), s.wants_dresidual = bool(p.dresidual), s.wants_dscale = bool(p.dscale);
+  s.wants_dbias = bool(p.dbias), s.wants_dinput_bias = bool(p.dinput_bias);
+  return s;
+}
+
+// The relative time: idle lanes, sectors that an access only partly uses, and the crew's size.
+double cost_of(const Shape& s, int best_values) {
+  const int values = s.channel_slots() * s.position_slots() * s.vector;
+  if (values > kMostValues || s.channel_slots() * s.vector_channels() > kMostOwnChannels)
+    return INFINITY;
+  // Sums over positions stay within a warp.
+  if (s.lanes() > kThreads || (s.channels_last && s.lanes() > kWarp && s.position_lanes > 1))
+    return INFINITY;
+  int together = s.position_lanes;
+  if (s.channels_last) {
+    const int crews = s.channel_slots() == 1 ? std::clamp(kWarp / s.lanes(), 1, s.groups) : 1;
+    together = s.channel_lanes * crews;
+  } else if (s.position_slots() == 1) {
+    together *= s.channel_lanes;
+  }
+  const double idle = double(values) * s.lanes() / (s.positions * s.group_channels);
+  const double bytes = together * s.vector * size_of(s.dtype);
+  return std::sqrt(idle) * (1 + 0.5 * kSectorBytes / bytes) *
+         (1 + 0.15 * std::abs(std::log2(double(values) / best_values))) *
+         (s.lanes() > kWarp ? 1.1 : 1);
+}
+
+}  // namespace
+
+std::optional<Crews> choose_crews(const Problem& p, const cuda::Device& device,
+                                  int64_t workspace_bytes, const Overrides& overrides) {
+  if (p.group_size() > kThreads * kMostValues || p.batch * p.groups > INT_MAX / 2 ||
+      p.positions * p.channels > INT_MAX)
+    return {};
+  Crews crews{};
+  Shape s = shape_of(p);
+  double least = INFINITY;
+  for (s.position_lanes = 1; s.position_lanes <= kWarp; s.position_lanes *= 2) {
+    for (s.channel_lanes = 1; s.channel_lanes < 2 * s.group_channels; s.channel_lanes *= 2) {
+      const double cost = cost_of(s, overrides.values ?: kBestValues);
+      if (cost < least) least = cost, crews.shape = s;
+    }
+  }
+  if (least == INFINITY) return {};
+
+  int64_t samples = p.samples_summed_together();
+  for (const Parameter& one : {p.epilogue.scale, p.epilogue.bias, p.prologue.bias}) {
+    if (one) samples = std::gcd(samples, one.samples_per_instance);
+  }
+  crews.segments = int(p.batch / samples);
+  const int64_t row_bytes = crews.segments * p.gradient_count() * p.channels * sizeof(float);
+  const int threads = overrides.waves ? overrides.waves * kThreads
+                      : row_bytes     ? kSummingThreads
+                                      : kThreadsOtherwise;
+  int64_t parts =
+      device.multiprocessors * threads / (crews.segments * p.groups * crews.shape.lanes());
+  const int64_t budget =
+      cuda::partial_sum_budget(p.batch * p.positions * p.channels * size_of(p.dtype));
+  if (row_bytes) parts = lesser(parts, lesser(budget, workspace_bytes) / row_bytes);
+  crews.parts = int(ceil_div(samples, ceil_div(samples, greater(parts, 1))));
+  crews.workspace_bytes = crews.parts * row_bytes;
+  if (crews.workspace_bytes > workspace_bytes) return {};
+  return crews;
+}
+
+bool beats_teams(const Problem& p) {
+  if (!p.channels_last) return p.positions <= kMostPlanarPositions;
+  return p.positions * p.channels * size_of(p.dtype) <= kMostSampleBytes || p.positions == 1;
+}
+
+void run(const Problem& p, const Crews& crews, Workspace workspace, const Context& context) {
+  const int64_t rows = int64_t(crews.segments) * crews.parts;
+  const auto [scale, bias, input_bias] =
+      partial_sums(p, workspace.take(crews.workspace_bytes), rows);
+  const Launch launch{p.x,
+                      p.dy,
+                      p.statistics,
+                      p.y,
+                      p.dx.data,
+                      p.dresidual.data,
+                      p.prologue,
+                      p.epilogue,
+                      scale.data,
+                      bias.data,
+                      input_bias.data,
+                      float(p.epsilon),
+                      crews.segments,
+                      int(p.batch / crews.segments),
+                      crews.parts};
+  const int64_t blocks = ceil_div(rows * p.groups * crews.shape.lanes(), kThreads);
+  jit::Module::of(crews.source())
+      .launch("jaxconv_norm_crew", {blocks, kThreads, kThreads / kWarp * sizeof(float2)}, context,
+              &launch);
+  cuda::finish_sums({scale, bias, input_bias}, context);
+}
+
+}  // namespace jaxconv::norm::crew

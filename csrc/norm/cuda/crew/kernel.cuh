@@ -1,0 +1,251 @@
+// Group norm of small groups, forward or backward. Bound by memory: all is read once.
+//
+// A *crew* of 1 to 256 threads holds one group of one sample in registers, and sums it by shuffles.
+// It keeps to that group over several samples, so its parameters and their gradients' sums stay in
+// registers too. Neighbouring crews have neighbouring groups, which makes a warp's accesses long.
+#pragma once
+
+#include "device/cuda/epilogue.cuh"
+#include "norm/cuda/crew/shape.h"
+
+namespace jaxconv::norm::crew {
+
+using cuda::kWarp;
+
+constexpr Shape kShape{JAXCONV_CONSTANTS};
+using X = cuda::Element<kShape.dtype>;
+using Y = cuda::Element<kShape.result_dtype>;
+using Finer = std::conditional_t<(sizeof(X) > sizeof(Y)) && kShape.is_backward, X, Y>;
+using Function = Activator<kShape.activation, cuda::Math<Finer>>;
+
+constexpr int kVector = kShape.vector, kVectorChannels = kShape.vector_channels();
+constexpr int kVectorPositions = kShape.vector_positions();
+constexpr int kChannelSlots = kShape.channel_slots(), kPositionSlots = kShape.position_slots();
+constexpr int kSlots = kChannelSlots * kPositionSlots,
+              kOwnChannels = kChannelSlots * kVectorChannels;
+constexpr int kLanes = kShape.lanes(), kChannels = kShape.groups * kShape.group_channels;
+constexpr float kInverseSize = 1.0 / (kShape.positions * kShape.group_channels);
+
+// Where the two kinds of lanes lie in a thread's index. Crews take the bits that are left.
+constexpr int kPositionPitch = kShape.channels_last ? kWarp / kShape.position_lanes : 1;
+constexpr int kChannelPitch = kShape.channels_last ? 1 : kShape.position_lanes;
+constexpr int kPositionBits = (kShape.position_lanes - 1) * kPositionPitch;
+constexpr int kChannelBits = (kShape.channel_lanes - 1) * kChannelPitch;
+
+using Values = cuda::Floats<kSlots * kVector>;
+using PerChannel = cuda::Floats<kOwnChannels>;
+
+// Over the lanes of a warp that differ in those bits.
+template <int kBits>
+__device__ __forceinline__ float sum_lanes(float value) {
+#pragma unroll
+  for (int bit = 1; bit < kWarp; bit *= 2) {
+    if (kBits & bit) value += __shfl_xor_sync(cuda::kAllLanes, value, bit);
+  }
+  return value;
+}
+
+__device__ __forceinline__ float2 crew_mean(float2 terms) {
+  constexpr int kBits = kPositionBits | kChannelBits;
+  float2 sums{sum_lanes<kBits>(terms.x), sum_lanes<kBits>(terms.y)};
+  if constexpr (kLanes > kWarp) {
+    float2* warp_sums = reinterpret_cast<float2*>(cuda::dynamic_shared_memory());
+    __syncthreads();
+    if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = sums;
+    __syncthreads();
+    sums = {0, 0};
+#pragma unroll
+    for (int i = 0; i < kLanes / kWarp; ++i) {
+      const float2 other = warp_sums[threadIdx.x / kLanes * (kLanes / kWarp) + i];
+      sums = {sums.x + other.x, sums.y + other.y};
+    }
+  }
+  return {sums.x * kInverseSize, sums.y * kInverseSize};
+}
+
+class Member {
+ public:
+  __device__ __forceinline__ explicit Member(const Launch& launch) : l_(launch) {
+    const unsigned thread = threadIdx.x;
+    position_ = (thread & kPositionBits) / kPositionPitch * kVectorPositions;
+    channel_ = (thread & kChannelBits) / kChannelPitch * kVectorChannels;
+    unsigned crew = thread / kLanes;
+    if (kShape.channels_last && kLanes < kWarp)
+      crew = thread / kWarp * (kWarp / kLanes) + thread % kPositionPitch / kShape.channel_lanes;
+    crew += blockIdx.x * (kThreads / kLanes);
+    group_ = crew % kShape.groups, row_ = crew / kShape.groups;
+    part_ = row_ % l_.parts;
+    has_crew_ = row_ / l_.parts < l_.segments;
+    first_sample_ = has_crew_ * (row_ / l_.parts) * l_.segment_samples;
+    scale_ = parameter<kShape.scale>(l_.epilogue.scale, 1);
+    bias_ = parameter<kShape.bias>(l_.epilogue.bias, 0);
+    input_bias_ = parameter<kShape.input_bias>(l_.prologue.bias, 0);
+  }
+
+  __device__ __forceinline__ void run() {
+    // All crews make as many rounds, since they share shuffles and barriers.
+#pragma unroll 1
+    for (int first = 0; first < l_.segment_samples; first += l_.parts) {
+      is_active_ = has_crew_ && first + part_ < l_.segment_samples;
+      const int64_t sample = first_sample_ + first + part_;
+      const int channel = group_ * kShape.group_channels + channel_;
+      offset_ = sample * kChannels * kShape.positions + element(channel, position_);
+      float2* statistics = static_cast<float2*>(l_.statistics) + sample * kShape.groups + group_;
+      kShape.is_backward ? backward(statistics) : forward(statistics);
+    }
+    if (kShape.wants_dscale) write_sums(dscale_, l_.scale_sums);
+    if (kShape.wants_dbias) write_sums(dbias_, l_.bias_sums);
+    if (kShape.wants_dinput_bias) write_sums(dinput_bias_, l_.input_bias_sums);
+  }
+
+ private:
+  static __device__ constexpr int element(int channel, int position) {
+    return kShape.channels_last ? position * kChannels + channel
+                                : channel * kShape.positions + position;
+  }
+  // From the thread's first.
+  static __device__ constexpr int channel_step(int slot) {
+    return slot % kChannelSlots * kShape.channel_lanes * kVectorChannels;
+  }
+  static __device__ constexpr int position_step(int slot) {
+    return slot / kChannelSlots * kShape.position_lanes * kVectorPositions;
+  }
+  __device__ __forceinline__ bool has_channel(int slot) const {
+    return channel_ + channel_step(slot) < kShape.group_channels;
+  }
+  __device__ __forceinline__ bool has(int slot) const {
+    return has_channel(slot) && position_ + position_step(slot) < kShape.positions;
+  }
+
+  // Calls `body(index in Values, index in PerChannel)` for the thread's elements of the group.
+  template <class Body>
+  __device__ __forceinline__ void for_each(Body&& body) const {
+#pragma unroll
+    for (int i = 0; i < kSlots * kVector; ++i) {
+      const int slot = i / kVector;
+      if (has(slot)) body(i, slot % kChannelSlots * kVectorChannels + i % kVectorChannels);
+    }
+  }
+
+  template <DType kDType>
+  __device__ __forceinline__ PerChannel parameter(const Parameter& from, float otherwise) const {
+    PerChannel values;
+#pragma unroll
+    for (int i = 0; i < kOwnChannels; ++i) values[i] = otherwise;
+    if constexpr (kDType != DType::kByte) {
+      constexpr int kAtOnce = lesser(kVectorChannels, cuda::kVectorBytes / size_of(kDType));
+      const auto* first = static_cast<const cuda::Element<kDType>*>(from.data) +
+                          from.offset(first_sample_) + group_ * kShape.group_channels + channel_;
+#pragma unroll
+      for (int i = 0; i < kOwnChannels; i += kAtOnce) {
+        if (!has_channel(i / kVectorChannels)) continue;
+        const auto some =
+            cuda::load<kAtOnce>(first + channel_step(i / kVectorChannels) + i % kVectorChannels);
+#pragma unroll
+        for (int j = 0; j < kAtOnce; ++j) values[i + j] = some[j];
+      }
+    }
+    return values;
+  }
+
+  template <class T>
+  __device__ __forceinline__ Values load(const void* tensor) const {
+    const T* first = cuda::opaque(static_cast<const T*>(tensor) + offset_);
+    Values values;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const auto word = cuda::load_or_zero<cuda::Word<kVector * sizeof(T)>>(
+          first + element(channel_step(slot), position_step(slot)), is_active_ && has(slot));
+      const auto some = cuda::unpack(reinterpret_cast<const cuda::Packed<T, kVector>&>(word));
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) values[slot * kVector + i] = some[i];
+    }
+    return values;
+  }
+
+  template <class T>
+  __device__ __forceinline__ void store(void* tensor, const Values& values) const {
+    T* first = cuda::opaque(static_cast<T*>(tensor) + offset_);
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (!is_active_ || !has(slot)) continue;
+      cuda::store(first + element(channel_step(slot), position_step(slot)),
+                  reinterpret_cast<const cuda::Floats<kVector>*>(&values)[slot]);
+    }
+  }
+
+  __device__ __forceinline__ Values residual() const {
+    return kShape.has_residual ? load<Y>(l_.epilogue.residual.data) : Values{};
+  }
+
+  // The mean is found twice, the second time about the first, so a large one costs no accuracy.
+  __device__ __forceinline__ void forward(float2* statistics) const {
+    Values x = load<X>(l_.x);
+    const Values skip = residual();
+    float sum = 0;
+    for_each([&](int i, int c) { sum += x[i] + input_bias_[c]; });
+    const float shift = crew_mean({sum, 0}).x;
+    float2 moments{0, 0};
+    for_each([&](int i, int c) {
+      x[i] -= shift - input_bias_[c];
+      moments = {moments.x + x[i], fmaf(x[i], x[i], moments.y)};
+    });
+    moments = crew_mean(moments);
+    const float variance = fmaf(-moments.x, moments.x, moments.y);
+    const float inverse_deviation = rsqrtf((variance < 0 ? 0 : variance) + l_.epsilon);
+    for_each([&](int i, int c) {
+      const float normal = (x[i] - moments.x) * inverse_deviation;
+      x[i] = Function::value(fmaf(normal, scale_[c], bias_[c]) + skip[i]);
+    });
+    store<Y>(l_.y, x);
+    if (l_.statistics && is_active_ && channel_ == 0 && position_ == 0)
+      *statistics = {shift + moments.x, inverse_deviation};
+  }
+
+  __device__ __forceinline__ void backward(const float2* statistics) {
+    Values normal = load<X>(l_.x), dz = load<Y>(l_.dy);
+    const Values skip = residual();
+    const float2 found = is_active_ ? *statistics : float2{0, 0};
+    float2 means{0, 0};  // of the gradient of `normal`, and of its product with `normal`
+    for_each([&](int i, int c) {
+      normal[i] = (normal[i] - (found.x - input_bias_[c])) * found.y;
+      const float affine = kShape.residual_is_y ? 0 : fmaf(normal[i], scale_[c], bias_[c]);
+      dz[i] = Function::gradient(affine + skip[i], dz[i]);
+      const float product = dz[i] * normal[i];
+      dbias_[c] += dz[i], dscale_[c] += product;
+      means = {fmaf(dz[i], scale_[c], means.x), fmaf(product, scale_[c], means.y)};
+    });
+    if (kShape.wants_dresidual) store<Y>(l_.dresidual, dz);
+    if (!kShape.wants_dx && !kShape.wants_dinput_bias) return;
+    means = crew_mean(means);
+    for_each([&](int i, int c) {
+      dz[i] = found.y * (dz[i] * scale_[c] - fmaf(normal[i], means.y, means.x));
+      dinput_bias_[c] += dz[i];
+    });
+    if (kShape.wants_dx) store<X>(l_.dx, dz);
+  }
+
+  __device__ __forceinline__ void write_sums(const PerChannel& sums, float* rows) const {
+    float* first = rows + int64_t(row_) * kChannels + group_ * kShape.group_channels + channel_;
+#pragma unroll
+    for (int i = 0; i < kOwnChannels; ++i) {
+      const float sum = sum_lanes<kPositionBits>(sums[i]);
+      if (has_crew_ && position_ == 0 && has_channel(i / kVectorChannels))
+        first[channel_step(i / kVectorChannels) + i % kVectorChannels] = sum;
+    }
+  }
+
+  const Launch& l_;
+  int position_, channel_;  // the thread's first, within the group
+  int group_, row_, part_, first_sample_;
+  bool has_crew_, is_active_;
+  int64_t offset_;  // of the thread's first element in this round
+  PerChannel scale_, bias_, input_bias_, dscale_{}, dbias_{}, dinput_bias_{};
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    jaxconv_norm_crew(const __grid_constant__ Launch launch) {
+  Member(launch).run();
+}
+
+}  // namespace jaxconv::norm::crew
