@@ -4,6 +4,7 @@
 #include <random>
 #include <vector>
 
+#include "conv/engine.h"
 #include "device/cuda/device.h"
 #include "device/workspace.h"
 
@@ -21,9 +22,16 @@ class Sweep {
   const bool rules_only;
 
   explicit Sweep(int argc) : rules_only(argc > 1) {
+    jit::configure({concat("libnvrtc.so.", CUDART_VERSION / 1000)}, "build/kernels");
     cuda::check(cudaStreamCreate(&stream_), "cudaStreamCreate");
     cuda::check(cudaEventCreate(&start_), "cudaEventCreate");
     cuda::check(cudaEventCreate(&stop_), "cudaEventCreate");
+  }
+
+  conv::Tensors tensors(conv::Writes writes, int64_t offset) const {
+    using conv::Writes;
+    return {(writes == Writes::kInput ? out : x) + offset, writes == Writes::kKernel ? out : small,
+            (writes == Writes::kOutput ? out : dy) + offset};
   }
 
   // `launch(offset, workspace, context)` runs once on tensors of up to `bytes`, at that offset.

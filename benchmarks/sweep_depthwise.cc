@@ -78,7 +78,6 @@ void report_tiled(Sweep& sweep, const std::string& name, const Task& task) {
 int main(int argc, char**) {
   using namespace jaxconv;
   Sweep sweep(argc);
-  jit::configure({concat("libnvrtc.so.", CUDART_VERSION / 1000)}, "sweep-kernels");
   conv::depthwise::Task task{};
   conv::Geometry& g = task.geometry;
   std::string name, dtype, activation;

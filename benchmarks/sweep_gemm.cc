@@ -29,11 +29,7 @@ void report(Sweep& sweep, const std::string& name, const Pass& pass,
     if (one.cycles > kSlowestWorthTiming * all[0].cycles) break;
     if (timed[one.launch.warp_tile]++ >= kCandidatesPerWarpTile) continue;
     auto launch = [&](int64_t at, Workspace workspace, Context context) {
-      Tensors tensors{sweep.x + at, sweep.small, sweep.dy + at};
-      if (pass.writes == Writes::kOutput) tensors.output = sweep.out + at;
-      if (pass.writes == Writes::kInput) tensors.input = sweep.out + at;
-      if (pass.writes == Writes::kKernel) tensors.kernel = sweep.out;
-      run(one.launch, tensors, workspace, context);
+      run(one.launch, sweep.tensors(pass.writes, at), workspace, context);
     };
     std::cout << name << " " << one.name << " cycles=" << int64_t(one.cycles)
               << " us=" << sweep.microseconds(bytes, 5, launch) << std::endl;

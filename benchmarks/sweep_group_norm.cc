@@ -50,10 +50,10 @@ void report_all(Sweep& sweep, const std::string& name, Problem p) {
   if (p.backward) p.dscale = parameter(2), p.dbias = parameter(3), p.dx.exists = true;
   report(sweep, name, p, Overrides{});
   report(sweep, name, p, crew::Overrides{});
-  for (int values : {8, 16, 32}) {
-    for (int waves : {8}) report(sweep, name, p, crew::Overrides{values, waves});
-  }
   if (sweep.rules_only) return;
+  for (int values : {8, 16, 32}) {
+    for (int waves : {4, 8, 16}) report(sweep, name, p, crew::Overrides{values, waves});
+  }
   for (int groups = 1; groups <= p.groups; ++groups) {
     const int64_t channels = groups * p.group_channels();
     const bool sensible = p.channels_last ? channels * size_of(p.dtype) >= 32 : groups <= 2;
@@ -69,7 +69,6 @@ void report_all(Sweep& sweep, const std::string& name, Problem p) {
 
 int main(int argc, char**) {
   using namespace jaxconv;
-  jit::configure({getenv("NVRTC")}, getenv("JAXCONV_CACHE_DIR"));
   Sweep sweep(argc);
   norm::Problem p{};
   std::string name, dtype, layout, activation;

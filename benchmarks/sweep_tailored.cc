@@ -12,30 +12,22 @@
 namespace jaxconv::conv::tailored {
 namespace {
 
-void report(Sweep* sweep, const std::string& name, const Pass& pass) {
+constexpr int kCandidates = 9, kDistance = 4;
+
+void report(Sweep& sweep, const std::string& name, const Pass& pass) {
+  if (!window_fits(pass)) return;
   const Geometry& g = pass.geometry;
   const int64_t bytes = pass.batch * greater(g.input_size(), g.output_size()) * size_of(pass.dtype);
-  if (!window_fits(pass)) return;
-  for (const auto& cut : cuts_for(pass, cuda::kNominalDevice, 32 << 20, atoi(getenv("N")),
-                                  atoi(getenv("DISTANCE")))) {
-    if (!sweep) {
-      jit::compile(source_of(cut.launch), 90);
-      continue;
-    }
-    Plan plan = plan_of(pass, cut);
+  const auto cuts = cuts_for(pass, cuda::current_device(), Sweep::kWorkspaceBytes,
+                             sweep.rules_only ? 1 : kCandidates, kDistance);
+  for (const Rated<Cut>& cut : cuts) jit::start_compiling(source_of(cut.launch));
+  for (const Rated<Cut>& cut : cuts) {
+    const Plan plan = plan_of(pass, cut);
     auto launch = [&](int64_t at, Workspace workspace, Context context) {
-      Tensors tensors{sweep->x + at, sweep->small, sweep->dy + at};
-      if (pass.writes == Writes::kOutput) tensors.output = sweep->out + at;
-      if (pass.writes == Writes::kInput) tensors.input = sweep->out + at;
-      if (pass.writes == Writes::kKernel) tensors.kernel = sweep->out;
-      plan.run(tensors, workspace, context);
+      plan.run(sweep.tensors(pass.writes, at), workspace, context);
     };
-    std::cout << name << "|" << cut.name << "|" << cut.cycles << "|"
-              << sweep->microseconds(bytes, getenv("ONCE") ? 1 : 5, launch) << "|";
-    for (int x : source_of(cut.launch).constants) std::cout << x << " ";
-    const Cut& c = cut.launch;
-    std::cout << "|" << c.sample_tiles << " " << c.parts << " " << c.blocks << " "
-              << c.workspace_bytes << std::endl;
+    std::cout << name << " " << cut.name << " cycles=" << int64_t(cut.cycles)
+              << " us=" << sweep.microseconds(bytes, 5, launch) << std::endl;
   }
 }
 
@@ -44,21 +36,24 @@ void report(Sweep* sweep, const std::string& name, const Pass& pass) {
 
 int main(int argc, char**) {
   using namespace jaxconv;
-  jit::configure({getenv("NVRTC")}, getenv("JAXCONV_CACHE_DIR"));
-  Sweep* sweep = argc > 1 ? nullptr : new Sweep(argc);
+  Sweep sweep(argc);
   conv::Pass pass{};
   conv::Geometry& g = pass.geometry;
   g.layout = conv::KernelLayout::kKio, pass.numerics.tf32 = true;
   std::string name, dtype, layout;
-  int writes;
-  while (std::cin >> name >> writes >> dtype >> layout >> pass.batch >> pass.instances >>
-         g.in_channels >> g.out_channels >> g.groups) {
+  int instances;
+  while (std::cin >> name >> dtype >> layout >> pass.batch >> instances >> g.in_channels >>
+         g.out_channels >> g.groups) {
     for (conv::Axis& a : g.axes) {
       std::cin >> a.input >> a.kernel >> a.stride >> a.dilation >> a.pad_low >> a.pad_high;
       a.output = a.windows();
     }
-    pass.dtype = parse_dtype(dtype), g.planar = layout == "first",
-    pass.writes = conv::Writes(writes);
-    conv::tailored::report(sweep, concat(name, " ", writes), pass);
+    pass.dtype = parse_dtype(dtype), g.planar = layout == "first", pass.instances = 1;
+    pass.writes = conv::Writes::kOutput;
+    conv::tailored::report(sweep, name + " output", pass);
+    pass.writes = conv::Writes::kInput;
+    conv::tailored::report(sweep, name + " input", pass);
+    pass.writes = conv::Writes::kKernel, pass.instances = instances;
+    conv::tailored::report(sweep, name + " kernel", pass);
   }
 }

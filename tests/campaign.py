@@ -34,6 +34,8 @@ DRAWS = [
     *[problems.draw_norm] * 2,
     problems.draw_epilogue,
     problems.draw_long_norm,
+    *[problems.draw_tailored] * 3,
+    problems.draw_small_norm,
 ]
 MOST_PRODUCTS = 2e8 if ON_GPU else 2e6  # The CPU's reference kernel is slow.
 
@@ -137,11 +139,14 @@ def check(seed):
 
     def plan_call(*call, real=native.plan):
         plan = real(*call)
-        features.update(e for e in plan.engines if e not in ("gemm", "cudnn", "reference"))
+        features.update(
+            e for e in plan.engines if e not in ("gemm", "tailored", "cudnn", "reference")
+        )
         return plan
 
     known = native.module.conv_plan_count()
-    prefix = rng.choice(["gemm", "gemm wgmma", "cudnn", "reference"], p=[0.6, 0.2, 0.15, 0.05])
+    shares = {"tailored": 7, "gemm": 6, "gemm wgmma": 2, "depthwise": 2, "cudnn": 2, "reference": 1}
+    prefix = rng.choice([name for name, share in shares.items() for _ in range(share)])
     if getattr(case, "residual", False) and rng.random() < 0.7:
         prefix = "cudnn fused"
     displacement = int(rng.integers(1, 2**31)) if rng.random() < 1 / 3 else 0

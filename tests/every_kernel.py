@@ -17,20 +17,23 @@ import jax
 import numpy as np
 import test_depthwise
 import test_gemm
+import test_tailored
 from cases import Case, Conv, Norm
 from support import forced, with_gradients
 
 import jaxconv
 from jaxconv._core import native
 
+TAILORED = "jaxconv_tailored_pack jaxconv_tailored_gather jaxconv_tailored_correlate"
 DEPTHWISE_KERNELS = {
     "depthwise-scalar": "jaxconv_depthwise_scalar",
     "depthwise-tensor": "jaxconv_depthwise_tensor",
-    "depthwise-tiled": "strip_kernel",
+    "tailored": TAILORED,
     "depthwise-banded": "banded_kernel",
     "depthwise-planar": "walk_down_columns",
 }
 GEMM, NORM = "pack_weights gather correlate", "team_forward team_backward sum_rows"
+CREW = "jaxconv_norm_crew sum_rows"
 EPILOGUE = "bias_then_activation activation_then_bias_gradient"
 
 
@@ -48,6 +51,15 @@ def problems():
             fused = {"bias": "float32", "activation": "silu"} if index % 3 == 2 else {}
             case = dataclasses.replace(case, dtype="bfloat16", **fused)
             yield Problem(DEPTHWISE_KERNELS[engine], case)
+    for case in test_depthwise.TAILORED.values():
+        if not case.layout:
+            yield Problem("strip_kernel", dataclasses.replace(case, dtype="bfloat16"), "depthwise")
+    gated = {"dtype": "bfloat16", "bias": "float32", "activation": "silu"}
+    yield Problem("strip_kernel", dataclasses.replace(test_depthwise.CASES["3x3"], **gated))
+    for index, name in enumerate(test_tailored.CASES):
+        fused = {"bias": "float32", "activation": "gelu"} if index % 4 == 0 else {}
+        case = test_tailored.case_of(name, ["bfloat16", "float32"][index % 2], **fused)
+        yield Problem(TAILORED, case, "tailored")
     for case in test_depthwise.MIXED.values():
         yield Problem("", dataclasses.replace(case, dtype="bfloat16"))
     for index, name in enumerate(test_gemm.CASES):
@@ -71,18 +83,25 @@ def problems():
     yield Problem("hold_stream", grouped, autotune=True)
 
     operands = ("scale", "bias", "input_bias", "residual")
-    for shape, groups in (((2, 64, 32), 8), ((3, 49, 15), 5), ((1, 2400, 64), 2)):
+    for kernels, shape, groups in (
+        (CREW, (2, 64, 32), 8),
+        (CREW, (3, 49, 15), 5),
+        (CREW, (5, 1, 3000), 1),
+        (NORM, (2, 2401, 15), 5),
+        (NORM, (2, 2102, 20), 2),
+        (NORM, (1, 2400, 64), 2),
+    ):
         for axis, dtype in ((-1, "bfloat16"), (1, "float32")):
-            yield Problem(NORM, Norm(shape, groups, axis, dtype, "silu", operands))
+            yield Problem(kernels, Norm(shape, groups, axis, dtype, "silu", operands))
     for axis, dtype, result in ((-1, "bfloat16", "float32"), (1, "float32", "float16")):
         yield Problem(
-            NORM, Norm((2, 64, 32), 8, axis, dtype, "silu", operands, result_dtype=result)
+            NORM, Norm((2, 2400, 32), 8, axis, dtype, "silu", operands, result_dtype=result)
         )
 
 
-def passes_of(case):
+def passes_of(case, plans):
     """cuDNN's TF32 kernels fail under the tools, so such a case runs only our pass."""
-    if isinstance(case, Conv) and case.dtype == "float32" and case.precision is None:
+    if plans == "gemm" and case.dtype == "float32":
         return lambda *arguments: with_gradients(case.ours, ("w",))(*arguments)["w"]
     return with_gradients(case.ours, tuple(case.inputs()))
 
@@ -93,7 +112,7 @@ def run(problem):
     y = jax.eval_shape(case.plain, **inputs)
     native.module.launched_kernels()
     with jaxconv.options(implementation="native", autotune=autotune), forced(plans, rank, 0):
-        jax.block_until_ready(jax.jit(passes_of(case))(inputs, np.ones(y.shape, y.dtype)))
+        jax.block_until_ready(jax.jit(passes_of(case, plans))(inputs, np.ones(y.shape, y.dtype)))
     symbols = " ".join(native.module.launched_kernels())
     # A mangled name follows its length.
     missing = [k for k in kernels.split() if not re.search(rf"\b{k}\b|{len(k)}{k}", symbols)]

@@ -124,6 +124,40 @@ def draw_gemm(rng):
     )
 
 
+def draw_tailored(rng):
+    """Any widths of groups, with strides, dilations and paddings together, in either layout."""
+    pick = lambda options: options[rng.integers(len(options))]
+    rank = pick([1, 2, 2, 3])
+    each = lambda options: tuple(pick(options) for _ in range(rank))
+    kernel = each({1: [1, 2, 5, 21, 41], 2: [1, 2, 3, 3, 4, 7, 9], 3: [1, 2, 3, 3]}[rank])
+    groups, widths = pick([1, 1, 2, 3, 5, 16]), [1, 2, 3, 4, 6, 8, 12, 20, 21]
+    inputs, outputs = (pick(widths + [58, 150] * (groups < 3)) for _ in range(2))
+    dilation, is_transposed = pick([1, 1, each([1, 2, 3, 6])]), rng.random() < 0.25
+    reaches = np.subtract(kernel, 1) * dilation
+    uneven = tuple((int(rng.integers(r + 2)), int(r))[:: pick([1, -1])] for r in reaches)
+    spatial, dtype, is_first = "DHW"[-rank:], pick(DTYPES), rng.random() < 0.3
+    return Conv(
+        (pick([1, 2, 5]), *each(range(1, {1: 600, 2: 34, 3: 11}[rank])), groups * inputs),
+        (*kernel, inputs, groups * outputs),
+        padding=uneven if is_transposed else pick(["SAME", uneven]),
+        rhs_dilation=dilation,
+        layout=(f"NC{spatial}", f"OI{spatial}", f"NC{spatial}") if is_first else None,
+        dtype=dtype,
+        bias=None if is_first else pick([None, dtype, "float32"]),
+        activation=None if is_first else pick([None] * 6 + ACTIVATIONS),
+        precision=pick([None, None, "highest"]),
+        **{"lhs_dilation" if is_transposed else "stride": pick([1, each([1, 2, 2, 3, 4])])},
+    )
+
+
+def draw_small_norm(rng):
+    """Many samples of few positions, which crews take on a GPU."""
+    case = draw_norm(rng)
+    channels = case.groups * int(rng.choice([5, 8, 24, 64, 1000 // case.groups]))
+    shape = (int(rng.integers(1, 300)), int(rng.choice([1, 1, 2, 9, 25])), channels)
+    return dataclasses.replace(case, x=shape, axis=min(case.axis, 1))
+
+
 def draw_epilogue(rng):
     """A dense convolution with what `accelerate` puts into its epilogue."""
     case = draw_gemm(rng)

@@ -11,7 +11,7 @@ from support import child_environment
 
 import jaxconv
 from jaxconv.__main__ import main
-from jaxconv._bench import report, steps, workloads
+from jaxconv._bench import draw, report, steps, workloads
 from jaxconv._bench.models.layers import Conv, GroupNorm
 
 pytestmark = pytest.mark.host
@@ -65,6 +65,40 @@ def test_bench_keeps_what_it_does_not_time_again(tmp_path, capsys):
     assert ["xla" in results[name] for name in ("norm", "conv")] == [False, True]
     assert all(row["jaxconv"]["microseconds"] > 0 for row in results.values())
     assert "× XLA" in capsys.readouterr().out
+
+
+def test_a_seeds_rows_never_change():
+    rows = draw.draw(2, 150)
+    assert [round(rows[i].floor) for i in (0, 33, 80, 149)] == [27, 19, 100, 83]
+    assert (rows[80].name, rows[80].x_shape) == ("grouped-2.80", (8, 256, 256, 64))
+    assert rows[:10] == draw.draw(2, 10) != draw.draw(3, 10)
+
+
+def test_bench_draws_rows_and_names_the_worst(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(workloads, "_CPU_INPUT_BYTES", {"group_norm": 1, "depthwise": 1})
+    command = ["bench", "--draw", "2", "12", "--peers-every", "2", "--only", "jaxconv", "xla"]
+    assert main([*command, "--json", str(tmp_path / "out.json")]) == 0
+    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert {name: "xla" in row for name, row in rows.items()} == {
+        "depthwise-2.9": True,
+        "depthwise-2.10": False,
+        "group_norm-2.11": True,
+    }
+    output = capsys.readouterr().out
+    assert "2 rows run at" in output and re.search(r"depthwise-2.9 .* depthwise-planar \|", output)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--draw", "1", "0"], "--draw needs a COUNT of 1 or more, got 0"),
+        (["--draw", "2", "3"], "no row of --draw [2, 3] has CPU kernels"),
+        (["--peers-every", "0"], "--peers-every must be 1 or more, got 0"),
+    ],
+)
+def test_bench_refuses_bad_draws(arguments, message, capsys):
+    assert main(["bench", *arguments]) == 2
+    assert message in capsys.readouterr().err
 
 
 def test_bench_refuses_bad_arguments(tmp_path, capsys):

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 import test_depthwise
+import test_tailored
+from cases import Norm
 from support import ON_GPU, child_environment, plans_for_cuda
 
 from jaxconv._core import native
@@ -14,8 +16,13 @@ from jaxconv._core import native
 pytestmark = pytest.mark.cuda_build
 
 
+CASES = (
+    test_depthwise.CASES | test_tailored.CASES | {"norm": Norm((9, 4, 48), 2, activation="silu")}
+)
+
+
 def sources(name, **changes):
-    case = dataclasses.replace(test_depthwise.CASES[name], **{"dtype": "bfloat16"} | changes)
+    case = dataclasses.replace(CASES[name], **{"dtype": "bfloat16"} | changes)
     return [source for plan in plans_for_cuda(case) for source in plan.kernels]
 
 
@@ -28,6 +35,10 @@ def sources(name, **changes):
         ("dilated", {"dtype": "float32"}),
         ("stride-2-4x4", {"dtype": "float16"}),
         ("7x7-small-map", {"bias": "float32"}),
+        ("groups-of-3", {"bias": "float32", "activation": "gelu"}),
+        ("transposed-groups", {"dtype": "float32"}),
+        ("planar", {"dtype": "float16"}),
+        ("norm", {"result_dtype": "float32"}),
     ],
 )
 def test_specialisations_compile(name, changes, architecture):
@@ -110,9 +121,10 @@ def test_processes_at_once(source, digest, tmp_path):
 
 
 _WITHOUT_NVRTC = """
-import dataclasses, sys, types, warnings, jax, numpy as np, jaxconv
+import dataclasses, re, sys, types, warnings, jax, numpy as np, jaxconv
 from jaxconv._core import native
-from support import assert_accurate, engines_for_cuda, normal, with_gradients
+from cases import Conv, Norm
+from support import assert_accurate, engines_for_cuda, normal, plans_for_cuda, with_gradients
 from test_depthwise import CASES
 native.module.configure_compiler(["missing.so"], b"")
 warnings.simplefilter("always")
@@ -133,8 +145,10 @@ def test_without_nvrtc_there_is_one_warning_and_the_general_kernel():
 native.gpus = lambda: [types.SimpleNamespace(compute_capability="9.0")]
 native.module.cuda_driver = lambda: native.module.cuda_built
 native.load_cudnn = lambda: 91900
-for name in ("3x3", "5x5"):
+for name in ("3x3", "5x5", "three-channels", "multiplier"):
     assert engines_for_cuda(CASES[name]) == [["depthwise-tiled"]] * 2
+assert engines_for_cuda(Norm((9, 4, 48), 2)) == [["team"]] * 2
+assert "slow plans" in plans_for_cuda(Conv((2, 9, 12), (3, 3, 12)))[0].reason
 """)
     assert done.stderr.count("cannot compile kernels (NVRTC was not found); `pip install") == 1
 
@@ -143,9 +157,12 @@ for name in ("3x3", "5x5"):
 def test_a_program_planned_with_nvrtc_runs_without_it():
     without_nvrtc("""
 native.compiler_error = lambda: ""  # as on the machine that exported it
+native.start_compiling = lambda plan: None
 programs = []
-for name, activation in (("stride-2", None), ("causal", "silu"), ("5x5", "relu"), ("9x9", None)):
-    case = dataclasses.replace(CASES[name], dtype="bfloat16", bias="float32", activation=activation)
+endings = {"stride-2": None, "causal": "silu", "5x5": "relu", "9x9": None}
+half = {"dtype": "bfloat16", "bias": "float32"}
+cases = [dataclasses.replace(CASES[name], activation=endings[name], **half) for name in endings]
+for case in (*cases, Norm((9, 4, 48), 2)):
     inputs = case.inputs()
     y, pullback = case.exact(**inputs)
     case.avoid_kinks(inputs, dy := normal(9, y.shape, case.dtype))
@@ -155,5 +172,6 @@ for lowered, arguments, exact, rounding in programs:
     native.module.launched_kernels()
     assert_accurate(lowered.compile()(*arguments), exact, rounding=rounding)
     symbols = " ".join(native.module.launched_kernels())
-    assert "strip_kernel" in symbols and "jaxconv_depthwise" not in symbols, symbols
+    assert re.search("strip_kernel|team_forward", symbols), symbols
+    assert not re.search("jaxconv_(depthwise|tailored|norm)", symbols), symbols
 """)

@@ -48,6 +48,7 @@ GEOMETRIES = {
     "all-cropped": Conv((2, 3, 8), (2, 8, 8), padding=((-4, 6),)),
     "transposed": Conv((2, 5, 4, 16), (4, 4, 16, 8), padding=((2, 2), (2, 2)), lhs_dilation=2),
     "transposed-rgb": Conv((2, 5, 4, 8), (3, 3, 8, 3), padding=((2, 1), (1, 2)), lhs_dilation=2),
+    "transposed-rgb-shifted": Conv((2, 5, 4, 8), (4, 6, 8, 3), 1, ((2, 2), (4, 3)), (2, 3)),
     "transposed-3d": Conv((1, 3, 4, 3, 8), (2, 2, 2, 8, 8), padding=((1, 1),) * 3, lhs_dilation=2),
     "transposed-grouped": Conv(
         (2, 6, 12), (3, 4, 6), padding=((2, 3),), lhs_dilation=3, rhs_dilation=2

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from cases import Conv, check_instances
 from oracle import wide
-from support import DTYPES, engines_for_cuda, run_ours
+from support import DTYPES, engines_for_cuda, forced, run_ours
 
 from jaxconv._core import native
 
@@ -19,29 +19,29 @@ def depthwise(x, kernel, **keywords):
 SCALAR = {
     "3x3": depthwise((3, 19, 21, 48), (3, 3)),
     "3x3-many-slabs": depthwise((2, 5, 8, 600), (3, 3), padding=((0, 2), (2, 0))),
-    "5x5-few-channels": depthwise((2, 9, 16, 6), (5, 5)),
-    "7x7-lopsided": depthwise((3, 16, 17, 10), (7, 7), padding=((6, 1), (0, 4))),
+    "5x5-22-channels": depthwise((2, 9, 16, 22), (5, 5)),
+    "7x7-lopsided": depthwise((3, 16, 17, 26), (7, 7), padding=((6, 1), (0, 4))),
     "54-channels": depthwise((1, 9, 10, 54), (3, 3), padding="VALID"),
     "stride-2": depthwise((2, 16, 19, 32), (3, 3), stride=2),
-    "stride-2-unpadded": depthwise((3, 12, 14, 6), (3, 3), stride=2, padding="VALID"),
-    "stride-2-5x5": depthwise((2, 15, 14, 8), (5, 5), stride=2, padding=((2, 2), (2, 2))),
+    "stride-2-unpadded": depthwise((3, 12, 14, 22), (3, 3), stride=2, padding="VALID"),
+    "stride-2-5x5": depthwise((2, 15, 14, 24), (5, 5), stride=2, padding=((2, 2), (2, 2))),
     "causal": depthwise((2, 300, 72), (4,), padding=((3, 0),)),
     "3-taps": depthwise((3, 37, 20), (3,)),
-    "5-taps": depthwise((2, 77, 12), (5,)),
+    "5-taps": depthwise((2, 77, 28), (5,)),
     "dilated-line": depthwise((2, 144, 6), (5,), rhs_dilation=8),
     "dilated-causal": depthwise((3, 60, 10), (3,), rhs_dilation=3, padding=((6, 0),)),
     "31-taps": depthwise((2, 150, 18), (31,)),
     "3d": depthwise((2, 5, 9, 10, 22), (3, 3, 3)),
     "even-non-square": depthwise((2, 12, 17, 16), (2, 6)),
-    "9x9": depthwise((2, 12, 17, 40), (9, 9)),
-    "column": depthwise((2, 23, 9, 8), (11, 1)),
+    "column": depthwise((2, 23, 9, 16), (11, 1)),
     "dilated": depthwise((3, 14, 20, 16), (3, 3), rhs_dilation=(2, 3)),
-    "dilated-lopsided": depthwise((3, 14, 23, 6), (4, 4), rhs_dilation=3, padding=((9, 1), (0, 7))),
-    "dilated-3d": depthwise((2, 4, 9, 10, 8), (3, 3, 3), rhs_dilation=(1, 2, 2)),
+    "dilated-lopsided": depthwise(
+        (3, 14, 23, 18), (4, 4), rhs_dilation=3, padding=((9, 1), (0, 7))
+    ),
+    "dilated-3d": depthwise((2, 4, 9, 10, 16), (3, 3, 3), rhs_dilation=(1, 2, 2)),
     "dilated-1d": depthwise((2, 201, 16), (5,), rhs_dilation=32),
-    "stride-2-4x4": depthwise((2, 15, 18, 8), (4, 4), stride=2),
-    "stride-3-past-the-kernel": depthwise((2, 14, 16, 8), (2, 2), stride=3),
-    "multiplier": Conv((2, 9, 9, 6), (3, 3, 1, 18)),
+    "stride-2-4x4": depthwise((2, 15, 18, 16), (4, 4), stride=2),
+    "stride-3-past-the-kernel": depthwise((2, 14, 16, 16), (2, 2), stride=3),
 }
 TENSOR = {
     "5x5": depthwise((2, 13, 10, 40), (5, 5)),
@@ -52,7 +52,8 @@ TENSOR = {
     "causal-line-of-12": depthwise((2, 701, 16), (12,), padding=((11, 0),)),
     "padded-line-of-32": depthwise((5, 19, 24), (32,), padding=((31, 31),)),
 }
-TILED = {
+# The tiled kernel takes these on a machine without NVRTC.
+TAILORED = {
     "too-many-taps": depthwise((2, 12, 17, 16), (11, 12)),
     "three-channels": depthwise((2, 11, 12, 3), (3, 3)),
     "odd-channels-tall": depthwise((40, 61, 45, 17), (3, 2)),
@@ -70,6 +71,11 @@ TILED = {
         (3, 10, 13, 20), (3, 3), stride=(1, 2), layout=("NCHW", "OIHW", "NCHW")
     ),
 }
+ONLY_TAILORED = {
+    "multiplier": Conv((2, 9, 9, 6), (3, 3, 1, 18)),
+    "9x9": depthwise((2, 12, 17, 40), (9, 9)),
+    "two-channels": depthwise((2, 19, 33, 2), (3, 3)),
+}
 BANDED = {
     "larger-than-the-map": depthwise((2, 9, 14, 16), (13, 31)),
     "large-over-several-tiles": depthwise((2, 37, 41, 8), (14, 19)),
@@ -83,7 +89,7 @@ PLANAR = {
 ENGINES = {
     "depthwise-scalar": SCALAR,
     "depthwise-tensor": TENSOR,
-    "depthwise-tiled": TILED,
+    "tailored": TAILORED | ONLY_TAILORED,
     "depthwise-banded": BANDED,
     "depthwise-planar": PLANAR,
 }
@@ -94,7 +100,7 @@ MIXED = {
     "planar-3d": depthwise((2, 4, 5, 3, 2), (2, 3, 5), layout=("NCDHW", "OIDHW", "NCDHW")),
     "transposed-3x3": depthwise((2, 7, 9, 16), (3, 3), lhs_dilation=2, padding=((1, 2),) * 2),
 }
-CASES = SCALAR | TENSOR | TILED | BANDED | PLANAR | MIXED
+CASES = SCALAR | TENSOR | TAILORED | ONLY_TAILORED | BANDED | PLANAR | MIXED
 
 
 def check(case):
@@ -108,6 +114,14 @@ def check(case):
 @pytest.mark.slow
 def test_geometries(name, dtype):
     check(dataclasses.replace(CASES[name], dtype=dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", [name for name, case in TAILORED.items() if not case.layout])
+def test_the_tiled_kernel(name, dtype):
+    with forced("depthwise", passes=3):
+        dataclasses.replace(CASES[name], dtype=dtype).check()
 
 
 @pytest.mark.parametrize("activation", [None, "relu", "silu"])
@@ -139,7 +153,7 @@ def test_bias_and_activation(name, activation):
 
 @pytest.mark.parametrize("taps", [24, 25, 40])
 def test_long_lines_that_recompute_their_activation(taps):
-    check(depthwise((2, 90, 6), (taps,), bias="float32", activation="silu"))
+    check(depthwise((2, 90, 18), (taps,), bias="float32", activation="silu"))
 
 
 @pytest.mark.parametrize(

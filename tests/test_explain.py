@@ -35,13 +35,13 @@ def test_what_a_gpu_would_run():
     frozen = {"stem": trained.pop("stem")}
     records = explain(jax.jit(jax.grad(accelerate(loss))), "gpu")(trained, frozen, X)
     assert [(r.name, r.engines, r.fused, r.gradients, r.skipped) for r in records] == [
-        ("Net/stem", ("cudnn",), ("bias", "relu"), (), ("x", "w", "bias")),
-        ("Net/norm", ("team",), ("silu",), ("scale", "bias"), ("x",)),
+        ("Net/stem", ("tailored", "cudnn"), ("bias", "relu"), (), ("x", "w", "bias")),
+        ("Net/norm", ("crew",), ("silu",), ("scale", "bias"), ("x",)),
         ("Net/spatial", ("depthwise-tensor",), ("bias",), ("x", "w", "bias"), ()),
     ]
     assert records[0].shapes == (X.shape, (3, 3, 8, 16), (4, 6, 6, 16))
     header, stem, *_ = str(records).splitlines()
-    assert header.index("engines") == stem.index("cudnn") and "4×6×6×8, 3×3×8×16" in stem
+    assert header.index("engines") == stem.index("tailored") and "4×6×6×8, 3×3×8×16" in stem
 
 
 def test_fallbacks_have_reasons():
@@ -90,10 +90,11 @@ def test_the_totals():
 
     def function(x):
         y = accelerate(loss)(parameters, {}, x)
-        return y + conv(x.astype("int32"), W.astype("int32"))
+        wide = conv(jax.numpy.tile(x, 16), jax.numpy.ones((3, 3, 128, 128)), module=jaxconv).sum()
+        return y + wide + conv(x.astype("int32"), W.astype("int32"))
 
     assert str(explain(function, "cuda")(X)).splitlines()[-2:] == [
-        "3 convolutions: 1 on jaxconv's kernels, 1 on cuDNN, 1 on XLA",
+        "4 convolutions: 2 on jaxconv's kernels, 1 on cuDNN, 1 on XLA",
         "1 group norm: 1 on jaxconv's kernels, 0 on XLA",
     ]
 

@@ -134,11 +134,11 @@ def test_an_ensembles_workspace_is_a_few_times_its_kernels():
 @pytest.mark.parametrize(
     ("case", "engines"),
     [
-        (case_of("groups-of-4"), ["gemm", "cudnn"]),
-        (case_of("3d"), ["gemm", "cudnn"]),
+        (case_of("groups-of-4"), ["gemm", "tailored"]),
+        (case_of("3d"), ["gemm", "tailored", "cudnn"]),
         (Conv((2, 8, 8, 64), (1, 1, 64, 256), dtype="bfloat16"), ["cudnn", "gemm"]),
         (Conv((2, 8, 8, 128), (3, 3, 128, 128), dtype="bfloat16"), ["cudnn"]),
-        (Conv((2, 8, 8, 12), (3, 3, 3, 12), dtype="bfloat16"), ["cudnn"]),
+        (Conv((2, 8, 8, 12), (3, 3, 3, 12), dtype="bfloat16"), ["tailored"]),
         (CASES["3x3"], ["cudnn"]),
     ],
     ids=["grouped", "3d", "pointwise", "wide", "groups-of-3", "true-float32"],
@@ -152,4 +152,5 @@ def test_which_engines_a_gpu_would_choose_from(case, engines):
 @pytest.mark.parametrize("name", WIDE_AND_DILATED)
 def test_it_rivals_cudnn_for_a_wide_dilated_kernels_gradient(name):
     case = dataclasses.replace(WIDE_AND_DILATED[name], dtype="bfloat16")
-    assert engines_for_cuda(case) == [["cudnn"], ["cudnn", "gemm"]]
+    forward, backward = engines_for_cuda(case)
+    assert "gemm" not in forward and {"cudnn", "gemm"} <= set(backward)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from cases import Norm
 from oracle import wide
-from support import ACTIVATIONS, DTYPES, normal, run_ours, with_gradients
+from support import ACTIVATIONS, DTYPES, engines_for_cuda, normal, run_ours, with_gradients
 
 import jaxconv
 
@@ -25,6 +25,10 @@ SHAPES = {
     "wide-group": ((2, 40, 1200), 2),
     "few-positions": ((48, 8, 64), 8),
     "many-samples": ((700, 16, 16), 2),
+    "vectors-of-4": ((2, 2404, 20), 5),
+    "vectors-of-2": ((2, 2402, 58), 2),
+    "one-position": ((1031, 1, 512), 8),
+    "wide-row": ((7, 1, 4104), 1),
     "long": ((3, 9000, 80), 8),
 }
 
@@ -182,3 +186,18 @@ def test_an_empty_batch():
 def test_mistakes_are_named(mistake, error, message):
     with pytest.raises(error, match=message):
         jaxconv.group_norm(**{"x": np.ones((2, 4, 6)), "num_groups": 2} | mistake)
+
+
+@pytest.mark.host
+@pytest.mark.cuda_build
+@pytest.mark.parametrize(
+    ("name", "axis", "engine"),
+    [
+        *((name, -1, "crew") for name in ("no-positions", "many-samples", "wide-row")),
+        *((name, 1, "crew") for name in ("unaligned", "high-rank", "one-position")),
+        *((name, -1, "team") for name in ("instance", "wide-group", "vectors-of-2")),
+        *((name, 1, "team") for name in ("long", "one-group", "vectors-of-4")),
+    ],
+)
+def test_which_kernel_a_gpu_would_run(name, axis, engine):
+    assert engines_for_cuda(Norm(*SHAPES[name], axis, "bfloat16")) == [[engine]] * 2

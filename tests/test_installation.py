@@ -78,18 +78,19 @@ def test_without_the_native_module_results_are_right(machine):
 def test_without_cudnn():
     code = """
 import sys, types, jax, warnings
-from cases import Conv, Norm
+from cases import Conv
 from jaxconv._core import native
-from support import custom_calls, lower_for_cuda
+from support import engines_for_cuda
 native.gpus = lambda: [types.SimpleNamespace(compute_capability="9.0")]
 native.module.cuda_driver = lambda: native.module.cuda_built
 native.load_cudnn = lambda: native.module.load_cudnn(["missing.so"])
 warnings.simplefilter("always")
-for case in (Conv((2, 9, 72), (3, 72, 72)), Conv((2, 9, 8), (3, 1, 8)), Norm((2, 9, 8), 2)):
-    print(len(custom_calls(lower_for_cuda(lambda inputs: case.ours(**inputs), case.inputs()))))
+native.start_compiling = lambda plan: None
+for case in (Conv((2, 9, 128), (3, 128, 128)), Conv((2, 9, 8), (3, 1, 8))):
+    print(*engines_for_cuda(case)[0])
 """
     done = subprocess.run(
         [sys.executable, "-c", code], env=child_environment(), capture_output=True, text=True
     )
-    assert done.stdout.split() == ["0", "1", "1"], done.stderr
+    assert done.stdout.split() == ["tailored", "depthwise-scalar"], done.stderr
     assert done.stderr.count('cannot find libcudnn.so.9; `pip install "jax[cuda13]"`') == 1

@@ -13,7 +13,7 @@ PROBLEMS = list(every_kernel.problems())
 def test_each_kernel_has_a_problem():
     sources = (pathlib.Path(__file__).parents[1] / "csrc").rglob("*.cu*")
     text = "".join(path.read_text() for path in sources)
-    kernels = re.findall(r"__global__ void(?: __launch_bounds__\(.*?\))?\s+(\w+)\(", text)
+    kernels = re.findall(r"__global__ void(?: __launch_bounds__\(.*\)(?=\s))?\s+(\w+)\(", text)
     assert len(kernels) == text.count("__global__")
     assert set(kernels) == {name for problem in PROBLEMS for name in problem.kernels.split()}
 

@@ -35,6 +35,9 @@ def geometry(size, kernel, inputs, outputs, groups=1, stride=1, dilation=1, rank
         (geometry(224, 7, 3, 64, stride=2), "space to depth", [2, 2], 4),
         (geometry(56, 4, 96, 192, stride=4), "space to depth", [4, 4], 0),
         (geometry(56, 2, 96, 192, stride=2), "space to depth", [1, 2], 0),
+        (geometry(224, 7, 4, 64, stride=2), "", [1, 1], 0),
+        (geometry(224, 16, 4, 768, stride=16), "space to depth", [16, 16], 0),
+        (geometry(56, 3, 8, 32, 8), "", [1, 1], 0),
         (geometry(56, 4, 96, 96, 96, stride=4), "", [1, 1], 0),
         (geometry(512, 3, 64, 64, 64, dilation=8, rank=1), "to channels", [1], 0),
         (geometry(64, 3, 64, 64, 64, dilation=8, rank=1), "", [1], 0),
@@ -58,7 +61,7 @@ def test_rewrites(call, rewrite, blocks, spare):
         (geometry(56, 3, 64, 64), FLOAT32, 1, "oki"),
         (geometry(56, 3, 128, 128), FLOAT32, 8, "kio"),
         (geometry(56, 3, 128, 128, 32), BFLOAT16, 1, "kio"),
-        (geometry(56, 3, 96, 96, 32), BFLOAT16, 1, "oki"),
+        (geometry(56, 3, 96, 96, 32), BFLOAT16, 1, "kio"),
         (geometry(56, 3, 96, 96, 96), FLOAT32, 1, "kio"),
     ],
 )
@@ -71,7 +74,9 @@ def test_kernel_layouts(call, dtype, instances, layout):
     [
         (geometry(56, 3, 8, 8, 8), "cuda", False, True),
         (geometry(56, 3, 8, 8, 8), "cuda", True, False),
-        (geometry(56, 7, 8, 8, 8), "cuda", False, False),
+        (geometry(56, 7, 8, 8, 8), "cuda", False, True),
+        (geometry(56, 3, 3, 32, stride=2), "cuda", False, True),
+        (geometry(56, 3, 128, 128), "cuda", False, False),
         (geometry(56, 7, 8, 8, 8), "cpu", True, True),
         (geometry(56, 3, 8, 8, 8, stride=2), "cpu", False, False),
         (geometry(56, 3, 8, 8), "cpu", False, False),
@@ -105,5 +110,5 @@ def test_a_refusal_has_each_engines_reason():
     plan = plans_for_cuda(Conv((1, 2**16, 2**16, 8), (3, 3, 8, 8)), abstract=True)[0]
     assert not plan.engines
     assert [part.split(":")[0] for part in plan.reason.split("; ")] == [
-        *("depthwise-banded", "depthwise", "gemm", "cudnn", "reference")
+        *("depthwise-banded", "depthwise", "gemm", "tailored", "cudnn", "reference")
     ]

@@ -163,7 +163,10 @@ void choose_rewrite(Form& form, const Pass& pass, bool on_gpu) {
   int64_t channels = g.in_channels;
   for (int64_t block : form.blocks) channels *= block;
   const bool is_large_product = channels >= kLargeDepth && g.out_channels >= kLargeColumns;
-  if (is_folded && !is_large_product) form.blocks.assign(g.rank, 1), channels = g.in_channels;
+  // A lone 16-bit element cannot be copied to shared memory without passing through a register.
+  const bool is_odd = !form.planar && g.in_channels * size_of(pass.dtype) % 4;
+  if (is_folded && !is_large_product && !is_odd)
+    form.blocks.assign(g.rank, 1), channels = g.in_channels;
   if (channels == g.in_channels) return;
   form.rewrite = "space to depth",
   form.spare_channels = round_up(channels, kChannelTile) - channels;

@@ -6,6 +6,8 @@ from typing import Any
 
 PEERS = {"xla": "XLA", "torch": "PyTorch", "compile": "torch.compile"}
 
+_WORST, _FAR = 6, 10  # rows to name, and the multiple of the floor that counts as a cliff
+
 Result = dict[str, Any]  # of one row or model
 Column = Callable[[Result], str]
 
@@ -114,6 +116,42 @@ def family_table(results: dict[str, Result]) -> str:
         for family, members in families.items()
     ]
     return markdown(["family", "rows", "× XLA", "× PyTorch", "× best peer"], rows)
+
+
+def over_floor(result: Result) -> float | None:
+    ours, floor = time_of(result, "jaxconv"), result.get("floor")
+    return ours / floor if ours and floor else None
+
+
+def cliffs(results: dict[str, Result]) -> str:
+    """The means, and the rows furthest from the floor or from the best peer, with their engines."""
+    floors = {name: ratio for name, r in results.items() if (ratio := over_floor(r))}
+    peers = {name: ratio for name, r in results.items() if (ratio := speedup(r))}
+    sentences = []
+    if floors:
+        mean, far = (
+            statistics.geometric_mean(floors.values()),
+            sum(r > _FAR for r in floors.values()),
+        )
+        sentences.append(
+            f"{len(floors)} rows take {mean:.2f} times the floor, and {far} over {_FAR} times."
+        )
+    if peers:
+        mean = statistics.geometric_mean(peers.values())
+        sentences.append(f"{len(peers)} rows run at {mean:.2f} times the best peer's speed.")
+    worst = (
+        sorted(floors, key=lambda n: -floors[n])[:_WORST]
+        + sorted(peers, key=peers.__getitem__)[:_WORST]
+    )
+    columns: dict[str, Column] = {
+        "jaxconv µs": _figure("jaxconv", "microseconds", "{:,.0f}"),
+        "× floor": lambda r: cell(over_floor(r), "{:.1f}"),
+        "× XLA": lambda r: cell(speedup(r, ["xla"]), "{:.2f}"),
+        "× best peer": lambda r: cell(speedup(r), "{:.2f}"),
+        "engines": lambda r: ", ".join(r["jaxconv"].get("engines", ())),
+    }
+    table = _table("worst rows", columns, {name: results[name] for name in worst})
+    return f"{' '.join(sentences)}\n\n{table}" if worst else ""
 
 
 def overhead_table(results: dict[str, dict[str, float]]) -> str:

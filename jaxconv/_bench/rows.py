@@ -97,18 +97,21 @@ class Row:
         return min(max(math.ceil(_BYTES_PER_PROGRAM / inputs), 2), self.copies_allowed)
 
     @property
+    def flops(self) -> int:
+        if self.is_norm:
+            return 0
+        positions = math.prod(self.spatial if self.transposed else self.out_spatial)
+        return 2 * self.batch * positions * math.prod(self.w_shape) * (1 + len(self.grads))
+
+    @property
     def floor(self) -> float:
         """An H100's microseconds for the fewest bytes or for the arithmetic, whichever is more."""
         x, y = self.bytes_of(self.x_shape), self.bytes_of(self.y_shape)
         moved = (2 + ("x" in self.grads)) * x + 2 * y
-        if self.is_norm:
-            return moved / BYTES_PER_MICROSECOND
-        if self.per_example:
+        if self.per_example and not self.is_norm:
             moved += self.batch * self.bytes_of(self.w_shape)
-        positions = math.prod(self.spatial if self.transposed else self.out_spatial)
-        flops = 2 * self.batch * positions * math.prod(self.w_shape) * (1 + len(self.grads))
         rate = FLOPS_PER_MICROSECOND[jnp.dtype(self.dtype).itemsize]
-        return max(moved / BYTES_PER_MICROSECOND, flops / rate)
+        return max(moved / BYTES_PER_MICROSECOND, self.flops / rate)
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from jaxconv._bench import overhead, report, with_jax, workloads
+from jaxconv._bench import draw, overhead, report, with_jax, workloads
 from jaxconv._bench.rows import Row
 from jaxconv._core import native
 
@@ -39,9 +39,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=pathlib.Path,
         help="where to save results; in an existing file, what is timed again is replaced",
     )
+    parser.add_argument(
+        "--peers-every",
+        type=int,
+        default=1,
+        metavar="N",
+        help="time the peers on every Nth row only, since XLA may tune one for 20 s",
+    )
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument(
         "--workloads", type=pathlib.Path, help="a list of rows to use instead of the built-in one"
+    )
+    instead.add_argument(
+        "--draw",
+        nargs=2,
+        type=int,
+        metavar=("SEED", "COUNT"),
+        help="time so many random layers instead, to find speed cliffs",
     )
     instead.add_argument("--models", action="store_true", help="time whole models instead")
 
@@ -59,7 +73,7 @@ def _installed(on_gpu: bool) -> list[str]:
     return found
 
 
-def _measure(row: Row, implementation: str, on_gpu: bool) -> dict[str, float]:
+def _measure(row: Row, implementation: str, on_gpu: bool) -> dict[str, Any]:
     if implementation in ("jaxconv", "xla"):
         return with_jax.measure(row, ours=implementation == "jaxconv")
     from jaxconv._bench import with_torch
@@ -104,9 +118,9 @@ def _progress(text: str) -> None:
     print(text, end="", file=sys.stderr, flush=True)
 
 
-def _stamped(implementation: str, figures: dict[str, float]) -> dict[str, Any]:
+def _stamped(implementation: str, figures: dict[str, Any]) -> dict[str, Any]:
     _progress(f"  {implementation} {figures['microseconds']:,.0f} µs")
-    rounded = {key: round(value, 4) for key, value in figures.items()}
+    rounded = {key: round(v, 4) if isinstance(v, float) else v for key, v in figures.items()}
     return rounded | {"date": datetime.date.today().isoformat()}
 
 
@@ -127,14 +141,24 @@ def _run_row(row: Row, implementations: list[str], on_gpu: bool, result: dict[st
     return failures
 
 
+def _rows(arguments: argparse.Namespace, on_gpu: bool) -> list[Row]:
+    if arguments.peers_every < 1:
+        raise ValueError(f"--peers-every must be 1 or more, got {arguments.peers_every}")
+    if arguments.draw and arguments.draw[1] < 1:
+        raise ValueError(f"--draw needs a COUNT of 1 or more, got {arguments.draw[1]}")
+    rows = draw.draw(*arguments.draw) if arguments.draw else workloads.load(arguments.workloads)
+    if not on_gpu and not arguments.workloads:
+        rows = workloads.for_cpu(rows)
+    if not rows:
+        raise ValueError(f"no row of --draw {arguments.draw} has CPU kernels; draw more")
+    patterns = [pattern for pattern in arguments.filter if pattern != "overhead"]
+    return workloads.matching(rows, patterns) if patterns or not arguments.filter else []
+
+
 def _time_layers(arguments: argparse.Namespace, results: dict[str, Any]) -> int:
     on_gpu = jax.default_backend() == "gpu"
     try:
-        rows = workloads.load(arguments.workloads)
-        if not on_gpu and not arguments.workloads:
-            rows = workloads.for_cpu(rows)
-        patterns = [pattern for pattern in arguments.filter if pattern != "overhead"]
-        rows = workloads.matching(rows, patterns) if patterns or not arguments.filter else []
+        rows = _rows(arguments, on_gpu)
     except (OSError, ValueError) as error:
         return _refuse(error)
 
@@ -145,12 +169,18 @@ def _time_layers(arguments: argparse.Namespace, results: dict[str, Any]) -> int:
         for index, row in enumerate(rows, 1):
             _progress(f"[{index}/{len(rows)}] {row.name}")
             result = results["rows"].setdefault(row.name, {})
-            failures += _run_row(row, implementations, on_gpu, result)
+            has_peers = (index - 1) % arguments.peers_every == 0
+            timed = [name for name in implementations if has_peers or name == "jaxconv"]
+            failures += _run_row(row, timed, on_gpu, result)
             _save(results, arguments.json)
         shown = {row.name: results["rows"][row.name] for row in rows}
         print(f"Forward plus backward on {results['device']}\n\n{report.row_table(shown)}\n")
         print(f"Geometric means (and the worst row)\n\n{report.family_table(shown)}\n")
-    if "overhead" in arguments.filter or not (arguments.filter or arguments.workloads):
+        if arguments.draw and (summary := report.cliffs(shown)):
+            print(f"{summary}\n")
+    if "overhead" in arguments.filter or not (
+        arguments.filter or arguments.workloads or arguments.draw
+    ):
         _progress("overhead\n")
         results["overhead"] = overhead.measure()
         _save(results, arguments.json)

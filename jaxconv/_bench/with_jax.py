@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import jaxconv
 from jaxconv._bench import clock
 from jaxconv._bench.rows import Row, random_array
+from jaxconv._core import native
 from jaxconv._stages.activations import activate
 
 Layer = Callable[..., jax.Array]
@@ -94,9 +95,19 @@ def _arguments(row: Row) -> tuple[list[Any], ...]:
     return tuple([jax.tree.map(jnp.array, part) for _ in range(row.copies)] for part in host)
 
 
-def measure(row: Row, ours: bool) -> dict[str, float]:
+def _engines(program: Any, arguments: Any, known_plans: int) -> list[str]:
+    """Those that were offered the row, without the ones that lost every timing."""
+    records = native.module.conv_plans(known_plans) if native.module else []
+    won = {chosen.split()[0] for _, chosen, _, _ in records}
+    lost = {plan.split()[0] for _, _, timed, _ in records for plan, _ in timed} - won
+    offered = {name for call in jaxconv.explain(program)(*arguments) for name in call.engines}
+    return sorted((offered - lost - {"depthwise"} if won else offered) | won)
+
+
+def measure(row: Row, ours: bool) -> dict[str, Any]:
     arguments = jax.block_until_ready(_arguments(row))
     program = _program(row, ours)
+    known_plans = native.module.conv_plan_count() if native.module else 0
     first_call = clock.seconds(lambda: jax.block_until_ready(program(*arguments)))
     # On a CPU, queued calls would hide no latency, and their results would pile up in memory.
     finish = jax.block_until_ready if jax.default_backend() == "cpu" else lambda results: results
@@ -104,8 +115,10 @@ def measure(row: Row, ours: bool) -> dict[str, float]:
         clock.median_seconds(lambda: finish(program(*arguments)), jax.block_until_ready)
         / row.copies
     )
-    result = {"microseconds": 1e6 * each, "first_call_seconds": first_call}
+    result: dict[str, Any] = {"microseconds": 1e6 * each, "first_call_seconds": first_call}
     if ours:  # Copies share their temporaries, so these are counted on a single one.
-        memory = program.lower(*(part[:1] for part in arguments)).compile().memory_analysis()
+        single = [part[:1] for part in arguments]
+        memory = program.lower(*single).compile().memory_analysis()
+        result["engines"] = _engines(program, single, known_plans)
         result["temporary_fraction"] = memory.temp_size_in_bytes / row.bytes_of(row.x_shape)
     return result

@@ -99,6 +99,22 @@ def plan_call(
     return KernelCall(target, folding, owns, plan)
 
 
+def fast_gradients(
+    call: KernelCall,
+    platform: str,
+    problem: Problem,
+    types: Mapping[str, Any],
+    results: Results,
+    devices: int = 1,
+) -> Results:
+    """Of a backward call that falls back, the results that need not, in a call of their own."""
+    if not call.falls_back or "dy" not in types or problem.activation:
+        return ()
+    alone = {r: plan_call(call.target, platform, problem, types, (r,), devices) for r in results}
+    fast = tuple(result for result, one in alone.items() if one and not one.falls_back)
+    return fast if len(fast) < len(results) else ()
+
+
 @dataclasses.dataclass(frozen=True)
 class Lowering:
     op: Any
@@ -144,13 +160,9 @@ class Lowering:
         target = (self.op.backward_p if is_backward else self.op.forward_p).name
         platform = self.platform or "this platform"
         call = plan_call(target, platform, problem, arrays, results, devices)
-        if call and call.falls_back and is_backward:
-            # Only the gradients that no engine is fast for go to XLA.
-            alone = (plan_call(target, platform, problem, arrays, (r,), devices) for r in results)
-            ours = tuple(r for r, c in zip(results, alone, strict=True) if c and not c.falls_back)
-            if 0 < len(ours) < len(results) and not problem.stages:
-                rest = tuple(result for result in results if result not in ours)
-                return {**compute(problem, arrays, ours), **compute(problem, arrays, rest)}
+        if call and (ours := fast_gradients(call, platform, problem, arrays, results, devices)):
+            rest = tuple(result for result in results if result not in ours)
+            return {**compute(problem, arrays, ours), **compute(problem, arrays, rest)}
         if call and call.leaves_stages:
             return self.op.around_core(problem, arrays, results, compute)
         outputs: Arrays = {}

@@ -12,7 +12,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxconv._conv.rules import CONVOLUTION
-from jaxconv._core.lowering import plan_call
+from jaxconv._core.lowering import fast_gradients, plan_call
 from jaxconv._core.notes import Inquiry, Note, expected_platform, explaining
 from jaxconv._core.options import without_options
 from jaxconv._graph import holders
@@ -140,6 +140,9 @@ def _of_ours(name: str, eqns: list[Equation], platform: str) -> Record:
         if eqn.primitive in _BACKWARD:
             wanted.update(problem.primal(result) for result, _ in p["results"])
         if call := plan_call(eqn.primitive.name, platform, p["problem"], avals, p["results"]):
+            fast = fast_gradients(call, platform, p["problem"], avals, p["results"])
+            if part := plan_call(call.target, platform, p["problem"], avals, fast):
+                engines += part.plan.engines
             engines += ["xla"] if call.falls_back else call.plan.engines
             has_stages &= eqn is not eqns[0] or call.falls_back or not call.leaves_stages
             reasons += [call.plan.reason] * bool(call.plan.reason)

@@ -19,6 +19,7 @@ constexpr int kBarePlansBesideFused = 3;
 // Tensor cores want this many channels; cuDNN pads copies in its workspace otherwise.
 constexpr int kChannelAlignment = 8;
 constexpr int kMostSlowGroupChannels = 16;
+constexpr int kMostInstances = 16;  // Each takes launches of its own.
 
 bool is_exact(const Pass& pass) { return pass.dtype == DType::kFloat32 && !pass.numerics.tf32; }
 
@@ -128,8 +129,8 @@ Standing standing(const Pass& pass) {
   const Geometry& g = pass.geometry;
   const bool has_slow_groups = g.groups > 1 && (g.narrower_side() <= kMostSlowGroupChannels ||
                                                 !g.is_aligned(pass.dtype) || is_exact(pass));
-  return has_slow_groups || g.narrower_side() < kChannelAlignment ? Standing::kSlow
-                                                                  : Standing::kLeads;
+  if (has_slow_groups || g.narrower_side() < kChannelAlignment) return Standing::kSlow;
+  return pass.instances > kMostInstances ? Standing::kBackup : Standing::kLeads;
 }
 
 // Where tensor cores may be used, the plans without them are last resorts. They include the

@@ -1,4 +1,5 @@
 // Lists the ways in which the tailored kernels can run a pass.
+#include <climits>
 #include <map>
 #include <numeric>
 
@@ -11,8 +12,8 @@ constexpr int kMostWarps = 16, kMostFold = 32, kMostColumnMatrices = 8;
 constexpr int kRegisters = 65536, kMostThreads = 1536, kMostBlocks = 16;
 // What the GPUs with the least shared memory give a block, less room for the results.
 constexpr int kMostWindowBytes = 80 << 10;
-// Folding further only multiplies zeros.
-constexpr int kMostFoldedColumns = 32;
+// Folding further only multiplies zeros, unless it saves padding the channels.
+constexpr int kMostFoldedColumns = 32, kMostUnpaddedColumns = 256;
 // More groups to a block gain nothing once a position's channels are this long.
 constexpr int kLongBytes = 128;
 
@@ -45,6 +46,15 @@ std::vector<int> slices_of(int channels, int multiple, std::vector<int> whole) {
   return whole;
 }
 
+bool is_worth_folding(const Pass& pass, int fold) {
+  const int sources = source_channels(pass);
+  const int64_t phases = pass.writes == Writes::kInput ? pass.geometry.axes[kLast].stride : 1;
+  const bool saves_padding =
+      fold > 1 && least_slice(pass, fold, sources) < least_slice(pass, fold / 2, sources);
+  return fold == 1 || fold * phases * target_channels(pass) <=
+                          (saves_padding ? kMostUnpaddedColumns : kMostFoldedColumns);
+}
+
 std::vector<Product> products_for(const Pass& pass) {
   const Axis* axes = pass.geometry.axes;
   const int sources = source_channels(pass), targets = target_channels(pass);
@@ -57,9 +67,7 @@ std::vector<Product> products_for(const Pass& pass) {
     if (mapped_axes == kAxes && !is_dilated(kLast)) continue;
     for (int fold = 1; fold <= kMostFold; fold *= 2) {
       const int least = least_slice(pass, fold, sources);
-      const int64_t columns = fold * targets * (transposed ? axes[kLast].stride : 1);
-      const bool saves_padding = fold > 1 && least < least_slice(pass, fold / 2, sources);
-      if (fold > 1 && columns > kMostFoldedColumns * (saves_padding ? 8 : 1)) continue;
+      if (!is_worth_folding(pass, fold)) continue;
       for (bool takes_turns : {false, true}) {
         if (takes_turns && (!transposed || axes[0].stride * axes[1].stride == 1)) continue;
         for (int source : slices_of(sources, chunk, {least, round_up(sources, chunk)})) {
@@ -72,10 +80,17 @@ std::vector<Product> products_for(const Pass& pass) {
   return all;
 }
 
+// Of those that `products_for` lists, the one whose window takes least room.
 Layout smallest_layout(const Pass& pass) {
-  const int sources =
-      least_slice(pass, 1, lesser(source_channels(pass), kChunkBytes / size_of(pass.dtype)));
-  return layout_of(pass, {1, kAxes, true, sources, lesser(target_channels(pass), kMatrixColumns)});
+  const int sources = lesser(source_channels(pass), kChunkBytes / size_of(pass.dtype));
+  int best = 1;
+  for (int fold = 2; fold <= kMatrixColumns; fold *= 2) {
+    if (is_worth_folding(pass, fold) &&
+        least_slice(pass, fold, sources) < least_slice(pass, best, sources))
+      best = fold;
+  }
+  const int targets = lesser(target_channels(pass), kMatrixColumns);
+  return layout_of(pass, {best, kAxes, true, least_slice(pass, best, sources), targets});
 }
 
 // What tells one candidate from another.
@@ -88,15 +103,12 @@ class Search {
         device_(device),
         workspace_bytes_(workspace_bytes),
         gathers_(pass.writes != Writes::kKernel) {
-    for (const Product& product : products_for(pass)) {
-      Layout l = layout_of(pass, product_ = product);
-      const int narrower = lesser(l.source.slice, l.target.slice) * l.element_bytes();
-      for (int groups = 1; groups <= lesser(l.groups, kMostWarps); ++groups) {
-        if (l.groups % groups && (groups & (groups - 1))) continue;
-        l.block_groups = groups, tiles_.clear();
-        try_bands(l);
-        if (groups * narrower >= kLongBytes || l.source.slices() * l.target.slices() > 1) break;
-      }
+    // Under a huge stride, not even one matrix's rows fit.
+    for (int most_rows : {INT_MAX, 4, 1}) {
+      if (!all_.empty()) break;
+      most_rows_ = most_rows;
+      for (const Product& product : products_for(pass))
+        try_groups(layout_of(pass, product_ = product));
     }
   }
 
@@ -140,20 +152,30 @@ class Search {
                   " blocks=", l.blocks, " parts=", cut.parts);
   }
 
+  void try_groups(Layout l) {
+    const int narrower = lesser(l.source.slice, l.target.slice) * l.element_bytes();
+    for (int groups = 1; groups <= lesser(l.groups, kMostWarps); ++groups) {
+      if (l.groups % groups && (groups & (groups - 1))) continue;
+      l.block_groups = groups, tiles_.clear();
+      try_bands(l);
+      if (groups * narrower >= kLongBytes || l.source.slices() * l.target.slices() > 1) break;
+    }
+  }
+
   void try_bands(Layout l) {
     const int matrices = ceil_div(l.columns(), kMatrixColumns);
-    for (int bands : {1, 2, 3, 4, 8, 16}) {
-      l.bands = bands, l.matrix_columns = ceil_div(matrices, bands);
-      if (l.matrix_columns > kMostColumnMatrices || (bands - 1) * l.matrix_columns >= matrices)
-        continue;
-      if (bands > 1 && l.matrix_columns == 1) break;
+    for (int most : {1, 2, 3, 4, 8, 16}) {
+      const int each = ceil_div(matrices, most);
+      if (each > kMostColumnMatrices || each == l.matrix_columns) continue;
+      if (most > 1 && each == 1) break;
+      l.matrix_columns = each, l.bands = ceil_div(matrices, each);
       gathers_ ? try_gathers(l) : try_correlations(l);
     }
   }
 
   bool set_rows(Layout& l, int rows) {
     const auto [tile, is_new] = tiles_.try_emplace(rows);
-    if (is_new) tile->second = tile_for(pass_, l, rows);
+    if (is_new) tile->second = tile_for(pass_, l, lesser(rows, most_rows_));
     return set_tile(pass_, l, tile->second);
   }
 
@@ -176,10 +198,11 @@ class Search {
       for (int stacks : {1, 2, 3, 4, 6, 8, 12, 16}) {
         for (int most : {kMostRowMatrices, 8, 4}) {
           const int pieces = ceil_div(matrices, stacks * most);
-          l.stacks = stacks, l.matrix_rows = ceil_div(matrices, stacks * pieces);
-          const bool is_repeat = most > 4 && l.matrix_rows <= most - 4;
-          if (is_repeat || (stacks - 1) * l.matrix_rows >= matrices) continue;
-          if (l.pieces() > 1 && product_.fold > 1) continue;  // A weight's phases must meet.
+          const int overlaps = (pieces > 1) * ceil_div(pieces * l.overlap(), kMatrixRows);
+          l.stacks = stacks, l.matrix_rows = ceil_div(matrices + overlaps, stacks * pieces);
+          const bool is_repeat = most > 4 && ceil_div(matrices, stacks * pieces) <= most - 4;
+          if (is_repeat || (stacks - 1) * l.matrix_rows >= matrices || l.piece_step() <= 0)
+            continue;
           for (l.splits = 1; l.warps() <= kMostWarps && l.splits <= l.row_steps(); l.splits *= 2) {
             for (l.buffers = 1; l.buffers <= 2; ++l.buffers) add(l);
           }
@@ -230,6 +253,7 @@ class Search {
   const cuda::Device& device_;
   const int64_t workspace_bytes_;
   const bool gathers_;
+  int most_rows_;
   Product product_;
   std::map<int, Sizes> tiles_;  // of that product, by rows
   std::vector<Candidate> all_;

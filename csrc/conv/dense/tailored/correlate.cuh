@@ -15,7 +15,7 @@ class Correlator {
   __device__ __forceinline__ explicit Correlator(const Launch& launch) : launch_(launch) {
     const Layout& l = kLayout;
     unsigned rest = blockIdx.x;
-    first_element_ = take(rest, l.pieces()) * l.piece_depth();
+    first_element_ = take(rest, l.pieces()) * l.piece_step();
     source_slice_ = take(rest, l.source.slices()), target_slice_ = take(rest, l.target.slices());
     first_group_ = take(rest, l.group_sets()) * l.block_groups;
     instance_ = sums_row_ = rest;
@@ -126,8 +126,8 @@ class Correlator {
     }
     // Each element's weight in the first phase, if all the other phases have it too.
     const Walk& walk = l.walks[kLast];
-    const int shift = -walk.per_phase / walk.per_offset;  // offsets from one phase to the next
-    fill_table<false>(kPiece, [&](int i) {
+    const int shift = l.phase_elements() / l.source.slice;  // offsets from one phase to the next
+    fill_table<false>(l.piece_step(), [&](int i) {
       const Layout::Place p = l.place_of_depth(first_element_ + i);
       const int tap = l.tap(p, {}), in = source_slice_ * l.source.slice + p.channel;
       const bool exists = first_element_ + i < l.depth() && in < l.source.group_channels &&
@@ -137,7 +137,7 @@ class Correlator {
     __syncthreads();
 
     constexpr int kOutputs = kLayout.block_groups * kLayout.target.slice;
-    constexpr int kElements = lesser(kPiece, kLayout.depth());
+    constexpr int kElements = kLayout.piece_step();
 #pragma unroll 4
     for (unsigned i = threadIdx.x; i < kElements * kOutputs; i += l.threads()) {
       const bool is_kio = l.out_pitch == 1;
@@ -151,7 +151,7 @@ class Correlator {
 #pragma unroll 4
       for (unsigned term = 0; term < l.splits * walk.phases; ++term) {
         sum += terms[term / walk.phases * l.block_groups * kPiece * kPitch +
-                     term % walk.phases * (shift * l.source.slice * kPitch + l.target.slice)];
+                     term % walk.phases * (l.phase_elements() * kPitch + l.target.slice)];
       }
       const int64_t at = int64_t(sums_row_) * l.kernel_size() + index +
                          ((first_group_ + group) * l.target.group_channels + out) * l.out_pitch;

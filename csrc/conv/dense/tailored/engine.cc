@@ -9,13 +9,35 @@ namespace {
 
 constexpr int kMostExtent = 1 << 24;
 constexpr int64_t kMostPartialSumBytes = 16 << 20;
-// Padding channels, phases and folds makes a packed kernel larger, a tiny one most of all.
-constexpr int kPackingSlack = 2, kPackingSlackBytes = 2 << 20;
+// Faster cuts have more zeros in their packed weights than the smallest.
+constexpr int kPackingSlack = 3, kLeastSlackBytes = 1 << 20, kMostSlackBytes = 16 << 20;
 // Each costs most of a second to compile. The best estimate is 5% off the fastest on average, and
 // the better of two that differ enough 2%. For a pass of 10 µs, that is not worth having.
 constexpr int kPlansToCompile = 2, kPlanDistance = 4, kLeastTimedCycles = 18000;
 // With more on both sides of a group, Hopper's larger instructions, which cuDNN has, are faster.
 constexpr int kWideChannels = 64;
+// But memory bounds a layer with no more products than this for each element of its tensors.
+constexpr int kLightProducts = 100;
+
+Standing standing(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  const bool is_aligned = g.is_aligned(pass.dtype);
+  const bool is_plain =
+      is_aligned && g.groups == 1 && g.strides() == 1 && g.narrower_side() >= kWideChannels;
+  // cuDNN takes one instance at a time, and the gemm engine TF32 only for a kernel's gradient.
+  if (pass.instances > 1) {
+    const bool has_gemm =
+        size_of(pass.dtype) == 2 || (pass.numerics.tf32 && pass.writes == Writes::kKernel);
+    return is_plain && has_gemm ? Standing::kBackup : Standing::kLeads;
+  }
+  if (g.narrower_side() <= kWideChannels) return is_plain ? Standing::kBackup : Standing::kLeads;
+  const bool fills_tiles =
+      g.group_inputs() % kWideChannels == 0 && g.group_outputs() % kWideChannels == 0;
+  if (!fills_tiles && double(g.kernel_size()) * g.output_positions() <=
+                          kLightProducts * (g.input_size() + g.output_size()))
+    return Standing::kLeads;
+  return is_aligned ? Standing::kBackup : Standing::kRivals;
+}
 
 std::string refusal(const Pass& pass) {
   const Geometry& g = pass.geometry;
@@ -31,22 +53,11 @@ std::string refusal(const Pass& pass) {
   const int64_t positions = pass.batch * greater(g.input_positions(), g.output_positions());
   if (std::max({padded, maps, positions, pass.instances * g.kernel_size()}) > INT_MAX / 2)
     return "the tensors are too large";
+  // There cuDNN refuses too, and XLA is the better backup.
+  if (standing(pass) == Standing::kBackup &&
+      pass.batch * greater(g.input_size(), g.output_size()) > INT_MAX)
+    return "leaves wide layers of this size to XLA";
   return window_fits(pass) ? "" : "the window does not fit in shared memory";
-}
-
-Standing standing(const Pass& pass) {
-  const Geometry& g = pass.geometry;
-  const bool is_aligned = g.is_aligned(pass.dtype);
-  const bool is_plain =
-      is_aligned && g.groups == 1 && g.strides() == 1 && g.narrower_side() >= kWideChannels;
-  // cuDNN takes one instance at a time, and the gemm engine TF32 only for a kernel's gradient.
-  if (pass.instances > 1) {
-    const bool has_gemm =
-        size_of(pass.dtype) == 2 || (pass.numerics.tf32 && pass.writes == Writes::kKernel);
-    return is_plain && has_gemm ? Standing::kBackup : Standing::kLeads;
-  }
-  if (g.narrower_side() <= kWideChannels) return is_plain ? Standing::kBackup : Standing::kLeads;
-  return is_aligned ? Standing::kBackup : Standing::kRivals;
 }
 
 WorkspaceSize workspace(const Pass& pass) {
@@ -57,7 +68,8 @@ WorkspaceSize workspace(const Pass& pass) {
         lesser(kMostPartialSumBytes / row_bytes, 16 * cuda::kNominalDevice.multiprocessors);
     return {parts > 1 ? parts * row_bytes : 0, 0};
   }
-  return {kPackingSlack * least_packed_bytes(pass) + kPackingSlackBytes, 0};
+  const int64_t least = least_packed_bytes(pass);
+  return {least + std::clamp<int64_t>(kPackingSlack * least, kLeastSlackBytes, kMostSlackBytes), 0};
 }
 
 std::vector<Rated<Cut>> worth_compiling(const Pass& pass, int64_t workspace_bytes, int limit) {

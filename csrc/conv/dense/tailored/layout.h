@@ -189,7 +189,17 @@ struct Layout {
   // through shared memory as [split][group][piece][column].
   JAXCONV_INLINE constexpr int row_steps() const { return ceil_div(rows(), step_elements()); }
   JAXCONV_INLINE constexpr int piece_depth() const { return stacks * warp_rows(); }
-  JAXCONV_INLINE constexpr int pieces() const { return ceil_div(depth(), piece_depth()); }
+  // From one phase's sum for a weight to the next's. Pieces overlap, so that one has them all.
+  JAXCONV_INLINE constexpr int phase_elements() const {
+    return -walks[kLast].per_phase / walks[kLast].per_offset * source.slice;
+  }
+  JAXCONV_INLINE constexpr int overlap() const {
+    return round_up((walks[kLast].phases - 1) * phase_elements(), chunk_elements());
+  }
+  JAXCONV_INLINE constexpr int piece_step() const {
+    return depth() <= piece_depth() ? depth() : piece_depth() - overlap();
+  }
+  JAXCONV_INLINE constexpr int pieces() const { return ceil_div(depth(), piece_step()); }
   JAXCONV_INLINE constexpr int exit_pitch() const {
     return (bands * matrix_columns | 1) * kMatrixColumns;
   }

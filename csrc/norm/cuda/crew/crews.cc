@@ -16,7 +16,7 @@ constexpr int kBestValues = 16, kMostValues = 64, kMostOwnChannels = 32;
 // Threads for each multiprocessor. With no gradients to sum, fewer rounds balance better.
 constexpr int kSummingThreads = 2048, kThreadsOtherwise = 4096;
 // A team loses a microsecond or two on each sample, which shows below these sizes.
-constexpr int kMostSampleBytes = 24 << 10, kMostPlanarPositions = 1024;
+constexpr int kMostSampleBytes = 24 << 10, kMostPositions = 64, kMostPlanarPositions = 2048;
 
 Shape shape_of(const Problem& p) {
   auto dtype_of = [](const Parameter& one) { return one ? one.dtype : DType::kByte; };
@@ -95,7 +95,8 @@ std::optional<Crews> choose_crews(const Problem& p, const cuda::Device& device,
 
 bool beats_teams(const Problem& p) {
   if (!p.channels_last) return p.positions <= kMostPlanarPositions;
-  return p.positions * p.channels * size_of(p.dtype) <= kMostSampleBytes || p.positions == 1;
+  return p.positions * p.channels * size_of(p.dtype) <= kMostSampleBytes ||
+         p.positions <= kMostPositions;
 }
 
 void run(const Problem& p, const Crews& crews, Workspace workspace, const Context& context) {

@@ -15,13 +15,16 @@ struct Access {
   static constexpr int kVector = kElements, kChannels = kChannelsSpanned;
 };
 
-template <class X, class Y, class Body>
-void with_vector(Tag<X>, Tag<Y>, const Launch& launch, Body& body) {
+template <class X, class Y, int kVector = cuda::kVectorBytes / greater(sizeof(X), sizeof(Y)),
+          class Body>
+void with_vector(Tag<X> x, Tag<Y> y, const Launch& launch, Body& body) {
   if constexpr (std::is_same_v<X, Y> || sizeof(X) != sizeof(Y)) {
-    constexpr int kFull = cuda::kVectorBytes / greater(sizeof(X), sizeof(Y));
-    if (launch.tiling.vector == 1) return body(Access<X, Y, 1, 1>{});
-    if (launch.problem.channels_last) return body(Access<X, Y, kFull, kFull>{});
-    body(Access<X, Y, kFull, 1>{});
+    if constexpr (kVector > 1) {
+      constexpr int kNext = has_short_vectors(sizeof(X), sizeof(Y)) ? kVector / 2 : 1;
+      if (launch.tiling.vector < kVector) return with_vector<X, Y, kNext>(x, y, launch, body);
+    }
+    if (launch.problem.channels_last) return body(Access<X, Y, kVector, kVector>{});
+    body(Access<X, Y, kVector, 1>{});
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace jaxconv::norm {
 namespace {
@@ -31,7 +32,10 @@ constexpr int kSectorBytes = 32, kBurstBytes = 64;
 
 int vector_size(const Problem& p) {
   const int full = kAccessBytes / std::max(size_of(p.dtype), size_of(p.result_dtype));
-  return (p.channels_last ? p.channels : p.positions) % full == 0 ? full : 1;
+  const int64_t length = p.channels_last ? p.channels : p.positions;
+  if (has_short_vectors(size_of(p.dtype), size_of(p.result_dtype)))
+    return int(std::gcd(length, full));
+  return length % full == 0 ? full : 1;
 }
 
 // Shared memory for one row of every thread.

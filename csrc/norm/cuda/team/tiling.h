@@ -19,6 +19,9 @@ inline constexpr int kThreads = 256;
 inline constexpr int kResidentThreads = 512;
 inline constexpr int kRingChunks = 4;
 
+// Besides whole vectors and single elements. Each further kernel lengthens the build.
+constexpr bool has_short_vectors(int x_bytes, int y_bytes) { return x_bytes == 2 && y_bytes == 2; }
+
 struct Tiling {
   int vector;  // elements per access
   Divisor slabs;
