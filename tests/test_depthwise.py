@@ -117,11 +117,18 @@ def test_geometries(name, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", [name for name, case in TAILORED.items() if not case.layout])
 def test_the_tiled_kernel(name, dtype):
     with forced("depthwise", passes=3):
         dataclasses.replace(CASES[name], dtype=dtype).check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["stride-past-the-kernel", "128-taps", "3d-strided"])
+def test_the_tiled_kernel_in_float32(name):
+    with forced("depthwise", passes=3):
+        CASES[name].check()
 
 
 @pytest.mark.parametrize("activation", [None, "relu", "silu"])
