@@ -28,6 +28,7 @@ CASES = {
     ),
     "padding-past-the-window": Conv((2, 6, 5, 4), (2, 2, 2, 6), padding=((4, 0), (3, 3))),
     "many-slices": Conv((2, 40, 1030), (3, 515, 38)),
+    "few-rows": Conv((2, 30, 512), (21, 512, 21), stride=4),
     "image-filter": Conv((2, 50, 90, 1), (30, 30, 1, 1), padding="VALID"),
     "video": Conv((2, 5, 20, 37, 3), (2, 3, 3, 3, 3), padding="VALID"),
     "long-filter": Conv((2, 7000, 1), (5001, 1, 2)),
@@ -61,7 +62,7 @@ def test_true_float32(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("activation", [None, "relu", "gelu"])
-@pytest.mark.parametrize("name", ["groups-of-3", "transposed-groups", "many-slices"])
+@pytest.mark.parametrize("name", ["groups-of-3", "transposed-groups", "many-slices", "few-rows"])
 def test_epilogues(name, activation):
     residual = activation == "relu" and CASES[name].lhs_dilation == 1
     with forced("tailored", passes=3):

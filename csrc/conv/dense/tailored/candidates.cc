@@ -8,90 +8,12 @@
 namespace jaxconv::conv::tailored {
 namespace {
 
-constexpr int kMostWarps = 16, kMostFold = 32, kMostColumnMatrices = 8;
+constexpr int kMostWarps = 16;
 constexpr int kRegisters = 65536, kMostThreads = 1536, kMostBlocks = 16;
-// What the GPUs with the least shared memory give a block, less room for the results.
-constexpr int kMostWindowBytes = 80 << 10;
-// Folding further only multiplies zeros, unless it saves padding the channels.
-constexpr int kMostFoldedColumns = 32, kMostUnpaddedColumns = 256;
 // More groups to a block gain nothing once a position's channels are this long.
 constexpr int kLongBytes = 128;
-
-int source_channels(const Pass& pass) {
-  const Geometry& g = pass.geometry;
-  return int(pass.writes == Writes::kInput ? g.group_outputs() : g.group_inputs());
-}
-
-int target_channels(const Pass& pass) {
-  const Geometry& g = pass.geometry;
-  return int(pass.writes == Writes::kInput ? g.group_inputs() : g.group_outputs());
-}
-
-// The fewest channels that make a cell whole chunks.
-int least_slice(const Pass& pass, int fold, int channels) {
-  const int chunk = kChunkBytes / size_of(pass.dtype);
-  const int stride = pass.writes == Writes::kInput ? 1 : int(pass.geometry.axes[kLast].stride);
-  return round_up(channels, chunk / std::gcd(chunk, fold * stride));
-}
-
-// `whole`, and even slices of up to 256, 128 and so on channels.
-std::vector<int> slices_of(int channels, int multiple, std::vector<int> whole) {
-  constexpr int kWidest = 256;
-  if (channels > 2 * kWidest) whole.clear();
-  for (int most = kWidest; most >= multiple; most /= 2) {
-    if (most < channels)
-      whole.push_back(round_up(ceil_div(channels, ceil_div(channels, most)), multiple));
-  }
-  whole.erase(std::unique(whole.begin(), whole.end()), whole.end());
-  return whole;
-}
-
-bool is_worth_folding(const Pass& pass, int fold) {
-  const int sources = source_channels(pass);
-  const int64_t phases = pass.writes == Writes::kInput ? pass.geometry.axes[kLast].stride : 1;
-  const bool saves_padding =
-      fold > 1 && least_slice(pass, fold, sources) < least_slice(pass, fold / 2, sources);
-  return fold == 1 || fold * phases * target_channels(pass) <=
-                          (saves_padding ? kMostUnpaddedColumns : kMostFoldedColumns);
-}
-
-std::vector<Product> products_for(const Pass& pass) {
-  const Axis* axes = pass.geometry.axes;
-  const int sources = source_channels(pass), targets = target_channels(pass);
-  const int chunk = kChunkBytes / size_of(pass.dtype);
-  const bool transposed = pass.writes == Writes::kInput;
-  auto is_dilated = [&](int i) { return axes[i].reach() >= axes[i].kernel && axes[i].stride == 1; };
-  std::vector<Product> all;
-  for (int mapped_axes : {0, kLast, kAxes}) {
-    if (mapped_axes == kLast && !is_dilated(0) && !is_dilated(1)) continue;
-    if (mapped_axes == kAxes && !is_dilated(kLast)) continue;
-    for (int fold = 1; fold <= kMostFold; fold *= 2) {
-      const int least = least_slice(pass, fold, sources);
-      if (!is_worth_folding(pass, fold)) continue;
-      for (bool takes_turns : {false, true}) {
-        if (takes_turns && (!transposed || axes[0].stride * axes[1].stride == 1)) continue;
-        for (int source : slices_of(sources, chunk, {least, round_up(sources, chunk)})) {
-          for (int target : slices_of(targets, kMatrixColumns, {targets}))
-            all.push_back({fold, mapped_axes, takes_turns, source, target});
-        }
-      }
-    }
-  }
-  return all;
-}
-
-// Of those that `products_for` lists, the one whose window takes least room.
-Layout smallest_layout(const Pass& pass) {
-  const int sources = lesser(source_channels(pass), kChunkBytes / size_of(pass.dtype));
-  int best = 1;
-  for (int fold = 2; fold <= kMatrixColumns; fold *= 2) {
-    if (is_worth_folding(pass, fold) &&
-        least_slice(pass, fold, sources) < least_slice(pass, best, sources))
-      best = fold;
-  }
-  const int targets = lesser(target_channels(pass), kMatrixColumns);
-  return layout_of(pass, {best, kAxes, true, least_slice(pass, best, sources), targets});
-}
+constexpr int kLeastSplitSteps = 8;
+constexpr double kSlowestKept = 2;
 
 // What tells one candidate from another.
 using Choices = std::array<int, 10>;
@@ -182,10 +104,13 @@ class Search {
   void try_gathers(Layout l) {
     for (int stacks : {1, 2, 4, 8}) {
       for (int rows : {1, 2, 4, 8}) {
-        l.stacks = stacks, l.matrix_rows = rows;
+        l.stacks = stacks, l.matrix_rows = rows, l.splits = 1;
         if (l.warps() > kMostWarps || !set_rows(l, stacks * l.warp_rows())) break;
         if (stacks * rows > 1 && 2 * l.rows() <= stacks * l.warp_rows()) break;
-        for (l.buffers = 1; l.buffers <= lesser(l.source.slices(), 2); ++l.buffers) add(l);
+        do {
+          for (l.buffers = 1; l.buffers <= lesser(l.source.slices(), 2); ++l.buffers) add(l);
+          l.splits *= 2;
+        } while (l.warps() <= kMostWarps && l.split_steps() >= kLeastSplitSteps);
       }
     }
   }
@@ -247,8 +172,6 @@ class Search {
           l.matrix_rows, l.matrix_columns, l.warps(), l.rows(), l.buffers}});
   }
 
-  static constexpr double kSlowestKept = 2;
-
   const Pass& pass_;
   const cuda::Device& device_;
   const int64_t workspace_bytes_;
@@ -265,19 +188,6 @@ class Search {
 std::vector<Rated<Cut>> cuts_for(const Pass& pass, const cuda::Device& device,
                                  int64_t workspace_bytes, int limit, int distance) {
   return Search(pass, device, workspace_bytes).best(limit, distance);
-}
-
-bool window_fits(const Pass& pass) {
-  Layout l = smallest_layout(pass);
-  return set_tile(pass, l, {1, 1, 1, 1}) &&
-         l.columns() <= 8 * kMostColumnMatrices * kMatrixColumns &&
-         l.source.bytes + l.depth() / l.chunk_elements() * int(sizeof(int)) <= kMostWindowBytes;
-}
-
-int64_t least_packed_bytes(const Pass& pass) {
-  Layout l = smallest_layout(pass);
-  l.matrix_columns = ceil_div(l.columns(), kMatrixColumns);
-  return pass.instances * l.matrices_per_instance() * kMatrixBytes;
 }
 
 }  // namespace jaxconv::conv::tailored

@@ -6,7 +6,7 @@
 // phases that belong to one weight are added up in shared memory. The bounds are as in gather.cuh.
 #pragma once
 
-#include "conv/dense/tailored/products.cuh"
+#include "conv/dense/tailored/block.cuh"
 
 namespace jaxconv::conv::tailored {
 

@@ -1,3 +1,4 @@
+// Sizes a layout's tile and boxes, and lays threads over them.
 #include "conv/dense/tailored/cut.h"
 
 #include <numeric>
@@ -11,43 +12,6 @@ constexpr int kMostBoxBytes = 1 << 18;
 constexpr int kBurstBytes = 64;
 // What loading an element costs, next to a row's products with one.
 constexpr double kProductsPerElement = 250;
-
-// The first and the last tap that ever meet the input. On a small map, the rest see only padding.
-std::pair<int64_t, int64_t> live_taps(const Axis& a) {
-  const int64_t first = -floor_div(a.source(a.output - 1, 0), a.dilation);
-  const int64_t last = lesser((a.input - 1 + a.pad_low) / a.dilation, a.kernel - 1);
-  return {lesser(greater(first, 0), last), last};
-}
-
-// `may_skip` says that the positions between taps may be left out of the depth.
-void set_axis(Layout& l, int i, const Axis& a, int fold, bool is_mapped, bool may_skip) {
-  const auto [first, last] = live_taps(a);
-  const int stride = int(a.stride), padding = int(a.pad_low);
-  const int maps = is_mapped && stride == 1 && first < last ? int(a.dilation) : 1;
-  const int dilation = int(a.dilation) / maps;  // within a map
-  Walk& w = l.walks[i] = {1, 1, maps};
-  Side &source = l.source.sides[i], &target = l.target.sides[i];
-  w.turns = 1, w.dilation = int(a.dilation), w.kernel = int(a.kernel);
-  int reach;
-  if (l.transposed) {
-    // The target is shifted so that all phases of a row start at the same offset.
-    const int back = int(last * dilation / stride), shift = padding % stride;
-    source = {int(a.output), back * maps - padding / stride, maps, fold};
-    target = {int(a.input), shift, maps, w.phases = fold * stride};
-    w.spacing = may_skip && w.phases == 1 ? dilation : 1;
-    reach = greater(back + floor_div(w.phases - 1 - int(first) * dilation, stride), 0);
-    w.origin = back * maps * stride;
-    w.per_offset = -stride * maps * w.spacing, w.per_phase = maps;
-  } else {
-    source = {int(a.input), padding - int(first * a.dilation), maps, fold * stride};
-    target = {int(a.output), 0, maps, w.phases = fold};
-    w.spacing = !may_skip ? 1 : fold == 1 ? dilation : std::gcd(stride, dilation);
-    reach = (fold - 1) * stride + int(last - first) * dilation;
-    w.origin = int(first * a.dilation);
-    w.per_offset = maps * w.spacing, w.per_phase = -stride * maps;
-  }
-  w.offsets = reach / w.spacing + 1;
-}
 
 // The positions of a box's side, or the cells of its last.
 int side_size(const Layout& l, bool is_source, int i, int64_t rows) {
@@ -127,32 +91,6 @@ void spread_threads(const Layout& l, Box& box) {
 }
 
 }  // namespace
-
-Layout layout_of(const Pass& pass, const Product& p) {
-  const Geometry& g = pass.geometry;
-  const int inputs = int(g.group_inputs()), outputs = int(g.out_channels);
-  const bool oki = g.layout == KernelLayout::kOki;
-  Layout l{pass.dtype};
-  // Depthwise convolutions are true float32 on every engine.
-  l.is_exact = pass.dtype == DType::kFloat32 &&
-               (!pass.numerics.tf32 || (g.narrower_side() == 1 && g.groups > 1));
-  l.is_planar = g.planar, l.transposed = pass.writes == Writes::kInput;
-  if (absorbs(pass)) l.stages = pass.epilogue.stages(), l.activation = pass.epilogue.activation;
-  l.groups = int(g.groups), l.out_pitch = oki ? int(g.taps()) * inputs : 1;
-  l.tap_pitch = oki ? inputs : inputs * outputs, l.in_pitch = oki ? 1 : outputs;
-  l.source.group_channels = inputs, l.target.group_channels = int(g.group_outputs());
-  if (l.transposed) std::swap(l.source.group_channels, l.target.group_channels);
-  l.source.slice = p.source_slice, l.target.slice = p.target_slice;
-  for (int i = 0; i < kAxes; ++i) {
-    const bool may_skip = i < kLast || p.source_slice % l.chunk_elements() == 0;
-    set_axis(l, i, g.axes[i], i == kLast ? p.fold : 1, i < p.mapped_axes, may_skip);
-    if (i == kLast || !p.takes_turns || l.walks[i].phases == 1) continue;
-    l.target.sides[i].scale = l.walks[i].turns = std::exchange(l.walks[i].phases, 1);
-    l.target.sides[i].step = 1;
-  }
-  l.splits = l.block_groups = l.bands = l.stacks = l.buffers = 1;
-  return l;
-}
 
 Sizes all_rows(const Pass& pass, const Layout& l) {
   Sizes rows{int(pass.samples_per_instance()) * l.maps()};

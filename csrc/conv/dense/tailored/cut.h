@@ -8,6 +8,8 @@
 
 namespace jaxconv::conv::tailored {
 
+inline constexpr int kMostColumnMatrices = 8;  // of a warp
+
 // How a pass becomes a matrix product.
 struct Product {
   int fold;          // of the last axis
@@ -15,6 +17,8 @@ struct Product {
   bool takes_turns;  // at the phases of the outer axes
   int source_slice, target_slice;
 };
+
+std::vector<Product> products_for(const Pass& pass);
 
 // A layout with one row to a tile, and no warps yet.
 Layout layout_of(const Pass& pass, const Product& product);
@@ -65,7 +69,7 @@ bool absorbs(const Pass& pass);
 
 jit::Source source_of(const Cut& cut);
 
-// Starts to compile it.
+// It starts to compile the kernel.
 Plan plan_of(const Pass& pass, const Rated<Cut>& cut);
 
 }  // namespace jaxconv::conv::tailored

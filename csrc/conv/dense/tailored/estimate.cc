@@ -65,7 +65,7 @@ void add_products(Load& load, const Cut& cut, double steps) {
   load.instructions +=
       all * (rows * columns * (l.is_exact ? 7 : 1) + 2 * rows + columns + conversions + 4);
   const double wait =
-      cut.gathers && l.depth_steps() > l.steps_ahead() ? kLatencyOfWeights / l.steps_ahead() : 0;
+      cut.gathers && l.split_steps() > l.steps_ahead() ? kLatencyOfWeights / l.steps_ahead() : 0;
   load.latency += steps * greater(kLatencyPerStep + products * kSchedulers, wait);
 }
 
@@ -82,7 +82,8 @@ double add_ends(Load& load, const Cut& cut) {
   const double weights = double(l.block_groups) * l.bands * l.matrices_per_band() * kMatrixBytes;
   const double missed = lesser(l.matrices_per_instance() * kMatrixBytes / kUncachedWeightBytes, 1);
   load.l2 += weights * missed / kL2BytesPerCycle;
-  load.instructions += 2 * sums, load.shared_memory += sums / 2;
+  load.instructions += 2 * sums, load.shared_memory += sums * (l.splits > 1 ? 2 : 0.5);
+  if (l.splits > 1) load.latency += kLatencyPerRound;
   return kSecondKernelCycles + cut.workspace_bytes / kWorkspaceBytesPerCycle;
 }
 
@@ -112,7 +113,7 @@ double cycles_of(const Pass& pass, const Cut& cut, const cuda::Device& device) {
   add_traffic(load, l, l.source, rounds, true);
   add_traffic(load, l, l.target, cut.gathers ? 1 : rounds, !cut.gathers);
   add_products(load, cut,
-               rounds * (cut.gathers ? l.depth_steps() : ceil_div(l.row_steps(), l.splits)));
+               rounds * (cut.gathers ? l.split_steps() : ceil_div(l.row_steps(), l.splits)));
   const double outside = add_ends(load, cut);
   double bytes = pass.instances * g.kernel_size(), accesses = 0;
   for (const Box* box : {&l.source, &l.target}) {

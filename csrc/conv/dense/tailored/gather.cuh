@@ -2,16 +2,17 @@
 //
 // A block owns one tile, for some groups and a slice of their target channels, and takes the
 // source's channels slice by slice. A warp keeps a stack of rows and a band of columns in
-// registers. It reads the source with ldmatrix, and the packed weights through L1. Results leave
-// through shared memory. Memory bounds thin layers, and shared memory's bandwidth the others.
+// registers; where rows are few, several split the depth. It reads the source with ldmatrix, and
+// the packed weights through L1. Results leave through shared memory. Memory bounds thin layers,
+// and shared memory's bandwidth the others.
 #pragma once
 
-#include "conv/dense/tailored/products.cuh"
+#include "conv/dense/tailored/block.cuh"
 #include "device/cuda/epilogue.cuh"
 
 namespace jaxconv::conv::tailored {
 
-inline constexpr int kSteps = kLayout.depth_steps(), kStepsAhead = kLayout.steps_ahead();
+inline constexpr int kSteps = kLayout.split_steps(), kStepsAhead = kLayout.steps_ahead();
 
 // A thread writes its lane's part of one matrix, so that the product knows nothing of taps.
 extern "C" __global__ void jaxconv_tailored_pack(const __grid_constant__ Launch launch) {
@@ -19,7 +20,8 @@ extern "C" __global__ void jaxconv_tailored_pack(const __grid_constant__ Launch 
   cuda::let_next_kernel_start();
   const int64_t thread = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   unsigned rest = thread / kWarp;
-  const int lane = threadIdx.x % kWarp, n = take(rest, kColumns), step = take(rest, kSteps);
+  const int lane = threadIdx.x % kWarp, n = take(rest, kColumns),
+            step = take(rest, l.depth_steps());
   const int slice = take(rest, l.source.slices()), band = take(rest, l.bands);
   const int column = (band * kColumns + n) * kMatrixColumns + lane / 4;
   Layout::Place phases = l.place_of_column(column);
@@ -72,14 +74,15 @@ class Gatherer {
           corner.slice = slice;
           Mover<true>(launch_, corner).fetch(launch_.source, buffer);
           if (slice > 0) return;
-          fill_table<true>(2 * kSteps,
+          fill_table<true>(2 * l.depth_steps(),
                            [&](int i) { return l.depth_offset(i * l.chunk_elements()); });
           start_from_bias();
           cuda::wait_for_previous_kernel();
           begin_slice(0);
         },
         [&](int slice, const char* buffer) { multiply(slice, buffer); });
-    round_into(cuda::dynamic_shared_memory());
+    if (l.splits > 1) add_splits();
+    if (warp_.split == 0) round_into(cuda::dynamic_shared_memory());
     __syncthreads();
     store(cuda::dynamic_shared_memory());
   }
@@ -96,7 +99,7 @@ class Gatherer {
   __device__ __forceinline__ void start_from_bias() {
     const Box& box = kLayout.target;
     auto bias = [&](int column) -> float {
-      if (!(kLayout.stages & Epilogue::kBias)) return 0;
+      if (!(kLayout.stages & Epilogue::kBias) || warp_.split > 0) return 0;
       const int channel = corner_.slice * box.slice + kLayout.place_of_column(column).channel;
       return cuda::load_bias<1>(
           launch_.epilogue.bias, corner_.instance * launch_.samples,
@@ -122,7 +125,8 @@ class Gatherer {
     const int set = (corner_.instance * l.groups + group_) * l.target.slices() + corner_.slice;
     const int turn = corner_.turn[0] * l.walks[1].turns + corner_.turn[1];
     const int band = (set * l.turns() + turn) * l.bands + warp_.band;
-    const int64_t matrix = band * l.matrices_per_band() + slice * kSteps * kColumns;
+    const int64_t matrix =
+        band * l.matrices_per_band() + (slice * l.splits + warp_.split) * kSteps * kColumns;
     weights_ =
         cuda::opaque(static_cast<const uint2*>(launch_.weights) + matrix * kWarp + warp_.lane);
 #pragma unroll
@@ -137,7 +141,7 @@ class Gatherer {
       rows[m] = buffer + warp_.group * l.source.group_pitch +
                 l.row_offset(l.source, row(m, warp_.lane % kMatrixRows));
     }
-    const int* offsets = table<true>() + warp_.lane / kMatrixRows;
+    const int* offsets = table<true>() + 2 * kSteps * warp_.split + warp_.lane / kMatrixRows;
     constexpr int kMostUnrolledProducts = 160;
 #pragma unroll(kSteps * kRows * kColumns <= kMostUnrolledProducts ? kSteps : 1)
     for (int first = 0; first < kSteps; first += kStepsAhead) {
@@ -156,6 +160,25 @@ class Gatherer {
       }
     }
     if (slice + 1 < l.source.slices()) begin_slice(slice + 1);
+  }
+
+  // Into the first.
+  __device__ __forceinline__ void add_splits() {
+    constexpr int kThreads = kLayout.threads() / kLayout.splits, kSums = kRows * kColumns;
+    float4* const sums = &sums_[0][0];
+    float4* const shared =
+        reinterpret_cast<float4*>(cuda::dynamic_shared_memory()) + threadIdx.x % kThreads;
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) {
+      if (warp_.split > 0) shared[((warp_.split - 1) * kSums + i) * kThreads] = sums[i];
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int other = 0; warp_.split == 0 && other < kLayout.splits - 1; ++other) {
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) add(sums[i], shared[(other * kSums + i) * kThreads]);
+    }
+    __syncthreads();
   }
 
   __device__ __forceinline__ void round_into(char* shared) const {

@@ -82,7 +82,8 @@ struct Layout {
   Box source, target;
 
   // A block's warps are [split][group][band][stack]. Each has `matrix_rows` x `matrix_columns` of
-  // the sums. Bands share out the columns, stacks the sums' other side, and splits the rest.
+  // the sums. Bands share out the columns, stacks the sums' other side, and splits what is summed
+  // over.
   int splits, block_groups, bands, stacks, matrix_rows, matrix_columns;
   int buffers, blocks;  // blocks on a multiprocessor
 
@@ -171,7 +172,10 @@ struct Layout {
 
   // What only the gather kernel needs. Its packed weights are
   // [instance][group][target slice][turn][band][source slice][step][column] of matrices.
-  JAXCONV_INLINE constexpr int depth_steps() const { return ceil_div(depth(), step_elements()); }
+  JAXCONV_INLINE constexpr int split_steps() const {
+    return ceil_div(depth(), splits * step_elements());
+  }
+  JAXCONV_INLINE constexpr int depth_steps() const { return splits * split_steps(); }
   JAXCONV_INLINE constexpr int64_t matrices_per_band() const {
     return int64_t(source.slices()) * depth_steps() * matrix_columns;
   }
@@ -182,7 +186,7 @@ struct Layout {
   JAXCONV_INLINE constexpr int steps_ahead() const {
     constexpr int kProductsAhead = 32, kMostMatrices = 16;
     const int wanted = lesser(kProductsAhead / matrix_rows, kMostMatrices) / matrix_columns;
-    return lesser(greater(lesser(wanted, 8), 2), depth_steps());
+    return lesser(greater(lesser(wanted, 8), 2), split_steps());
   }
 
   // What only the correlate kernel needs. A block has a *piece* of the depth, and its sums leave
@@ -209,8 +213,9 @@ struct Layout {
     return source.bytes + !gathers * target.bytes;
   }
   JAXCONV_INLINE constexpr int table_start(bool gathers) const {
-    const int sums = splits * block_groups * piece_depth() * exit_pitch();
-    return greater(buffers * buffer_bytes(gathers), gathers ? target.bytes : 4 * sums);
+    const int sums = gathers ? (warps() - warps() / splits) * warp_rows() * warp_columns()
+                             : splits * block_groups * piece_depth() * exit_pitch();
+    return greater(greater(buffers * buffer_bytes(gathers), target.bytes), 4 * sums);
   }
   JAXCONV_INLINE constexpr int table_entries(bool gathers) const {
     return gathers ? 2 * depth_steps() : greater(row_steps() * step_elements(), piece_depth());

@@ -1,4 +1,4 @@
-// What both tailored kernels do with their boxes: rounds of fetching and of multiplying.
+// What the blocks of both tailored kernels do: rounds of fetching and of multiplying.
 #pragma once
 
 #include "conv/dense/tailored/box.cuh"
@@ -37,6 +37,10 @@ struct Operand {
   }
 };
 
+__device__ __forceinline__ void add(float4& sum, float4 term) {
+  sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+}
+
 __device__ __forceinline__ void add_products(float4 (&sums)[kColumns], Operand<uint4> a,
                                              const Operand<uint2> (&b)[kColumns]) {
 #pragma unroll
@@ -45,8 +49,7 @@ __device__ __forceinline__ void add_products(float4 (&sums)[kColumns], Operand<u
       // The tensor cores truncate their sums, which would add up over a long one.
       float4 term = cuda::multiply_add<T>(a.low, b[n].high, {});
       term = cuda::multiply_add<T>(a.high, b[n].low, term);
-      term = cuda::multiply_add<T>(a.high, b[n].high, term);
-      sums[n] = {sums[n].x + term.x, sums[n].y + term.y, sums[n].z + term.z, sums[n].w + term.w};
+      add(sums[n], cuda::multiply_add<T>(a.high, b[n].high, term));
     } else {
       sums[n] = cuda::multiply_add<T>(a.high, b[n].high, sums[n]);
     }
