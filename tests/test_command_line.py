@@ -69,7 +69,7 @@ def test_bench_keeps_what_it_does_not_time_again(tmp_path, capsys):
 
 def test_a_seeds_rows_never_change():
     rows = draw.draw(2, 150)
-    assert [round(rows[i].floor) for i in (0, 33, 80, 149)] == [27, 19, 100, 83]
+    assert [round(rows[i].floor) for i in (0, 33, 80, 149)] == [28, 20, 100, 83]
     assert (rows[80].name, rows[80].x_shape) == ("grouped-2.80", (8, 256, 256, 64))
     assert rows[:10] == draw.draw(2, 10) != draw.draw(3, 10)
 

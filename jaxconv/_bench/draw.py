@@ -8,7 +8,7 @@ import math
 import random
 from typing import Any
 
-from jaxconv._bench.rows import BYTES_PER_MICROSECOND, FLOPS_PER_MICROSECOND, Row
+from jaxconv._bench.rows import Row
 
 # A choice that is listed several times is that much likelier. The tables go by rank.
 _RANKS = (1, 1, 2, 2, 2, 2, 3)
@@ -81,22 +81,13 @@ def _layer(rng: random.Random) -> Row:
     return Row("", family, dtype, channels, 1, spatial, **fields)
 
 
-def _bytes_moved(row: Row) -> int:
-    """Unlike the floor, this counts the kernel, which may outweigh a single sample."""
-    data = 3 * row.bytes_of(row.x_shape) + 2 * row.bytes_of(row.y_shape)
-    kernels = 0 if row.is_norm else 2 + (row.batch if row.per_example else 1)
-    return data + kernels * row.bytes_of(row.w_shape)
-
-
 def draw(seed: int, count: int) -> list[Row]:
     rng = random.Random(seed)
     rows: list[Row] = []
     while len(rows) < count:
         row, wanted = _layer(rng), rng.uniform(*_MICROSECONDS)
-        arithmetic = row.flops / FLOPS_PER_MICROSECOND[row.bytes_of(())]
-        each = max(_bytes_moved(row) / BYTES_PER_MICROSECOND, arithmetic)
-        batch = 2 ** round(math.log2(wanted / each))
+        batch = 2 ** round(math.log2(wanted / row.floor))
         row = dataclasses.replace(row, name=f"{row.family}-{seed}.{len(rows)}", batch=batch)
-        if 1 <= batch <= _MOST_SAMPLES and _bytes_moved(row) < _MOST_BYTES:
+        if 1 <= batch <= _MOST_SAMPLES and row.bytes_moved < _MOST_BYTES:
             rows.append(row)
     return rows

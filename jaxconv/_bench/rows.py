@@ -104,14 +104,17 @@ class Row:
         return 2 * self.batch * positions * math.prod(self.w_shape) * (1 + len(self.grads))
 
     @property
+    def bytes_moved(self) -> int:
+        reads = 1 + ("x" in self.grads)  # of the kernel; x moves once more
+        data = (reads + 1) * self.bytes_of(self.x_shape) + 2 * self.bytes_of(self.y_shape)
+        kernels = 0 if self.is_norm else reads + (self.batch if self.per_example else 1)
+        return data + kernels * self.bytes_of(self.w_shape)
+
+    @property
     def floor(self) -> float:
         """An H100's microseconds for the fewest bytes or for the arithmetic, whichever is more."""
-        x, y = self.bytes_of(self.x_shape), self.bytes_of(self.y_shape)
-        moved = (2 + ("x" in self.grads)) * x + 2 * y
-        if self.per_example and not self.is_norm:
-            moved += self.batch * self.bytes_of(self.w_shape)
         rate = FLOPS_PER_MICROSECOND[jnp.dtype(self.dtype).itemsize]
-        return max(moved / BYTES_PER_MICROSECOND, self.flops / rate)
+        return max(self.bytes_moved / BYTES_PER_MICROSECOND, self.flops / rate)
 
 
 @functools.cache

@@ -19,6 +19,16 @@ constexpr int kWideChannels = 64;
 // But memory bounds a layer with no more products than this for each element of its tensors.
 constexpr int kLightProducts = 100;
 
+// Few results of long sums leave most of the GPU idle under cuDNN's large tiles.
+bool has_few_long_sums(const Pass& pass) {
+  constexpr int kMostResults = 8 * 128 * 128, kLeastTerms = 4096;
+  const Geometry& g = pass.geometry;
+  const bool is_forward = pass.writes == Writes::kOutput;
+  const int64_t results = pass.batch * (is_forward ? g.output_size() : g.input_size());
+  const int64_t terms = g.taps() * (is_forward ? g.group_inputs() : g.group_outputs());
+  return pass.writes != Writes::kKernel && results <= kMostResults && terms >= kLeastTerms;
+}
+
 Standing standing(const Pass& pass) {
   const Geometry& g = pass.geometry;
   const bool is_aligned = g.is_aligned(pass.dtype);
@@ -30,13 +40,13 @@ Standing standing(const Pass& pass) {
         size_of(pass.dtype) == 2 || (pass.numerics.tf32 && pass.writes == Writes::kKernel);
     return is_plain && has_gemm ? Standing::kBackup : Standing::kLeads;
   }
-  if (g.narrower_side() <= kWideChannels) return is_plain ? Standing::kBackup : Standing::kLeads;
+  if (g.narrower_side() <= kWideChannels && !is_plain) return Standing::kLeads;
   const bool fills_tiles =
       g.group_inputs() % kWideChannels == 0 && g.group_outputs() % kWideChannels == 0;
   if (!fills_tiles && double(g.kernel_size()) * g.output_positions() <=
                           kLightProducts * (g.input_size() + g.output_size()))
     return Standing::kLeads;
-  return is_aligned ? Standing::kBackup : Standing::kRivals;
+  return is_aligned && !has_few_long_sums(pass) ? Standing::kBackup : Standing::kRivals;
 }
 
 std::string refusal(const Pass& pass) {
