@@ -28,6 +28,8 @@ GEOMETRIES = {
     "1d": Conv((2, 17, 8), (3, 8, 16)),
     "1d-causal-dilated": Conv((2, 40, 8), (3, 8, 8), padding=((8, 0),), rhs_dilation=4),
     "1d-dilation-to-columns": Conv((2, 64, 8), (3, 8, 8), padding=((32, 0),), rhs_dilation=16),
+    "1d-long-strided": Conv((2, 40, 64), (21, 64, 256), stride=2),
+    "1d-long-strided-shifted": Conv((2, 39, 48), (8, 48, 256), stride=3, padding=((2, 4),)),
     "2d": Conv((2, 9, 7, 16), (3, 3, 16, 8)),
     "2d-odd-channels": Conv((3, 6, 5, 5), (3, 2, 5, 3), padding="VALID"),
     "2d-strided": Conv((2, 10, 8, 8), (3, 3, 8, 8), stride=2),

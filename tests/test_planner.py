@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -35,6 +36,8 @@ def geometry(size, kernel, inputs, outputs, groups=1, stride=1, dilation=1, rank
         (geometry(224, 7, 3, 64, stride=2), "space to depth", [2, 2], 4),
         (geometry(56, 4, 96, 192, stride=4), "space to depth", [4, 4], 0),
         (geometry(56, 2, 96, 192, stride=2), "space to depth", [1, 2], 0),
+        (geometry(512, 21, 256, 320, stride=2, rank=1), "space to depth", [2], 0),
+        (geometry(511, 21, 256, 320, stride=2, rank=1), "", [1], 0),
         (geometry(224, 7, 4, 64, stride=2), "", [1, 1], 0),
         (geometry(224, 16, 4, 768, stride=16), "space to depth", [16, 16], 0),
         (geometry(56, 3, 8, 32, 8), "", [1, 1], 0),
@@ -76,7 +79,8 @@ def test_kernel_layouts(call, dtype, instances, layout):
         (geometry(56, 3, 8, 8, 8), "cuda", True, False),
         (geometry(56, 7, 8, 8, 8), "cuda", False, True),
         (geometry(56, 3, 3, 32, stride=2), "cuda", False, True),
-        (geometry(56, 3, 128, 128), "cuda", False, False),
+        (geometry(14, 3, 128, 128), "cuda", False, True),
+        (geometry(112, 3, 128, 128), "cuda", False, False),
         (geometry(56, 7, 8, 8, 8), "cpu", True, True),
         (geometry(56, 3, 8, 8, 8, stride=2), "cpu", False, False),
         (geometry(56, 3, 8, 8), "cpu", False, False),
@@ -84,6 +88,11 @@ def test_kernel_layouts(call, dtype, instances, layout):
 )
 def test_what_stays_channels_first(call, platform, in_model, is_planar):
     assert form_for(call, FLOAT32, platform, planar=True, in_model=in_model).planar == is_planar
+
+
+@pytest.mark.parametrize("batch", [64, *jax.export.symbolic_shape("b")], ids=str)
+def test_a_wide_layer_is_transposed_unless_its_batch_is_known_to_be_small(batch):
+    assert not form_for(geometry(14, 3, 128, 128), FLOAT32, "cuda", batch, planar=True).planar
 
 
 WIDE = Conv((2, 8, 8, 128), (3, 3, 128, 128), dtype="bfloat16", bias="bfloat16")

@@ -86,6 +86,15 @@ def test_channels_first(name, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (3, 1), (7, 2)])
+def test_small_wide_layers_keep_their_channels_first(kernel, stride, dtype):
+    case = Conv((4, 5, 6, 80), (kernel, kernel, 80, 160), stride, dtype=dtype, precision=None)
+    with forced("tailored", passes=3):
+        channels_first(case).check()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("name", ["groups-of-3", "stride-3", "stride-and-dilation"])
 def test_a_non_finite_input_stays_in_its_sample_and_group(name, value):

@@ -11,6 +11,8 @@ namespace {
 constexpr int kChannelTile = 8;
 // From this many positions per stride, cuDNN's strided kernels lose to a copy and a dense one.
 constexpr int kLargeStride = 16;
+// Smaller strides are folded in only where the kernel grows by no more than this.
+constexpr double kMostTapGrowth = 1.15;
 // With this many channels once strides are folded in, and this many outputs, cuDNN's matrix product
 // is worth the copy.
 constexpr int kLargeDepth = 128, kLargeColumns = 256;
@@ -78,9 +80,13 @@ Shape blocks_of(const Geometry& g) {
     positions *= blocks.emplace_back(folds ? a.stride : 1);
   }
   if (g.in_channels < kChannelTile || positions >= kLargeStride) return blocks;
-  // Whole windows along the last axis are channels already, so that much costs no copy.
+  // Whole strides along the last axis are channels already, so that much costs no copy. It does
+  // cost the zero taps that align the windows with them.
   const Axis& a = g.axes[kMaxRank - 1];
-  const bool is_free = a.kernel == a.stride && a.pad_low % a.stride == 0 && a.input % a.stride == 0;
+  const int64_t taps = round_up(a.kernel, a.stride);
+  const int64_t shift = (a.stride - a.pad_low % a.stride) % a.stride;
+  const bool is_free =
+      a.input % a.stride == 0 && shift + a.kernel <= taps && taps <= kMostTapGrowth * a.kernel;
   std::fill(blocks.begin(), blocks.end() - is_free, 1);
   return blocks;
 }
@@ -153,6 +159,7 @@ CallPlan plan_steps(const Problem& p, Platform platform) {
 void choose_rewrite(Form& form, const Pass& pass, bool on_gpu) {
   const Geometry& g = pass.geometry;
   const bool is_folded =
+      (on_gpu && form.planar && g.groups == 1) ||
       leads_throughout(pass, Platform::kCuda, [](const Engine* e) { return e->folds; });
   form.rewrite = rewrite_of_dilation(pass, g.is_depthwise() && g.groups > 1);
   const int64_t x_channels = pass.writes == Writes::kInput ? g.out_channels : g.in_channels;

@@ -13,6 +13,9 @@ from jaxconv._core import native
 from jaxconv._core.problem import Problem
 from jaxconv._stages.epilogue import saves_output
 
+# Stands in for a symbolic batch: what suits only small calls would cost large ones much more.
+_ASSUMED_BATCH = 64
+
 
 def move_axis(array: jax.Array, source: int, destination: int) -> jax.Array:
     """`jnp.moveaxis` without its `jit`, which takes as long to trace as a convolution."""
@@ -50,7 +53,7 @@ class ConvProblem(Problem):
         if native.module is None:
             return Form()
         call = self.geometry, self.dtype.name, self.tf32, self.transposed
-        sizes = batch if isinstance(batch, int) else 1, instances
+        sizes = batch if isinstance(batch, int) else _ASSUMED_BATCH, instances
         planar, where = self.planar and not self.stages, (platform, self.options.in_model)
         return Form(*native.module.conv_form(*call, planar, *sizes, *where))
 

@@ -41,7 +41,7 @@ def convolve(conv: Conv, input_dilation: Shape) -> jax.Array:
             conv.problem, geometry=g.transposed(input_dilation), transposed=True, stored_layout=None
         )
         core = conv._replace(w=swap_channels(conv.w, g.groups), problem=problem)
-    form = core.problem.form(expected_platform())
+    form = core.problem.form(expected_platform(), conv.x.shape[0])
     if form.rewrite == "repeat channels":  # A channel multiplier becomes a plain depthwise conv.
         g = g._replace(in_channels=g.out_channels, groups=g.out_channels)
         x = jnp.repeat(conv.x, g.groups // conv.x.shape[-1], -1)

@@ -18,6 +18,8 @@ constexpr int kPlansToCompile = 2, kPlanDistance = 4, kLeastTimedCycles = 18000;
 constexpr int kWideChannels = 64;
 // But memory bounds a layer with no more products than this for each element of its tensors.
 constexpr int kLightProducts = 100;
+// Up to this many, cuDNN gains less than it costs to transpose channels-first tensors for it.
+constexpr double kMostPlanarProducts = 1e9;
 
 // Few results of long sums leave most of the GPU idle under cuDNN's large tiles.
 bool has_few_long_sums(const Pass& pass) {
@@ -43,9 +45,10 @@ Standing standing(const Pass& pass) {
   if (g.narrower_side() <= kWideChannels && !is_plain) return Standing::kLeads;
   const bool fills_tiles =
       g.group_inputs() % kWideChannels == 0 && g.group_outputs() % kWideChannels == 0;
-  if (!fills_tiles && double(g.kernel_size()) * g.output_positions() <=
-                          kLightProducts * (g.input_size() + g.output_size()))
+  const double products = double(g.kernel_size()) * g.output_positions();  // of a sample
+  if (!fills_tiles && products <= kLightProducts * (g.input_size() + g.output_size()))
     return Standing::kLeads;
+  if (g.planar && pass.batch * products <= kMostPlanarProducts) return Standing::kLeads;
   return is_aligned && !has_few_long_sums(pass) ? Standing::kBackup : Standing::kRivals;
 }
 
