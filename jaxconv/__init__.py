@@ -1,4 +1,4 @@
-"""Fast convolution and group norm for JAX, forward and backward."""
+"""Fast convolution and normalisation for JAX, forward and backward."""
 
 import importlib as _importlib
 import pkgutil as _pkgutil
@@ -13,10 +13,11 @@ from jaxconv._core.custom_call import export_checks
 from jaxconv._core.options import options, set_options
 from jaxconv._graph.accelerate import accelerate
 from jaxconv._graph.explain import explain
-from jaxconv._norm.api import group_norm
+from jaxconv._norm.api import batch_norm, group_norm, layer_norm, rms_norm
 
 __all__ = [
     "accelerate",
+    "batch_norm",
     "checkpoint_policies",
     "conv",
     "conv_general_dilated",
@@ -25,7 +26,9 @@ __all__ = [
     "explain",
     "export_checks",
     "group_norm",
+    "layer_norm",
     "options",
+    "rms_norm",
     "set_options",
 ]
 

@@ -11,12 +11,12 @@ import jax as _jax
 
 from jaxconv._graph.rewrite import run_rewritten as _run_rewritten
 from jaxconv._layers import norms as _norms
-from jaxconv._layers import swap as _swap
 from jaxconv._layers.construction import init_with_activation as _init
 from jaxconv._stages.activations import Activation as _Activation
 from jaxconv._stages.activations import activate as _activate
 
 __all__ = [
+    "BatchNorm",
     "Conv",
     "Conv1d",
     "Conv2d",
@@ -26,6 +26,8 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose3d",
     "GroupNorm",
+    "LayerNorm",
+    "RMSNorm",
     "convert",
 ]
 
@@ -103,9 +105,59 @@ class GroupNorm(_eqx.nn.GroupNorm):
     def __call__(
         self, x: _jax.Array, state: _typing.Any = ..., *, key: _jax.Array | None = None
     ) -> _typing.Any:
-        stock = _swap.unswapped(_functools.partial(super().__call__, x))
-        y = _norms.equinox_norm(self, x, stock, self.activation)
+        stock = _functools.partial(super().__call__, x)
+        y = _norms.equinox_group_norm(self, x, stock)
         return y if state is ... else (y, state)
+
+
+class LayerNorm(_eqx.nn.LayerNorm):
+    """`equinox.nn.LayerNorm`, with `activation` fused."""
+
+    activation: _Activation = _eqx.field(static=True, default=None)
+    __init__ = _init(_eqx.nn.LayerNorm)
+
+    def __call__(
+        self, x: _jax.Array, state: _typing.Any = ..., *, key: _jax.Array | None = None
+    ) -> _typing.Any:
+        stock = _functools.partial(super().__call__, x)
+        y = _norms.equinox_layer_norm("layer norm", self, x, stock)
+        return y if state is ... else (y, state)
+
+
+class RMSNorm(_eqx.nn.RMSNorm):
+    """`equinox.nn.RMSNorm`, with `activation` fused."""
+
+    activation: _Activation = _eqx.field(static=True, default=None)
+    __init__ = _init(_eqx.nn.RMSNorm)
+
+    def __call__(
+        self, x: _jax.Array, state: _typing.Any = ..., *, key: _jax.Array | None = None
+    ) -> _typing.Any:
+        stock = _functools.partial(super().__call__, x)
+        y = _norms.equinox_layer_norm("RMS norm", self, x, stock)
+        return y if state is ... else (y, state)
+
+
+class BatchNorm(_eqx.nn.BatchNorm):
+    """`equinox.nn.BatchNorm`, with `activation`.
+
+    It sees one sample of the batch, so it reaches the kernels only under an `accelerate` that
+    surrounds the `vmap`.
+    """
+
+    activation: _Activation = _eqx.field(static=True, default=None)
+    __init__ = _init(_eqx.nn.BatchNorm)
+
+    def __call__(
+        self,
+        x: _jax.Array,
+        state: _eqx.nn.State,
+        *,
+        key: _jax.Array | None = None,
+        inference: bool | None = None,
+    ) -> tuple[_jax.Array, _eqx.nn.State]:
+        y, state = super().__call__(x, state, inference=inference)
+        return _activate(self.activation, y), state
 
 
 _OURS = {getattr(_eqx.nn, name): globals()[name] for name in __all__ if name != "convert"}

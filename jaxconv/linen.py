@@ -11,11 +11,18 @@ import jax as _jax
 
 from jaxconv._layers import convs as _convs
 from jaxconv._layers import norms as _norms
-from jaxconv._layers import swap as _swap
 from jaxconv._stages import activations as _activations
 from jaxconv._stages.activations import Activation as _Activation
 
-__all__ = ["Conv", "ConvTranspose", "GroupNorm", "InstanceNorm"]
+__all__ = [
+    "BatchNorm",
+    "Conv",
+    "ConvTranspose",
+    "GroupNorm",
+    "InstanceNorm",
+    "LayerNorm",
+    "RMSNorm",
+]
 
 
 def _operands(layer: "Conv | ConvTranspose", x: _jax.Array, shape: tuple[int, ...]) -> list:
@@ -65,9 +72,8 @@ class GroupNorm(_nn.GroupNorm):
 
     @_nn.compact
     def __call__(self, x: _jax.Array, *, mask: _jax.Array | None = None) -> _jax.Array:
-        _activations.check_activation(self.activation)
-        stock = _swap.unswapped(_functools.partial(super().__call__, x, mask=mask))
-        return _norms.linen_norm(self, x, mask, stock, self.activation)
+        stock = _functools.partial(super().__call__, x, mask=mask)
+        return _norms.linen_norm("group norm", self, x, mask, stock)
 
 
 class InstanceNorm(_nn.InstanceNorm):
@@ -77,6 +83,47 @@ class InstanceNorm(_nn.InstanceNorm):
 
     @_nn.compact
     def __call__(self, x: _jax.Array, *, mask: _jax.Array | None = None) -> _jax.Array:
-        _activations.check_activation(self.activation)
-        stock = _swap.unswapped(_functools.partial(super().__call__, x, mask=mask))
-        return _norms.linen_norm(self, x, mask, stock, self.activation)
+        stock = _functools.partial(super().__call__, x, mask=mask)
+        return _norms.linen_norm("group norm", self, x, mask, stock)
+
+
+class LayerNorm(_nn.LayerNorm):
+    """`flax.linen.LayerNorm`, with `activation` fused."""
+
+    activation: _Activation = None
+
+    @_nn.compact
+    def __call__(self, x: _jax.Array, *, mask: _jax.Array | None = None) -> _jax.Array:
+        stock = _functools.partial(super().__call__, x, mask=mask)
+        return _norms.linen_norm("layer norm", self, x, mask, stock)
+
+
+class RMSNorm(_nn.RMSNorm):
+    """`flax.linen.RMSNorm`, with `activation` fused."""
+
+    activation: _Activation = None
+
+    @_nn.compact
+    def __call__(self, x: _jax.Array, *, mask: _jax.Array | None = None) -> _jax.Array:
+        stock = _functools.partial(super().__call__, x, mask=mask)
+        return _norms.linen_norm("RMS norm", self, x, mask, stock)
+
+
+class BatchNorm(_nn.BatchNorm):
+    """`flax.linen.BatchNorm`, with `activation` fused. Running averages are applied by Flax."""
+
+    activation: _Activation = None
+
+    @_nn.compact
+    def __call__(
+        self,
+        x: _jax.Array,
+        use_running_average: bool | None = None,
+        *,
+        mask: _jax.Array | None = None,
+    ) -> _jax.Array:
+        stock = _functools.partial(super().__call__, x, use_running_average, mask=mask)
+        if _nn.merge_param("use_running_average", self.use_running_average, use_running_average):
+            _activations.check_activation(self.activation)
+            return _activations.activate(self.activation, stock())
+        return _norms.linen_norm("batch norm", self, x, mask, stock)

@@ -12,12 +12,20 @@ from flax import nnx as _nnx
 
 from jaxconv._layers import convs as _convs
 from jaxconv._layers import norms as _norms
-from jaxconv._layers import swap as _swap
 from jaxconv._layers.construction import init_with_activation as _init
 from jaxconv._stages.activations import Activation as _Activation
 from jaxconv._stages.activations import activate as _activate
 
-__all__ = ["Conv", "ConvTranspose", "GroupNorm", "InstanceNorm", "convert"]
+__all__ = [
+    "BatchNorm",
+    "Conv",
+    "ConvTranspose",
+    "GroupNorm",
+    "InstanceNorm",
+    "LayerNorm",
+    "RMSNorm",
+    "convert",
+]
 
 _Model = _typing.TypeVar("_Model")
 
@@ -61,8 +69,8 @@ class GroupNorm(_nnx.GroupNorm):
     __init__ = _init(_nnx.GroupNorm)
 
     def __call__(self, x: _jax.Array, *, mask: _jax.Array | None = None) -> _jax.Array:
-        stock = _swap.unswapped(_functools.partial(super().__call__, x, mask=mask))
-        return _norms.nnx_norm(self, x, mask, stock, self.activation)
+        stock = _functools.partial(super().__call__, x, mask=mask)
+        return _norms.nnx_norm("group norm", self, x, mask, stock)
 
 
 class InstanceNorm(_nnx.InstanceNorm):
@@ -72,11 +80,53 @@ class InstanceNorm(_nnx.InstanceNorm):
     __init__ = _init(_nnx.InstanceNorm)
 
     def __call__(self, x: _jax.Array, *, mask: _jax.Array | None = None) -> _jax.Array:
-        stock = _swap.unswapped(_functools.partial(super().__call__, x, mask=mask))
-        return _norms.nnx_norm(self, x, mask, stock, self.activation)
+        stock = _functools.partial(super().__call__, x, mask=mask)
+        return _norms.nnx_norm("group norm", self, x, mask, stock)
 
 
-_OURS = {layer.__base__: layer for layer in (Conv, ConvTranspose, GroupNorm, InstanceNorm)}
+class LayerNorm(_nnx.LayerNorm):
+    """`flax.nnx.LayerNorm`, with `activation` fused."""
+
+    activation: _Activation
+    __init__ = _init(_nnx.LayerNorm)
+
+    def __call__(self, x: _jax.Array, *, mask: _jax.Array | None = None) -> _jax.Array:
+        stock = _functools.partial(super().__call__, x, mask=mask)
+        return _norms.nnx_norm("layer norm", self, x, mask, stock)
+
+
+class RMSNorm(_nnx.RMSNorm):
+    """`flax.nnx.RMSNorm`, with `activation` fused."""
+
+    activation: _Activation
+    __init__ = _init(_nnx.RMSNorm)
+
+    def __call__(self, x: _jax.Array, mask: _jax.Array | None = None) -> _jax.Array:
+        stock = _functools.partial(super().__call__, x, mask=mask)
+        return _norms.nnx_norm("RMS norm", self, x, mask, stock)
+
+
+class BatchNorm(_nnx.BatchNorm):
+    """`flax.nnx.BatchNorm`, with `activation` fused. Running averages are applied by Flax."""
+
+    activation: _Activation
+    __init__ = _init(_nnx.BatchNorm)
+
+    def __call__(
+        self,
+        x: _jax.Array,
+        use_running_average: bool | None = None,
+        *,
+        mask: _jax.Array | None = None,
+    ) -> _jax.Array:
+        stock = _functools.partial(super().__call__, x, use_running_average, mask=mask)
+        mode = self.use_running_average if use_running_average is None else use_running_average
+        if mode or mode is None:  # Flax says that one is needed.
+            return _activate(self.activation, stock())
+        return _norms.nnx_norm("batch norm", self, x, mask, stock)
+
+
+_OURS = {getattr(_nnx, name): globals()[name] for name in __all__ if name != "convert"}
 
 
 def convert(model: _Model) -> _Model:

@@ -36,6 +36,7 @@ DRAWS = [
     problems.draw_long_norm,
     *[problems.draw_tailored] * 3,
     problems.draw_small_norm,
+    *[problems.draw_other_norm] * 2,
 ]
 MOST_PRODUCTS = 2e8 if ON_GPU else 2e6  # The CPU's reference kernel is slow.
 
@@ -71,7 +72,7 @@ def examples_of(case, count, shared):
 
 def reached_by(case, inputs, dy, name, index):
     """Where one element of x or dy must show in each result, and where it may."""
-    groups = case.groups
+    groups, mixes_samples = case.groups, getattr(case, "kind", "") == "batch"
 
     def same_group(array, per_sample):
         mask = np.zeros(array.shape, bool)
@@ -92,7 +93,7 @@ def reached_by(case, inputs, dy, name, index):
     else:
         y, pullback = case.exact(**inputs)
         must = {key: ~np.isfinite(array) for key, array in {"y": y, **pullback(dy)}.items()}
-    per_sample = lambda key, array: key != "w" and array.ndim > 1
+    per_sample = lambda key, array: key != "w" and array.ndim > 1 and not mixes_samples
     return must, {key: same_group(array, per_sample(key, array)) for key, array in must.items()}
 
 

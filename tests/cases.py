@@ -173,6 +173,19 @@ class Norm(Case):
     parameter_dtype: str = "float32"
     result_dtype: str | None = None
     epsilon: float = 1e-5
+    kind: str = "group"
+
+    def as_kind(self, kind):
+        """With the options that that norm has."""
+        is_batch, lacks = kind == "batch", {"bias"} if kind == "rms" else ()
+        return dataclasses.replace(
+            self,
+            kind=kind,
+            groups={"group": self.groups, "batch": self.x[-1]}.get(kind, 1),
+            axis=self.axis if is_batch or kind == "group" else -1,
+            operands=tuple(name for name in self.operands if name not in lacks),
+            per_sample=() if is_batch else self.per_sample,
+        )
 
     @property
     def rounding(self):
@@ -192,17 +205,18 @@ class Norm(Case):
         return inputs
 
     def ours(self, x, residual=None, **parameters):
-        y = jaxconv.group_norm(
+        own = {"num_groups": self.groups} if self.kind == "group" else {}
+        own |= {"channel_axis": self.axis} if self.kind in ("group", "batch") else {}
+        y = getattr(jaxconv, f"{self.kind}_norm")(
             jnp.moveaxis(x, -1, self.axis),
             **parameters,
+            **own,
             residual=None if residual is None else jnp.moveaxis(residual, -1, self.axis),
-            num_groups=self.groups,
             epsilon=self.epsilon,
-            channel_axis=self.axis,
             activation=self.activation,
             dtype=self.result_dtype,
         )
-        return jnp.moveaxis(y, self.axis, -1)
+        return jnp.moveaxis(y[0] if self.kind == "batch" else y, self.axis, -1)
 
     def plain(self, x, scale=1.0, bias=0.0, input_bias=0.0, residual=0.0):
         def spread(parameter):
@@ -210,15 +224,20 @@ class Norm(Case):
             return jnp.expand_dims(parameter, range(1, x.ndim - 1)) if per_sample else parameter
 
         u = x.astype(jnp.promote_types(x.dtype, "float32")) + spread(input_bias)
-        u = u.reshape(*x.shape[:-1], self.groups, x.shape[-1] // self.groups)
-        axes = (*range(1, x.ndim - 1), x.ndim)
-        u = (u - u.mean(axes, keepdims=True)) / jnp.sqrt(u.var(axes, keepdims=True) + self.epsilon)
+        positions, axes = math.prod(x.shape[1:-1]), oracle.REDUCED[self.kind]
+        u = u.reshape(x.shape[0], positions, self.groups, x.shape[-1] // self.groups)
+        u = u if self.kind == "rms" else u - u.mean(axes, keepdims=True)
+        u = u / jnp.sqrt((u * u).mean(axes, keepdims=True) + self.epsilon)
         z = u.reshape(x.shape) * spread(scale) + spread(bias) + residual
         return JAX_ACTIVATIONS[self.activation](z).astype(self.result_dtype or x.dtype)
 
     def exact(self, **inputs):
-        return oracle.group_norm(
-            **inputs, groups=self.groups, epsilon=self.epsilon, activation=self.activation
+        return oracle.norm(
+            **inputs,
+            kind=self.kind,
+            groups=self.groups,
+            epsilon=self.epsilon,
+            activation=self.activation,
         )
 
 

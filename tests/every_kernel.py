@@ -93,6 +93,14 @@ def problems():
     ):
         for axis, dtype in ((-1, "bfloat16"), (1, "float32")):
             yield Problem(kernels, Norm(shape, groups, axis, dtype, "silu", operands))
+    for kernels, shape, kind in (
+        (NORM, (8, 300, 64), "batch"),
+        (CREW, (4, 9, 24), "batch"),
+        (CREW, (3, 50, 96), "layer"),
+        (CREW, (3, 50, 96), "rms"),
+        (NORM, (2, 20000), "rms"),
+    ):
+        yield Problem(kernels, Norm(shape, 1, -1, "bfloat16", "relu", operands).as_kind(kind))
     for axis, dtype, result in ((-1, "bfloat16", "float32"), (1, "float32", "float16")):
         yield Problem(
             NORM, Norm((2, 2400, 32), 8, axis, dtype, "silu", operands, result_dtype=result)

@@ -52,6 +52,8 @@ LAYERS = {
     ),
     "norm": Layer(Norm((4, 6, 8), 2)),
     "norm-silu": Layer(Norm((4, 6, 8), 2, axis=1, activation="silu")),
+    "batch-norm": Layer(Norm((4, 6, 8), 1, activation="silu").as_kind("batch")),
+    "layer-norm": Layer(Norm((4, 6, 8), 1).as_kind("layer")),
 }
 
 

@@ -90,8 +90,12 @@ def conv(
     return y, pullback
 
 
-def group_norm(
-    x, scale=None, bias=None, input_bias=None, residual=None, *, groups, epsilon, activation
+# Of [batch, positions, groups, a group's channels].
+REDUCED = {"group": (1, 3), "batch": (0, 1, 3), "layer": (3,), "rms": (3,)}
+
+
+def norm(
+    x, scale=None, bias=None, input_bias=None, residual=None, *, kind, groups, epsilon, activation
 ):
     """y, and the function from dy to the gradients by name."""
     shape, batch, channels = x.shape, x.shape[0], x.shape[-1]
@@ -105,10 +109,12 @@ def group_norm(
         return default if array is None else wide(array).reshape(-1, 1, *split)
 
     def mean(array):
-        return array.mean((1, 3), keepdims=True)
+        return array.mean(REDUCED[kind], keepdims=True)
 
-    centred = data(x) + parameter(input_bias, 0)
-    centred -= mean(centred)
+    def centre(array):
+        return array if kind == "rms" else array - mean(array)
+
+    centred = centre(data(x) + parameter(input_bias, 0))
     deviation = np.sqrt(mean(centred**2) + epsilon)
     normal = centred / deviation
     z = (
@@ -121,9 +127,14 @@ def group_norm(
     def pullback(dy):
         dz = data(dy) * slope
         dnormal = dz * parameter(scale, 1)
-        dx = (dnormal - mean(dnormal) - normal * mean(dnormal * normal)) / deviation
+        dx = (centre(dnormal) - normal * mean(dnormal * normal)) / deviation
         gradients = {"x": dx.reshape(shape), "residual": dz.reshape(shape)}
-        for name, terms in (("scale", dz * normal), ("bias", dz), ("input_bias", dx)):
+        # A batch norm's mean takes the input's bias away again.
+        for name, terms in (
+            ("scale", dz * normal),
+            ("bias", dz),
+            ("input_bias", dx * (kind != "batch")),
+        ):
             if parameters[name] is not None:
                 per_sample = terms.sum(1).reshape(batch, channels)
                 gradients[name] = per_sample if parameters[name].ndim == 2 else per_sample.sum(0)

@@ -1,6 +1,7 @@
 """Seeded random cases of each op, drawn so that every kernel gets its share."""
 
 import dataclasses
+import math
 
 import numpy as np
 from cases import Conv, Norm
@@ -56,6 +57,14 @@ def draw_norm(rng):
         parameter_dtype=pick([dtype, "float32"]),
         result_dtype=pick([None, None, pick(DTYPES[1:]) if dtype == "float32" else "float32"]),
     )
+
+
+def draw_other_norm(rng):
+    case = [draw_norm, draw_small_norm, draw_long_norm][rng.choice([0, 0, 1, 2])](rng)
+    kind = str(rng.choice(["batch", "batch", "layer", "rms"]))
+    reduced = math.prod(case.x[:-1]) if kind == "batch" else case.x[-1]
+    # So few values have a gradient that is mostly rounding.
+    return case.as_kind(kind) if reduced >= 6 else draw_other_norm(rng)
 
 
 def draw_depthwise(rng):

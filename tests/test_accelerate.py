@@ -1,9 +1,7 @@
 """`accelerate` gives the same function, whatever it is made of and however it is called."""
 
 import functools
-import threading
 
-import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -166,52 +164,23 @@ def test_eager_calls_compile_once():
     assert not compiled
 
 
-def stock_norms():
-    linen, instance = nn.GroupNorm(2), nn.InstanceNorm()
-    variables = {"params": {"scale": BIAS, "bias": -BIAS}}
-    rngs = nnx.Rngs(0)
-    return {
-        "linen": functools.partial(linen.apply, variables),
-        "linen-instance": functools.partial(instance.apply, variables),
-        "nnx": nnx.GroupNorm(8, 2, rngs=rngs).__call__,
-        "nnx-instance": nnx.InstanceNorm(8, rngs=rngs).__call__,
-        "equinox": jax.vmap(eqx.nn.GroupNorm(2, 6)),
-    }
-
-
-@pytest.mark.parametrize("name", stock_norms())
-def test_stock_norms_are_swapped_and_do_not_leak(name):
-    classes = (nnx.GroupNorm, nnx.InstanceNorm, eqx.nn.GroupNorm)
-    before = [vars(cls)["__call__"] for cls in classes]
-    cached = jax.jit(lambda x: nn.relu(layer_of(name)(x)))
+def test_a_jitted_norm_is_stock_again_outside():
+    layer = nnx.GroupNorm(8, 2, rngs=nnx.Rngs(0))
+    cached = jax.jit(lambda x: nn.relu(layer(x)))
     cached(X)
     assert [record.fused for record in check(cached, X)] == [("relu",)]
     assert not custom_calls(cached.lower(X))
-    assert [vars(cls)["__call__"] for cls in classes] == before
 
 
-def layer_of(name):
-    return stock_norms()[name]
-
-
-def test_other_threads_keep_the_stock_norm():
-    layer, texts = jax.vmap(eqx.nn.GroupNorm(2, 6)), []
+def test_a_users_interceptor_sees_the_norm():
+    def doubled(call, args, kwargs, context):
+        return 2 * call(*args, **kwargs)
 
     def function(x):
-        thread = threading.Thread(target=lambda: texts.append(str(jax.make_jaxpr(layer)(X))))
-        thread.start()
-        thread.join()
-        return layer(x)
+        with nn.intercept_methods(doubled):
+            return nn.GroupNorm(2).apply({"params": {"scale": BIAS, "bias": BIAS}}, x)
 
-    assert "jaxconv" in str(jax.make_jaxpr(accelerate(function))(X))
-    assert "rsqrt" in texts[0] and "jaxconv" not in texts[0]
-
-
-def test_an_error_restores_the_stock_norms():
-    before = vars(nnx.GroupNorm)["__call__"]
-    with pytest.raises(ZeroDivisionError):
-        accelerate(lambda: 1 / 0)()
-    assert vars(nnx.GroupNorm)["__call__"] is before
+    assert len(check(function, X)) == 1
 
 
 def test_a_linen_subclass_keeps_its_own_call():

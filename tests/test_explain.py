@@ -79,8 +79,11 @@ def test_dropped_and_summed_gradients():
 def test_it_leaves_an_nnx_model_alone():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Conv(8, 8, (3, 3), rngs=rngs), nnx.BatchNorm(8, rngs=rngs))
-    (record,) = explain(nnx.grad(accelerate(lambda model: model(X).sum())))(model)
-    assert record.skipped == ("x",)
+    records = explain(nnx.grad(accelerate(lambda model: model(X).sum())))(model)
+    assert [(r.op, r.skipped) for r in records] == [
+        ("convolution", ("x",)),
+        ("batch norm", ("input_bias",)),
+    ]
     assert not model.layers[1].mean[...].any()
 
 
@@ -110,4 +113,4 @@ def test_a_gradient_that_is_computed_elsewhere_is_not_skipped():
 def test_bad_arguments():
     with pytest.raises(ValueError, match=r"platform must be .* got 'h100'"):
         explain(abs, "h100")
-    assert str(explain(abs)(X)) == "no convolutions or group norms"
+    assert str(explain(abs)(X)) == "no convolutions or norms"

@@ -89,6 +89,7 @@ def test_haiku(is_inside):
         gradient = jax.grad(loss, has_aux=True)
         return jax.jit(gradient)(parameters), jaxconv.explain(gradient)(parameters)
 
-    (ours, (record,)), (stock, _) = step(accelerate), step(lambda f: f)
+    (ours, (record, norm)), (stock, _) = step(accelerate), step(lambda f: f)
     assert_close(ours, stock)
     assert "xla" not in record.engines and record.gradients == ("w", "bias")
+    assert (norm.op, norm.reason) == ("batch norm", "")

@@ -100,8 +100,8 @@ def test_a_dense_bias_is_left_to_an_activation_that_is_not_fused(activation):
     assert fused(lambda x, w, b: activation(conv(x, w) + b), X, DEPTHWISE, BIAS) == [("bias",)]
 
 
-def test_a_bias_is_left_to_the_layer_norm_behind_it():
-    assert fused(lambda x, w, b: jax.nn.standardize(conv(x, w) + b), X, DEPTHWISE, BIAS) == [()]
+def test_a_bias_is_left_to_the_sum_behind_it():
+    assert fused(lambda x, w, b: (conv(x, w) + b).sum(-1), X, DEPTHWISE, BIAS) == [()]
 
 
 NORMS = {

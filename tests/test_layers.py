@@ -3,6 +3,7 @@
 import inspect
 import subprocess
 import sys
+from functools import partial
 
 import equinox as eqx
 import flax.linen as nn
@@ -41,12 +42,18 @@ FLAX = {
     "norm-bfloat16": ("GroupNorm", IMAGE, NORM | {"num_groups": 2, "dtype": jnp.bfloat16}),
     "instance": ("InstanceNorm", IMAGE, NORM),
     "instance-first": ("InstanceNorm", (2, 8, 8), NORM | {"feature_axes": 1}),
+    "layer": ("LayerNorm", IMAGE, NORM),
+    "layer-bfloat16": ("LayerNorm", LINE, {"use_scale": False, "dtype": jnp.bfloat16}),
+    "rms": ("RMSNorm", LINE, {"scale_init": RANDOM}),
 }
 # Options that the kernels lack.
 STOCK = {
     "hook": ("Conv", IMAGE, CONV | {"conv_general_dilated": lambda x, *_, **__: x[..., :4]}),
     "transposed-circular": ("ConvTranspose", IMAGE, CONV | {"padding": "CIRCULAR"}),
     "other-axes": ("GroupNorm", (2, 1, 6, 8), NORM | {"num_groups": 8, "reduction_axes": (0, 3)}),
+    "layer-of-two-axes": ("LayerNorm", IMAGE, NORM | {"reduction_axes": (2, 3)}),
+    "batch-first": ("BatchNorm", IMAGE, NORM | {"axis": 1, "use_running_average": False}),
+    "batch-frozen": ("BatchNorm", IMAGE, NORM | {"use_running_average": True}),
 }
 
 
@@ -106,6 +113,55 @@ def test_an_option_that_the_kernels_lack_takes_the_stock_path(case):
         assert_identical(*(layer(x) for layer in layers))
 
 
+BATCH_NORMS = pytest.mark.parametrize(
+    "options", [NORM, {"dtype": jnp.bfloat16, "use_scale": False}], ids=["affine", "bfloat16"]
+)
+
+
+@BATCH_NORMS
+def test_linens_batch_norm(options):
+    stock = nn.BatchNorm(momentum=0.5, **options)
+    ours = jaxconv.linen.BatchNorm(momentum=0.5, **options, activation="silu")
+    variables = stock.init(KEY, X, False)
+    assert_identical(ours.init(KEY, X, False), variables)
+
+    def step(layer, activation, variables, x):
+        y, new = layer.apply(variables, x, False, mutable="batch_stats")
+        return activation(y), activation(layer.apply(variables | new, x, True)), new
+
+    expected, function = partial(step, stock, nn.silu), partial(step, ours, lambda y: y)
+    (record,) = check(expected, variables, 2 * X + 1, ours=function, tolerance=tolerance(options))
+    assert (record.op, record.fused) == ("batch norm", ("silu",))
+
+
+@BATCH_NORMS
+def test_nnxs_batch_norm(options):
+    def step(graphdef, activation, state, x):
+        layer = nnx.merge(graphdef, state, copy=True)
+        y = activation(layer(x))
+        layer.eval()
+        return y, activation(layer(x)), nnx.state(layer)
+
+    options = options | {"momentum": 0.5}
+    stock, state = nnx.split(nnx_layer(nnx, "BatchNorm", IMAGE, options))
+    ours, own = nnx.split(nnx_layer(jaxconv.nnx, "BatchNorm", IMAGE, options, activation="silu"))
+    assert_identical(own, state)
+    expected, function = partial(step, stock, nn.silu), partial(step, ours, lambda y: y)
+    (record,) = check(expected, state, 2 * X + 1, ours=function, tolerance=tolerance(options))
+    assert (record.op, record.fused) == ("batch norm", ("silu",))
+
+
+def test_equinoxs_batch_norm():
+    def step(module, after, x, **more):
+        layer, state = eqx.nn.make_with_state(module.BatchNorm)(6, "n", mode="batch", **more)
+        y, state = jax.vmap(layer, (0, None), (0, None), axis_name="n")(x, state)
+        return after(y), state.get(layer.batch_state_index)
+
+    ours = jaxconv.accelerate(partial(step, jaxconv.equinox, lambda y: y, activation="silu"))
+    (record,) = check(partial(step, eqx.nn, nn.silu), 2 * X + 1, ours=ours)
+    assert (record.op, record.fused[-1]) == ("batch norm", "silu")
+
+
 def test_a_masked_norm():
     variables, mask = nn.GroupNorm(2).init(KEY, X), X > -1
     apply = lambda module: module.GroupNorm(2).apply(variables, X, mask=mask)
@@ -113,7 +169,7 @@ def test_a_masked_norm():
     (record,) = jaxconv.explain(jaxconv.accelerate(apply))(nn)
     assert (record.engines, record.reason) == (
         ("xla",),
-        "the kernels take no mask and no axis_name",
+        "it has a mask",
     )
 
 
@@ -178,6 +234,8 @@ EQUINOX = {
     "conv3d": ("Conv3d", (6, 4, 2), {"dilation": 2, "groups": 2}),
     "transposed": ("ConvTranspose2d", (6, 8, 3), {"stride": 2, "output_padding": 1}),
     "norm": ("GroupNorm", (2, 6), {}),
+    "layer": ("LayerNorm", ((6, 5, 5),), {}),
+    "rms": ("RMSNorm", ((6, 5, 5),), {"use_bias": True}),
 }
 
 

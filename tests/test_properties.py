@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from problems import draw_conv, draw_norm, wanted_of
+from problems import draw_conv, draw_norm, draw_other_norm, wanted_of
 from support import ON_GPU
 
 
@@ -34,4 +34,11 @@ def test_conv(seed):
 def test_group_norm(seed):
     rng = np.random.default_rng(seed)
     case = draw_norm(rng)
+    case.check(wanted_of(case, rng))
+
+
+@seeds(30)
+def test_batch_layer_and_rms_norm(seed):
+    rng = np.random.default_rng(seed)
+    case = draw_other_norm(rng)
     case.check(wanted_of(case, rng))

@@ -83,7 +83,7 @@ Signature decode(const Frame& frame) {
   for (auto one = frame.attributes.begin(); one != frame.attributes.end(); ++one)
     signature.attributes.emplace_back(*one, to_attribute(frame.attributes, one));
   const Call call{signature};
-  const bool has_shard_axis = !frame.attributes.contains("shard_axis") || call.flag("shard_axis");
+  const bool has_shard_axis = call.flag("shard_axis", true);
   for (bool is_result : {false, true}) {
     const char* list = is_result ? "results" : "operands";
     const size_t count = frame.count(is_result);

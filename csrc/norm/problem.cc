@@ -19,7 +19,7 @@ Problem parse_problem(const Call& call, bool backward) {
     call.get("statistics");
   } else {
     call.expect_roles({"x", "scale", "bias", "input_bias", "residual"},
-                      {"y", "statistics", "workspace"});
+                      {"y", "statistics", "moments", "workspace"});
   }
 
   const Buffer& x = call.either("x", "x", greater(call.get("x").shape.size(), 2u));
@@ -39,6 +39,7 @@ Problem parse_problem(const Call& call, bool backward) {
   p.groups = call.attribute<int64_t>("groups");
   require(p.groups > 0 && p.channels % p.groups == 0, "groups=", p.groups, " does not divide ",
           p.channels, " channels");
+  p.takes_no_mean = !call.flag("centred", true);
   p.epsilon = call.attribute<double>("epsilon");
 
   auto like_y = [&](const char* name) { return call.data(name, p.result_dtype, x.shape); };
@@ -48,6 +49,7 @@ Problem parse_problem(const Call& call, bool backward) {
   p.dx = call.tensor("dx", p.dtype, x.shape);
   p.dresidual = call.tensor("dresidual", p.result_dtype, x.shape);
   p.statistics = call.data("statistics", accumulator_of(x.dtype), {p.batch, p.groups, 2});
+  p.moments = call.data("moments", accumulator_of(x.dtype), {p.batch, p.groups, 2});
 
   auto per_channel = [&](const char* name) {
     return call.parameter(name, x.dtype, true, p.batch, {p.channels});
@@ -65,17 +67,19 @@ Problem parse_problem(const Call& call, bool backward) {
 std::string reproduction(const Problem& p) {
   const Shape shape = p.channels_last ? Shape{p.batch, p.positions, p.channels}
                                       : Shape{p.batch, p.channels, p.positions};
-  std::string keywords = concat("num_groups=", p.groups, ", epsilon=", p.epsilon,
-                                ", channel_axis=", p.channels_last ? -1 : 1);
+  const char* call = p.takes_no_mean ? "rms_norm(x, p, " : "group_norm(x, p, p, ";
+  std::string keywords = concat("epsilon=", p.epsilon);
+  if (!p.takes_no_mean)
+    keywords += concat(", num_groups=", p.groups, ", channel_axis=", p.channels_last ? -1 : 1);
   if (p.prologue.bias) keywords += ", input_bias=p";
   if (p.epilogue.residual) keywords += ", residual=x";
   if (p.result_dtype != p.dtype) keywords += concat(", dtype='", p.result_dtype, "'");
   if (p.epilogue.activates()) keywords += concat(", activation='", p.epilogue.activation, "'");
   return concat("import jax, jax.numpy as jnp, jaxconv\n",  //
                 "x, p = jnp.ones(", to_tuple(shape), ", '", p.dtype, "'), jnp.ones(", p.channels,
-                ")\n",                                                             //
-                "f = lambda x, p: jaxconv.group_norm(x, p, p, ", keywords, ")\n",  //
-                "with jaxconv.options(implementation='native'):\n    ",            //
+                ")\n",                                                   //
+                "f = lambda x, p: jaxconv.", call, keywords, ")\n",      //
+                "with jaxconv.options(implementation='native'):\n    ",  //
                 p.backward ? "y, pullback = jax.vjp(f, x, p); pullback(y)\n" : "f(x, p)\n");
 }
 

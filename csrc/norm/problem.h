@@ -1,4 +1,7 @@
 // y = activation(normalise(x + input_bias) * scale + bias + residual), and its gradients.
+//
+// A batch norm is one sample with a group for each channel. Layer and RMS norms have one group and
+// one position.
 #pragma once
 
 #include "runtime/target.h"
@@ -14,6 +17,7 @@ struct Problem {
   DType dtype, result_dtype;
   int64_t batch, positions, channels, groups;
   bool channels_last;
+  bool takes_no_mean;  // as in RMS norm: it counts as 0, so the variance is the mean square
   double epsilon;
   Prologue prologue;
   Epilogue epilogue;
@@ -23,6 +27,7 @@ struct Problem {
 
   const void *x, *dy;
   void* statistics;  // [batch][groups][mean, 1 / deviation]: optional result, or backward's operand
+  void* moments;     // [batch][groups][mean, variance]: optional result
   void* y;
   Tensor dx, dresidual;
   Parameter dscale, dbias, dinput_bias;

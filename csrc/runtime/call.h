@@ -79,6 +79,13 @@ struct Call {
   }
 
   bool flag(std::string_view name) const { return attribute<int64_t>(name) != 0; }
+  // For one that the programs of earlier releases lack.
+  bool flag(std::string_view name, bool otherwise) const {
+    for (const auto& entry : signature.attributes) {
+      if (entry.first == name) return flag(name);
+    }
+    return otherwise;
+  }
 };
 
 }  // namespace jaxconv

@@ -178,7 +178,7 @@ def _apply(conv: Conv) -> jax.Array:
         inputs["residual"] = residual.reshape(x.shape[0], *given.item_shape("y"))
     # Saved arrays keep these layouts. XLA cancels the transposes against those of the caller's.
     problem = asked.lowered_for(expected_platform(), x.shape[:1], ())
-    y = derivatives.apply(CONVOLUTION, problem, given.converted(inputs, problem))
+    y = derivatives.apply(CONVOLUTION, problem, given.converted(inputs, problem))["y"]
     return problem.converted({"y": y}, given)["y"]
 
 

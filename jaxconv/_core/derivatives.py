@@ -27,25 +27,26 @@ class _Residuals:
     wanted: Results = dataclasses.field(metadata={"static": True})
 
 
-def _primal(op: Op[Any], problem: Problem, inputs: Arrays) -> jax.Array:
-    return op.forward(problem, inputs)["y"]
+def _primal(op: Op[Any], problem: Problem, inputs: Arrays) -> Arrays:
+    return pick(op.forward(problem, inputs, problem.outputs), problem.outputs)
 
 
 def _forward(
     op: Op[Any], problem: Problem, inputs: dict[str, CustomVJPPrimal]
-) -> tuple[jax.Array, _Residuals]:
+) -> tuple[Arrays, _Residuals]:
     values = {name: inputs[name].value for name in problem.input_names}
     wanted = gradients_of(
         problem, pick(values, [name for name in values if inputs[name].perturbed])
     )
     saved = problem.saved([name for name, _ in wanted])
-    arrays = op.forward(problem, values, saved)
-    return arrays["y"], _Residuals(pick(arrays, saved), wanted)
+    arrays = op.forward(problem, values, (*problem.outputs, *saved))
+    return pick(arrays, problem.outputs), _Residuals(pick(arrays, saved), wanted)
 
 
 def _backward(
-    op: Op[Any], problem: Problem, residuals: _Residuals, dy: Any
+    op: Op[Any], problem: Problem, residuals: _Residuals, cotangents: dict[str, Any]
 ) -> tuple[dict[str, jax.Array | None]]:
+    dy = cotangents["y"]
     wanted = () if isinstance(dy, SymbolicZero) else residuals.wanted
     gradients = op.backward(problem, dy, residuals.saved, wanted)
     return ({name: gradients.get("d" + name) for name in problem.input_names},)
@@ -56,30 +57,37 @@ _with_vjp.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _with_jvp(op: Op[Any], problem: Problem, inputs: Arrays) -> jax.Array:
-    y = _primal(op, problem, inputs)
-    show_to_checkify([y], op.nan_probe)
-    return y
+def _with_jvp(op: Op[Any], problem: Problem, inputs: Arrays) -> Arrays:
+    outputs = _primal(op, problem, inputs)
+    show_to_checkify([outputs["y"]], op.nan_probe)
+    return outputs
 
 
 @functools.partial(_with_jvp.defjvp, symbolic_zeros=True)
 def _jvp(
     op: Op[Any], problem: Problem, primals: tuple[Arrays], tangents: tuple[Arrays]
-) -> tuple[jax.Array, Any]:
+) -> tuple[Arrays, dict[str, Any]]:
     (inputs,), (all_tangents,) = primals, tangents
     live = {name: t for name, t in all_tangents.items() if not isinstance(t, SymbolicZero)}
-    if not live:
-        y = _primal(op, problem, inputs)
-        return y, SymbolicZero(jax.typeof(y).to_tangent_aval())
+
+    def of_live(some: Arrays) -> tuple[jax.Array, Arrays]:
+        outputs = _with_vjp(op, problem, {**inputs, **some})
+        return outputs["y"], outputs
+
+    moving = {name: t for name, t in live.items() if name not in problem.cancelled}
     with own_settings(problem.dtype.itemsize == 8):
-        y, pullback = jax.vjp(
-            lambda some: _with_vjp(op, problem, {**inputs, **some}), pick(inputs, live)
-        )
-        (dy,) = jax.linear_transpose(pullback, y)((live,))
-        show_to_checkify([y], op.nan_probe)
-    return y, dy
+        if moving:
+            y, pullback, outputs = jax.vjp(of_live, pick(inputs, moving), has_aux=True)
+            moved = {"y": jax.linear_transpose(pullback, y)((moving,))[0]}
+            show_to_checkify([y], op.nan_probe)
+        else:
+            outputs, moved = _primal(op, problem, inputs), {}
+        named = {"d" + name: tangent for name, tangent in live.items()}
+        moved |= op.side_tangents(problem, {**inputs, **outputs}, named)
+    zeros = {name: SymbolicZero(jax.typeof(a).to_tangent_aval()) for name, a in outputs.items()}
+    return outputs, zeros | moved
 
 
-def apply(op: Op[Any], problem: Problem, inputs: Arrays) -> jax.Array:
-    """y, differentiable in every mode and to any order. Each input has one batch axis."""
+def apply(op: Op[Any], problem: Problem, inputs: Arrays) -> Arrays:
+    """The problem's outputs, differentiable in every mode and to any order."""
     return _with_jvp(op, problem, varying_together(inputs))

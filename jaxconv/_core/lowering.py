@@ -88,6 +88,8 @@ def plan_call(
         return name, problem.item_dtype(name).name, (1 if is_symbolic else count, *item)
 
     owns = {name: own_batch(batch, summed) for name, summed in results}
+    if reason := problem.refusal_on(devices):
+        return KernelCall(target, folding, owns, native.CallPlan([], reason))
     plan = native.plan(
         target,
         platform,

@@ -1,6 +1,7 @@
 """What `explain` cannot read from a jaxpr. While it traces, every call of an op gets a note."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxconv._core import native
 
 explaining = jax.make_user_context(None)  # an Inquiry, while `explain` traces
+PLAIN_NORM = "jaxconv_plain_norm"  # a name scope
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,15 +35,24 @@ class Note:
     fused: tuple[str, ...] = ()  # besides what the problem shows
     summed: tuple[str, ...] = ()  # gradients that are plain sums of dy, with no backward call
     is_differentiated: bool = False  # before `accelerate` saw it, or by a rule of the user's
-    reason: str = ""  # why a group norm is plain JAX
+    # Of a norm that is plain JAX.
+    op: str = ""
+    reason: str = ""
 
 
 def new_note() -> Note | None:
     return None if explaining.value is None else Note()
 
 
-def mark_plain_norm(y: Any, reason: str) -> Any:
-    """A plain group norm is dozens of equations. This adds one that `explain` can find."""
+def plain_norm(compute: Callable[[], Any], op: str, reason: str, like: Any = None) -> Any:
+    """Runs `compute`, whose first result is a norm in plain JAX, or part of one that is `like` so.
+
+    That is dozens of equations. `accelerate` leaves them alone, and `explain` finds one more.
+    """
+    with jax.named_scope(PLAIN_NORM):
+        results = compute()
     if explaining.value is None:
-        return y
-    return checkpoint_name(y, Note((y.shape,), reason=reason))
+        return results
+    (y, *others), tree = jax.tree.flatten(results)
+    note = Note(((y if like is None else like).shape,), op=op, reason=reason)
+    return jax.tree.unflatten(tree, [checkpoint_name(y, note), *others])

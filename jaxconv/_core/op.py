@@ -120,6 +120,10 @@ class Op(abc.ABC, Generic[P]):
     ) -> Arrays:
         """The tangents of the forward results `names`, which `arrays` holds with what is saved."""
 
+    def side_tangents(self, problem: P, arrays: Arrays, tangents: Arrays) -> Arrays:
+        """Of the problem's outputs besides y, in plain JAX. One that is zero is left out."""
+        return {}
+
     @abc.abstractmethod
     def saved_jvp(
         self, problem: P, arrays: Arrays, tangents: Arrays, results: Results, y_type: Any

@@ -25,13 +25,27 @@ from jaxconv._stages.activations import Activation
 
 @dataclasses.dataclass(frozen=True)
 class Problem(abc.ABC):
-    op: ClassVar[str]
     core_inputs: ClassVar[tuple[str, ...]]  # x, and any parameter of the core's own
 
     dtype: np.dtype  # of y
     inputs: tuple[tuple[str, np.dtype], ...]  # those that the call has
     activation: Activation
     options: Options
+
+    @property
+    @abc.abstractmethod
+    def op(self) -> str:
+        """What messages and `explain` call it."""
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The forward results that the caller gets, and may differentiate."""
+        return ("y",)
+
+    @property
+    def cancelled(self) -> tuple[str, ...]:
+        """The inputs that y does not depend on, but for rounding."""
+        return ()
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -62,6 +76,10 @@ class Problem(abc.ABC):
     @abc.abstractmethod
     def item_shape(self, name: str) -> Shape:
         """An array's shape behind the batch axes."""
+
+    def refusal_on(self, devices: int) -> str:
+        """Why XLA may not split the call's batch axes over so many devices; empty if it may."""
+        return ""
 
     def lowered_for(self, platform: str | None, batch: Shape, results: Results) -> "Problem":
         """The problem in the planner's layouts for that platform; for None, in the plain forms'."""

@@ -11,10 +11,10 @@ R = TypeVar("R")
 
 
 def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
-    """Returns the same function, with its convolutions and group norms on jaxconv's kernels.
+    """Returns the same function, with its convolutions and norms on jaxconv's kernels.
 
-    It replaces lax's convolutions, and the stock group norms of linen, nnx and Equinox, and fuses
-    the pads, biases, residuals and activations around them. `fn` is traced at each call, so use
+    It replaces lax's convolutions, and norms however they are written, and fuses the pads, biases,
+    residuals and activations around them. `fn` is traced at each call, so use
     the result under `jax.jit`. The fast order is `jit(grad(accelerate(loss)))`.
 
     Arguments and results may be anything, and `fn` may change them or store arrays elsewhere. As

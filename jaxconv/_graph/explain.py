@@ -13,22 +13,23 @@ from jax.interpreters import partial_eval
 
 from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._core.lowering import fast_gradients, plan_call
-from jaxconv._core.notes import Inquiry, Note, expected_platform, explaining
+from jaxconv._core.notes import PLAIN_NORM, Inquiry, Note, expected_platform, explaining
 from jaxconv._core.options import without_options
 from jaxconv._graph import holders
+from jaxconv._graph.match import norms
+from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Equation, opened
-from jaxconv._graph.patterns import conv
+from jaxconv._graph.patterns import conv, written_norm
 from jaxconv._graph.records import Explanation, Record
-from jaxconv._layers.swap import marking_norms
-from jaxconv._norm.rules import GROUP_NORM
+from jaxconv._norm.rules import NORM
 
 _PLATFORMS = {"cuda": "cuda", "gpu": "cuda", "cpu": "cpu", "rocm": "rocm", "tpu": "tpu"}
-_FORWARD = (CONVOLUTION.forward_p, GROUP_NORM.forward_p)
-_BACKWARD = (CONVOLUTION.backward_p, GROUP_NORM.backward_p)
+_FORWARD = (CONVOLUTION.forward_p, NORM.forward_p)
+_BACKWARD = (CONVOLUTION.backward_p, NORM.backward_p)
 
 
 def explain(fn: Callable[..., Any], platform: str | None = None) -> Callable[..., Explanation]:
-    """Returns a function that takes `fn`'s arguments, and lists its convolutions and group norms.
+    """Returns a function that takes `fn`'s arguments, and lists its convolutions and norms.
 
     The list prints as a table. `fn` is traced as it is, and not run, so pass it with its `grad`
     and its `accelerate`. Arrays may be given as `jax.ShapeDtypeStruct`.
@@ -44,7 +45,7 @@ def explain(fn: Callable[..., Any], platform: str | None = None) -> Callable[...
 
     def explained(*args: Any, **kwargs: Any) -> Explanation:
         inquiry = Inquiry(_PLATFORMS[platform] if platform else expected_platform())
-        with explaining(inquiry), marking_norms():
+        with explaining(inquiry):
             jaxpr = _live_jaxpr(_as_call(fn, args, kwargs))
         return _records(jaxpr, inquiry.platform)
 
@@ -78,28 +79,36 @@ def _live_jaxpr(call: tuple[Any, ...]) -> Any:
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 
 
+def _note_on(found: norms.Norm | norms.Miss) -> Note:
+    reason = found.reason if isinstance(found, norms.Miss) else "it is not under accelerate"
+    return Note((found.x.aval.shape,), op=written_norm.name_of(found), reason=reason)
+
+
 def _equations(
     jaxpr: Any, scope: str = "", recomputed: bool = False
-) -> Iterator[tuple[Equation, str, bool]]:
-    for eqn in jaxpr.eqns:
+) -> Iterator[tuple[Equation, str, bool, Note | None]]:
+    """Each with its names, whether it is recomputed, and a note if it stands for a plain norm."""
+    graph = Graph(jaxpr)
+    stock = {found.root: _note_on(found) for found in norms.find(graph) if PLAIN_NORM not in scope}
+    for eqn in graph.eqns:
         if not (eqn.outvars or eqn.effects):  # JAX prunes nothing in a while loop.
             continue
-        names = f"{scope}/{eqn.source_info.name_stack}"
-        yield eqn, names, recomputed
+        names, mark = f"{scope}/{eqn.source_info.name_stack}", eqn.params.get("name")
+        yield eqn, names, recomputed, mark if isinstance(mark, Note) else stock.get(eqn)
         for inner in jaxprs_in_params(eqn.params):
             yield from _equations(inner, names, recomputed or eqn.params.get("differentiated"))
 
 
 def _name(scope: str) -> str:
     """Without the transformations that JAX writes into a name stack."""
-    scope = re.sub(r"\w+\(|\)|rematted_computation", "", without_options(scope))
+    scope = re.sub(rf"\w+\(|\)|rematted_computation|{PLAIN_NORM}", "", without_options(scope))
     return "/".join(filter(None, scope.split("/")))
 
 
 def _records(jaxpr: Any, platform: str) -> Explanation:
-    calls: list[tuple[str, list[Equation]]] = []  # a name, and the passes of one op
+    calls: list[Callable[[], Record]] = []
     by_note: dict[Note, list[list[Equation]]] = {}
-    for eqn, scope, recomputed in _equations(jaxpr):
+    for eqn, scope, recomputed, note in _equations(jaxpr):
         if eqn.primitive in _FORWARD + _BACKWARD:
             same = by_note.setdefault(eqn.params["problem"].options.note, [])
             if same and eqn.primitive in _BACKWARD:
@@ -107,23 +116,17 @@ def _records(jaxpr: Any, platform: str) -> Explanation:
                 next((call for call in reversed(same) if len(call) == 1), same[0]).append(eqn)
             elif not (same and recomputed):
                 same.append([eqn])
-                calls.append((_name(scope), same[-1]))
-        elif not recomputed and (
-            eqn.primitive is jax.lax.conv_general_dilated_p
-            or isinstance(eqn.params.get("name"), Note)
-        ):
-            calls.append((_name(scope), [eqn]))
-    return Explanation(
-        _of_ours(name, eqns, platform) if "problem" in eqns[0].params else _of_xla(name, eqns[0])
-        for name, eqns in calls
-    )
+                calls.append(functools.partial(_of_ours, _name(scope), same[-1], platform))
+        elif not recomputed and (note or eqn.primitive is jax.lax.conv_general_dilated_p):
+            calls.append(functools.partial(_of_xla, _name(scope), eqn, note))
+    return Explanation(record() for record in calls)
 
 
-def _of_xla(name: str, eqn: Equation) -> Record:
+def _of_xla(name: str, eqn: Equation, note: Note | None) -> Record:
     out = eqn.outvars[0].aval
     record = Record(name, "convolution", (), out.dtype.name, ("xla",))
-    if note := eqn.params.get("name"):
-        return dataclasses.replace(record, op="group norm", shapes=note.shapes, reason=note.reason)
+    if note:
+        return dataclasses.replace(record, op=note.op, shapes=note.shapes, reason=note.reason)
     reason = conv.refusal(eqn) or "it is lax's: not under accelerate, or implementation='xla'"
     shapes = tuple(var.aval.shape for var in (*eqn.invars, *eqn.outvars))
     return dataclasses.replace(record, shapes=shapes, reason=reason)
@@ -146,7 +149,7 @@ def _of_ours(name: str, eqns: list[Equation], platform: str) -> Record:
             engines += ["xla"] if call.falls_back else call.plan.engines
             has_stages &= eqn is not eqns[0] or call.falls_back or not call.leaves_stages
             reasons += [call.plan.reason] * bool(call.plan.reason)
-    affine = ("scale", "bias") * (problem.op == "group norm")  # Those are part of any norm.
+    affine = ("scale", "bias") * (problem.op != "convolution")  # Those are part of any norm.
     fused = [*note.fused, *(name for name in problem.stages * has_stages if name not in affine)]
     skipped = [name for name in problem.input_names if name not in wanted]
     return Record(

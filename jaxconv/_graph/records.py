@@ -7,10 +7,10 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """One convolution or group norm."""
+    """One convolution or norm."""
 
     name: str  # from `jax.named_scope`; linen sets it to the module's path
-    op: str  # "convolution" or "group norm"
+    op: str  # "convolution", a kind of norm such as "group norm", or "norm" for a near miss
     shapes: tuple[tuple[Any, ...], ...]  # the input's, and a convolution's kernel's and result's
     dtype: str
     engines: tuple[str, ...]  # of all passes; "xla" for a fallback
@@ -41,7 +41,7 @@ class Explanation(list[Record]):
 
     def __repr__(self) -> str:
         if not self:
-            return "no convolutions or group norms"
+            return "no convolutions or norms"
         columns = [
             [field.name, *(_cell(getattr(record, field.name)) for record in self)]
             for field in dataclasses.fields(Record)
@@ -52,4 +52,5 @@ class Explanation(list[Record]):
             if any(column[1:])
         ]
         rows = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
-        return "\n".join([*rows, "", _total("convolution", self), _total("group norm", self)])
+        ops = sorted({record.op for record in self}, key=lambda op: (op != "convolution", op))
+        return "\n".join([*rows, "", *(_total(op, self) for op in ops)])

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -11,14 +11,13 @@ from jaxconv import checkpoint_policies
 from jaxconv._core.notes import Note
 from jaxconv._core.options import resumed
 from jaxconv._graph.custom_rules import with_rewritten_rules
+from jaxconv._graph.match import norms
 from jaxconv._graph.match.graph import Builder, Graph
 from jaxconv._graph.match.jaxprs import Equation, is_jaxpr, trace, with_equations, within
-from jaxconv._graph.patterns import conv, norm
+from jaxconv._graph.patterns import conv, norm, written_norm
 from jaxconv._graph.patterns.fusion import Fusion
 from jaxconv._graph.recording import run_recorded
 from jaxconv._graph.scopes import Scope
-from jaxconv._layers.swap import swapping_norms
-from jaxconv._norm.rules import GROUP_NORM
 
 # Others' jaxprs, such as a Pallas kernel's, are not ordinary JAX programs.
 _ENTERED = frozenset(
@@ -45,46 +44,53 @@ def run_rewritten(function: Callable[[], Any], scope: Scope | None = None) -> An
 
 
 def _traced_for(scope: Scope, function: Callable[[], Any]) -> Any:
-    with resumed(scope.options), swapping_norms():
+    with resumed(scope.options):
         return function()
 
 
-def _fusions(graph: Graph, scope: Scope) -> dict[Equation, Fusion]:
-    """Each by its last equation, which is where it runs."""
-    fusions = {}
-
-    def keep(fusion: Fusion | None) -> None:
-        if fusion:
-            graph.taken.update(fusion.eqns)
-            fusions[max(fusion.eqns, key=graph.position.__getitem__)] = fusion
-
+def _fusions(graph: Graph, scope: Scope) -> Iterator[Fusion | None]:
     # Norms choose first: a bias between a convolution and a norm is free in the norm.
-    for eqn in graph.eqns:
-        if eqn.primitive is GROUP_NORM.forward_p and len(eqn.outvars) == 1:
-            keep(norm.fuse(graph, eqn))
+    yield from (norm.fuse(graph, eqn) for eqn in filter(norm.is_call, graph.eqns))
     # Last to first, so that each sees which of its readers have been fused.
     for eqn in reversed(graph.eqns):
         if eqn.primitive is jax.lax.conv_general_dilated_p:
             options, explanation, is_differentiated = scope.of(eqn)
             note = Note(is_differentiated=is_differentiated) if explanation else None
-            keep(conv.fuse(graph, eqn, options._replace(note=note)))
-    return fusions
+            yield conv.fuse(graph, eqn, options._replace(note=note))
+
+
+def _substituted(
+    jaxpr: Any,
+    graph: Graph,
+    fusions: Iterable[Fusion | None],
+    other: Callable[[Equation], Equation] = lambda eqn: eqn,
+) -> Any:
+    """Each fusion runs where its last equation stood. It is the same object if nothing changes."""
+    by_last = {}
+    for fusion in filter(None, fusions):
+        graph.taken.update(fusion.eqns, fusion.held)
+        by_last[max(fusion.eqns, key=graph.position.__getitem__)] = fusion
+    builder, changed = Builder(), bool(by_last)
+    for eqn in graph.eqns:
+        if found := by_last.get(eqn):
+            body = trace(found.function, found.inputs, found.op)
+            builder.inline(body, found.inputs, found.outputs, found.op)
+            for reader in found.held:
+                builder.add(reader)
+        elif eqn not in graph.taken:
+            new = other(eqn)
+            changed |= new is not eqn
+            builder.add(new)
+    return with_equations(jaxpr, builder.eqns, builder.read(graph.outvars)) if changed else jaxpr
 
 
 def _rewrite(jaxpr: Any, scope: Scope, is_eager: bool = False) -> Any:
     """The same object if there is nothing to change."""
     graph = Graph(jaxpr, is_eager)
-    fusions = _fusions(graph, scope)
-    builder, changed = Builder(), bool(fusions)
-    for eqn in graph.eqns:
-        if fusion := fusions.get(eqn):
-            body = trace(fusion.function, fusion.inputs, fusion.op)
-            builder.inline(body, fusion.inputs, [fusion.output], fusion.op)
-        elif eqn not in graph.taken:
-            new = _enter(eqn, scope)
-            changed |= new is not eqn
-            builder.add(new)
-    return with_equations(jaxpr, builder.eqns, builder.read(graph.outvars)) if changed else jaxpr
+    if found := list(norms.find(graph)):
+        jaxpr = _substituted(jaxpr, graph, (written_norm.fuse(graph, one, scope) for one in found))
+        graph = Graph(jaxpr, is_eager)
+    return _substituted(jaxpr, graph, _fusions(graph, scope), lambda eqn: _enter(eqn, scope))
 
 
 def _rewrite_once(jaxpr: Any, scope: Scope, call: Equation | None = None) -> Any:

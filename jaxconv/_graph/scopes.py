@@ -8,6 +8,10 @@ from jaxconv._core.options import Options, current_options, options_in
 from jaxconv._graph.match.jaxprs import Equation
 
 
+def is_under_grad(eqn: Equation) -> bool:
+    return bool(re.search(r"\bjvp\(", str(eqn.source_info.name_stack)))
+
+
 class Scope(NamedTuple):
     options: Options  # without a note
     explanation: object  # whose notes a rewritten jaxpr carries
@@ -22,5 +26,5 @@ class Scope(NamedTuple):
         names = str(eqn.source_info.name_stack)
         return self._replace(
             options=self.options._replace(**options_in(names)),
-            is_differentiated=self.is_differentiated or bool(re.search(r"\bjvp\(", names)),
+            is_differentiated=self.is_differentiated or is_under_grad(eqn),
         )

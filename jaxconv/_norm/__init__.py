@@ -1,1 +1,1 @@
-"""Group norm."""
+"""Group, batch, layer and RMS norm."""

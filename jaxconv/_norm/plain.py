@@ -1,18 +1,27 @@
-"""Group norm and its derivatives in plain JAX.
+"""The norm and its derivatives in plain JAX.
 
 These forms recompute the statistics from x and ignore saved ones, so that they can be
 differentiated again.
 """
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxconv._arrays import Arrays, Results, accumulator
-from jaxconv._norm.problem import NormProblem
+from jaxconv._norm.problem import PER_GROUP, NormProblem
+from jaxconv._sharding.types import broadcast_like
 from jaxconv._stages import epilogue, prologue
 from jaxconv._stages.activations import activate
+
+
+class _Moments(NamedTuple):
+    normal: jax.Array  # the normalised input
+    mean: jax.Array
+    variance: jax.Array
+    inverse_deviation: jax.Array
 
 
 class _Grouped:
@@ -25,7 +34,7 @@ class _Grouped:
         self.operands = {
             name: self._grouped(name, array)
             for name, array in arrays.items()
-            if name != "statistics"
+            if name not in PER_GROUP
         }
 
     def _grouped(self, name: str, array: jax.Array) -> jax.Array:
@@ -37,22 +46,31 @@ class _Grouped:
             accumulator(problem.dtype)
         )
 
-    def mean(self, value: jax.Array) -> jax.Array:
-        return value.mean(self.within_group, keepdims=True)
+    def means(self, *values: jax.Array) -> tuple[jax.Array, ...]:
+        local = tuple(value.mean(self.within_group, keepdims=True) for value in values)
+        axis_name = self.problem.axis_name
+        return local if axis_name is None else jax.lax.pmean(local, axis_name)
 
     @functools.cached_property
-    def moments(self) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The normalised input, the mean, and 1 / deviation."""
+    def moments(self) -> _Moments:
         x = prologue.core_input(self.operands)
-        # Centring twice removes the rounding error of a large mean.
-        rough = jax.lax.stop_gradient(self.mean(x))
-        rest = self.mean(x - rough)
-        centred = x - rough - rest
-        inverse_deviation = jax.lax.rsqrt(self.mean(jnp.square(centred)) + self.problem.epsilon)
-        return centred * inverse_deviation, rough + rest, inverse_deviation
+        if self.problem.is_centred:
+            # Centring twice removes the rounding error of a large mean.
+            (rough,) = self.means(jax.lax.stop_gradient(x))
+            rest, square = self.means(x - rough, jnp.square(x - rough))
+            x, mean, spread = x - rough - rest, rough + rest, square - jnp.square(rest)
+            variance = jnp.where(spread < 0, 0, spread)
+        else:
+            (variance,) = self.means(jnp.square(x))
+            mean = jnp.zeros_like(variance)
+        inverse_deviation = jax.lax.rsqrt(variance + self.problem.epsilon)
+        return _Moments(x * inverse_deviation, mean, variance, inverse_deviation)
+
+    def pair(self, first: jax.Array, second: jax.Array) -> jax.Array:
+        return jnp.stack([value.squeeze(self.within_group) for value in (first, second)], -1)
 
     def preactivation(self) -> jax.Array:
-        return epilogue.preactivation(self.operands, self.moments[0])
+        return epilogue.preactivation(self.operands, self.moments.normal)
 
     def through_activation(self, value: jax.Array) -> jax.Array:
         return epilogue.through_activation(
@@ -61,8 +79,10 @@ class _Grouped:
 
     def through_normalisation(self, value: jax.Array) -> jax.Array:
         """Multiplies by the normalisation's Jacobian, which is symmetric."""
-        normal, _, inverse_deviation = self.moments
-        return inverse_deviation * (value - self.mean(value) - normal * self.mean(value * normal))
+        normal = self.moments.normal
+        offset, slope = self.means(value, value * normal)
+        centred = value - offset if self.problem.is_centred else value
+        return self.moments.inverse_deviation * (centred - normal * slope)
 
     def ungrouped(self, name: str, value: jax.Array) -> jax.Array:
         problem = self.problem
@@ -75,7 +95,9 @@ def forward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
     g = _Grouped(problem, arrays)
     outputs = {"y": g.ungrouped("y", activate(problem.activation, g.preactivation()))}
     if "statistics" in dict(results):
-        outputs["statistics"] = jnp.stack([v.squeeze(g.within_group) for v in g.moments[1:]], -1)
+        outputs["statistics"] = g.pair(g.moments.mean, g.moments.inverse_deviation)
+    if "moments" in dict(results):
+        outputs["moments"] = g.pair(g.moments.mean, g.moments.variance)
     return outputs
 
 
@@ -87,7 +109,7 @@ def backward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
         if name in prologue.TANGENTS:
             value = g.through_normalisation(epilogue.scaled(g.operands, dz))
         else:
-            value = dz * g.moments[0] if name == "dscale" else dz
+            value = dz * g.moments.normal if name == "dscale" else dz
         if problem.is_parameter(name):
             value = value.sum(g.positions).sum(summed, keepdims=True)
             outputs[name] = value.reshape(*value.shape[:-2], problem.channels).astype(
@@ -102,5 +124,15 @@ def tangent(problem: NormProblem, arrays: Arrays) -> jax.Array:
     g = _Grouped(problem, arrays)
     dx = prologue.core_input_tangent(g.operands)
     dcore = None if dx is None else g.through_normalisation(dx)
-    dz = epilogue.preactivation_tangent(g.operands, dcore, lambda: g.moments[0])
+    dz = epilogue.preactivation_tangent(g.operands, dcore, lambda: g.moments.normal)
     return g.ungrouped("dy", g.through_activation(dz))
+
+
+def moments_tangent(problem: NormProblem, arrays: Arrays) -> jax.Array:
+    """Given the moments themselves, and a tangent of the prologue."""
+    g = _Grouped(problem, arrays)
+    mean = jnp.expand_dims(arrays["moments"][..., 0], g.within_group)
+    centred = prologue.core_input(g.operands) - mean
+    dx = broadcast_like(epilogue.total(g.operands, prologue.TANGENTS), jax.typeof(centred))
+    dmean, dvariance = g.means(dx, 2 * centred * dx)
+    return g.pair(dmean if problem.is_centred else 0 * dmean, dvariance)

@@ -1,8 +1,12 @@
-"""The static description of a group norm."""
+"""The static description of a norm.
+
+All four are one op. A batch norm is one sample with a group for each channel. Layer and RMS norms
+have one group and no positions.
+"""
 
 import dataclasses
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Hashable
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -11,6 +15,10 @@ from jaxconv._arrays import Arrays, Shape, accumulator
 from jaxconv._core.problem import Problem
 from jaxconv._stages.epilogue import saves_output
 
+Kind = Literal["group norm", "batch norm", "layer norm", "RMS norm"]
+# The mean and 1 / deviation, for the backward pass; and the mean and variance, for the caller.
+PER_GROUP = ("statistics", "moments")
+
 
 def _holding(a: np.dtype, b: np.dtype) -> np.dtype:
     return a if a == b else max(np.dtype(np.float32), a, b, key=lambda dtype: dtype.itemsize)
@@ -18,14 +26,38 @@ def _holding(a: np.dtype, b: np.dtype) -> np.dtype:
 
 @dataclasses.dataclass(frozen=True)
 class NormProblem(Problem):
-    op = "group norm"
     core_inputs = ("x",)
 
+    kind: Kind
     spatial: Shape
     channels: int
     groups: int
     channels_last: bool
     epsilon: float
+    gives_moments: bool = False
+    axis_name: Hashable = None  # The statistics span that axis too. No kernel can do this.
+
+    @property
+    def op(self) -> str:
+        return self.kind
+
+    @property
+    def is_centred(self) -> bool:
+        """If not, the mean counts as 0, so that the variance is the mean square."""
+        return self.kind != "RMS norm"
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("y", "moments") if self.gives_moments else ("y",)
+
+    @property
+    def cancelled(self) -> tuple[str, ...]:
+        return ("input_bias",) if self.kind == "batch norm" and self.axis_name is None else ()
+
+    def refusal_on(self, devices: int) -> str:
+        # A batch norm's batch lies among the positions, which a kernel would have to gather.
+        is_split = self.kind == "batch norm" and devices > 1
+        return f"its statistics may span {devices} devices" if is_split else ""
 
     def on(self, inputs: Arrays) -> tuple["NormProblem", dict[str, jax.Array]]:
         """The problem for these inputs, and those in dtypes that the kernels take.
@@ -48,12 +80,12 @@ class NormProblem(Problem):
         return (*spatial, self.channels) if self.channels_last else (self.channels, *spatial)
 
     def item_shape(self, name: str) -> Shape:
-        if name == "statistics":
-            return (self.groups, 2)  # the mean, and 1 / deviation
+        if name in PER_GROUP:
+            return (self.groups, 2)
         return (self.channels,) if self.is_parameter(name) else self.data_shape(self.spatial)
 
     def item_dtype(self, name: str) -> np.dtype:
-        return accumulator(self.dtype) if name == "statistics" else super().item_dtype(name)
+        return accumulator(self.dtype) if name in PER_GROUP else super().item_dtype(name)
 
     def saved(self, gradients: Collection[str]) -> tuple[str, ...]:
         if not self.kernel_gradients(gradients):
@@ -79,6 +111,7 @@ class NormProblem(Problem):
         return {
             "groups": self.groups,
             "channels_last": int(self.channels_last),
+            "centred": int(self.is_centred),
             "epsilon": self.epsilon,
             "activation": self.activation or "none",
         }

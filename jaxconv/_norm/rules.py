@@ -1,5 +1,6 @@
-"""Group norm's higher derivatives, which differentiate its plain-JAX form."""
+"""The norm's higher derivatives, which differentiate its plain-JAX form."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -7,12 +8,13 @@ import jax
 
 from jaxconv._arrays import Arrays, Results
 from jaxconv._core import nan_checks
-from jaxconv._core.op import Op, jvp_by_name
+from jaxconv._core.op import Op, jvp_by_name, pick
 from jaxconv._norm import plain
 from jaxconv._norm.problem import NormProblem
+from jaxconv._stages import prologue
 
 
-class _GroupNorm(Op[NormProblem]):
+class _Norm(Op[NormProblem]):
     def plain_form(
         self, problem: NormProblem, arrays: Arrays, results: Results, platform: str | None
     ) -> Arrays:
@@ -28,7 +30,19 @@ class _GroupNorm(Op[NormProblem]):
         self, problem: NormProblem, arrays: Arrays, tangents: Arrays, names: Collection[str]
     ) -> Arrays:
         # The statistics need no tangent: they are a cache for the kernels, which no rule reads.
-        return {"y": self.tangent(problem, tangents, arrays, jax.typeof(arrays["y"]))}
+        dy = self.tangent(problem, tangents, arrays, jax.typeof(arrays["y"]))
+        return {"y": dy, **self.side_tangents(problem, arrays, tangents)}
+
+    def side_tangents(self, problem: NormProblem, arrays: Arrays, tangents: Arrays) -> Arrays:
+        live = [name for name in prologue.TANGENTS if name in tangents]
+        if "moments" not in arrays or not live:
+            return {}
+        read = [name for name in ("x", "input_bias", "moments") if name in arrays]
+        # Running averages need no gradient, so nothing of x's size may be saved just in case.
+        tangent = jax.checkpoint(
+            functools.partial(plain.moments_tangent, problem), prevent_cse=False
+        )
+        return {"moments": tangent(pick(arrays, read) | pick(tangents, live))}
 
     def saved_jvp(
         self, problem: NormProblem, arrays: Arrays, tangents: Arrays, results: Results, y_type: Any
@@ -38,4 +52,5 @@ class _GroupNorm(Op[NormProblem]):
         return jvp_by_name(lambda a: {"dy": plain.tangent(problem, a)}, arrays, tangents)
 
 
-GROUP_NORM = _GroupNorm("group_norm", nan_checks.through_sum)
+# Exported programs store that name.
+NORM = _Norm("group_norm", nan_checks.through_sum)

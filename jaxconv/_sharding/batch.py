@@ -19,6 +19,15 @@ def split_by_batch(array: jax.Array, data: jax.Array, axis: int | None) -> jax.A
     return resharded(array, leading_sharding(mesh, array.ndim, leading))
 
 
+def split_like(array: jax.Array, data: jax.Array, rank: int) -> jax.Array:
+    """Splits the first `rank` axes like `data`'s, unless they are shared, and no others."""
+    aval = jax.typeof(data)
+    mesh = jax.typeof(array).sharding.mesh if aval.sharding.mesh.empty else aval.sharding.mesh
+    sizes = zip(array.shape[:rank], aval.shape, spec_of(aval), strict=False)
+    leading = [axes if own == size else None for own, size, axes in sizes]
+    return resharded(array, leading_sharding(mesh, array.ndim, leading))
+
+
 def automatic_devices(axis_context: Any, mesh: Any) -> int:
     """Over how many devices XLA's partitioner, and not the types, may spread a call."""
     if hasattr(axis_context, "num_devices"):

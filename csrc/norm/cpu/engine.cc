@@ -10,6 +10,7 @@
 
 #include "device/cpu/parallel.h"
 #include "device/cpu/scalars.h"
+#include "norm/cpu/rows.h"
 #include "norm/cpu/tile.h"
 
 namespace jaxconv::norm {
@@ -140,10 +141,12 @@ class Runner {
       second += sum(n, 1, c) + k * (2 * deviations + p_.positions * k);
     }
     first /= p_.group_size();
-    const double variance = second / p_.group_size() - first * first;
-    const Real mean = origin + first;
-    const Real inverse_deviation = 1 / std::sqrt((variance < 0 ? 0 : variance) + p_.epsilon);
+    const double centre = p_.takes_no_mean ? -origin : first;  // also about the origin
+    const double spread = second / p_.group_size() - centre * (2 * first - centre);
+    const Real mean = origin + centre, variance = spread < 0 ? 0 : spread;
+    const Real inverse_deviation = 1 / std::sqrt((spread < 0 ? 0 : spread) + p_.epsilon);
     if (p_.statistics) statistics(n, group)[0] = mean, statistics(n, group)[1] = inverse_deviation;
+    if (p_.moments) pair(p_.moments, n, group)[0] = mean, pair(p_.moments, n, group)[1] = variance;
     set_affine(n, group, mean, inverse_deviation);
   }
 
@@ -161,6 +164,7 @@ class Runner {
       offset -= row(n, kGain)[c] * sum(n, 0, c);
       slope -= row(n, kGain)[c] * sum(n, 1, c);
     }
+    if (p_.takes_no_mean) offset = 0;
     const double inverse_deviation = statistics(n, group)[1];
     slope *= inverse_deviation * inverse_deviation;
     std::fill_n(row(n, kOffset) + begin(group), p_.group_channels(), offset / p_.group_size());
@@ -220,9 +224,10 @@ class Runner {
     return total;
   }
 
-  Real* statistics(int64_t n, int64_t group) const {
-    return static_cast<Real*>(p_.statistics) + 2 * (n * p_.groups + group);
+  Real* pair(void* table, int64_t n, int64_t group) const {
+    return static_cast<Real*>(table) + 2 * (n * p_.groups + group);
   }
+  Real* statistics(int64_t n, int64_t group) const { return pair(p_.statistics, n, group); }
 
   const Problem& p_;
   const Cut& cut_;
@@ -235,6 +240,7 @@ class Runner {
 };
 
 CallPlan plan(const Problem& p) {
+  if (rows::takes(p)) return {{"simd-rows"}, "", rows::workspace_size(p)};
   const Cut cut(p);
   const int64_t totals = p.gradient_count() * p.channels * sizeof(double);
   return {
@@ -244,6 +250,8 @@ CallPlan plan(const Problem& p) {
 }
 
 void run(const Problem& p, Workspace workspace, const Context& context) {
+  // A program of 0.1.0 may have less workspace than the rows need.
+  if (rows::takes(p) && rows::fits(p, workspace)) return rows::run(p, workspace, context);
   const Cut cut(p);
   double* totals = workspace.take<double>(p.gradient_count() * p.channels);
   std::fill_n(totals, p.gradient_count() * p.channels, 0);

@@ -1,7 +1,7 @@
 // Group norm's passes over a tile, bound by memory. A *column* is a run of vectors that share their
 // coefficients, which stay in registers along with the sums: a few positions of a vector of
 // channels if channels come last, and else all positions of one channel.
-#include "device/cpu/simd.h"
+#include "norm/cpu/elements.h"
 #include "norm/cpu/tile.h"
 
 namespace jaxconv::norm {
@@ -11,20 +11,6 @@ namespace {
 constexpr int kRowsPerColumn = 8;
 // Channels first: how far ahead memory is asked for. Channels last, it is the next rows.
 constexpr int kPrefetchBytes = 2048;
-
-// In place of an element type: the call's tensors have two, so each access asks for its own.
-struct Mixed {};
-
-// Calls `body` with the Tag of a tensor's elements.
-template <class T, class Body>
-JAXCONV_INLINE auto with_elements(DType dtype, Body&& body) {
-  if constexpr (!std::is_same_v<T, Mixed>) {
-    return body(Tag<T>{});
-  } else {
-    if (dtype == DType::kFloat32) return body(Tag<float>{});
-    return dtype == DType::kFloat16 ? body(Tag<cpu::Float16>{}) : body(Tag<cpu::BFloat16>{});
-  }
-}
 
 template <class T, class Activator, Sweep kSweep>
 class Column {
@@ -144,7 +130,7 @@ void sweep_tile<cpu::kThisIsa>(Sweep sweep, const Problem& p, const CpuTile& til
       run<T, A, Sweep::kGradient>(p, tile);
     });
   };
-  p.dtype == p.result_dtype ? cpu::with_dtype(p.dtype, sweep_as) : sweep_as(Tag<Mixed>{});
+  with_data(p, sweep_as);
 }
 
 }  // namespace jaxconv::norm

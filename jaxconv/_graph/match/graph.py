@@ -9,16 +9,17 @@ from jax.extend.core import DropVar, Literal, Var, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxconv._graph.match.jaxprs import Atom, Equation, opened
-from jaxconv._norm.rules import GROUP_NORM
+from jaxconv._norm.rules import NORM
 
 # Functions up to this size, as `jnp.pad` and `jax.nn.silu` are, may hold part of a pattern.
 _MOST_INLINED_EQUATIONS = 16
+_OF_NORMS = ("rsqrt", "sqrt", "reduce_sum")  # With one of these, they may be three times as large.
 
 
 def _is_norm(eqn: Equation) -> bool:
     """Whether it is jaxconv's norm with its derivative rule."""
     return eqn.primitive.name == "custom_jvp_call" and any(
-        inner.primitive is GROUP_NORM.forward_p for inner in eqn.params["call_jaxpr"].eqns
+        inner.primitive is NORM.forward_p for inner in eqn.params["call_jaxpr"].eqns
     )
 
 
@@ -33,7 +34,8 @@ def _gains_by_compiling(eqn: Equation) -> bool:
 
 def _body_to_inline(eqn: Equation, is_eager: bool) -> Any:
     if _is_norm(eqn):  # Fusing it adds the rule and the check for NaN again.
-        return partial_eval.dce_jaxpr(opened(eqn.params["call_jaxpr"]), [True], True)[0]
+        body = opened(eqn.params["call_jaxpr"])
+        return partial_eval.dce_jaxpr(body, [True] * len(eqn.outvars), True)[0]
     if eqn.primitive.name != "jit":
         return None
     p, body = eqn.params, eqn.params["jaxpr"]
@@ -47,7 +49,8 @@ def _body_to_inline(eqn: Equation, is_eager: bool) -> Any:
         return None
     if any(map(_is_norm, body.eqns)):
         return body
-    is_small = len(body.eqns) <= _MOST_INLINED_EQUATIONS
+    may_be_a_norm = not is_eager and any(e.primitive.name in _OF_NORMS for e in body.eqns)
+    is_small = len(body.eqns) <= _MOST_INLINED_EQUATIONS * (3 if may_be_a_norm else 1)
     return body if is_small and not (is_eager and _gains_by_compiling(eqn)) else None
 
 

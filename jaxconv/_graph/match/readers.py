@@ -1,10 +1,14 @@
 """What becomes of a value in the code that is left to XLA."""
 
+from collections.abc import Collection, Iterable
+
 import numpy as np
+from jax import lax
 from jax.extend.core import Var, jaxprs_in_params
 
+from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._graph.match.graph import Graph
-from jaxconv._graph.match.jaxprs import Equation
+from jaxconv._graph.match.jaxprs import Atom, Equation
 
 # These need no kernel, or one that only moves data.
 _MOVES = frozenset(("reshape", "squeeze", "transpose", "broadcast_in_dim", "copy", "name"))
@@ -18,7 +22,10 @@ _GENERATED = frozenset(
     reduce_max reduce_min reduce_sum reduce_window_max reduce_window_min reduce_window_sum
     """.split()  # noqa: SIM905
 )
+# Besides arithmetic, these store a running average.
+_BOOKKEEPING = _MOVES | {"pvary", "reshard", "sharding_constraint", "scatter", "psum_invariant"}
 _MOST_FOLLOWED = 64  # values, which keeps tracing linear
+_MOST_STEPS_TO_A_CONV = 16  # for an activation, a residual and some casts
 
 
 def _is_generated(eqn: Equation) -> bool:
@@ -66,3 +73,51 @@ def ends_as(graph: Graph, var: Var, dtype: np.dtype) -> bool:
             waiting += (result for result in reader.outvars if result not in seen)
             seen.update(reader.outvars)
     return not waiting
+
+
+def held_back(
+    graph: Graph, early: Iterable[Var], fused: Collection[Equation], inputs: Iterable[Atom]
+) -> list[Equation] | None:
+    """The equations that must wait, if `early` is made only where the last of `fused` stands.
+
+    None if they cannot: one has an effect or may be fused itself, or the fusion's `inputs` need it.
+    """
+    last, waiting = max(map(graph.position.__getitem__, fused)), list(early)
+    needed = {atom for atom in inputs if isinstance(atom, Var)}
+    held: set[Equation] = set()
+    while waiting and len(held) <= _MOST_FOLLOWED:
+        if (var := waiting.pop()) in needed:
+            return None
+        for user in graph.users(var):
+            if user is None or user in held or user in fused or graph.position[user] > last:
+                continue
+            is_plain = user.primitive.name in _BOOKKEEPING or _is_generated(user)
+            if user in graph.taken or user.effects or not is_plain:
+                return None
+            held.add(user)
+            waiting += user.outvars
+    return None if waiting else sorted(held, key=graph.position.__getitem__)
+
+
+def _is_conv(eqn: Equation) -> bool:
+    if eqn.primitive in (lax.conv_general_dilated_p, CONVOLUTION.forward_p):
+        return True
+    is_call = eqn.primitive.name in ("jit", "custom_jvp_call")
+    return is_call and any(
+        _is_conv(e) for inner in jaxprs_in_params(eqn.params) for e in inner.eqns
+    )
+
+
+def is_beside_conv(graph: Graph, source: Atom, result: Atom) -> bool:
+    """Whether a convolution makes `source` or reads `result`, but for elementwise steps."""
+    for start, onward in ((source, False), (result, True)):
+        reached = [start]
+        for var, _ in zip(reached, range(_MOST_STEPS_TO_A_CONV), strict=False):
+            for eqn in filter(None, graph.users(var) if onward else [graph.producer(var)]):
+                if _is_conv(eqn) and (not onward or eqn.invars[0] is var):
+                    return True
+                if eqn.primitive.name in _MOVES or _is_generated(eqn):
+                    ends = eqn.outvars if onward else eqn.invars
+                    is_data = (end for end in ends if end.aval.size == var.aval.size)
+                    reached += [v for v in is_data if isinstance(v, Var) and v not in reached]
+    return False

@@ -179,4 +179,4 @@ def fuse(graph: Graph, eqn: Equation, options: Options) -> Fusion | None:
     if is_maximum or (saves_unnamed and result.has_names):
         fused = unless_differentiated(fused, in_parts)
     inputs = [source.var, rhs, *(operand.atom for operand in added.values())]
-    return Fusion(eqn, [*source.eqns, eqn, *result.eqns], inputs, result.var, fused)
+    return Fusion(eqn, [*source.eqns, eqn, *result.eqns], inputs, [result.var], fused)

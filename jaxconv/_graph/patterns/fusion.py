@@ -13,13 +13,14 @@ Function = Callable[..., jax.Array]
 
 
 class Fusion(NamedTuple):
-    """`function` of `inputs` gives `output`, in place of `eqns`."""
+    """`function` of `inputs` gives `outputs`, in place of `eqns`."""
 
     op: Equation
     eqns: Sequence[Equation]
     inputs: Sequence[Atom]
-    output: Var
-    function: Function
+    outputs: Sequence[Var]
+    function: Callable[..., Any]
+    held: Sequence[Equation] = ()  # They read an output too early, so they move behind it.
 
 
 def unless_differentiated(whole: Function, in_parts: Function) -> Function:

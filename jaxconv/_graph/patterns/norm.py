@@ -1,6 +1,6 @@
-"""A group norm with what surrounds it, through any casts:
+"""A norm with what surrounds it, through any casts:
 
-    h = group_norm(x + conv_bias + embedding)  # jaxconv's, which stands in for a stock layer
+    h = group_norm(x + conv_bias + embedding)  # jaxconv's, or one that was written out
     y = silu(h * (1 + gain) + shift + skip).astype(bfloat16)
 
 becomes
@@ -23,10 +23,10 @@ from jaxconv._graph.match.jaxprs import Equation
 from jaxconv._graph.match.trails import Operand, Trail
 from jaxconv._graph.patterns.fusion import Fusion
 from jaxconv._norm.problem import NormProblem
-from jaxconv._norm.rules import GROUP_NORM
+from jaxconv._norm.rules import NORM
 from jaxconv._stages.activations import Activation
 
-_apply = jax.jit(functools.partial(derivatives.apply, GROUP_NORM), static_argnums=0)
+_apply = jax.jit(functools.partial(derivatives.apply, NORM), static_argnums=0)
 
 
 class _Side(NamedTuple):
@@ -65,11 +65,18 @@ def _after(trail: Trail, parameter_axes: list[int], problem: NormProblem) -> _Si
     return _Side(trail.in_16_bits(onward=True), steps, activation)
 
 
+def is_call(eqn: Equation) -> bool:
+    """Whether it is a norm that has not been differentiated."""
+    return eqn.primitive is NORM.forward_p and "statistics" not in dict(eqn.params["results"])
+
+
 def fuse(graph: Graph, eqn: Equation) -> Fusion:
     problem: NormProblem = eqn.params["problem"]
     given = dict(zip(eqn.params["operands"], eqn.invars, strict=True))
     rank, batch = given["x"].aval.ndim, len(problem.batch_shape("x", given["x"].aval))
-    parameter_axes = [*range(batch), rank - 1 if problem.channels_last else batch]
+    # Without positions, a parameter of each sample's own would be as large as x.
+    varying = range(batch if problem.spatial else batch - 1)
+    parameter_axes = [*varying, rank - 1 if problem.channels_last else batch]
 
     source, steps, _ = _before(Trail.start(graph, given["x"]), parameter_axes)
     after = _after(Trail.start(graph, eqn.outvars[0]), parameter_axes, problem)
@@ -79,6 +86,11 @@ def fuse(graph: Graph, eqn: Equation) -> Fusion:
         after = after._replace(
             trail=dataclasses.replace(after.trail, may_cast=True).in_16_bits(True)
         )
+    moments = [var for var in eqn.outvars[1:] if graph.users(var)]
+    operands = [operand.atom for _, operand in after.steps]
+    held = readers.held_back(graph, moments, [eqn, *after.trail.eqns], operands)
+    if held is None:
+        after, held = _Side(Trail.start(graph, eqn.outvars[0]), [], problem.activation), []
     result, steps = after.trail, steps + after.steps
     if problem.options.note and {"scale", "bias"} & dict(steps).keys():
         problem.options.note.fused += ("film",)
@@ -92,22 +104,27 @@ def fuse(graph: Graph, eqn: Equation) -> Fusion:
         dtype = source.dtype
 
     def as_parameter(array: jax.Array) -> jax.Array:
-        array = jax.lax.squeeze(array, [i for i in range(rank) if i not in parameter_axes])
+        array = jax.lax.squeeze(array, [i for i in range(batch, rank) if i not in parameter_axes])
         wide = array.astype(accumulator(problem.dtype))
         return jnp.broadcast_to(wide, (*wide.shape[:-1], problem.channels))
 
-    def fused(*arrays: jax.Array) -> jax.Array:
+    def fused(*arrays: jax.Array) -> list[jax.Array]:
         inputs = dict(zip(given, arrays, strict=False))
         inputs["x"] = source.view.to_op(source.named(inputs["x"]))
         for (name, operand), array in zip(steps, arrays[len(given) :], strict=True):
             array = operand.to_op(array)
             inputs |= _merged(inputs, name, array if name == "residual" else as_parameter(array))
-        whole = dataclasses.replace(problem, dtype=dtype, activation=after.activation)
-        y = _apply(*whole.on(inputs)).astype(dtype)
-        return result.named(result.view.from_op(y) if result.eqns else y).astype(result.dtype)
+        whole = dataclasses.replace(
+            problem, dtype=dtype, activation=after.activation, gives_moments=bool(moments)
+        )
+        outputs = _apply(*whole.on(inputs))
+        y = outputs["y"].astype(dtype)
+        y = result.named(result.view.from_op(y) if result.eqns else y).astype(result.dtype)
+        return [y, *(outputs["moments"].astype(var.aval.dtype) for var in moments)]
 
     atoms = [*(given | {"x": source.var}).values(), *(operand.atom for _, operand in steps)]
-    return Fusion(eqn, [*source.eqns, eqn, *result.eqns], atoms, result.var, fused)
+    eqns = [*source.eqns, eqn, *result.eqns]
+    return Fusion(eqn, eqns, atoms, [result.var, *moments], fused, held)
 
 
 def _merged(inputs: Arrays, name: str, value: jax.Array) -> Arrays:

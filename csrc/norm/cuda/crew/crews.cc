@@ -20,7 +20,7 @@ constexpr int kMostSampleBytes = 24 << 10, kMostPositions = 64, kMostPlanarPosit
 
 Shape shape_of(const Problem& p) {
   auto dtype_of = [](const Parameter& one) { return one ? one.dtype : DType::kByte; };
-  Shape s{p.dtype, p.result_dtype, p.backward, p.channels_last};
+  Shape s{p.dtype, p.result_dtype, p.backward, p.channels_last, p.takes_no_mean};
   s.positions = int(p.positions), s.group_channels = int(p.group_channels()),
   s.groups = int(p.groups);
   const int widest = kAccessBytes / greater(size_of(p.dtype), size_of(p.result_dtype));
@@ -106,6 +106,7 @@ void run(const Problem& p, const Crews& crews, Workspace workspace, const Contex
   const Launch launch{p.x,
                       p.dy,
                       p.statistics,
+                      p.moments,
                       p.y,
                       p.dx.data,
                       p.dresidual.data,

@@ -90,8 +90,8 @@ class Member {
       const int64_t sample = first_sample_ + first + part_;
       const int channel = group_ * kShape.group_channels + channel_;
       offset_ = sample * kChannels * kShape.positions + element(channel, position_);
-      float2* statistics = static_cast<float2*>(l_.statistics) + sample * kShape.groups + group_;
-      kShape.is_backward ? backward(statistics) : forward(statistics);
+      const int64_t group = sample * kShape.groups + group_;
+      kShape.is_backward ? backward(group) : forward(group);
     }
     if (kShape.wants_dscale) write_sums(dscale_, l_.scale_sums);
     if (kShape.wants_dbias) write_sums(dbias_, l_.bias_sums);
@@ -179,33 +179,36 @@ class Member {
   }
 
   // The mean is found twice, the second time about the first, so a large one costs no accuracy.
-  __device__ __forceinline__ void forward(float2* statistics) const {
+  __device__ __forceinline__ void forward(int64_t group) const {
     Values x = load<X>(l_.x);
     const Values skip = residual();
     float sum = 0;
     for_each([&](int i, int c) { sum += x[i] + input_bias_[c]; });
-    const float shift = crew_mean({sum, 0}).x;
+    const float shift = kShape.takes_no_mean ? 0 : crew_mean({sum, 0}).x;
     float2 moments{0, 0};
     for_each([&](int i, int c) {
       x[i] -= shift - input_bias_[c];
       moments = {moments.x + x[i], fmaf(x[i], x[i], moments.y)};
     });
     moments = crew_mean(moments);
-    const float variance = fmaf(-moments.x, moments.x, moments.y);
-    const float inverse_deviation = rsqrtf((variance < 0 ? 0 : variance) + l_.epsilon);
+    if (kShape.takes_no_mean) moments.x = 0;
+    const float spread = fmaf(-moments.x, moments.x, moments.y), variance = spread < 0 ? 0 : spread;
+    const float inverse_deviation = rsqrtf(variance + l_.epsilon);
     for_each([&](int i, int c) {
       const float normal = (x[i] - moments.x) * inverse_deviation;
       x[i] = Function::value(fmaf(normal, scale_[c], bias_[c]) + skip[i]);
     });
     store<Y>(l_.y, x);
-    if (l_.statistics && is_active_ && channel_ == 0 && position_ == 0)
-      *statistics = {shift + moments.x, inverse_deviation};
+    if (!is_active_ || channel_ != 0 || position_ != 0) return;
+    const float mean = shift + moments.x;
+    if (l_.statistics) static_cast<float2*>(l_.statistics)[group] = {mean, inverse_deviation};
+    if (l_.moments) static_cast<float2*>(l_.moments)[group] = {mean, variance};
   }
 
-  __device__ __forceinline__ void backward(const float2* statistics) {
+  __device__ __forceinline__ void backward(int64_t group) {
     Values normal = load<X>(l_.x), dz = load<Y>(l_.dy);
     const Values skip = residual();
-    const float2 found = is_active_ ? *statistics : float2{0, 0};
+    const float2 found = is_active_ ? static_cast<float2*>(l_.statistics)[group] : float2{0, 0};
     float2 means{0, 0};  // of the gradient of `normal`, and of its product with `normal`
     for_each([&](int i, int c) {
       normal[i] = (normal[i] - (found.x - input_bias_[c])) * found.y;
@@ -218,6 +221,7 @@ class Member {
     if (kShape.wants_dresidual) store<Y>(l_.dresidual, dz);
     if (!kShape.wants_dx && !kShape.wants_dinput_bias) return;
     means = crew_mean(means);
+    if (kShape.takes_no_mean) means.x = 0;
     for_each([&](int i, int c) {
       dz[i] = found.y * (dz[i] * scale_[c] - fmaf(normal[i], means.y, means.x));
       dinput_bias_[c] += dz[i];

@@ -10,7 +10,7 @@ inline constexpr int kThreads = 256;
 // Every field is as large as an int.
 struct Shape {
   DType dtype, result_dtype;
-  int is_backward, channels_last;
+  int is_backward, channels_last, takes_no_mean;
   int positions, group_channels, groups;
   int vector;                         // elements of an access, along the innermost axis
   int position_lanes, channel_lanes;  // of a crew; powers of two
@@ -34,7 +34,7 @@ struct Shape {
 // The samples of a *segment* share all parameters and gradients. Its parts take turns at them.
 struct Launch {
   const void *x, *dy;
-  void *statistics, *y, *dx, *dresidual;
+  void *statistics, *moments, *y, *dx, *dresidual;
   Prologue prologue;
   Epilogue epilogue;
   float *scale_sums, *bias_sums, *input_bias_sums;  // [segment][part][channel]

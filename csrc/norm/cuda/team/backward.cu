@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     if (tile.is_keeper()) {
       const float weight = -inverse_deviation * float(t.inverse_size);
       tile.kept_entry(tile.layout.after) = {weight * float(group.y) * inverse_deviation,
-                                            weight * float(group.x), 0, 0};
+                                            p.takes_no_mean ? 0 : weight * float(group.x), 0, 0};
     }
     __syncthreads();
 

@@ -79,17 +79,18 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     const double2 total = sums.by_group(
         unit, {about_shift.x + count * k, about_shift.y + k * (2.0 * about_shift.x + count * k)});
     if (tile.is_keeper()) {
-      const double exact_mean = total.x * t.inverse_size;
-      const double variance = total.y * t.inverse_size - exact_mean * exact_mean;
-      const float mean = float(exact_mean);
-      const float inverse_deviation = rsqrtf(float((variance < 0 ? 0 : variance) + p.epsilon));
+      const double exact_mean = p.takes_no_mean ? 0 : total.x * t.inverse_size;
+      const double spread = total.y * t.inverse_size - exact_mean * exact_mean;
+      const double variance = spread < 0 ? 0 : spread;
+      const float mean = float(exact_mean), inverse_deviation = rsqrtf(float(variance + p.epsilon));
       tile.kept_entry(tile.layout.after) = {
           mean - input_bias, rescaling * inverse_deviation * scale, rescaling * bias, 0};
       const bool starts_group =
           tile.first_channel + threadIdx.x == tile.kept_group * t.group_channels;
-      if (p.statistics && tile.row_part == 0 && starts_group) {
-        static_cast<float2*>(p.statistics)[tile.first_group(unit) + tile.kept_group] = {
-            mean, inverse_deviation};
+      if (tile.row_part == 0 && starts_group) {
+        const int64_t group = tile.first_group(unit) + tile.kept_group;
+        if (p.statistics) static_cast<float2*>(p.statistics)[group] = {mean, inverse_deviation};
+        if (p.moments) static_cast<float2*>(p.moments)[group] = {mean, float(variance)};
       }
     }
     __syncthreads();

@@ -1,0 +1,265 @@
+"""Reads a graph's values as polynomials in one array x, its means, and its deviations.
+
+Multiplying out makes every spelling of a formula the same: the mean of (x - mean)², for one,
+becomes the mean square less mean². Whatever is not understood is a *leaf*, an array of which
+nothing is assumed. So a wrong guess about x can only fail to match.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from jaxconv._graph.match import strides
+from jaxconv._graph.match.graph import Graph
+from jaxconv._graph.match.jaxprs import Atom, Equation
+from jaxconv._graph.match.strides import Strides
+
+# These bounds keep tracing linear. A norm has about 40 equations and 4 terms.
+_MOST_EQUATIONS, _MOST_TERMS = 128, 8
+# Of a coefficient, which may be a count times its rounded inverse. An unbiased variance differs by
+# more, up to five million elements.
+_ROUNDING = 2e-7
+
+
+@dataclasses.dataclass(frozen=True)
+class Mean:
+    """Of x to that power, over the elements that the symbol's strides do not tell apart."""
+
+    power: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Deviation:
+    is_centred: bool
+    epsilon: float
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Leaf:
+    index: int  # in the order of reading
+
+
+Meaning = Mean | Deviation | Leaf
+
+
+class Symbol(NamedTuple):
+    meaning: Meaning
+    strides: Strides  # in x, or in the leaf
+
+
+Term = frozenset[tuple[Symbol, int]]  # a product of powers
+Polynomial = dict[Term, float]
+ONE: Term = frozenset()
+
+
+def term(*symbols: Symbol) -> Term:
+    return frozenset(collections.Counter(symbols).items())
+
+
+def is_near(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=_ROUNDING)
+
+
+def depends_on_x(product: Term) -> bool:
+    return any(not isinstance(symbol.meaning, Leaf) for symbol, _ in product)
+
+
+def is_sum(eqn: Equation) -> bool:
+    """`vmap` leaves a `psum` of numbered axes."""
+    name, axes = eqn.primitive.name, eqn.params.get("axes", ())
+    is_local = name == "psum" and len(eqn.invars) == 1 and all(type(a) is int for a in axes)
+    return name == "reduce_sum" or is_local
+
+
+def _total(terms: Sequence[tuple[Term, float]]) -> Polynomial:
+    sums: Polynomial = collections.defaultdict(float)
+    for product, weight in terms:
+        sums[product] += weight
+    return {product: weight for product, weight in sums.items() if weight != 0}
+
+
+def _product(a: Polynomial, b: Polynomial) -> Polynomial:
+    def times(s: Term, t: Term) -> Term:
+        powers = collections.Counter(dict(s))
+        powers.update(dict(t))
+        return frozenset(item for item in powers.items() if item[1])
+
+    return _total([(times(s, t), u * v) for s, u in a.items() for t, v in b.items()])
+
+
+def _constant(value: Polynomial) -> float | None:
+    return value.get(ONE, 0.0) if value.keys() <= {ONE} else None
+
+
+def _mapped(value: Polynomial, move: Callable[[Strides], Strides | None]) -> Polynomial | None:
+    new = {symbol: move(symbol.strides) for product in value for symbol, _ in product}
+    symbols = {old: Symbol(old.meaning, to) for old, to in new.items() if to is not None}
+    if len(symbols) < len(new):
+        return None
+    return {frozenset((symbols[s], n) for s, n in product): w for product, w in value.items()}
+
+
+def as_deviation(value: Polynomial) -> Symbol | None:
+    """The root of a variance or of a mean square, plus a constant."""
+    terms = dict(value)
+    epsilon = terms.pop(ONE, 0.0)
+    symbols = (symbol for product in terms for symbol, _ in product)
+    square = next((symbol for symbol in symbols if symbol.meaning == Mean(2)), None)
+    if square is None or not is_near(terms.pop(term(square), 0), 1):
+        return None
+    mean = Symbol(Mean(1), square.strides)
+    weight = terms.pop(term(mean, mean), 0)
+    if terms or not 0 <= epsilon < math.inf or not (weight == 0 or is_near(weight, -1)):
+        return None
+    return Symbol(Deviation(weight != 0, epsilon), square.strides)
+
+
+def _power(value: Polynomial, exponent: float | None) -> Polynomial | None:
+    if exponent in (0.5, -0.5):
+        root = as_deviation(value)
+        return root and {frozenset([(root, 1 if exponent == 0.5 else -1)]): 1.0}
+    if exponent == -1 and len(value) == 1:
+        ((product, weight),) = value.items()
+        return {frozenset((symbol, -n) for symbol, n in product): 1 / weight}
+    return _product(value, value) if exponent == 2 else None
+
+
+class Formula:
+    def __init__(self, graph: Graph, x: Atom) -> None:
+        self.graph, self.x = graph, x
+        self.whole = strides.of_source(x.aval.shape)
+        self.values: dict[Atom, Polynomial] = {x: {term(Symbol(Mean(1), self.whole)): 1.0}}
+        self.eqns: set[Equation] = set()  # that it has understood
+        self.obstacles: set[str] = set()  # the primitives of the others that come after x
+        self.leaves: dict[Meaning, Atom] = {}
+        self._start, self._visits = graph.position.get(graph.producer(x), -1), 0
+
+    def of(self, atom: Atom) -> Polynomial:
+        if isinstance(atom, Literal):
+            is_number = np.ndim(atom.val) == 0 and not np.iscomplexobj(atom.val)
+            return _total([(ONE, float(atom.val))]) if is_number else self._leaf(atom)
+        if atom not in self.values:
+            eqn, self._visits = self.graph.producer(atom), self._visits + 1
+            may_read = eqn and len(eqn.outvars) == 1 and self._visits <= _MOST_EQUATIONS
+            value = self._read(eqn) if may_read and 0 not in atom.aval.shape else None
+            if value is None or len(value) > _MOST_TERMS:
+                if eqn and self.graph.position[eqn] > self._start:
+                    self.obstacles.add(eqn.primitive.name)
+                value = self._leaf(atom)
+            else:
+                self.eqns.add(eqn)
+            self.values[atom] = value
+        return self.values[atom]
+
+    def _leaf(self, atom: Atom) -> Polynomial:
+        leaf = Leaf(len(self.leaves))
+        self.leaves[leaf] = atom
+        return {term(Symbol(leaf, strides.of_source(atom.aval.shape))): 1.0}
+
+    def _read(self, eqn: Equation) -> Polynomial | None:
+        name, result = eqn.primitive.name, eqn.outvars[0].aval
+        if name in strides.MOVES:
+            return _mapped(self.of(eqn.invars[0]), lambda old: strides.moved(old, eqn))
+        if name == "convert_element_type":
+            return self._cast(self.of(eqn.invars[0]), eqn.invars[0].aval.dtype, result.dtype)
+        if self.graph.position[eqn] < self._start or not (is_sum(eqn) or name in _ARITHMETIC):
+            return None
+        if is_sum(eqn):
+            return self._sum(self.of(eqn.invars[0]), eqn.invars[0].aval.shape, eqn.params["axes"])
+        if name != "gt" and not jnp.issubdtype(result.dtype, jnp.floating):
+            return None
+        operands = [self._spread(atom, result.shape) for atom in eqn.invars]
+        known = [operand for operand in operands if operand is not None]
+        products = [product for operand in known for product in operand if product]
+        # What is made of leaves alone is one leaf.
+        if len(known) < len(operands) or (products and not any(map(depends_on_x, products))):
+            return None
+        return _ARITHMETIC[name](eqn.params, *known)
+
+    def _spread(self, atom: Atom, to: tuple[int, ...]) -> Polynomial | None:
+        value, shape = self.of(atom), atom.aval.shape
+        if shape == to:
+            return value
+        return _mapped(value, lambda old: strides.broadcast(old, shape, to, range(len(shape))))
+
+    def _cast(self, value: Polynomial, before: Any, after: Any) -> Polynomial | None:
+        """A rounding is ignored only if it leaves as much as x has."""
+        if not jnp.issubdtype(after, jnp.floating):
+            return None
+        if (number := _constant(value)) is not None:
+            with np.errstate(all="ignore"):
+                return _total([(ONE, float(np.asarray(number).astype(after)))])
+        least = self.x.aval.dtype if any(map(depends_on_x, value)) else before
+        holds = after == least or after.itemsize > least.itemsize
+        return value if holds and jnp.issubdtype(before, jnp.floating) else None
+
+    def _sum(self, value: Polynomial, shape: Any, axes: Sequence[int]) -> Polynomial | None:
+        count = math.prod(shape[axis] for axis in axes)
+        terms: list[tuple[Term, float]] = []
+        if not isinstance(count, int):
+            return None
+        for product, weight in value.items():
+            result, summed = {ONE: weight * count}, 0
+            for symbol, power in product:
+                if (found := strides.reduced(symbol.strides, shape, axes)) is None:
+                    return None
+                meaning, (left, varies) = symbol.meaning, found
+                if varies:
+                    is_square = power == 2 and meaning == Mean(1) and self.is_x(symbol)
+                    summed += 1
+                    if summed > 1 or not isinstance(meaning, Mean) or not (power == 1 or is_square):
+                        return None
+                    meaning, power = Mean(meaning.power * power), 1
+                result = _product(result, {frozenset([(Symbol(meaning, left), power)]): 1.0})
+            terms += result.items()
+        return _total(terms)
+
+    def is_x(self, symbol: Symbol) -> bool:
+        """Whether it is x itself, which is its mean over nothing."""
+        told_apart = math.prod(run.size for run in symbol.strides if run.stride)
+        return symbol.meaning == Mean(1) and told_apart == self.x.aval.size
+
+
+def _quotient(_: Any, a: Polynomial, b: Polynomial) -> Polynomial | None:
+    inverse = _power(b, -1)
+    return None if inverse is None else _product(a, inverse)
+
+
+def _maximum(_: Any, a: Polynomial, b: Polynomial) -> Polynomial | None:
+    """Only rounding can make a variance negative."""
+    return (a or b) if not (a and b) and as_deviation(a or b) else None
+
+
+def _greater(_: Any, a: Polynomial, b: Polynomial) -> Polynomial | None:
+    u, v = _constant(a), _constant(b)
+    return None if u is None or v is None else _total([(ONE, float(u > v))])
+
+
+def _selected(_: Any, which: Polynomial, *cases: Polynomial) -> Polynomial | None:
+    """`jnp.var` asks whether its divisor is positive."""
+    index = _constant(which)
+    return cases[int(index)] if index is not None and index in range(len(cases)) else None
+
+
+_MINUS = {ONE: -1.0}
+_ARITHMETIC: dict[str, Callable[..., Polynomial | None]] = {
+    "add": lambda _, a, b: _total([*a.items(), *b.items()]),
+    "sub": lambda _, a, b: _total([*a.items(), *_product(_MINUS, b).items()]),
+    "neg": lambda _, a: _product(_MINUS, a),
+    "mul": lambda _, a, b: _product(a, b),
+    "div": _quotient,
+    "square": lambda _, a: _power(a, 2),
+    "sqrt": lambda _, a: _power(a, 0.5),
+    "rsqrt": lambda _, a: _power(a, -0.5),
+    "integer_pow": lambda params, a: _power(a, params["y"]),
+    "pow": lambda _, a, b: _power(a, _constant(b)),
+    "max": _maximum,
+    "gt": _greater,
+    "select_n": _selected,
+}
