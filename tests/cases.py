@@ -22,8 +22,14 @@ JAX_ACTIVATIONS = {
     "gelu": jax.nn.gelu,
     "gelu_exact": lambda z: jax.nn.gelu(z, approximate=False),
     "hard_swish": jax.nn.hard_swish,
+    "relu6": jax.nn.relu6,
+    "leaky_relu": jax.nn.leaky_relu,
+    ("leaky_relu", 0.25): lambda z: jax.nn.leaky_relu(z, 0.25),
+    "elu": jax.nn.elu,
+    "mish": jax.nn.mish,
 }
-KINKS = {"relu": [0], "hard_swish": [-3, 3]}
+KINKS = {"relu": [0], "hard_swish": [-3, 3], "relu6": [0, 6], "leaky_relu": [0]}
+KINKS["leaky_relu", 0.25] = [0]
 
 
 class Case:

@@ -15,7 +15,16 @@ def activation_and_slope(name, z):
         return z, np.ones_like(z)
     if name == "relu":
         return np.maximum(z, 0), (z > 0).astype(z.dtype)
-    if name == "silu":
+    if name == "relu6":
+        return np.clip(z, 0, 6), ((z > 0) & (z < 6)).astype(z.dtype)
+    if name == "elu":
+        return np.where(z > 0, z, np.expm1(np.minimum(z, 0))), np.exp(np.minimum(z, 0))
+    if "leaky_relu" in name:
+        gate, gate_slope = np.where(z >= 0, 1, name[1] if isinstance(name, tuple) else 0.01), 0
+    elif name == "mish":
+        gate = np.tanh(np.logaddexp(z, 0))
+        gate_slope = (1 - gate**2) * scipy.special.expit(z)
+    elif name == "silu":
         gate = scipy.special.expit(z)
         gate_slope = gate * (1 - gate)
     elif name == "hard_swish":

@@ -19,6 +19,7 @@ from jaxconv._core.notes import Inquiry, explaining
 
 ON_GPU = jax.default_backend() == "gpu"
 ACTIVATIONS = [None, "relu", "silu", "gelu", "gelu_exact", "hard_swish"]
+ACTIVATIONS += ["relu6", "leaky_relu", ("leaky_relu", 0.25), "elu", "mish"]
 DTYPES = ["float32", "float16", "bfloat16"]
 
 

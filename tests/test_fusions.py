@@ -71,6 +71,9 @@ CONVS = {
         lambda x, w, b: (lambda z: z * (jnp.clip(z + 3, 0, 6) / 6))(conv(x, w)),
         (),
     ),
+    "learnt-slope": (lambda x, w, b: jax.nn.leaky_relu(conv(x, w), b[0]), ()),
+    "leaky-at-0": (lambda x, w, b: (lambda z: jnp.where(z > 0, z, z / 4))(conv(x, w)), ()),
+    "clip-is-no-relu6": (lambda x, w, b: jnp.clip(conv(x, w), 0, 6), ()),
     "only-named-silu": (lambda x, w, b: named("silu", lambda z: z * jnp.tanh(z))(conv(x, w)), ()),
 }
 
@@ -87,14 +90,14 @@ def test_activations(activation, dtype):
     function = lambda x, w, b: JAX_ACTIVATIONS[activation](conv(x, w) + b)
     args = [a.astype(jnp.dtype(dtype)) for a in (X, W, BIAS)]
     (record,) = check(function, *args, tolerance=3e-5 if dtype == "float32" else 0.05)
-    assert record.fused == ("bias", activation)
+    assert record.fused == ("bias", activation if isinstance(activation, str) else activation[0])
 
 
 def test_a_dense_bias_is_left_to_the_add_behind_it():
     assert fused(lambda x, w, b: conv(x, w) + b + x, X, W, BIAS) == [()]
 
 
-@pytest.mark.parametrize("activation", [jax.nn.leaky_relu, jax.nn.elu])
+@pytest.mark.parametrize("activation", [jax.nn.selu, lambda z: jax.nn.elu(z, 0.5), jax.nn.softplus])
 def test_a_dense_bias_is_left_to_an_activation_that_is_not_fused(activation):
     assert fused(lambda x, w, b: activation(conv(x, w) + b), X, W, BIAS) == [()]
     assert fused(lambda x, w, b: activation(conv(x, w) + b), X, DEPTHWISE, BIAS) == [("bias",)]

@@ -10,7 +10,11 @@
   ROW(kSilu, "silu")             \
   ROW(kGelu, "gelu")             \
   ROW(kGeluExact, "gelu_exact")  \
-  ROW(kHardSwish, "hard_swish")
+  ROW(kHardSwish, "hard_swish")  \
+  ROW(kRelu6, "relu6")           \
+  ROW(kLeakyRelu, "leaky_relu")  \
+  ROW(kElu, "elu")               \
+  ROW(kMish, "mish")
 
 namespace jaxconv {
 
@@ -19,8 +23,8 @@ enum class Activation { JAXCONV_ACTIVATIONS(JAXCONV_ROW) };
 #undef JAXCONV_ROW
 
 // Has `value(z)`, and `gradient(z, dy)`, which is dy times the derivative at z.
-// Math::V is a float on the GPU and a SIMD vector on the CPU, and Math has its sigmoid, exp and
-// erf.
+// Math::V is a float on the GPU and a SIMD vector on the CPU, and Math has its sigmoid, exp, erf
+// and reciprocal.
 template <Activation kKind, class Math, class V = typename Math::V,
           class Real = typename Math::Real>
 struct Activator;
@@ -83,11 +87,62 @@ struct Activator<Activation::kHardSwish, Math, V, Real> {
   }
 };
 
+template <class Math, class V, class Real>
+struct Activator<Activation::kRelu6, Math, V, Real> {
+  static JAXCONV_KERNEL_INLINE V value(V z) { return z < 0 ? V{} : z > 6 ? V{} + 6 : z; }
+  static JAXCONV_KERNEL_INLINE V gradient(V z, V dy) { return z > 0 ? (z < 6 ? dy : V{}) : V{}; }
+};
+
+template <class Math, class V, class Real>
+struct Activator<Activation::kLeakyRelu, Math, V, Real> {
+  Real slope;
+
+  JAXCONV_KERNEL_INLINE V value(V z) const { return z >= 0 ? z : slope * z; }
+  JAXCONV_KERNEL_INLINE V gradient(V z, V dy) const { return z >= 0 ? dy : slope * dy; }
+};
+
+template <class Math, class V, class Real>
+struct Activator<Activation::kElu, Math, V, Real> {
+  // Nearer to 0, exp(z) - 1 cancels, and four terms of its series are more accurate.
+  static constexpr Real kNear = sizeof(Real) == 8 ? -0.002 : -0.1;
+
+  static JAXCONV_KERNEL_INLINE V value(V z) {
+    const V series = z + z * z * (Real(0.5) + z * (Real(1.0 / 6) + z * Real(1.0 / 24)));
+    return z > 0 ? z : z > kNear ? series : Math::exp(z) - 1;
+  }
+  static JAXCONV_KERNEL_INLINE V gradient(V z, V dy) { return z > 0 ? dy : dy * Math::exp(z); }
+};
+
+// With e = exp(z) and n = e (e + 2), its gate tanh(softplus(z)) is n / (n + 2).
+template <class Math, class V, class Real>
+struct Activator<Activation::kMish, Math, V, Real> {
+  // From here on the gate rounds to 1, and n would soon overflow.
+  static JAXCONV_KERNEL_INLINE V capped(V z) { return z > 20 ? V{} + 20 : z; }
+
+  static JAXCONV_KERNEL_INLINE V value(V z) {
+    const V e = Math::exp(capped(z)), n = e * (e + 2);
+    return z * (n * Math::reciprocal(n + 2));
+  }
+  static JAXCONV_KERNEL_INLINE V gradient(V z, V dy) {
+    const V e = Math::exp(capped(z)), n = e * (e + 2), r = Math::reciprocal(n + 2);
+    return dy * (r * (n + 4 * capped(z) * (n - e) * r));
+  }
+};
+
+// Only a leaky ReLU reads `slope`.
+template <Activation kKind, class Math>
+JAXCONV_KERNEL_INLINE Activator<kKind, Math> activator_of([[maybe_unused]] double slope) {
+  if constexpr (kKind == Activation::kLeakyRelu)
+    return {typename Math::Real(slope)};
+  else
+    return {};
+}
+
 // Calls `body` with the Activator of a run-time activation, so that its loops hold no branch.
 template <class Math, class Body>
-JAXCONV_KERNEL_INLINE void with_activation(Activation activation, Body&& body) {
+JAXCONV_KERNEL_INLINE void with_activation(Activation activation, double slope, Body&& body) {
 #define JAXCONV_ROW(kind, name) \
-  case Activation::kind: return body(Activator<Activation::kind, Math>{});
+  case Activation::kind: return body(activator_of<Activation::kind, Math>(slope));
   switch (activation) { JAXCONV_ACTIVATIONS(JAXCONV_ROW) }
 #undef JAXCONV_ROW
 }

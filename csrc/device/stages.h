@@ -29,6 +29,7 @@ struct Epilogue {
   // The activation's input: an extra result going forward, and an operand going backward. There,
   // ReLU has y instead.
   Tensor preactivation;
+  double slope = 0;  // of a leaky ReLU
 
   enum Stage { kScale = 1, kBias = 2, kResidual = 4, kActivation = 8, kPreactivation = 16 };
 

@@ -87,8 +87,11 @@ Epilogue Call::epilogue(DType dtype, const Buffer& y, int64_t channels) const {
               (activation == Activation::kRelu && !find("residual") && !find("preactivation")),
           "'y' can only replace the input of a ReLU");
   return {parameter("scale", dtype, true, y.shape[0], each),
-          parameter("bias", dtype, true, y.shape[0], each), tensor("residual", y.dtype, y.shape),
-          activation, tensor(reads_output ? "y" : "preactivation", y.dtype, y.shape)};
+          parameter("bias", dtype, true, y.shape[0], each),
+          tensor("residual", y.dtype, y.shape),
+          activation,
+          tensor(reads_output ? "y" : "preactivation", y.dtype, y.shape),
+          activation == Activation::kLeakyRelu ? attribute<double>("slope") : 0};
 }
 
 Workspace Call::workspace() const {

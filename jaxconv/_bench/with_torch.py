@@ -12,12 +12,16 @@ from jaxconv._bench.rows import Row, Shape
 
 Layer = Callable[..., Any]
 
-_ACTIVATIONS: dict[str | None, Layer] = {
+_ACTIVATIONS: dict[Any, Layer] = {
     None: lambda z: z,
     "relu": F.relu,
     "silu": F.silu,
     "gelu": functools.partial(F.gelu, approximate="tanh"),
     "gelu_exact": F.gelu,
+    "relu6": F.relu6,
+    "leaky_relu": F.leaky_relu,
+    "elu": F.elu,
+    "mish": F.mish,
     "hard_swish": F.hardswish,
 }
 

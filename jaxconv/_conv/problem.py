@@ -11,6 +11,7 @@ from jaxconv._arrays import Arrays, Results, Shape, own_batch
 from jaxconv._conv.geometry import Geometry
 from jaxconv._core import native
 from jaxconv._core.problem import Problem
+from jaxconv._stages.activations import attributes_of
 from jaxconv._stages.epilogue import saves_output
 
 # Stands in for a symbolic batch: what suits only small calls would cost large ones much more.
@@ -164,7 +165,7 @@ class ConvProblem(Problem):
             "kernel_layout": self.kernel_layout,
             "channels_last": int(not self.planar),
             "transposed": int(self.transposed),
-            "activation": self.activation or "none",
+            **attributes_of(self.activation),
             "tf32": int(self.tf32),
             "deterministic": int(self.options.deterministic),
             "autotune": int(self.options.autotune),

@@ -20,7 +20,7 @@ import numpy as np
 from jaxconv import _stages
 from jaxconv._arrays import Arrays, Results, Shape
 from jaxconv._core.options import Options
-from jaxconv._stages.activations import Activation
+from jaxconv._stages.activations import Activation, name_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Problem(abc.ABC):
     @property
     def stages(self) -> tuple[str, ...]:
         names = (name for name in self.input_names if name not in self.core_inputs)
-        return (*names, *filter(None, [self.activation]))
+        return (*names, *filter(None, [name_of(self.activation)]))
 
     def primal(self, name: str) -> str:
         """`x` for `dx`; any other name as it is."""

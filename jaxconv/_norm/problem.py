@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxconv._arrays import Arrays, Shape, accumulator
 from jaxconv._core.problem import Problem
+from jaxconv._stages.activations import attributes_of
 from jaxconv._stages.epilogue import saves_output
 
 Kind = Literal["group norm", "batch norm", "layer norm", "RMS norm"]
@@ -113,5 +114,5 @@ class NormProblem(Problem):
             "channels_last": int(self.channels_last),
             "centred": int(self.is_centred),
             "epsilon": self.epsilon,
-            "activation": self.activation or "none",
+            **attributes_of(self.activation),
         }

@@ -8,7 +8,8 @@ namespace {
 constexpr int kRowsAtOnce = 8;
 
 template <class T, class Activator>
-__attribute__((flatten, noinline)) void run(const Problem& p, const Rows& rows) {
+__attribute__((flatten, noinline)) void run(const Problem& p, const Rows& rows,
+                                            Activator activator) {
   using Data = cpu::Simd<T>;
   using Real = typename Data::Real;
   const Epilogue& e = p.epilogue;
@@ -37,12 +38,12 @@ __attribute__((flatten, noinline)) void run(const Problem& p, const Rows& rows) 
           auto value = Data::load(z + at, lanes) + bias;
           if (e.residual) value += Data::load(static_cast<const T*>(e.residual.data) + at, lanes);
           if (e.preactivation) Data::store(z + at, value, lanes);
-          Data::store(static_cast<T*>(p.y) + at, Activator::value(value), lanes);
+          Data::store(static_cast<T*>(p.y) + at, activator.value(value), lanes);
           continue;
         }
         auto dz = Data::load(static_cast<const T*>(p.dy) + at, lanes);
         if (activated) {
-          dz = Activator::gradient(
+          dz = activator.gradient(
               e.preactivation ? Data::load(static_cast<const T*>(e.preactivation.data) + at, lanes)
                               : Data::load(z + at, lanes) + bias,
               dz);
@@ -63,8 +64,8 @@ template <>
 void run_epilogue<cpu::kThisIsa>(const Problem& p, const Rows& rows) {
   cpu::with_dtype(p.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
-    with_activation<cpu::Simd<T>>(p.epilogue.activation,
-                                  [&](auto activator) { run<T, decltype(activator)>(p, rows); });
+    with_activation<cpu::Simd<T>>(p.epilogue.activation, p.epilogue.slope,
+                                  [&](auto activator) { run<T>(p, rows, activator); });
   });
 }
 

@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kKernelThreads)
   exact += cuda::load_bias<1>(c.epilogue.bias, 0, element % c.channels)[0];
   if (const Tensor& skip = c.epilogue.residual) exact += float(static_cast<T*>(skip.data)[element]);
   cuda::Floats<1> activated{float(exact)};
-  cuda::activate<float>(c.epilogue.activation, &activated);
+  cuda::activate<float>(c.epilogue.activation, c.epilogue.slope, &activated);
   exact = activated[0];
   const float result = float(c.results[element]);
   const int64_t group = element / c.channel_pitch % c.channels * c.groups / c.channels;

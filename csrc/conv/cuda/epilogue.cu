@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kThreads) bias_then_activation(const __grid_co
         value += place.bias;
         if (residual) value += cuda::unpack(row.residual);
         if (z != y && (epilogue.bias || residual)) cuda::store(z + at, value);
-        cuda::activate<T>(epilogue.activation, &value);
+        cuda::activate<T>(epilogue.activation, epilogue.slope, &value);
         cuda::store(y + at, value);
       });
 }
@@ -136,7 +136,8 @@ __global__ void __launch_bounds__(kThreads)
         if (activated) {
           auto value = cuda::unpack(row.z);
           if (!saved) value += place.bias;
-          cuda::differentiate<T>(p.epilogue.activation, &value, [&](int) { return dz; });
+          cuda::differentiate<T>(p.epilogue.activation, p.epilogue.slope, &value,
+                                 [&](int) { return dz; });
           dz = value;
           cuda::store(static_cast<T*>(s.z) + at, dz);
         }

@@ -105,6 +105,7 @@ struct Simd {
     if (begin < end) body(begin, int(end - begin));
   }
 
+  static JAXCONV_INLINE V reciprocal(V x) { return 1 / x; }
   static JAXCONV_INLINE V sigmoid(V z) { return 1 / (1 + exp(-z)); }
 
   static JAXCONV_INLINE V exp(V x) {

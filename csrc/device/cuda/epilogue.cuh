@@ -24,6 +24,7 @@ struct Math {
     return sizeof(T) == 2 ? __expf(z) : expf(z);
   }
   static __device__ __forceinline__ float erf(float z) { return erff(z); }
+  static __device__ __forceinline__ float reciprocal(float z) { return approximate_reciprocal(z); }
 };
 
 // For 16-bit results, SiLU and GELU are h + h * tanh(u) of h = z / 2. A caller that can halve z for
@@ -40,15 +41,15 @@ struct Rescaled {
   using Plain = Activator<kKind, Math<T>>;
   static constexpr float kScale = rescaling<T>(kKind);
 
-  __device__ explicit Rescaled(Activator<kKind, Math<T>>) {}
+  __device__ explicit Rescaled(Activator<kKind, Math<T>> plain) : plain_(plain) {}
 
-  static __device__ __forceinline__ float value(float h) {
-    if constexpr (kScale == 1) return Plain::value(h);
+  __device__ __forceinline__ float value(float h) const {
+    if constexpr (kScale == 1) return plain_.value(h);
     return fmaf(h, approximate_tanh(h * factor<1>(h)), h);
   }
 
-  static __device__ __forceinline__ float gradient(float h, float dy) {
-    if constexpr (kScale == 1) return Plain::gradient(h, dy);
+  __device__ __forceinline__ float gradient(float h, float dy) const {
+    if constexpr (kScale == 1) return plain_.gradient(h, dy);
     const float t = approximate_tanh(h * factor<1>(h));
     return fmaf(dy, fmaf(h * factor<3>(h), fmaf(-t, t, 1), t), dy);
   }
@@ -61,6 +62,8 @@ struct Rescaled {
       return fmaf(h * h, 4 * kPower * Plain::kCubic, Plain::kLinear);
     return 1;
   }
+
+  const Plain plain_;
 };
 
 // kSize channels of a bias, or zeros if there is none. Kernels start their sums from it.
@@ -78,8 +81,8 @@ __device__ __forceinline__ Floats<kSize> load_bias(const Parameter& bias, int sa
 
 // In place, with one branch for all values, or none if the activation is a constant.
 template <class T, int kSize, int kCount = 1>
-__device__ __forceinline__ void activate(Activation activation, Floats<kSize>* z) {
-  with_activation<Math<T>>(activation, [&](auto plain) {
+__device__ __forceinline__ void activate(Activation activation, double slope, Floats<kSize>* z) {
+  with_activation<Math<T>>(activation, slope, [&](auto plain) {
     const Rescaled f(plain);
 #pragma unroll
     for (int i = 0; i < kCount * kSize; ++i)
@@ -89,9 +92,9 @@ __device__ __forceinline__ void activate(Activation activation, Floats<kSize>* z
 
 // Turns each z into its gradient, given that of its activation as `dy(index)`.
 template <class T, int kSize, int kCount = 1, class Incoming>
-__device__ __forceinline__ void differentiate(Activation activation, Floats<kSize>* z,
+__device__ __forceinline__ void differentiate(Activation activation, double slope, Floats<kSize>* z,
                                               Incoming&& dy) {
-  with_activation<Math<T>>(activation, [&](auto f) {
+  with_activation<Math<T>>(activation, slope, [&](auto f) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Floats<kSize> incoming = dy(i);
@@ -104,10 +107,11 @@ __device__ __forceinline__ void differentiate(Activation activation, Floats<kSiz
 // For a kernel that folds the scale, the bias and the rescaling into coefficients of its own: calls
 // `body(row, activator)` on each row that `for_rows` visits, with a Rescaled activator.
 template <class T, class Body>
-__device__ __forceinline__ auto with_activator(Activation activation, Body& body) {
-  return [activation, &body](auto&& for_rows) {
-    with_activation<Math<T>>(
-        activation, [&](auto f) { for_rows([&](const auto& row) { body(row, Rescaled(f)); }); });
+__device__ __forceinline__ auto with_activator(const Epilogue& epilogue, Body& body) {
+  return [activation = epilogue.activation, &epilogue, &body](auto&& for_rows) {
+    with_activation<Math<T>>(activation, epilogue.slope, [&](auto f) {
+      for_rows([&](const auto& row) { body(row, Rescaled(f)); });
+    });
   };
 }
 

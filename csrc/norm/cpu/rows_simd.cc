@@ -2,6 +2,7 @@
 #include <cmath>
 #include <utility>
 
+#include "device/cpu/activator.h"
 #include "norm/cpu/elements.h"
 #include "norm/cpu/rows.h"
 
@@ -11,11 +12,12 @@ namespace {
 using Wide = cpu::Simd<float>;
 using V = Wide::V;
 
-template <class T, class Activator>
+template <class T>
 class Row {
  public:
   JAXCONV_INLINE Row(const Problem& p, int64_t sample, int64_t group)
       : p_(p),
+        activator_(p.epilogue),
         size_(p.group_channels()),
         first_(group * size_),
         origin_(sample * p.channels),
@@ -38,7 +40,7 @@ class Row {
     const float inverse_deviation = 1 / std::sqrt(variance + float(p_.epsilon));
     for_each([&](int64_t c, auto lanes) {
       const V normal = (about(shift, c, lanes) - rest) * inverse_deviation;
-      store(p_.y, p_.result_dtype, c, Activator::value(preactivation(normal, c, lanes)), lanes);
+      store(p_.y, p_.result_dtype, c, activator_.value(preactivation(normal, c, lanes)), lanes);
     });
     write_pair(p_.statistics, shift + rest, inverse_deviation);
     write_pair(p_.moments, shift + rest, variance);
@@ -50,7 +52,7 @@ class Row {
     auto recompute = [&](int64_t c, auto lanes) {
       const V normal = about(mean, c, lanes) * inverse_deviation;
       const V dy = load(p_.dy, p_.result_dtype, c, lanes);
-      return std::pair{normal, Activator::gradient(preactivation(normal, c, lanes), dy)};
+      return std::pair{normal, activator_.gradient(preactivation(normal, c, lanes), dy)};
     };
     V first{}, second{};  // of the gradient of `normal`, and of its product with `normal`
     for_each([&](int64_t c, auto lanes) {
@@ -140,16 +142,17 @@ class Row {
   }
 
   const Problem& p_;
+  const cpu::AnyActivator<float> activator_;
   const int64_t size_, first_;  // the channels
   const int64_t origin_, pair_;
   const Instance scale_, bias_, input_bias_;
 };
 
-template <class T, class Activator>
+template <class T>
 __attribute__((flatten, noinline)) void run_rows(const Problem p, const Stretch stretch) {
   for (int64_t sample = stretch.first_sample; sample < stretch.end_sample; ++sample) {
     for (int64_t group = 0; group < p.groups; ++group) {
-      const Row<T, Activator> row(p, sample, group);
+      const Row<T> row(p, sample, group);
       p.backward ? row.backward(stretch) : row.forward();
     }
   }
@@ -159,11 +162,8 @@ __attribute__((flatten, noinline)) void run_rows(const Problem p, const Stretch 
 
 template <>
 void run_stretch<cpu::kThisIsa>(const Problem& p, const Stretch& stretch) {
-  with_activation<Wide>(p.epilogue.activation, [&](auto activator) {
-    const bool is_float32 = p.dtype == DType::kFloat32 && p.result_dtype == DType::kFloat32;
-    using A = decltype(activator);
-    is_float32 ? run_rows<float, A>(p, stretch) : run_rows<Mixed, A>(p, stretch);
-  });
+  const bool is_float32 = p.dtype == DType::kFloat32 && p.result_dtype == DType::kFloat32;
+  is_float32 ? run_rows<float>(p, stretch) : run_rows<Mixed>(p, stretch);
 }
 
 }  // namespace jaxconv::norm::rows

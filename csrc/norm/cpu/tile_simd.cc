@@ -1,6 +1,7 @@
 // Group norm's passes over a tile, bound by memory. A *column* is a run of vectors that share their
 // coefficients, which stay in registers along with the sums: a few positions of a vector of
 // channels if channels come last, and else all positions of one channel.
+#include "device/cpu/activator.h"
 #include "norm/cpu/elements.h"
 #include "norm/cpu/tile.h"
 
@@ -12,7 +13,7 @@ constexpr int kRowsPerColumn = 8;
 // Channels first: how far ahead memory is asked for. Channels last, it is the next rows.
 constexpr int kPrefetchBytes = 2048;
 
-template <class T, class Activator, Sweep kSweep>
+template <class T, Sweep kSweep>
 class Column {
   using Data = cpu::Simd<cpu::RealOf<T>>;
   using V = typename Data::V;
@@ -23,6 +24,7 @@ class Column {
   template <class Load>
   JAXCONV_INLINE Column(const Problem& p, Load&& coefficient)
       : p_(p),
+        activator_(p.epilogue),
         centre_(coefficient(kCentre)),
         gain_(coefficient(kGain)),
         bias_(coefficient(kBias)),
@@ -55,8 +57,8 @@ class Column {
       z = z * typename Data::Real(p_.affine_weight) +
           load(p_.epilogue.residual.data, p_.result_dtype);
     if constexpr (kSweep == Sweep::kOutput)
-      return store(p_.y, p_.result_dtype, Activator::value(z));
-    const V dz = Activator::gradient(z, load(p_.dy, p_.result_dtype));
+      return store(p_.y, p_.result_dtype, activator_.value(z));
+    const V dz = activator_.gradient(z, load(p_.dy, p_.result_dtype));
     if constexpr (kSweep == Sweep::kProducts) {
       first += dz, second += dz * d;
       if (p_.dresidual) store(p_.dresidual.data, p_.result_dtype, dz);
@@ -69,10 +71,11 @@ class Column {
 
  private:
   const Problem& p_;
+  const cpu::AnyActivator<cpu::RealOf<T>> activator_;
   const V centre_, gain_, bias_, slope_, offset_;
 };
 
-template <class T, class Activator, Sweep kSweep>
+template <class T, Sweep kSweep>
 __attribute__((flatten, noinline)) void run(const Problem p, const CpuTile tile) {
   using Real = cpu::RealOf<T>;
   using Wide = cpu::Simd<Real>;
@@ -83,8 +86,8 @@ __attribute__((flatten, noinline)) void run(const Problem p, const CpuTile tile)
 
   if (!p.channels_last) {
     for (int64_t c = tile.first_channel; c < tile.end_channel; ++c) {
-      Column<T, Activator, kSweep> column(
-          p, [&](int row) { return Wide::splat(table[row * p.channels + c]); });
+      Column<T, kSweep> column(p,
+                               [&](int row) { return Wide::splat(table[row * p.channels + c]); });
       const int64_t line = origin + c * p.positions;
       Wide::for_each(line + tile.first_position, line + tile.end_position,
                      [&](int64_t at, auto lanes) {
@@ -98,7 +101,7 @@ __attribute__((flatten, noinline)) void run(const Problem p, const CpuTile tile)
   for (int64_t top = tile.first_position; top < tile.end_position; top += kRowsPerColumn) {
     const int64_t bottom = lesser(top + kRowsPerColumn, tile.end_position);
     Wide::for_each(tile.first_channel, tile.end_channel, [&](int64_t c, auto lanes) {
-      Column<T, Activator, kSweep> column(
+      Column<T, kSweep> column(
           p, [&](int row) { return Wide::load(table + row * p.channels + c, lanes); });
       for (int64_t row = top; row < bottom; ++row)
         column.visit(origin + row * p.channels + c, lanes, ahead);
@@ -117,20 +120,15 @@ __attribute__((flatten, noinline)) void run(const Problem p, const CpuTile tile)
 
 template <>
 void sweep_tile<cpu::kThisIsa>(Sweep sweep, const Problem& p, const CpuTile& tile) {
-  auto sweep_as = [&](auto tag) {
+  with_data(p, [&](auto tag) {
     using T = typename decltype(tag)::Type;
-    using Math = cpu::Simd<cpu::RealOf<T>>;
-    if (sweep == Sweep::kMoments) {
-      return run<T, Activator<Activation::kNone, Math>, Sweep::kMoments>(p, tile);
+    switch (sweep) {
+      case Sweep::kMoments: return run<T, Sweep::kMoments>(p, tile);
+      case Sweep::kOutput: return run<T, Sweep::kOutput>(p, tile);
+      case Sweep::kProducts: return run<T, Sweep::kProducts>(p, tile);
+      case Sweep::kGradient: return run<T, Sweep::kGradient>(p, tile);
     }
-    with_activation<Math>(p.epilogue.activation, [&](auto activator) {
-      using A = decltype(activator);
-      if (sweep == Sweep::kOutput) return run<T, A, Sweep::kOutput>(p, tile);
-      if (sweep == Sweep::kProducts) return run<T, A, Sweep::kProducts>(p, tile);
-      run<T, A, Sweep::kGradient>(p, tile);
-    });
-  };
-  with_data(p, sweep_as);
+  });
 }
 
 }  // namespace jaxconv::norm

@@ -1,6 +1,7 @@
 """Recognises constants and activations by what they compute, whatever their names."""
 
 import functools
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -17,8 +18,13 @@ Expression = Hashable
 
 _SPREADING = ("broadcast_in_dim", "convert_element_type", "pvary", "reshard")
 _COMMUTATIVE = ("add", "mul", "max", "min", "and")
-_OTHERS = ("neg", "integer_pow", "tanh", "logistic", "erfc", "div", "gt", "lt", "select_n")
+_OTHERS = frozenset(
+    """
+    abs div eq erfc exp expm1 ge gt integer_pow log1p logistic lt ne neg select_n sub tanh
+    """.split()  # noqa: SIM905
+)
 _MOST_EQUATIONS = 10  # GELU has eight.
+_MOST_IN_A_RULE = 64  # Softplus has the longest.
 
 
 def constant(graph: Graph, atom: Atom) -> float | None:
@@ -30,7 +36,11 @@ def constant(graph: Graph, atom: Atom) -> float | None:
     if eqn is None or eqn.primitive.name not in _SPREADING:
         return None
     value = constant(graph, eqn.invars[0])
-    return value if value == 0 or eqn.primitive.name != "convert_element_type" else None
+    if not value or eqn.primitive.name != "convert_element_type":
+        return value
+    is_float = jax.numpy.issubdtype(atom.aval.dtype, np.floating)
+    with np.errstate(over="ignore"):
+        return float(np.asarray(value).astype(atom.aval.dtype)) if is_float else None
 
 
 def _apply(eqn: Equation, operands: list[Expression]) -> Expression:
@@ -39,12 +49,15 @@ def _apply(eqn: Equation, operands: list[Expression]) -> Expression:
         return None
     if name == "copy":
         return operands[0]
-    if name == "custom_jvp_call" and operands == ["z"]:
-        return _result(eqn.params["call_jaxpr"], "z")
-    if name == "custom_jvp_call" and len(operands) == 1:
-        rule = _custom_rule(eqn)
-        return rule and (rule, *operands)
-    if name not in _COMMUTATIVE + _OTHERS:
+    if name == "custom_jvp_call":
+        first, *constants = operands
+        if not all(isinstance(operand, float) for operand in constants):
+            return None
+        if first == "z":
+            return _result(eqn.params["call_jaxpr"], *operands)
+        rule = _custom_rule(eqn, constants)
+        return rule and (rule, first)
+    if name not in _COMMUTATIVE and name not in _OTHERS:
         return None
     params = [(key, value) for key, value in eqn.params.items() if value is not None]
     return (name, *params, *(sorted(operands, key=repr) if name in _COMMUTATIVE else operands))
@@ -61,35 +74,43 @@ def _result(jaxpr: Any, *leaves: Expression) -> Expression:
             return dict(zip(opened(jaxpr).invars, leaves, strict=True)).get(atom)
         return _apply(eqn, list(map(of, eqn.invars)))
 
-    if len(graph.eqns) > _MOST_EQUATIONS or jaxpr.effects:
+    if len(graph.eqns) > _MOST_IN_A_RULE or jaxpr.effects:
         return None
     first, *others = map(of, graph.outvars)
     return (first, *others) if others else first
 
 
-def _custom_rule(eqn: Equation) -> Expression:
+def _custom_rule(eqn: Equation, constants: list[Any]) -> Expression:
     """ReLU is `maximum(x, 0)` with another derivative at 0, so the rule is compared too."""
-    value = _result(eqn.params["call_jaxpr"], "x")
-    if not isinstance(value, tuple) or value[0] not in ("max", "min"):
-        return None  # Only a clamp's rule is worth tracing.
-    jvp = trace(lambda x, dx: jax.jvp(as_function(eqn), (x,), (dx,)), [*eqn.invars] * 2, eqn)
+    value = _result(eqn.params["call_jaxpr"], "x", *constants)
+    if not isinstance(value, tuple) or value[0] not in ("max", "min", "select_n"):
+        return None  # Only a clamp's rule or softplus's is worth tracing.
+
+    def jvp(x: jax.Array, dx: jax.Array, *others: jax.Array) -> Any:
+        return jax.jvp(lambda x: as_function(eqn)(x, *others), (x,), (dx,))
+
     # Under other names, a rule's call of its own function counts by its value alone.
-    return "custom", value, _result(jvp, "z", "dz")
+    rule = _result(trace(jvp, [eqn.invars[0], *eqn.invars], eqn), "z", "dz", *constants)
+    return ("custom", value, rule) if isinstance(rule, tuple) and None not in rule else None
 
 
 @functools.cache
-def _activations(dtype: np.dtype) -> dict[Expression, Activation]:
+def _expression(activation: Activation, dtype: np.dtype) -> Expression:
     x = jax.ShapeDtypeStruct((2,), dtype)
-    return {
-        _result(jax.make_jaxpr(functools.partial(activate, name))(x), "x"): name
-        for name in ACTIVATIONS
-    }
+    return _result(jax.make_jaxpr(functools.partial(activate, activation))(x), "x")
+
+
+def _named(expression: Any, dtype: np.dtype, constants: set[float]) -> Activation:
+    slopes = (c for c in constants if math.isfinite(c) and expression[0] == "select_n")
+    candidates: list[Any] = [*ACTIVATIONS, *(("leaky_relu", slope) for slope in slopes)]
+    return next((one for one in candidates if _expression(one, dtype) == expression), None)
 
 
 def activation_of(graph: Graph, x: Atom) -> tuple[Activation, list[Equation]]:
     """The activation that is the only use of `x`, if any, and its equations in order."""
     known: dict[Var, Expression] = {x: "x"}
     eqns: list[Equation] = []
+    constants: set[float] = set()
     waiting = set(graph.users(x))
     while waiting and None not in waiting and len(eqns) < _MOST_EQUATIONS:
         eqn = min(filter(None, waiting), key=graph.position.__getitem__)
@@ -102,7 +123,8 @@ def activation_of(graph: Graph, x: Atom) -> tuple[Activation, list[Equation]]:
             break
         eqns.append(eqn)
         waiting.remove(eqn)
-        if not waiting and (name := _activations(x.aval.dtype).get(expression)):
+        constants.update(operand for operand in operands if isinstance(operand, float))
+        if not waiting and (name := _named(expression, x.aval.dtype, constants)):
             return name, eqns
         known[eqn.outvars[0]] = expression
         waiting.update(graph.users(eqn.outvars[0]))

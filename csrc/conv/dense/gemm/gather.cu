@@ -70,7 +70,7 @@ __device__ __noinline__ void store_by_threads(const Gather& g, char* shared, Sta
                       const auto chunk = cuda::load_packed<kUnit>(reinterpret_cast<const T*>(from));
                       if (target != finished) put(at, chunk);
                       auto z = cuda::unpack(chunk);
-                      cuda::activate<T>(activation, &z);
+                      cuda::activate<T>(activation, g.epilogue.slope, &z);
                       put(finished + (at - target), cuda::pack<T>(z));
                     });
 }
@@ -245,7 +245,7 @@ class Gatherer {
       }
     }
     if (g_.epilogue.activation == Activation::kRelu && is_finished(g_))
-      cuda::activate<T, 4, kRows * kColumns>(Activation::kRelu,
+      cuda::activate<T, 4, kRows * kColumns>(Activation::kRelu, 0,
                                              reinterpret_cast<cuda::Floats<4>*>(sums_));
     const int row = pixel * box.pixel_pitch + first % kUnit * sizeof(T);
 #pragma unroll

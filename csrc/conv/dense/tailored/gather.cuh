@@ -213,7 +213,7 @@ class Gatherer {
         if (kStages & Epilogue::kResidual) z += cuda::unpack(item.load(epilogue.residual.data));
         if (kStages & Epilogue::kPreactivation)
           item.store(epilogue.preactivation.data, cuda::pack<T>(z));
-        cuda::activate<T>(kLayout.activation, &z);
+        cuda::activate<T>(kLayout.activation, epilogue.slope, &z);
         run = cuda::pack<T>(z);
       }
       item.store(launch_.target, run);

@@ -142,7 +142,8 @@ class Walker {
 #pragma unroll
     for (int row = 0; row < F::kResultStep; ++row) {
       if constexpr (!F::kGates)
-        cuda::activate<T, kChannels, F::kResults>(F::kActivation, sums_[0][row]);
+        cuda::activate<T, kChannels, F::kResults>(F::kActivation, task_.epilogue.slope,
+                                                  sums_[0][row]);
       const uint32_t inside = results.inside(0, row);
 #pragma unroll
       for (int j = 0; j < F::kResults; ++j) {
@@ -166,7 +167,8 @@ class Walker {
         x[i] = i + 1 < F::kColumns ? x[(i + 1) % F::kColumns] : read(dy, F::kSourceWords + i);
         z.add_product(weights_[F::kColumns - 1 - i], x[i]);
       }
-      cuda::differentiate<T>(F::kActivation, &z, [&](int) { return read(dy, 0); });
+      cuda::differentiate<T>(F::kActivation, task_.epilogue.slope, &z,
+                             [&](int) { return read(dy, 0); });
       *dy = cuda::pack<T>(z);
     }
   }

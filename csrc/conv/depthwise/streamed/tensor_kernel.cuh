@@ -142,7 +142,7 @@ class Gatherer : Team {
       cuda::Floats<kChannels> z = bias_;
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) z[c] += (&sums_[0][c].x)[i];
-      cuda::activate<T>(F::kActivation, &z);
+      cuda::activate<T>(F::kActivation, task_.epilogue.slope, &z);
       const auto packed = cuda::pack<T>(z);
       pixel(offset, quad_ + i / 2 * 8, kTensorColumns + pair_ + i % 2) =
           reinterpret_cast<const Pixel&>(packed);

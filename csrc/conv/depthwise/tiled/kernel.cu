@@ -197,7 +197,8 @@ class Block {
                  for (Values& sum : sums) sum = bias;
                  window.gather(sums, own(shared<float>(t_.weights_offset)), plane, row, column);
                  if (!task_.gated)
-                   cuda::activate<T, kChannels, kStrip>(task_.epilogue.activation, sums);
+                   cuda::activate<T, kChannels, kStrip>(task_.epilogue.activation,
+                                                        task_.epilogue.slope, sums);
                  T* to = view.sample(static_cast<T*>(task_.result), place(n).sample, channels()) +
                          view.pixel(plane, row, column) * channels() + channel();
                  const int count = view.ranges[2].end - column, step = view.steps[2] * channels();
@@ -242,9 +243,10 @@ class Block {
       }
       auto* dy = reinterpret_cast<cuda::Packed<T, kChannels>*>(
           const_cast<T*>(source(n).pixel(plane, row, column)));
-      cuda::differentiate<T, kChannels, kStrip>(task_.epilogue.activation, z, [&](int j) {
-        return inside(j) ? cuda::load<kChannels>(dy[j * kSlabLanes].element) : Values{};
-      });
+      cuda::differentiate<T, kChannels, kStrip>(
+          task_.epilogue.activation, task_.epilogue.slope, z, [&](int j) {
+            return inside(j) ? cuda::load<kChannels>(dy[j * kSlabLanes].element) : Values{};
+          });
       const int owned = plane < at.owned[0] && row < at.owned[1] ? at.owned[2] - column : 0;
 #pragma unroll
       for (int j = 0; j < kStrip; ++j) {

@@ -16,7 +16,6 @@ constexpr Shape kShape{JAXCONV_CONSTANTS};
 using X = cuda::Element<kShape.dtype>;
 using Y = cuda::Element<kShape.result_dtype>;
 using Finer = std::conditional_t<(sizeof(X) > sizeof(Y)) && kShape.is_backward, X, Y>;
-using Function = Activator<kShape.activation, cuda::Math<Finer>>;
 
 constexpr int kVector = kShape.vector, kVectorChannels = kShape.vector_channels();
 constexpr int kVectorPositions = kShape.vector_positions();
@@ -178,6 +177,10 @@ class Member {
     return kShape.has_residual ? load<Y>(l_.epilogue.residual.data) : Values{};
   }
 
+  __device__ __forceinline__ auto activator() const {
+    return activator_of<kShape.activation, cuda::Math<Finer>>(l_.epilogue.slope);
+  }
+
   // The mean is found twice, the second time about the first, so a large one costs no accuracy.
   __device__ __forceinline__ void forward(int64_t group) const {
     Values x = load<X>(l_.x);
@@ -196,7 +199,7 @@ class Member {
     const float inverse_deviation = rsqrtf(variance + l_.epsilon);
     for_each([&](int i, int c) {
       const float normal = (x[i] - moments.x) * inverse_deviation;
-      x[i] = Function::value(fmaf(normal, scale_[c], bias_[c]) + skip[i]);
+      x[i] = activator().value(fmaf(normal, scale_[c], bias_[c]) + skip[i]);
     });
     store<Y>(l_.y, x);
     if (!is_active_ || channel_ != 0 || position_ != 0) return;
@@ -213,7 +216,7 @@ class Member {
     for_each([&](int i, int c) {
       normal[i] = (normal[i] - (found.x - input_bias_[c])) * found.y;
       const float affine = kShape.residual_is_y ? 0 : fmaf(normal[i], scale_[c], bias_[c]);
-      dz[i] = Function::gradient(affine + skip[i], dz[i]);
+      dz[i] = activator().gradient(affine + skip[i], dz[i]);
       const float product = dz[i] * normal[i];
       dbias_[c] += dz[i], dscale_[c] += product;
       means = {fmaf(dz[i], scale_[c], means.x), fmaf(product, scale_[c], means.y)};

@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
         cuda::store(static_cast<Y*>(p.dresidual.data) + row.offset, dh * activator.kScale);
     };
     ring.first_visit(unit.origin, next.origin,
-                     cuda::with_activator<Finer>(p.epilogue.activation, add_products));
+                     cuda::with_activator<Finer>(p.epilogue, add_products));
 
     const float2 channel = sums.by_channel(products);
     const float dbias = rescaling * channel.x, dscale = rescaling * channel.y * inverse_deviation;
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
       if (p.dx) cuda::store(static_cast<X*>(p.dx.data) + row.offset, dx);
     };
     ring.second_visit(unit.origin, next.origin,
-                      cuda::with_activator<Finer>(p.epilogue.activation, write_gradient));
+                      cuda::with_activator<Finer>(p.epilogue, write_gradient));
     if (launch.input_bias_sums) {
       input_bias_share.add(tile, unit, sums.by_channel(dx_sums).x);
     }

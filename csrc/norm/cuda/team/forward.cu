@@ -110,8 +110,7 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
       for (int i = 0; i < kVector; ++i) h[i] = activator.value(h[i]);
       cuda::store(static_cast<Y*>(p.y) + row.offset, h);
     };
-    ring.second_visit(unit.origin, next.origin,
-                      cuda::with_activator<Y>(p.epilogue.activation, write_output));
+    ring.second_visit(unit.origin, next.origin, cuda::with_activator<Y>(p.epilogue, write_output));
     unit = next;
   }
 }
