@@ -20,7 +20,7 @@ from jaxconv._graph.match.expressions import constant, is_maximum_with_zero
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Equation
 from jaxconv._graph.match.trails import Operand, Trail
-from jaxconv._graph.patterns import upsampling
+from jaxconv._graph.patterns import kernel_gradient, upsampling
 from jaxconv._graph.patterns.fusion import Fusion, unless_differentiated
 from jaxconv._stages.activations import Activation, activate
 from jaxconv._stages.epilogue import saves_output
@@ -42,12 +42,6 @@ def refusal(eqn: Equation) -> str:
         return "its result is weakly typed"
     if 0 in lhs.shape + rhs.shape + out.shape:
         return "it is empty"
-    lhs_spec, rhs_spec, out_spec = eqn.params["dimension_numbers"]
-    is_wide = any(
-        rhs.shape[i] > out.shape[j] for i, j in zip(rhs_spec[2:], out_spec[2:], strict=True)
-    )
-    if lhs_spec[1] == 0 and is_wide:
-        return "it is the kernel gradient of a lax convolution; accelerate the loss, then take grad"
     return ""
 
 
@@ -139,6 +133,9 @@ def fuse(graph: Graph, eqn: Equation, options: Options) -> Fusion | None:
         return None
     if refusal(eqn) and (options.implementation != "native" or 0 in lhs.aval.shape + out.shape):
         return None
+    options = options._replace(in_model=True)
+    if not refusal(eqn) and kernel_gradient.is_one(eqn):
+        return kernel_gradient.fuse(eqn, options)
     source, padding = _past_padding(Trail.start(graph, lhs), eqn.params)
     params, names = eqn.params | {"padding": padding}, ("pad",) * bool(source.eqns)
     always = options.implementation == "native"
@@ -154,7 +151,6 @@ def fuse(graph: Graph, eqn: Equation, options: Options) -> Fusion | None:
         graph, eqn.replace(params=params), is_depthwise
     )
     arguments = tuple(params[name] for name in _CONV_PARAMS)
-    options = options._replace(in_model=True)
 
     def call(activation: Activation, x: jax.Array, w: jax.Array, *arrays: jax.Array) -> jax.Array:
         bias, residual = map(dict(zip(added, arrays, strict=True)).get, ("bias", "residual"))
