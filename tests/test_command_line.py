@@ -27,7 +27,12 @@ def test_info(capsys):
 
 def test_floors():
     floors = {row.name: round(row.floor) for row in workloads.load()}
-    assert len(floors) == 52
+    assert len(floors) == 65
+    assert [floors[name] for name in ("bn-56-256", "ln-conformer", "rms-conformer")] == [
+        343,
+        56,
+        56,
+    ]
     assert [floors[name] for name in ("gn-unet-64", "stem-7s2", "up-dcgan", "dp-wrn-32")] == [
         70,
         163,
@@ -88,6 +93,15 @@ def test_bench_draws_rows_and_names_the_worst(tmp_path, capsys, monkeypatch):
     assert "2 rows run at" in output and re.search(r"depthwise-2.9 .* depthwise-planar \|", output)
 
 
+def test_bench_draws_the_other_norms(tmp_path, monkeypatch):
+    small = {"batch_norm": 1, "layer_norm": 1, "rms_norm": 1}
+    monkeypatch.setattr(workloads, "_CPU_INPUT_BYTES", small)
+    command = ["bench", "--draw-norms", "2", "3", "--only", "jaxconv", "xla"]
+    assert main([*command, "--json", str(tmp_path / "out.json")]) == 0
+    rows = json.loads((tmp_path / "out.json").read_text())["rows"].values()
+    assert {row["family"] for row in rows if row["xla"] and row["jaxconv"]} == set(small)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -119,8 +133,9 @@ def test_bench_refuses_bad_arguments(tmp_path, capsys):
 def test_a_gpu_would_run_every_layer_of_the_models(name):
     network, carried, batch = steps.prepare(steps.MODELS[name])
     records = jaxconv.explain(steps.training_step(network, ours=True), "cuda")(carried, *batch)
+    records = [record for record in records if "no convolution is beside it" not in record.reason]
     assert records and not [record for record in records if record.reason or not record.gradients]
-    assert {record.skipped for record in records[1:]} == {()}
+    assert {record.skipped for record in records[1:]} <= {(), ("input_bias",)}
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ ROW = {
     **{"name": "größe", "family": "dense", "dtype": "float32", "channels": "last", "batch": 2},
     **{"spatial": [8], "features": 8, "groups": 1, "kernel": [3], "stride": [1], "dilation": [1]},
 }
+NORM = {key: ROW[key] for key in list(ROW)[:7]} | {"family": "layer_norm"}
 
 
 def without(field):
@@ -44,6 +45,9 @@ def test_whole_numbers_may_have_a_point(tmp_path):
         (ROW, "got an object; put [ ] around it"),
         ([3], "row 1: must be an object, got 3"),
         ([without("kernel")], '"kernel" is missing'),
+        ([without("groups")], '"groups" is missing'),
+        ([NORM | {"groups": 2}], 'a layer_norm has no "groups", got 2'),
+        ([NORM | {"channels": "first"}], '"channels" must be "last" for a layer_norm, got "first"'),
         ([without("name")], 'row 1: "name" is missing'),
         ([ROW | {"family": "depthwize"}], '"family" must be one of'),
         ([ROW | {"strides": [2]}], 'unknown field "strides"'),

@@ -8,7 +8,7 @@ import math
 import random
 from typing import Any
 
-from jaxconv._bench.rows import Row
+from jaxconv._bench.rows import NORMS, Row
 
 # A choice that is listed several times is that much likelier. The tables go by rank.
 _RANKS = (1, 1, 2, 2, 2, 2, 3)
@@ -34,6 +34,7 @@ _WIDTHS = (
     *(8, 12, 16, 20, 24, 32, 40, 48, 58, 64, 80),
     *(96, 116, 128, 160, 192, 256, 320, 384, 512, 768, 1024),
 )
+_TRANSFORMER_WIDTHS = (1152, 1280, 2048, 3072, 4096, 5120, 8192)
 _GROUP_WIDTHS = (2, 3, 4, 6, 8, 12, 16, 20, 32, 48, 64)
 # The batch is the power of two that comes nearest to a time in this range, on an ideal H100.
 _MICROSECONDS = (25, 150)
@@ -81,11 +82,24 @@ def _layer(rng: random.Random) -> Row:
     return Row("", family, dtype, channels, 1, spatial, **fields)
 
 
-def draw(seed: int, count: int) -> list[Row]:
+def _other_norm(rng: random.Random) -> Row:
+    rank, family = rng.choice(_RANKS), rng.choice(("batch_norm", *NORMS[1:]))
+    spatial, features = (rng.choice(_SIDES[rank]),) * rank, rng.choice(_WIDTHS)
+    channels = rng.choice((*["last"] * 4, "first")) if family == "batch_norm" else "last"
+    if family != "batch_norm" and rng.random() < 0.3:
+        features = rng.choice(_TRANSFORMER_WIDTHS)
+    activation: Any = rng.choice((None, "silu", "relu"))
+    return Row(
+        "", family, rng.choice(_DTYPES), channels, 1, spatial, features, features, 1, activation
+    )
+
+
+def draw(seed: int, count: int, other_norms: bool = False) -> list[Row]:
+    """Convolutions and group norms; or batch, layer and RMS norms."""
     rng = random.Random(seed)
     rows: list[Row] = []
     while len(rows) < count:
-        row, wanted = _layer(rng), rng.uniform(*_MICROSECONDS)
+        row, wanted = (_other_norm if other_norms else _layer)(rng), rng.uniform(*_MICROSECONDS)
         batch = 2 ** round(math.log2(wanted / row.floor))
         row = dataclasses.replace(row, name=f"{row.family}-{seed}.{len(rows)}", batch=batch)
         if 1 <= batch <= _MOST_SAMPLES and row.bytes_moved < _MOST_BYTES:

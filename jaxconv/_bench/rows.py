@@ -18,6 +18,7 @@ FLOPS_PER_MICROSECOND = {2: 790e6, 4: 395e6, 8: 67e6}
 _BYTES_PER_PROGRAM = 320e6
 
 Shape = tuple[int, ...]
+NORMS = ("group_norm", "batch_norm", "layer_norm", "rms_norm")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Row:
     spatial: Shape
     features_in: int
     features_out: int
-    groups: int
+    groups: int = 1
     activation: Activation = None
     # The rest is for convolutions.
     kernel: Shape = ()
@@ -45,7 +46,11 @@ class Row:
 
     @property
     def is_norm(self) -> bool:
-        return self.family == "group_norm"
+        return self.family in NORMS
+
+    @property
+    def norm_parameters(self) -> tuple[str, ...]:
+        return ("scale",) if self.family == "rms_norm" else ("scale", "bias")
 
     @property
     def windows(self) -> list[int]:

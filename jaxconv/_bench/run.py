@@ -57,6 +57,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("SEED", "COUNT"),
         help="time so many random layers instead, to find speed cliffs",
     )
+    instead.add_argument(
+        "--draw-norms",
+        nargs=2,
+        type=int,
+        metavar=("SEED", "COUNT"),
+        help="the same, of batch, layer and RMS norms",
+    )
     instead.add_argument("--models", action="store_true", help="time whole models instead")
 
 
@@ -144,9 +151,14 @@ def _run_row(row: Row, implementations: list[str], on_gpu: bool, result: dict[st
 def _rows(arguments: argparse.Namespace, on_gpu: bool) -> list[Row]:
     if arguments.peers_every < 1:
         raise ValueError(f"--peers-every must be 1 or more, got {arguments.peers_every}")
-    if arguments.draw and arguments.draw[1] < 1:
-        raise ValueError(f"--draw needs a COUNT of 1 or more, got {arguments.draw[1]}")
-    rows = draw.draw(*arguments.draw) if arguments.draw else workloads.load(arguments.workloads)
+    if drawn := arguments.draw or arguments.draw_norms:
+        seed, count = drawn
+        if count < 1:
+            flag = "--draw" if arguments.draw else "--draw-norms"
+            raise ValueError(f"{flag} needs a COUNT of 1 or more, got {count}")
+        rows = draw.draw(seed, count, other_norms=not arguments.draw)
+    else:
+        rows = workloads.load(arguments.workloads)
     if not on_gpu and not arguments.workloads:
         rows = workloads.for_cpu(rows)
     if not rows:
@@ -162,7 +174,7 @@ def _time_layers(arguments: argparse.Namespace, results: dict[str, Any]) -> int:
     except (OSError, ValueError) as error:
         return _refuse(error)
 
-    failures = 0
+    failures, is_drawn = 0, arguments.draw or arguments.draw_norms
     if rows:
         implementations = arguments.only or _installed(on_gpu)
         _warm_up(implementations)
@@ -176,11 +188,9 @@ def _time_layers(arguments: argparse.Namespace, results: dict[str, Any]) -> int:
         shown = {row.name: results["rows"][row.name] for row in rows}
         print(f"Forward plus backward on {results['device']}\n\n{report.row_table(shown)}\n")
         print(f"Geometric means (and the worst row)\n\n{report.family_table(shown)}\n")
-        if arguments.draw and (summary := report.cliffs(shown)):
+        if is_drawn and (summary := report.cliffs(shown)):
             print(f"{summary}\n")
-    if "overhead" in arguments.filter or not (
-        arguments.filter or arguments.workloads or arguments.draw
-    ):
+    if "overhead" in arguments.filter or not (arguments.filter or arguments.workloads or is_drawn):
         _progress("overhead\n")
         results["overhead"] = overhead.measure()
         _save(results, arguments.json)

@@ -59,6 +59,7 @@ MODELS = {
     "diffusion-unet-equinox": Model(_equinox_unet, ((64, 3, 64, 64), (64, 128))),
     "resnet-50-group-norm": from_linen(classifiers.ResNet50(layers.GroupNorm), _PHOTOS),
     "resnet-50-batch-norm": from_linen(classifiers.ResNet50(layers.BatchNorm), _PHOTOS),
+    "efficientnet-b0": from_linen(classifiers.EfficientNetB0(), _PHOTOS),
     "convnext-t": from_linen(classifiers.ConvNeXtTiny(), _PHOTOS),
     "conformer": from_linen(audio.Conformer(), (32, 1024, 512)),
     "hifi-gan": from_linen(audio.HifiGan(), (16, 32, 80)),

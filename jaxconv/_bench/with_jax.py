@@ -16,17 +16,31 @@ from jaxconv._stages.activations import activate
 Layer = Callable[..., jax.Array]
 
 
+def _our_norm(row: Row, axis: int) -> Layer:
+    norm = functools.partial(getattr(jaxconv, row.family), activation=row.activation)
+    if row.family == "batch_norm":
+        return lambda *arrays: norm(*arrays, channel_axis=axis)[0]
+    own = {"num_groups": row.groups, "channel_axis": axis} if row.family == "group_norm" else {}
+    return functools.partial(norm, **own)
+
+
 def _norm(row: Row, ours: bool) -> Layer:
     axis = -1 if row.channels == "last" else 1
     if ours:
-        return functools.partial(
-            jaxconv.group_norm, num_groups=row.groups, channel_axis=axis, activation=row.activation
-        )
+        return _our_norm(row, axis)
     from flax import linen
 
-    def stock(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
-        layer = linen.GroupNorm(row.groups, epsilon=1e-5, dtype=x.dtype)
-        y: Any = layer.apply({"params": {"scale": scale, "bias": bias}}, jnp.moveaxis(x, axis, -1))
+    make: Any = {
+        "group_norm": functools.partial(linen.GroupNorm, row.groups),
+        "batch_norm": functools.partial(linen.BatchNorm, use_running_average=False),
+        "layer_norm": linen.LayerNorm,
+        "rms_norm": linen.RMSNorm,
+    }[row.family]
+
+    def stock(x: jax.Array, *parameters: jax.Array) -> jax.Array:
+        variables = {"params": dict(zip(row.norm_parameters, parameters, strict=True))}
+        layer = make(epsilon=1e-5, dtype=x.dtype)
+        y, _ = layer.apply(variables, jnp.moveaxis(x, axis, -1), mutable="batch_stats")
         return activate(row.activation, jnp.moveaxis(y, -1, axis))
 
     return stock
@@ -85,7 +99,7 @@ def _program(row: Row, ours: bool) -> Any:
 @functools.lru_cache(maxsize=1)
 def _arguments(row: Row) -> tuple[list[Any], ...]:
     if row.is_norm:
-        parameters = [random_array((row.features_in,), "float32")] * 2
+        parameters = [random_array((row.features_in,), "float32")] * len(row.norm_parameters)
     else:
         parameters = [
             random_array(shape, row.dtype)

@@ -31,16 +31,21 @@ def _at_least_2d(values: Any, filler: Any) -> Any:
     return (filler, *values) if len(values) == 1 else tuple(values)
 
 
+def _norm(row: Row, x: Any, *parameters: Any) -> Any:
+    if row.family == "batch_norm":  # cuDNN's takes float32 parameters.
+        return F.batch_norm(x, None, None, *parameters, training=True)
+    rounded = [parameter.to(x.dtype) for parameter in parameters]
+    if row.family == "group_norm":
+        return F.group_norm(x, row.groups, *rounded)
+    norm = getattr(F, row.family)
+    return norm(x.movedim(1, -1), [row.features_in], *rounded, eps=1e-5).movedim(-1, 1)
+
+
 def _layer(row: Row) -> tuple[Layer, Shape]:
     """The layer and its input's size. An uneven padding is added to the input, free of charge."""
     activation = _ACTIVATIONS[row.activation]
     if row.is_norm:
-        return (
-            lambda x, scale, bias: activation(
-                F.group_norm(x, row.groups, scale.to(x.dtype), bias.to(x.dtype))
-            ),
-            row.spatial,
-        )
+        return lambda *arguments: activation(_norm(row, *arguments)), row.spatial
     if row.transposed:
         spatial = row.spatial
         padding = [(window - s) // 2 for window, s in zip(row.windows, row.stride, strict=True)]
@@ -69,7 +74,7 @@ def _inputs(
         return values.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else values
 
     if row.is_norm:
-        parameters = [torch.randn(row.features_in, device=device) for _ in range(2)]
+        parameters = [torch.randn(row.features_in, device=device) for _ in row.norm_parameters]
     else:
         outer, inner = (row.features_out, row.features_in)[:: -1 if row.transposed else 1]
         parameters = [tensor(outer, inner // row.groups, row.kernel)]

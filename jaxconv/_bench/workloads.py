@@ -6,13 +6,13 @@ import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxconv._bench.rows import Row
+from jaxconv._bench.rows import NORMS, Row
 from jaxconv._stages.activations import ACTIVATIONS
 
-_FAMILIES = ("group_norm", "depthwise", "grouped", "dense", "transposed", "per_example")
+_FAMILIES = (*NORMS, "depthwise", "grouped", "dense", "transposed", "per_example")
 _WINDOW = ("kernel", "stride", "dilation")
 _OF_CONVS = (*_WINDOW, "padding", "transposed", "per_example", "bias")
-_CPU_INPUT_BYTES = {"group_norm": 22_000_000, "depthwise": 10_000_000}
+_CPU_INPUT_BYTES = {**dict.fromkeys(NORMS, 22_000_000), "depthwise": 10_000_000}
 
 Rule = tuple[str, Callable[[Any], bool]]  # what a value must be, and the test of that
 
@@ -61,7 +61,8 @@ def _row(entry: Any) -> Row:
             if fields.setdefault(side, features) != features:
                 raise ValueError(f'"features" is {features}, but "{side}" is {fields[side]}')
     needed = [f.name for f in dataclasses.fields(Row) if f.default is dataclasses.MISSING]
-    for field in (*needed, *_WINDOW * (fields.get("family") != "group_norm")):
+    needed += ["groups"] * (fields.get("family") not in NORMS[1:])
+    for field in (*needed, *_WINDOW * (fields.get("family") not in NORMS)):
         if field not in fields:
             raise ValueError(f'"{field}" is missing')
     row = Row(**fields)
@@ -76,6 +77,10 @@ def _check_together(row: Row) -> None:
     if row.is_norm:
         if row.features_in != row.features_out:
             raise ValueError(f'"features_out" must be {row.features_in}, got {row.features_out}')
+        if row.family != "group_norm" and row.groups != 1:
+            raise ValueError(f'a {row.family} has no "groups", got {row.groups}')
+        if row.family in ("layer_norm", "rms_norm") and row.channels != "last":
+            raise ValueError(f'"channels" must be "last" for a {row.family}, got "{row.channels}"')
         for field in _OF_CONVS:
             if field != "per_example" and getattr(row, field) != getattr(Row, field):
                 raise ValueError(f'a norm has no "{field}"')

@@ -37,6 +37,7 @@ class Note:
     is_differentiated: bool = False  # before `accelerate` saw it, or by a rule of the user's
     # Of a norm that is plain JAX.
     op: str = ""
+    dtype: str = ""
     reason: str = ""
 
 
@@ -54,5 +55,6 @@ def plain_norm(compute: Callable[[], Any], op: str, reason: str, like: Any = Non
     if explaining.value is None:
         return results
     (y, *others), tree = jax.tree.flatten(results)
-    note = Note(((y if like is None else like).shape,), op=op, reason=reason)
+    like = y if like is None else like
+    note = Note((like.shape,), op=op, dtype=like.dtype.name, reason=reason)
     return jax.tree.unflatten(tree, [checkpoint_name(y, note), *others])

@@ -1,6 +1,5 @@
 """The public `explain`, which reads a function's jaxpr and asks the planner."""
 
-import dataclasses
 import functools
 import inspect
 import re
@@ -81,7 +80,8 @@ def _live_jaxpr(call: tuple[Any, ...]) -> Any:
 
 def _note_on(found: norms.Norm | norms.Miss) -> Note:
     reason = found.reason if isinstance(found, norms.Miss) else "it is not under accelerate"
-    return Note((found.x.aval.shape,), op=written_norm.name_of(found), reason=reason)
+    x = found.x.aval
+    return Note((x.shape,), op=written_norm.name_of(found), dtype=x.dtype.name, reason=reason)
 
 
 def _equations(
@@ -123,13 +123,11 @@ def _records(jaxpr: Any, platform: str) -> Explanation:
 
 
 def _of_xla(name: str, eqn: Equation, note: Note | None) -> Record:
-    out = eqn.outvars[0].aval
-    record = Record(name, "convolution", (), out.dtype.name, ("xla",))
     if note:
-        return dataclasses.replace(record, op=note.op, shapes=note.shapes, reason=note.reason)
+        return Record(name, note.op, note.shapes, note.dtype, ("xla",), reason=note.reason)
     reason = conv.refusal(eqn) or "it is lax's: not under accelerate, or implementation='xla'"
-    shapes = tuple(var.aval.shape for var in (*eqn.invars, *eqn.outvars))
-    return dataclasses.replace(record, shapes=shapes, reason=reason)
+    shapes, out = tuple(var.aval.shape for var in (*eqn.invars, *eqn.outvars)), eqn.outvars[0].aval
+    return Record(name, "convolution", shapes, out.dtype.name, ("xla",), reason=reason)
 
 
 def _of_ours(name: str, eqns: list[Equation], platform: str) -> Record:

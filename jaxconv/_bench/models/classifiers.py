@@ -1,11 +1,15 @@
-"""ResNet-50 (He et al., 2016), ConvNeXt-T (Liu et al., 2022) and a wide ResNet."""
+"""Image classifiers.
+
+ResNet-50 (He et al., 2016), EfficientNet-B0 (Tan and Le, 2019), ConvNeXt-T (Liu et al., 2022) and a
+wide ResNet.
+"""
 
 from collections.abc import Callable
 
 import flax.linen as nn
 import jax
 
-from jaxconv._bench.models.layers import Conv, Dense, GroupNorm, LayerNorm
+from jaxconv._bench.models.layers import BatchNorm, Conv, Dense, GroupNorm, LayerNorm
 
 CLASSES = 1000
 
@@ -26,6 +30,33 @@ class ResNet50(nn.Module):
                 h = normed(nn.relu(normed(h, width, 3, stride)), 4 * width, 1)
                 x = nn.relu(h + (x if block else normed(x, 4 * width, 1, stride)))
         return Dense(CLASSES)(x.mean((1, 2)))
+
+
+class EfficientNetB0(nn.Module):
+    # Each stage's expansion, kernel, stride, width and blocks.
+    stages = (
+        *((1, 3, 1, 16, 1), (6, 3, 2, 24, 2), (6, 5, 2, 40, 2), (6, 3, 2, 80, 3)),
+        *((6, 5, 1, 112, 3), (6, 5, 2, 192, 4), (6, 3, 1, 320, 1)),
+    )
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        def normed(
+            x: jax.Array, features: int, size: int = 1, stride: int = 1, groups: int = 1
+        ) -> jax.Array:
+            conv = Conv(features, (size, size), stride, feature_group_count=groups, use_bias=False)
+            return BatchNorm()(conv(x))
+
+        x = nn.silu(normed(x, 32, 3, 2))
+        for expansion, size, stride, width, blocks in self.stages:
+            for block in range(blocks):
+                inner = expansion * x.shape[-1]
+                h = nn.silu(normed(x, inner)) if expansion > 1 else x
+                h = nn.silu(normed(h, inner, size, 1 if block else stride, inner))
+                squeezed = nn.silu(Dense(x.shape[-1] // 4)(h.mean((1, 2), keepdims=True)))
+                h = normed(h * nn.sigmoid(Dense(inner)(squeezed)), width)
+                x = x + h if block else h
+        return Dense(CLASSES)(nn.silu(normed(x, 1280)).mean((1, 2)))
 
 
 class ConvNeXtTiny(nn.Module):

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, Var
 
+from jaxconv._core.contexts import own_settings
 from jaxconv._graph.match.graph import Graph
-from jaxconv._graph.match.jaxprs import Atom, Equation, as_function, opened, trace
+from jaxconv._graph.match.jaxprs import Atom, Equation, as_traced, opened
 from jaxconv._stages.activations import ACTIVATIONS, Activation, activate
 
 # A tree of operations on named leaves and scalars; None if it depends on anything else.
@@ -83,14 +84,18 @@ def _result(jaxpr: Any, *leaves: Expression) -> Expression:
 def _custom_rule(eqn: Equation, constants: list[Any]) -> Expression:
     """ReLU is `maximum(x, 0)` with another derivative at 0, so the rule is compared too."""
     value = _result(eqn.params["call_jaxpr"], "x", *constants)
-    if not isinstance(value, tuple) or value[0] not in ("max", "min", "select_n"):
+    if (
+        eqn.params["num_consts"]
+        or not isinstance(value, tuple)
+        or value[0] not in ("max", "min", "select_n")
+    ):
         return None  # Only a clamp's rule or softplus's is worth tracing.
 
-    def jvp(x: jax.Array, dx: jax.Array, *others: jax.Array) -> Any:
-        return jax.jvp(lambda x: as_function(eqn)(x, *others), (x,), (dx,))
-
+    with as_traced(eqn), own_settings():
+        jvp, closed_over, _ = eqn.params["jvp_jaxpr_fun"].call_wrapped(*[False] * len(eqn.invars))
+    tangents = [f"d{index}" for index in range(len(eqn.invars))]
     # Under other names, a rule's call of its own function counts by its value alone.
-    rule = _result(trace(jvp, [eqn.invars[0], *eqn.invars], eqn), "z", "dz", *constants)
+    rule = None if closed_over else _result(jvp, "z", *constants, *tangents)
     return ("custom", value, rule) if isinstance(rule, tuple) and None not in rule else None
 
 

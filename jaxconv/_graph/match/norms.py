@@ -251,7 +251,9 @@ def _at(graph: Graph, root: Equation) -> Norm | Miss | None:
             results = (eqn.outvars[0] for eqn in _downstream(graph, root))
             if norm := next(filter(None, (_as_norm(formula, root, v) for v in results)), None):
                 return _completed(graph, norm)
-    if not formulas or root.outvars[0].aval.size == 1:  # such as a gradient's length
+    sums = (e for e, _ in _upstream(graph, root.invars[0]) if e.primitive.name == "reduce_sum")
+    sizes = {eqn.invars[0].aval.size for eqn in sums}
+    if not formulas or root.outvars[0].aval.size == 1 or len(sizes) > 2:  # a gradient's length
         return None
     x = formulas[0].x
     products = (e for e in _downstream(graph, root) if e.primitive.name in ("mul", "div"))
