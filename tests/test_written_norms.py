@@ -222,6 +222,7 @@ NEAR_MISSES = {
         lambda x: (x - lax.stop_gradient(x.mean(-1, keepdims=True))) / jnp.sqrt(variance(x)),
         "stop_gradient",
     ),
+    "before-a-select": (lambda x: jax.nn.elu(scaled_by(x, variance(x, ddof=1))), NOT_A_VARIANCE),
     "not-centred": (lambda x: x * lax.rsqrt(variance(x) + 1e-3), DOES_MORE),
     "centred-by-other-axes": (lambda x: centred(x, 1) / jnp.sqrt(variance(x)), DOES_MORE),
     "centred-by-half": (

@@ -232,7 +232,9 @@ def _is_x(formula: Formula, var: Atom) -> bool:
     return len(products) == 1 and len(products[0]) == 1 and formula.is_x(next(iter(products[0]))[0])
 
 
-def _reason(formula: Formula, root: Equation) -> str:
+def _reason(formula: Formula, root: Equation, applied: Atom) -> str:
+    """`applied` is the first array of x's size that the root scales."""
+    formula.of(root.invars[0]), formula.of(applied)  # Reading them finds the obstacles.
     before = _upstream(formula.graph, root.invars[0])
     if any("psum" in eqn.primitive.name and not algebra.is_sum(eqn) for eqn, _ in before):
         return "its statistics are exchanged along an axis_name"
@@ -257,8 +259,8 @@ def _at(graph: Graph, root: Equation) -> Norm | Miss | None:
         return None
     x = formulas[0].x
     products = (e for e in _downstream(graph, root) if e.primitive.name in ("mul", "div"))
-    is_applied = any(eqn.outvars[0].aval.size == x.aval.size for eqn in products)
-    return Miss(root, x, _reason(formulas[0], root)) if is_applied else None
+    applied = next((e.outvars[0] for e in products if e.outvars[0].aval.size == x.aval.size), None)
+    return None if applied is None else Miss(root, x, _reason(Formula(graph, x), root, applied))
 
 
 def find(graph: Graph) -> Iterator[Norm | Miss]:
