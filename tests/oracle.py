@@ -142,7 +142,7 @@ def norm(
         for name, terms in (
             ("scale", dz * normal),
             ("bias", dz),
-            ("input_bias", dx * (kind != "batch")),
+            ("input_bias", np.where(kind == "batch", 0, dx)),
         ):
             if parameters[name] is not None:
                 per_sample = terms.sum(1).reshape(batch, channels)

@@ -39,6 +39,11 @@ def sources(name, **changes):
         ("transposed-groups", {"dtype": "float32"}),
         ("planar", {"dtype": "float16"}),
         ("norm", {"result_dtype": "float32"}),
+        ("norm", {"activation": ("leaky_relu", 0.25), "kind": "rms", "operands": ("scale",)}),
+        ("norm", {"activation": "elu", "kind": "batch"}),
+        ("causal", {"activation": "leaky_relu"}),
+        ("causal", {"activation": "relu6", "dtype": "float32"}),
+        ("groups-of-3", {"activation": "mish"}),
     ],
 )
 def test_specialisations_compile(name, changes, architecture):

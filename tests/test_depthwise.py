@@ -206,3 +206,7 @@ def test_results_are_bit_identical(name):
 )
 def test_which_engine_a_gpu_would_run(name, engine):
     assert engines_for_cuda(dataclasses.replace(CASES[name], dtype="bfloat16")) == [[engine]] * 2
+
+
+def test_a_large_channel_multiplier_sums_its_gradient_in_float32():
+    Conv((1, 22, 22, 2), (3, 2, 1, 160), dtype="float16").check(with_plain=False)

@@ -88,6 +88,7 @@ def test_the_variants_of_the_calls_keep_their_meaning():
         ((X, W), {"padding_low": -ONE}, "'padding_low' must be"),
         ((X, W), {"dilations": 9 * ONE}, "the kernel spans 19 positions of only 8"),
         ((X, W), {"activation": "tanh"}, "unknown activation 'tanh'"),
+        ((X, W), {"activation": "leaky_relu"}, "'slope' is missing"),
     ],
 )
 def test_an_inconsistent_call_is_an_error(operands, change, message):
@@ -133,7 +134,24 @@ def _valid_calls():
     depthwise = CONV | {"groups": 8, "kernel_layout": "kio", "activation": "silu"}
     taps, planes = W[:, :, :1].transpose(0, 1, 3, 2, 4), X.swapaxes(2, 3)
     norm_inputs = {"x": X, "scale": bias, "input_bias": X[:, :, 0], "residual": X}
+    rms, rows = (
+        NORM | {"groups": 1, "centred": 0, "activation": "leaky_relu", "slope": 0.5},
+        X[:, :, 0],
+    )
+    pairs = statistics[:, :, :1]
     return [
+        (
+            "group_norm_forward",
+            rms,
+            {"x": rows},
+            {"y": rows, "statistics": pairs, "moments": pairs},
+        ),
+        (
+            "group_norm_backward",
+            rms,
+            {"dy": rows, "x": rows, "scale": bias, "statistics": pairs},
+            {"dx": rows, "dscale": bias, "dinput_bias": rows},
+        ),
         ("conv_forward", CONV, {"x": X, "w": W, "bias": bias}, {"y": X}),
         ("conv_backward", CONV, {"dy": X, "x": X, "w": W}, {"dx": X, "dw": W, "dbias": bias}),
         ("conv_forward", depthwise, {"x": X, "w": taps}, {"y": X, "preactivation": X}),

@@ -323,3 +323,12 @@ def test_an_axis_name():
     block = jax.shard_map(local, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
     assert_close(*(jax.jit(with_pullback(f))(X) for f in (accelerate(block), block)))
     assert reasons(block, X) == ["its statistics are exchanged along an axis_name"]
+
+
+def test_native_does_not_insist_on_a_norm_that_was_found():
+    apply, parameters = of_linen(nn.BatchNorm(False), X)
+    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("d")))
+    with jaxconv.options(implementation="native"):
+        for function in (accelerate(apply), of_linen(jaxconv.linen.BatchNorm(False), X)[0]):
+            assert_close(jax.jit(function)(parameters, x), apply(parameters, X))

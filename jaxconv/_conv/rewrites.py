@@ -44,7 +44,8 @@ def convolve(conv: Conv, input_dilation: Shape) -> jax.Array:
     form = core.problem.form(expected_platform(), conv.x.shape[0])
     if form.rewrite == "repeat channels":  # A channel multiplier becomes a plain depthwise conv.
         g = g._replace(in_channels=g.out_channels, groups=g.out_channels)
-        x = jnp.repeat(conv.x, g.groups // conv.x.shape[-1], -1)
+        wide = conv.x.astype(accumulator(conv.x.dtype))  # for its gradient's sum
+        x = jnp.repeat(wide, g.groups // conv.x.shape[-1], -1).astype(conv.x.dtype)
         return convolve(conv.on(g, x=x), input_dilation)
     y = _rewritten(core, form)
     return y if core is conv else y[:, *(slice(None, None, a.stride) for a in g.axes)]

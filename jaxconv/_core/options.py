@@ -22,6 +22,10 @@ class Options(NamedTuple):
     note: Note | None = None
     in_model: bool = False  # whether the call comes from a layer or from `accelerate`
 
+    def lenient(self) -> "Options":
+        """For a call that nobody asked to be native, and that may thus fall back to XLA."""
+        return self._replace(implementation="auto") if self.implementation == "native" else self
+
 
 _CONTEXTS = {
     name: jax.make_user_context(value)

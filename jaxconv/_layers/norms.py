@@ -101,6 +101,8 @@ def _normalise(
     epsilon = layer.eps if hasattr(layer, "eps") else layer.epsilon
     axis, groups, batch_axes = grouping
     request = Request.of(kind, epsilon, layer.activation, dtype, axis, groups)
+    if kind != "group norm":  # `convert` brings these layers in with the others.
+        request = request._replace(options=request.options.lenient())
     if kind == "batch norm":
         return normalise(request, x, scale, bias, None, None)
     samples = x

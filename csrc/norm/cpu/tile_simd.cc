@@ -1,4 +1,4 @@
-// Group norm's passes over a tile, bound by memory. A *column* is a run of vectors that share their
+// A norm's passes over a tile, bound by memory. A *column* is a run of vectors that share their
 // coefficients, which stay in registers along with the sums: a few positions of a vector of
 // channels if channels come last, and else all positions of one channel.
 #include "device/cpu/activator.h"

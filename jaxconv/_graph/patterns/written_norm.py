@@ -189,7 +189,7 @@ def _fuse(graph: Graph, norm: Norm, options: Options) -> Fusion | str:
         dtype=norm.result.aval.dtype,
         inputs=(),
         activation=None,
-        options=options,
+        options=options.lenient(),
         kind=axes.kind,
         spatial=tuple(shape[axis] for axis in axes.positions),
         channels=math.prod(shape[axis] for axis in axes.channels),
