@@ -15,6 +15,7 @@ from support import custom_calls, normal
 
 import jaxconv
 from jaxconv import accelerate, explain
+from jaxconv._graph.patterns import written_norm
 
 pytestmark = pytest.mark.host
 
@@ -210,12 +211,18 @@ def scaled_by(x, root):
     return centred(x) * lax.rsqrt(root + 1e-3)
 
 
+def by_keras_moments(x):
+    mean, spread = keras.ops.moments(x.astype("float16"), [3], keepdims=True)
+    return (x.astype("float16") - mean) * lax.rsqrt(spread + 1e-3)
+
+
 NOT_A_VARIANCE, DOES_MORE = "its root is not of the biased variance", "it does more than divide"
 NEAR_MISSES = {
     "unbiased": (lambda x: scaled_by(x, variance(x, ddof=1)), NOT_A_VARIANCE),
     "epsilon-outside": (lambda x: centred(x) / (jnp.sqrt(variance(x)) + 1e-3), DOES_MORE),
     "mask": (lambda x: scaled_by(x, variance(x, where=X > -1)), "mask"),
     "clipped": (lambda x: scaled_by(x, jnp.clip(variance(x), 0, 2)), "clipped"),
+    "keras-moments-of-float16": (by_keras_moments, "clipped"),
     "floor-for-epsilon": (lambda x: centred(x) * lax.rsqrt(jnp.maximum(variance(x), 3)), "clipped"),
     "stopped-variance": (lambda x: scaled_by(x, lax.stop_gradient(variance(x))), "stop_gradient"),
     "stopped-mean": (
@@ -285,6 +292,8 @@ def test_auto_leaves_to_xla_what_it_fuses_well():
         lambda x, w: x * centred(y := conv(x, w)) / y.std(-1)[..., None], X, DEPTHWISE
     )
     assert "as large as its input" in reason
+    (reason,) = reasons(lambda x, w: standard(conv(x, w) + x), OFF_CENTRE, DEPTHWISE)
+    assert "no convolution is beside it" in reason
     assert reasons(lambda x, w: standard(conv(x, w) + BIAS), X, DEPTHWISE) == [""]
     assert reasons(lambda x, w: conv(jax.nn.gelu(standard(x)), w), OFF_CENTRE, DEPTHWISE) == [""]
 
@@ -332,3 +341,9 @@ def test_native_does_not_insist_on_a_norm_that_was_found():
     with jaxconv.options(implementation="native"):
         for function in (accelerate(apply), of_linen(jaxconv.linen.BatchNorm(False), X)[0]):
             assert_close(jax.jit(function)(parameters, x), apply(parameters, X))
+
+
+def test_a_platform_without_kernels_keeps_the_stock_norm(monkeypatch):
+    monkeypatch.setattr(written_norm, "expected_platform", lambda: "tpu")
+    function = accelerate(lambda x: standard(x, (1, 2)))
+    assert "jaxconv" not in str(jax.make_jaxpr(function)(X))

@@ -5,7 +5,8 @@ differentiated again.
 """
 
 import functools
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -77,11 +78,19 @@ class _Grouped:
             self.problem.activation, self.operands, value, self.preactivation
         )
 
-    def through_normalisation(self, value: jax.Array) -> jax.Array:
-        """Multiplies by the normalisation's Jacobian, which is symmetric."""
-        normal = self.moments.normal
-        offset, slope = self.means(value, value * normal)
-        centred = value - offset if self.problem.is_centred else value
+    def position_sum(self, value: jax.Array) -> jax.Array:
+        return value.sum(self.positions, keepdims=True)
+
+    def through_normalisation(self, value: jax.Array, scale: Any = 1) -> jax.Array:
+        """Multiplies `value * scale` by the normalisation's Jacobian, which is symmetric.
+
+        Its sums over positions are those of the parameters' gradients, so XLA makes each once.
+        """
+        normal, weight = self.moments.normal, scale / math.prod(self.problem.spatial)
+        offset, slope = self.means(
+            *(weight * self.position_sum(v) for v in (value, value * normal))
+        )
+        centred = value * scale - offset if self.problem.is_centred else value * scale
         return self.moments.inverse_deviation * (centred - normal * slope)
 
     def ungrouped(self, name: str, value: jax.Array) -> jax.Array:
@@ -107,7 +116,7 @@ def backward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
     outputs = {}
     for name, summed in results:
         if name in prologue.TANGENTS:
-            value = g.through_normalisation(epilogue.scaled(g.operands, dz))
+            value = g.through_normalisation(dz, g.operands.get("scale", 1))
         else:
             value = dz * g.moments.normal if name == "dscale" else dz
         if problem.is_parameter(name):

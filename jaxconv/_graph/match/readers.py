@@ -108,6 +108,15 @@ def _is_conv(eqn: Equation) -> bool:
     )
 
 
+def _data_across(eqn: Equation, size: int, onward: bool) -> list[Var]:
+    """A residual add ends the way back: it would lead through a whole transformer."""
+    if eqn.primitive.name not in _MOVES and not _is_generated(eqn):
+        return []
+    ends = eqn.outvars if onward else eqn.invars
+    data = [end for end in ends if end.aval.size == size and isinstance(end, Var)]
+    return [] if eqn.primitive.name == "add" and len(data) > 1 else data
+
+
 def is_beside_conv(graph: Graph, source: Atom, result: Atom) -> bool:
     """Whether a convolution makes `source` or reads `result`, but for elementwise steps."""
     for start, onward in ((source, False), (result, True)):
@@ -116,8 +125,5 @@ def is_beside_conv(graph: Graph, source: Atom, result: Atom) -> bool:
             for eqn in filter(None, graph.users(var) if onward else [graph.producer(var)]):
                 if _is_conv(eqn) and (not onward or eqn.invars[0] is var):
                     return True
-                if eqn.primitive.name in _MOVES or _is_generated(eqn):
-                    ends = eqn.outvars if onward else eqn.invars
-                    is_data = (end for end in ends if end.aval.size == var.aval.size)
-                    reached += [v for v in is_data if isinstance(v, Var) and v not in reached]
+                reached += [v for v in _data_across(eqn, var.aval.size, onward) if v not in reached]
     return False

@@ -8,6 +8,7 @@ becomes the bare op, whose moments serve the other readers of the mean and the v
 norm.py fuses what surrounds it, and gives it its derivative.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -18,7 +19,8 @@ import jax.numpy as jnp
 
 from jaxconv._arrays import KERNEL_DTYPES, accumulator
 from jaxconv._core.arguments import is_static
-from jaxconv._core.notes import Note, plain_norm
+from jaxconv._core.lowering import plan_call
+from jaxconv._core.notes import Note, expected_platform, plain_norm
 from jaxconv._core.options import Options
 from jaxconv._graph.match import algebra, readers, strides
 from jaxconv._graph.match.algebra import Deviation, Mean, Polynomial, Symbol
@@ -159,35 +161,12 @@ def _as_op(
     ]
 
 
-def _fuse(graph: Graph, norm: Norm, options: Options) -> Fusion | str:
-    """Or the reason to leave it."""
-    if options.implementation == "xla":
-        return "implementation='xla'"
-    if (axes := axes_of(norm)) is None:
-        return "its groups are not runs of channels"
-    # Convolutions run channels last, so XLA cancels the transposes between them and such a norm.
-    is_beside_conv = readers.is_beside_conv(graph, norm.x, norm.result)
-    last, first = (
-        axes.batch + axes.positions + axes.channels,
-        axes.batch + axes.channels + axes.positions,
-    )
-    channels_last = is_beside_conv or last == sorted(last) or first != sorted(first)
-    is_in_order = sorted(last) in (last, first)
-    if reason := _refusal(norm, axes):
-        return reason
-    if options.implementation == "auto" and (
-        reason := _loss(norm, axes, is_beside_conv, is_in_order)
-    ):
-        return reason
-    eqns, moments = _replaced(graph, norm, axes) or ([], {})
-    inputs = [norm.x, *(norm.formula.leaves[leaf.meaning] for leaf in norm.parameters)]
-    held = readers.held_back(graph, moments, eqns, inputs) if eqns else None
-    if held is None:
-        return "other code needs its sums, or its statistics before its result"
-    shape = norm.result.aval.shape
-    problem = NormProblem(
-        dtype=norm.result.aval.dtype,
-        inputs=(),
+def _problem(norm: Norm, axes: Axes, channels_last: bool, options: Options) -> NormProblem:
+    """Without the parameters."""
+    shape, dtype = norm.result.aval.shape, norm.x.aval.dtype
+    return NormProblem(
+        dtype=dtype,
+        inputs=(("x", dtype),),
         activation=None,
         options=options.lenient(),
         kind=axes.kind,
@@ -196,7 +175,40 @@ def _fuse(graph: Graph, norm: Norm, options: Options) -> Fusion | str:
         groups=axes.groups,
         channels_last=channels_last,
         epsilon=norm.deviation.epsilon,
-        gives_moments=bool(moments),
+    )
+
+
+def _planners_refusal(problem: NormProblem) -> str:
+    x = jax.ShapeDtypeStruct((1, *problem.item_shape("x")), problem.dtype)
+    call = plan_call(NORM.forward_p.name, expected_platform(), problem, {"x": x}, (("y", ()),))
+    return call.plan.reason if call else ""
+
+
+def _fuse(graph: Graph, norm: Norm, options: Options) -> Fusion | str:
+    """Or the reason to leave it."""
+    if options.implementation == "xla":
+        return "implementation='xla'"
+    if (axes := axes_of(norm)) is None:
+        return "its groups are not runs of channels"
+    if reason := _refusal(norm, axes):
+        return reason
+    # Convolutions run channels last, so XLA cancels the transposes between them and such a norm.
+    is_beside_conv = readers.is_beside_conv(graph, norm.x, norm.result)
+    last = axes.batch + axes.positions + axes.channels
+    first = axes.batch + axes.channels + axes.positions
+    channels_last = is_beside_conv or last == sorted(last) or first != sorted(first)
+    problem = _problem(norm, axes, channels_last, options)
+    if options.implementation == "auto":
+        loss = _loss(norm, axes, is_beside_conv, sorted(last) in (last, first))
+        if reason := loss or _planners_refusal(problem):
+            return reason
+    eqns, moments = _replaced(graph, norm, axes) or ([], {})
+    inputs = [norm.x, *(norm.formula.leaves[leaf.meaning] for leaf in norm.parameters)]
+    held = readers.held_back(graph, moments, eqns, inputs) if eqns else None
+    if held is None:
+        return "other code needs its sums, or its statistics before its result"
+    problem = dataclasses.replace(
+        problem, dtype=norm.result.aval.dtype, gives_moments=bool(moments)
     )
     function = functools.partial(_as_op, norm, axes, problem, moments)
     return Fusion(norm.root, eqns, inputs, [norm.result, *moments], function, held)
