@@ -1,7 +1,6 @@
 """The norm and its derivatives in plain JAX.
 
-These forms recompute the statistics from x and ignore saved ones, so that they can be
-differentiated again.
+Without saved statistics, these forms compute them from x, and can then be differentiated again.
 """
 
 import functools
@@ -37,6 +36,7 @@ class _Grouped:
             for name, array in arrays.items()
             if name not in PER_GROUP
         }
+        self.statistics = arrays.get("statistics")
 
     def _grouped(self, name: str, array: jax.Array) -> jax.Array:
         problem = self.problem
@@ -55,6 +55,9 @@ class _Grouped:
     @functools.cached_property
     def moments(self) -> _Moments:
         x = prologue.core_input(self.operands)
+        if self.statistics is not None:
+            mean, inverse = (self.spread(self.statistics[..., i]) for i in range(2))
+            return _Moments((x - mean) * inverse, mean, inverse**-2 - self.problem.epsilon, inverse)
         if self.problem.is_centred:
             # Centring twice removes the rounding error of a large mean.
             (rough,) = self.means(jax.lax.stop_gradient(x))
@@ -66,6 +69,9 @@ class _Grouped:
             mean = jnp.zeros_like(variance)
         inverse_deviation = jax.lax.rsqrt(variance + self.problem.epsilon)
         return _Moments(x * inverse_deviation, mean, variance, inverse_deviation)
+
+    def spread(self, per_group: jax.Array) -> jax.Array:
+        return jnp.expand_dims(per_group, self.within_group)
 
     def pair(self, first: jax.Array, second: jax.Array) -> jax.Array:
         return jnp.stack([value.squeeze(self.within_group) for value in (first, second)], -1)
@@ -140,7 +146,7 @@ def tangent(problem: NormProblem, arrays: Arrays) -> jax.Array:
 def moments_tangent(problem: NormProblem, arrays: Arrays) -> jax.Array:
     """Given the moments themselves, and a tangent of the prologue."""
     g = _Grouped(problem, arrays)
-    mean = jnp.expand_dims(arrays["moments"][..., 0], g.within_group)
+    mean = g.spread(arrays["moments"][..., 0])
     centred = prologue.core_input(g.operands) - mean
     dx = broadcast_like(epilogue.total(g.operands, prologue.TANGENTS), jax.typeof(centred))
     dmean, dvariance = g.means(dx, 2 * centred * dx)

@@ -29,7 +29,7 @@ class _Norm(Op[NormProblem]):
     def forward_jvp(
         self, problem: NormProblem, arrays: Arrays, tangents: Arrays, names: Collection[str]
     ) -> Arrays:
-        # The statistics need no tangent: they are a cache for the kernels, which no rule reads.
+        # The statistics need no tangent: they are a cache, which no derivative rule reads.
         dy = self.tangent(problem, tangents, arrays, jax.typeof(arrays["y"]))
         return {"y": dy, **self.side_tangents(problem, arrays, tangents)}
 
@@ -47,6 +47,7 @@ class _Norm(Op[NormProblem]):
     def saved_jvp(
         self, problem: NormProblem, arrays: Arrays, tangents: Arrays, results: Results, y_type: Any
     ) -> Arrays:
+        arrays = {name: array for name, array in arrays.items() if name != "statistics"}
         if "dy" in arrays:
             return jvp_by_name(lambda a: plain.backward(problem, a, results), arrays, tangents)
         return jvp_by_name(lambda a: {"dy": plain.tangent(problem, a)}, arrays, tangents)
