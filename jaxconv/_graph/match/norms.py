@@ -37,6 +37,7 @@ _AROUND_SUMS = strides.MOVES | {
     ),
 }
 _MOST_SEARCHED = 40  # equations in each direction, which keeps tracing linear
+_MOST_SUMS = 6  # in a variance, with a mask's counts
 _OBSTACLES = {
     "it has a stop_gradient inside": {"stop_gradient"},
     "a value inside it is named for a remat policy": {"name"},
@@ -253,9 +254,11 @@ def _at(graph: Graph, root: Equation) -> Norm | Miss | None:
             results = (eqn.outvars[0] for eqn in _downstream(graph, root))
             if norm := next(filter(None, (_as_norm(formula, root, v) for v in results)), None):
                 return _completed(graph, norm)
-    sums = (e for e, _ in _upstream(graph, root.invars[0]) if e.primitive.name == "reduce_sum")
-    sizes = {eqn.invars[0].aval.size for eqn in sums}
-    if not formulas or root.outvars[0].aval.size == 1 or len(sizes) > 2:  # a gradient's length
+    sums = sum(e.primitive.name == "reduce_sum" for e, _ in _upstream(graph, root.invars[0]))
+    is_a_length = (
+        root.outvars[0].aval.size == 1 or sums > _MOST_SUMS
+    )  # as when gradients are clipped
+    if not formulas or is_a_length:
         return None
     x = formulas[0].x
     products = (e for e in _downstream(graph, root) if e.primitive.name in ("mul", "div"))

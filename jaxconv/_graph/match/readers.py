@@ -108,12 +108,19 @@ def _is_conv(eqn: Equation) -> bool:
     )
 
 
-def _data_across(eqn: Equation, size: int, onward: bool) -> list[Var]:
+def _is_repeated(graph: Graph, atom: Atom) -> bool:
+    eqn = graph.producer(atom)
+    if eqn and eqn.primitive.name == "broadcast_in_dim":
+        return eqn.invars[0].aval.size != atom.aval.size
+    return not isinstance(atom, Var)
+
+
+def _data_across(graph: Graph, eqn: Equation, size: int, onward: bool) -> list[Var]:
     """A residual add ends the way back: it would lead through a whole transformer."""
     if eqn.primitive.name not in _MOVES and not _is_generated(eqn):
         return []
     ends = eqn.outvars if onward else eqn.invars
-    data = [end for end in ends if end.aval.size == size and isinstance(end, Var)]
+    data = [end for end in ends if end.aval.size == size and not _is_repeated(graph, end)]
     return [] if eqn.primitive.name == "add" and len(data) > 1 else data
 
 
@@ -125,5 +132,6 @@ def is_beside_conv(graph: Graph, source: Atom, result: Atom) -> bool:
             for eqn in filter(None, graph.users(var) if onward else [graph.producer(var)]):
                 if _is_conv(eqn) and (not onward or eqn.invars[0] is var):
                     return True
-                reached += [v for v in _data_across(eqn, var.aval.size, onward) if v not in reached]
+                data = _data_across(graph, eqn, var.aval.size, onward)
+                reached += [end for end in data if end not in reached]
     return False
