@@ -143,13 +143,13 @@ def _valid_calls():
         (
             "group_norm_forward",
             rms,
-            {"x": rows},
+            {"x": rows, "residual": rows},
             {"y": rows, "statistics": pairs, "moments": pairs},
         ),
         (
             "group_norm_backward",
             rms,
-            {"dy": rows, "x": rows, "scale": bias, "statistics": pairs},
+            {"dy": rows, "x": rows, "scale": bias, "residual": rows, "statistics": pairs},
             {"dx": rows, "dscale": bias, "dinput_bias": rows},
         ),
         ("conv_forward", CONV, {"x": X, "w": W, "bias": bias}, {"y": X}),
