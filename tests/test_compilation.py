@@ -153,6 +153,7 @@ native.load_cudnn = lambda: 91900
 for name in ("3x3", "5x5", "three-channels", "multiplier"):
     assert engines_for_cuda(CASES[name]) == [["depthwise-tiled"]] * 2
 assert engines_for_cuda(Norm((9, 4, 48), 2)) == [["team"]] * 2
+assert "needs NVRTC" in plans_for_cuda(Norm((8, 200, 96), 1).as_kind("layer"))[0].reason
 assert "slow plans" in plans_for_cuda(Conv((2, 9, 12), (3, 3, 12)))[0].reason
 """)
     assert done.stderr.count("cannot compile kernels (NVRTC was not found); `pip install") == 1

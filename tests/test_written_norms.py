@@ -347,3 +347,12 @@ def test_a_platform_without_kernels_keeps_the_stock_norm(monkeypatch):
     monkeypatch.setattr(written_norm, "expected_platform", lambda: "tpu")
     function = accelerate(lambda x: standard(x, (1, 2)))
     assert "jaxconv" not in str(jax.make_jaxpr(function)(X))
+
+
+def test_a_symbolic_batch():
+    stock = lambda x: standard(x, (1, 2)) + standard(x, ALL_BUT_CHANNELS)
+    function = jax.jit(accelerate(stock))
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 6, 6, 8"), "float32")
+    exported = jax.export.export(function, disabled_checks=jaxconv.export_checks())(shape)
+    assert exported.mlir_module().count("@jaxconv_group_norm_forward") == 1
+    assert_close(exported.call(X), stock(X))

@@ -8,6 +8,9 @@ namespace jaxconv::norm {
 namespace {
 
 constexpr int kMostPerAxis = 1 << 30;  // Indices along an axis are 32-bit.
+// A team's fixed cost for each sample makes it slower than XLA on so many samples that are so
+// small.
+constexpr int kManySamples = 1024, kSmallSampleBytes = 8 << 10;
 
 std::string refusal(const Problem& p) {
   if (p.dtype == DType::kFloat64) return "the CUDA kernels do not take float64";
@@ -34,6 +37,9 @@ CallPlan plan(const Problem& p) {
   if (const auto crews = crews_for(p, cuda::kNominalDevice, INT64_MAX)) {
     plan.engines = {"crew"}, plan.kernels = {crews->source()};
     bytes = greater(bytes, crews->workspace_bytes);
+  } else if (p.batch > kManySamples &&
+             p.positions * p.channels * size_of(p.dtype) < kSmallSampleBytes) {
+    plan.reason = "many small samples are fast only on the crew kernel, which needs NVRTC";
   }
   plan.workspace.per_sample = ceil_div(bytes, p.batch);
   return plan;

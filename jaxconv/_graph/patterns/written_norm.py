@@ -178,8 +178,9 @@ def _problem(norm: Norm, axes: Axes, channels_last: bool, options: Options) -> N
     )
 
 
-def _planners_refusal(problem: NormProblem) -> str:
-    x = jax.ShapeDtypeStruct((1, *problem.item_shape("x")), problem.dtype)
+def _planners_refusal(problem: NormProblem, size: Any) -> str:
+    samples = size // math.prod(problem.item_shape("x"))
+    x = jax.ShapeDtypeStruct((samples, *problem.item_shape("x")), problem.dtype)
     call = plan_call(NORM.forward_p.name, expected_platform(), problem, {"x": x}, (("y", ()),))
     return call.plan.reason if call else ""
 
@@ -200,7 +201,7 @@ def _fuse(graph: Graph, norm: Norm, options: Options) -> Fusion | str:
     problem = _problem(norm, axes, channels_last, options)
     if options.implementation == "auto":
         loss = _loss(norm, axes, is_beside_conv, sorted(last) in (last, first))
-        if reason := loss or _planners_refusal(problem):
+        if reason := loss or _planners_refusal(problem, norm.x.aval.size):
             return reason
     eqns, moments = _replaced(graph, norm, axes) or ([], {})
     inputs = [norm.x, *(norm.formula.leaves[leaf.meaning] for leaf in norm.parameters)]
