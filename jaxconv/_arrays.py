@@ -10,6 +10,7 @@ Arrays = Mapping[str, jax.Array]
 Shape = tuple[int, ...]
 # The results of a call, each with the batch axes that it is summed over.
 Results = tuple[tuple[str, tuple[int, ...]], ...]
+Y_ALONE: Results = (("y", ()),)
 
 KERNEL_DTYPES = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 

@@ -36,7 +36,7 @@ def conv_form(
     instances: int,
     platform: str,
     in_model: bool,
-) -> tuple[str, list[int], int, str, bool, bool]:
+) -> tuple[str, list[int], int, str, bool, bool, bool, bool, float]:
     """The fields of `Form` in `_conv/problem.py`."""
 
 def load_cudnn(paths: Sequence[str]) -> int:

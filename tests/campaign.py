@@ -37,6 +37,8 @@ DRAWS = [
     *[problems.draw_tailored] * 3,
     problems.draw_small_norm,
     *[problems.draw_other_norm] * 2,
+    problems.draw_forked_norm,
+    problems.draw_pool,
 ]
 MOST_PRODUCTS = 2e8 if ON_GPU else 2e6  # The CPU's reference kernel is slow.
 

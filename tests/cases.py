@@ -247,6 +247,79 @@ class Norm(Case):
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class Forked(Case):
+    """A norm whose input is added to its result later, so that its backward pass gets a `dskip`."""
+
+    norm: Norm
+
+    def __getattr__(self, name):
+        return getattr(self.norm, name)
+
+    @property
+    def rounding(self):
+        return max(self.norm.rounding or 0, 2 * float(jnp.finfo(self.dtype).eps))
+
+    def avoid_kinks(self, inputs, dy):
+        self.norm.avoid_kinks(inputs, dy)
+
+    def ours(self, x, **others):
+        apart = lambda: jax.lax.optimization_barrier(self.norm.ours(x, **others)) + x
+        return jaxconv.accelerate(apart)()
+
+    def plain(self, x, **others):
+        return self.norm.plain(x, **others) + x
+
+    def exact(self, x, **others):
+        y, pullback = self.norm.exact(x=x, **others)
+        return y + oracle.wide(
+            x
+        ), lambda dy: (found := pullback(dy)) | {"x": found["x"] + oracle.wide(dy)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool(Case):
+    x: tuple
+    window: int | tuple
+    stride: int | tuple
+    padding: str | tuple = "VALID"
+    dtype: str = "float32"
+    reduction: str = "max"
+    activation = result_dtype = None
+    each = Conv.each
+
+    def reduced_by(self, reduction):
+        return dataclasses.replace(self, reduction=reduction)
+
+    @property
+    def groups(self):
+        return self.x[-1]
+
+    @property
+    def steps(self):
+        window, strides, pads = self.each(self.window), self.each(self.stride), self.padding
+        if isinstance(pads, str):
+            pads = jax.lax.padtype_to_pads(self.x[1:-1], window, strides, pads)
+        return {"window": window, "strides": strides, "padding": pads}
+
+    def inputs(self):
+        return {"x": normal(0, self.x, self.dtype)}
+
+    def ours(self, x):
+        return jaxconv.accelerate(self.plain)(x)
+
+    def plain(self, x):
+        window, strides, padding = self.steps.values()
+        steps = (1, *window, 1), (1, *strides, 1), ((0, 0), *padding, (0, 0))
+        if self.reduction == "max":
+            return jax.lax.reduce_window(x, -np.inf, jax.lax.max, *steps)
+        total = lambda x: jax.lax.reduce_window(x, 0.0, jax.lax.add, *steps)
+        return total(x) / total(jnp.ones_like(x)) if self.reduction == "mean" else total(x)
+
+    def exact(self, x):
+        return oracle.pool(x, reduction=self.reduction, **self.steps)
+
+
 def check_instances(case, shared):
     """A conv's per-example gradients, with a shared kernel or with one for each example."""
     x, w = case.inputs().values()

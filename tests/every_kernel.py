@@ -17,8 +17,9 @@ import jax
 import numpy as np
 import test_depthwise
 import test_gemm
+import test_pooling
 import test_tailored
-from cases import Case, Conv, Norm
+from cases import Case, Conv, Forked, Norm
 from support import forced, with_gradients
 
 import jaxconv
@@ -105,6 +106,12 @@ def problems():
         yield Problem(
             NORM, Norm((2, 2400, 32), 8, axis, dtype, "silu", operands, result_dtype=result)
         )
+    for kernels, shape in ((CREW, (3, 49, 16)), (NORM, (2, 2400, 32))):
+        for axis, dtype in ((-1, "bfloat16"), (1, "float32")):
+            yield Problem(kernels, Forked(Norm(shape, 8, axis, dtype, "silu")))
+    for case in test_pooling.KERNELS.values():
+        for reduction in ("max", "mean"):
+            yield Problem("pool_windows", case.reduced_by(reduction))
 
 
 def passes_of(case, plans):

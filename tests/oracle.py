@@ -1,4 +1,4 @@
-"""Both ops and their gradients in NumPy float64, channels last, straight from the definitions."""
+"""The ops and their gradients in NumPy float64, channels last, straight from the definitions."""
 
 import math
 
@@ -150,3 +150,25 @@ def norm(
         return gradients
 
     return y.reshape(shape), pullback
+
+
+def pool(x, *, reduction, window, strides, padding):
+    """y, and the function from dy to the gradients by name."""
+    edges, is_max = [(0, 0), *padding, (0, 0)], reduction == "max"
+    canvas = np.pad(wide(x), edges, constant_values=-np.inf if is_max else 0)
+    inside = np.pad(np.ones(x.shape, bool), edges)
+    ends = [n - k + 1 for n, k in zip(canvas.shape[1:-1], window, strict=True)]
+    reads = [
+        (slice(None), *(slice(t, t + n, s) for t, n, s in zip(tap, ends, strides, strict=True)))
+        for tap in np.ndindex(*window)
+    ]
+    taps = np.stack([canvas[read] for read in reads])
+    count = sum(inside[read] for read in reads) if reduction == "mean" else 1
+
+    def pullback(dy):
+        dcanvas, first = np.zeros_like(canvas), taps.argmax(0)
+        for index, read in enumerate(reads):
+            dcanvas[read] += np.where(first == index, wide(dy), 0) if is_max else wide(dy) / count
+        return {"x": dcanvas[inside].reshape(x.shape)}
+
+    return taps.max(0) if is_max else taps.sum(0) / count, pullback

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 import numpy as np
-from cases import Conv, Norm
+from cases import Conv, Forked, Norm, Pool
 from support import ACTIVATIONS, DTYPES, subsets
 
 
@@ -183,6 +183,25 @@ def draw_long_norm(rng):
     positions = int(rng.integers(100, 600_000 // case.x[-1] + 101))
     return dataclasses.replace(
         case, x=(min(case.x[0], 2), positions, case.x[-1]), axis=min(case.axis, 1)
+    )
+
+
+def draw_forked_norm(rng):
+    case = [draw_norm, draw_small_norm, draw_long_norm, draw_other_norm][rng.integers(4)](rng)
+    operands = tuple(name for name in case.operands if name != "residual")
+    return Forked(dataclasses.replace(case, operands=operands, result_dtype=None))
+
+
+def draw_pool(rng):
+    pick = lambda options: options[rng.integers(len(options))]
+    window = (*(pick([1, 2, 3, 5]) for _ in range(rng.integers(3))), pick([2, 3, 4]))
+    return Pool(
+        (pick([1, 2, 5]), *(int(rng.integers(k, 20)) for k in window), pick([1, 3, 4, 8, 24])),
+        window,
+        tuple(pick([1, 2, 2, 3]) for _ in window),
+        pick(["VALID", "SAME", tuple(tuple(rng.integers(k, size=2).tolist()) for k in window)]),
+        pick(DTYPES),
+        pick(["max", "max", "sum", "mean"]),
     )
 
 

@@ -36,6 +36,14 @@ NORM = {
     "epsilon": 1e-5,
     "activation": "none",
 }
+POOL = {
+    "reduction": "max",
+    "factor": 1.0,
+    "window": 3 * ONE,
+    "strides": 2 * ONE,
+    "padding_low": ONE,
+    "padding_high": ONE,
+}
 
 
 def call(target, operands, attributes, results=(X,), workspace=1 << 20):
@@ -139,7 +147,17 @@ def _valid_calls():
         X[:, :, 0],
     )
     pairs = statistics[:, :, :1]
+    pooled, choice = X[:, :, :3], np.full((1, 4, 3, 8), 200, np.uint8)
     return [
+        ("pool_forward", POOL, {"x": X}, {"y": pooled, "choice": choice}),
+        ("pool_backward", POOL, {"dy": pooled, "choice": choice}, {"dx": X}),
+        ("pool_backward", POOL | {"reduction": "mean"}, {"dy": pooled}, {"dx": X}),
+        (
+            "group_norm_backward",
+            NORM,
+            {"dy": X, "x": X, "statistics": statistics, "dskip": X},
+            {"dx": X},
+        ),
         (
             "group_norm_forward",
             rms,
@@ -200,7 +218,8 @@ def _mutate(rng, attributes, operands, results):
         return False
     buffers[name] = np.ones(shape, jnp.dtype(dtype))
     # A norm's forward call may read 16 bits and write 32.
-    return kind == 2 and not (name == "x" and "statistics" in results and "float" in dtype)
+    is_wider = name == "x" and "statistics" in results and "float" in str(dtype)
+    return kind == 2 and not is_wider and (name, dtype) != ("choice", "uint8")
 
 
 @pytest.mark.host

@@ -9,10 +9,10 @@ ROOT = pathlib.Path(__file__).parents[1]
 pytestmark = pytest.mark.host
 
 # Parts in one string know nothing of each other.
-CXX = ["device", "runtime", "conv norm", "testing", "ffi"]
+CXX = ["device", "runtime", "conv norm", "pool", "testing", "ffi"]
 PYTHON = [
-    *("_arrays", "_sharding", "_stages", "_core", "_conv _norm", "checkpoint_policies", "_layers"),
-    *("_graph", "__init__", "linen nnx equinox _info _bench", "__main__"),
+    *("_arrays", "_sharding", "_stages", "_core", "_conv _norm", "_pool", "checkpoint_policies"),
+    *("_layers", "_graph", "__init__", "linen nnx equinox _info _bench", "__main__"),
 ]
 
 

@@ -78,6 +78,14 @@ struct Geometry {
   }
 };
 
+// The rank, the strides and the padding, from a call's attributes.
+Geometry parse_steps(const Call& call);
+// One more field, from an attribute with an entry of at least `least` for each axis.
+void read_axes(const Call& call, const char* name, int64_t Axis::* field, int64_t least,
+               Geometry& g);
+// Sets each axis's input, and works out its output from the other fields.
+void place_windows(Geometry& g, const int64_t* inputs);
+
 // The taps of an axis that reach a position. They and their sources are evenly spaced, and sources
 // ascend. Strides never insert zeros.
 struct Taps {

@@ -1,5 +1,6 @@
 #include "conv/planner.h"
 
+#include <cmath>
 #include <map>
 
 #include "conv/backend.h"
@@ -23,10 +24,16 @@ constexpr int kLargeDilation = 16;
 // Transposed convolutions keep up with ordinary ones only on whole tiles, and with small strides.
 // The summed kernel is larger too: moving it costs what the products of 250 positions save.
 constexpr int kLeastUpsampledChannels = 32, kMostUpsampling = 2, kLeastUpsampledPositions = 512;
+// An H100's rates in 16 bits, and what one more kernel costs it.
+constexpr double kBytesPerMicrosecond = 3e6, kProductsPerMicrosecond = 4e8, kLaunchMicroseconds = 3;
+// Moving the kernel once more is worth a pass over a result that is this many times as large.
+constexpr int kLeastOutputsPerWeight = 2;
+// Below this many input channels, a part of a convolution spends its time on its epilogue.
+constexpr int kLeastPartChannels = 32;
 // Whenever a buffer has moved, XLA updates a whole CUDA graph on the host before any of it runs. A
 // call that stays out of graphs cuts a step into shorter ones, which hides that. It costs the host
-// more, so it must keep the GPU busy meanwhile: an H100 for 45 µs, by its bytes or its arithmetic.
-constexpr double kLeastUncapturedBytes = 135e6, kLeastUncapturedProducts = 18e9;
+// more, so it must keep the GPU busy meanwhile: an H100 for this long.
+constexpr double kLeastUncapturedMicroseconds = 45;
 // In a model, the layers around it also keep the GPU busy, and they make the graphs much longer.
 constexpr int kWorkPerCallInModel = 4;
 
@@ -100,24 +107,49 @@ bool beats_upsampling(const Pass& pass) {
   return beats;
 }
 
+// The least time for the forward pass of so many samples, if it moves `more` bytes of each as well.
+double microseconds(const Geometry& g, DType dtype, double samples, double more = 0) {
+  const double bytes = double(g.input_size() + g.output_size()) * size_of(dtype) + more;
+  const double products = double(g.kernel_size()) * g.output_positions();
+  return samples * greater(bytes / kBytesPerMicrosecond, products / kProductsPerMicrosecond);
+}
+
 bool is_captured(const Problem& p, bool in_model) {
-  const Geometry& g = p.geometry;
   const double samples = double(p.batch) * (in_model ? kWorkPerCallInModel : 1);
-  return samples * (g.input_size() + g.output_size()) * size_of(p.dtype) < kLeastUncapturedBytes &&
-         samples * g.kernel_size() * g.output_positions() < kLeastUncapturedProducts;
+  return microseconds(p.geometry, p.dtype, samples) < kLeastUncapturedMicroseconds;
+}
+
+// Whether an engine that is likely to get the pass does its epilogue.
+bool is_absorbed(const Pass& pass, const Candidates& candidates) {
+  const auto& tuned = candidates.tuned;
+  return pass.epilogue && std::any_of(tuned.begin(), tuned.end(), [&](const Engine* engine) {
+           return (engine == tuned[0] || leads(engine, pass)) && engine->absorbs(pass);
+         });
+}
+
+bool adds_residual(Pass pass) {
+  pass.epilogue.residual.exists = true;
+  return is_absorbed(pass, candidates_for(pass, Platform::kCuda));
+}
+
+// The sum of the parts before it is written and read back. Arithmetic hides at most half of that.
+double bytes_apart(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  if (g.in_channels < kLeastPartChannels || g.in_channels % kChannelTile) return INFINITY;
+  const double y = double(g.output_size()) * size_of(pass.dtype);
+  const double slower =
+      microseconds(g, pass.dtype, pass.batch, 2 * y) - microseconds(g, pass.dtype, pass.batch);
+  return greater(slower * kBytesPerMicrosecond, pass.batch * y) +
+         kLaunchMicroseconds * kBytesPerMicrosecond + 2.0 * g.kernel_size() * size_of(pass.dtype);
 }
 
 CallPlan plan_workspace(const Problem& p, Platform platform) {
   CallPlan plan;
   for (const Step& step : steps_of(p)) {
     const Candidates candidates = candidates_for(step.pass, platform);
-    bool is_absorbed = false;
-    for (const Engine* engine : candidates.tuned) {
+    for (const Engine* engine : candidates.tuned)
       plan.use(engine->name, engine->workspace(step.pass));
-      const bool may_win = engine == candidates.tuned[0] || leads(engine, step.pass);
-      is_absorbed |= step.pass.epilogue && may_win && engine->absorbs(step.pass);
-    }
-    plan.absorbs_stages = !p.epilogue || is_absorbed;
+    plan.absorbs_stages = !p.epilogue || is_absorbed(step.pass, candidates);
     if (!candidates.tuned.empty()) {
       const Engine* best = candidates.tuned[0];
       if (best->standing(step.pass) == Standing::kSlow)
@@ -197,7 +229,13 @@ Form form_for(Pass pass, Destination to) {
   // cuDNN wants a kernel's output channels first, which costs transposing it and its gradient.
   if (pass.instances > 1) pass.writes = Writes::kKernel;
   const bool is_kio = (g.is_depthwise() && g.groups > 1) || leads_with_kio(pass, to.platform);
-  form.layout = is_kio ? KernelLayout::kKio : KernelLayout::kOki;
+  g.layout = form.layout = is_kio ? KernelLayout::kKio : KernelLayout::kOki;
+
+  const int64_t y = pass.writes == Writes::kInput ? g.input_size() : g.output_size();
+  form.beats_scaling = on_gpu && pass.batch * y >= kLeastOutputsPerWeight * g.kernel_size();
+  const bool adds = on_gpu && pass.writes == Writes::kOutput && adds_residual(pass);
+  form.beats_adding = adds && form.beats_scaling && form.rewrite.empty();
+  form.bytes_apart = adds ? bytes_apart(pass) : INFINITY;
   return form;
 }
 

@@ -17,6 +17,11 @@ struct Form {
   KernelLayout layout;
   bool planar;
   bool beats_upsampling;  // Transposed, it is faster than repeating x and an ordinary convolution.
+  bool beats_scaling;     // Scaling its kernel is faster than a pass over y.
+  bool beats_adding;      // It adds a residual sooner than a pass would, even if w must be copied.
+  // If it is one part of a wider convolution, what being a call of its own costs. That is given in
+  // the bytes that memory moves meanwhile, and is infinite where it never pays.
+  double bytes_apart;
 };
 
 // `pass` is the forward one, with the instances of the kernel's gradient. Its padding may be

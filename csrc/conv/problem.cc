@@ -31,27 +31,10 @@ Shape kernel_shape(const Geometry& g) {
                                         : join({taps, {g.group_inputs(), g.out_channels}});
 }
 
-void read_axes(const Call& call, const char* name, int64_t Axis::* field, int64_t least,
-               Geometry& g) {
-  const Shape& values = call.attribute<Shape>(name);
-  bool valid = int(values.size()) == g.rank;
-  for (int64_t value : values) valid &= least <= value && value <= INT_MAX;
-  if (!valid) {
-    fail("'", name, "' must be ", g.rank, " integers from ", least, " to ", INT_MAX, ", got ",
-         to_tuple(values));
-  }
-  for (int i = 0; i < g.rank; ++i) g.axes[kMaxRank - g.rank + i].*field = values[i];
-}
-
 // The output side follows from the rest; the caller checks its buffers against that.
 Geometry parse_geometry(const Call& call, bool transposed) {
-  Geometry g{};
-  g.rank = int(call.attribute<Shape>("strides").size());
-  require(1 <= g.rank && g.rank <= kMaxRank, "'strides' must have 1 to 3 entries, got ", g.rank);
-  read_axes(call, "strides", &Axis::stride, 1, g);
+  Geometry g = parse_steps(call);
   read_axes(call, "dilations", &Axis::dilation, 1, g);
-  read_axes(call, "padding_low", &Axis::pad_low, 0, g);
-  read_axes(call, "padding_high", &Axis::pad_high, 0, g);
 
   const std::string& layout = call.attribute<std::string>("kernel_layout");
   require(layout == "oki" || layout == "kio", "unknown kernel_layout '", layout, "'");
@@ -70,14 +53,10 @@ Geometry parse_geometry(const Call& call, bool transposed) {
           "groups=", g.groups, " does not divide ", g.in_channels, " and ", g.out_channels,
           " channels");
   for (int i = 0; i < g.rank; ++i) {
-    Axis& axis = g.axes[kMaxRank - g.rank + i];
-    axis.input = input[1 + g.planar + i];
-    axis.kernel = kernel[1 + oki + i];
-    require(axis.kernel <= INT_MAX, "a kernel extent of ", axis.kernel, " exceeds ", INT_MAX);
-    axis.output = axis.windows();
-    require(axis.output > 0, "the kernel spans ", axis.reach() + 1, " positions of only ",
-            axis.pad_low + axis.input + axis.pad_high);
+    const int64_t taps = g.axes[kMaxRank - g.rank + i].kernel = kernel[1 + oki + i];
+    require(taps <= INT_MAX, "a kernel extent of ", taps, " exceeds ", INT_MAX);
   }
+  place_windows(g, &input[1 + g.planar]);
   return g;
 }
 

@@ -14,6 +14,7 @@ namespace jaxconv {
 // clang-format off
 namespace conv { extern const Target kForward, kBackward; }
 namespace norm { extern const Target kForward, kBackward; }
+namespace pool { extern const Target kForward, kBackward; }
 // clang-format on
 
 namespace {
@@ -196,7 +197,8 @@ const std::vector<Handlers>& all_handlers() {
   static const std::vector<Handlers> all = {
       handlers_of<conv::kForward, kCaptured>(),   handlers_of<conv::kBackward, kCaptured>(),
       handlers_of<conv::kForward>("_uncaptured"), handlers_of<conv::kBackward>("_uncaptured"),
-      handlers_of<norm::kForward, kCaptured>(),   handlers_of<norm::kBackward, kCaptured>()};
+      handlers_of<norm::kForward, kCaptured>(),   handlers_of<norm::kBackward, kCaptured>(),
+      handlers_of<pool::kForward, kCaptured>(),   handlers_of<pool::kBackward, kCaptured>()};
   return all;
 }
 

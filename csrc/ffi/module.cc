@@ -90,7 +90,7 @@ auto conv_form(const GeometryFields& fields, const std::string& dtype, bool tf32
                                       destination_of(platform, in_model));
   return std::tuple(f.rewrite, f.blocks, f.spare_channels,
                     f.layout == conv::KernelLayout::kKio ? "kio" : "oki", f.planar,
-                    f.beats_upsampling);
+                    f.beats_upsampling, f.beats_scaling, f.beats_adding, f.bytes_apart);
 }
 
 nb::list conv_plans(int64_t start) {

@@ -5,6 +5,7 @@
 #include "conv/dense/cudnn/graph.h"
 #include "device/cuda/services.h"
 #include "norm/problem.h"
+#include "pool/problem.h"
 
 namespace jaxconv {
 namespace {
@@ -25,6 +26,7 @@ std::shared_ptr<char> cuda::allocate(int64_t) { fail(kMissing); }
 void cuda::copy(void*, const void*, int64_t, const Context&) { fail(kMissing); }
 void cuda::fill(void*, int, int64_t, const Context&) { fail(kMissing); }
 void jit::start_compiling(const Source&) { fail(kMissing); }
+void pool::run_on_cuda(const Problem&, const Context&) { fail(kMissing); }
 
 const norm::Engine norm::kCudaEngine{[](const Problem&) { return CallPlan{{}, kMissing, {}}; },
                                      kFails};

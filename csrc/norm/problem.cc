@@ -14,8 +14,9 @@ int64_t Problem::samples_summed_together() const {
 
 Problem parse_problem(const Call& call, bool backward) {
   if (backward) {
-    call.expect_roles({"dy", "x", "scale", "bias", "input_bias", "residual", "y", "statistics"},
-                      {"dx", "dscale", "dbias", "dinput_bias", "dresidual", "workspace"});
+    call.expect_roles(
+        {"dy", "x", "scale", "bias", "input_bias", "residual", "y", "statistics", "dskip"},
+        {"dx", "dscale", "dbias", "dinput_bias", "dresidual", "workspace"});
     call.get("statistics");
   } else {
     call.expect_roles({"x", "scale", "bias", "input_bias", "residual"},
@@ -58,6 +59,9 @@ Problem parse_problem(const Call& call, bool backward) {
   p.epilogue = call.epilogue(x.dtype, call.get(y_name), p.channels);
   p.affine_weight = !p.epilogue.preactivation;
   if (p.epilogue.preactivation) std::swap(p.epilogue.residual, p.epilogue.preactivation);
+  p.dskip = call.tensor("dskip", p.dtype, x.shape);
+  require(!p.dskip || (p.dx && p.result_dtype == p.dtype && !p.epilogue.residual),
+          "'dskip' needs 'dx' in the dtype of 'dy', and neither 'residual' nor 'y'");
   p.dscale = per_channel("dscale");
   p.dbias = per_channel("dbias");
   p.dinput_bias = per_channel("dinput_bias");

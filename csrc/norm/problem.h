@@ -30,6 +30,9 @@ struct Problem {
   void* moments;     // [batch][groups][mean, variance]: optional result
   void* y;
   Tensor dx, dresidual;
+  // The gradient that x gets from its other readers, which is added to dx. It has y's dtype, and
+  // never comes with a residual.
+  Tensor dskip;
   Parameter dscale, dbias, dinput_bias;
 
   JAXCONV_INLINE int64_t group_channels() const { return channels / groups; }

@@ -133,7 +133,7 @@ def _lax_equation(function: Callable[..., jax.Array], lhs: Any, rhs: Any) -> tup
     return traced.eqns[-1].params, traced.out_avals[0]
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 7))
 def convolve(
     lhs: Any,
     rhs: Any,
@@ -142,10 +142,12 @@ def convolve(
     activation: Activation,
     options: Options,
     residual: jax.Array | None = None,
-) -> jax.Array:
+    forks: bool = False,
+) -> Any:
     """`arguments` are those of lax's function that follow the arrays.
 
-    A `residual` has the result's type, and needs an input that is not dilated.
+    A `residual` has the result's type, and needs an input that is not dilated. With `forks`, for a
+    convolution that the op takes, it returns y and `skip`, which is None if forking gains nothing.
     """
     lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
     params, out = _lax_equation(lambda x, w: lax.conv_general_dilated(x, w, *arguments), lhs, rhs)
@@ -165,11 +167,16 @@ def convolve(
         raise refuse("convolution", reason)
     with own_settings():
         if reason or options.implementation == "xla" or 0 in lhs.shape + rhs.shape + out.shape:
-            assert residual is None
+            assert residual is None and not forks
             return canonical.through_lax(lhs, rhs, bias, params, out, activation)
         call = canonical.from_lax(lhs, rhs, bias, residual, params, out, activation, options)
-        y = rewrites.convolve(call, tuple(map(int, params["lhs_dilation"])))
-        return canonical.to_lax(y, params, out)
+        dilation = tuple(map(int, params["lhs_dilation"]))
+        if forks and rewrites.may_fork(call, dilation):
+            outputs = rewrites.forked(call)
+            skip = canonical.in_layout(outputs["skip"], params["dimension_numbers"].lhs_spec)
+            return canonical.to_lax(outputs["y"], params, out), skip
+        y = canonical.to_lax(rewrites.convolve(call, dilation), params, out)
+        return (y, None) if forks else y
 
 
 @functools.partial(jax.jit, static_argnums=range(3, 15))

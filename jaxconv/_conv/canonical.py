@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxconv._arrays import KERNEL_DTYPES, accumulator
+from jaxconv._arrays import KERNEL_DTYPES, Shape, accumulator
 from jaxconv._conv.geometry import Geometry, Params
-from jaxconv._conv.problem import ConvProblem
+from jaxconv._conv.problem import ConvProblem, Form
 from jaxconv._conv.rewrites import Conv
 from jaxconv._core.arguments import is_static
+from jaxconv._core.notes import expected_platform
 from jaxconv._core.options import Options
 from jaxconv._sharding.batch import split_by_batch
 from jaxconv._sharding.types import resharded
@@ -74,9 +75,25 @@ def from_lax(
     return Conv(x, w, bias, residual, problem)
 
 
+def form_of(lhs: Shape, rhs: Any, params: Params) -> Form:
+    """The planner's, for a model's convolution. `rhs` is the kernel's type."""
+    geometry, dilation = Geometry.of_lax(lhs, rhs.shape, params), params["lhs_dilation"]
+    if transposed := max(dilation) > 1:
+        geometry = geometry.transposed(tuple(map(int, dilation)))
+    precision = params["precision"] or (lax.Precision.DEFAULT,) * 2
+    options = Options(in_model=True)
+    problem = ConvProblem(rhs.dtype, (), None, options, geometry, transposed, precision)
+    return problem.form(expected_platform(), lhs[params["dimension_numbers"].lhs_spec[0]])
+
+
 def to_lax(y: jax.Array, params: Params, out: Any) -> jax.Array:
-    y = y.transpose(np.argsort(_channels_last(params["dimension_numbers"].out_spec)))
+    y = in_layout(y, params["dimension_numbers"].out_spec)
     return resharded(y.astype(out.dtype), out.sharding)
+
+
+def in_layout(data: jax.Array, spec: tuple[int, ...]) -> jax.Array:
+    """From channels last to that of lax's dimension numbers."""
+    return data.transpose(np.argsort(_channels_last(spec)))
 
 
 def _channels_last(spec: tuple[int, ...]) -> tuple[int, ...]:

@@ -24,10 +24,10 @@ def crop(array: jax.Array, axes: Sequence[int], padding: Sequence[tuple[int, int
     return array
 
 
-def swap_channels(w: jax.Array, groups: int) -> jax.Array:
-    """The `[*taps, in / groups, out]` kernel of the transposed convolution."""
+def swap_channels(w: jax.Array, groups: int, batch_axes: int = 0) -> jax.Array:
+    """The `[*batch, *taps, in / groups, out]` kernel of the transposed convolution."""
     *taps, inputs, outputs = w.shape
-    w, n = lax.rev(w, range(len(taps))), len(taps)
+    w, n = lax.rev(w, range(batch_axes, len(taps))), len(taps)
     if groups == 1:
         return move_axis(w, -1, -2)
     w = w.reshape(*taps, inputs, groups, outputs // groups).transpose(*range(n), n + 2, n + 1, n)

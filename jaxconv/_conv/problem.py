@@ -34,6 +34,9 @@ class Form(NamedTuple):
     kernel_layout: str = "kio"
     planar: bool = False
     beats_upsampling: bool = False
+    beats_scaling: bool = False
+    beats_adding: bool = False
+    bytes_apart: float = math.inf
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +112,20 @@ class ConvProblem(Problem):
     def bare(self) -> "ConvProblem":
         """The same without the bias, the residual and the activation."""
         return dataclasses.replace(self, activation=None, inputs=self.inputs[:2])
+
+    @property
+    def backwards(self) -> "ConvProblem | None":
+        """Without strides, dx is a convolution of dy, to which the engines can add a residual."""
+        g = self.geometry
+        if self.transposed or self.activation or max(g.each("stride")) > 1 or g.is_depthwise:
+            return None
+        mirrored = g.transposed((1,) * len(g.axes))
+        if min(min(a.low, a.high) for a in g.axes + mirrored.axes) < 0:
+            return None
+        inputs = tuple((name, self.dtype) for name in ("x", "w", "residual"))
+        return dataclasses.replace(
+            self, inputs=inputs, geometry=mirrored, kernel_layout="kio", stored_layout=None
+        )
 
     def item_shape(self, name: str) -> Shape:
         g, name = self.geometry, self.primal(name)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxconv._arrays import Shape, accumulator
+from jaxconv._arrays import Arrays, Shape, accumulator
 from jaxconv._conv.geometry import Axis, Geometry
 from jaxconv._conv.plain import crop, swap_channels
 from jaxconv._conv.problem import ConvProblem, Form
@@ -169,7 +169,26 @@ def _without_negative_padding(conv: Conv) -> Conv:
     return conv.on(g._replace(axes=tuple(axes)), x=x)
 
 
+def may_fork(conv: Conv, input_dilation: Shape) -> bool:
+    """Whether the backward pass would add a `dskip` to dx sooner than XLA."""
+    problem, where = conv.problem, (expected_platform(), conv.x.shape[0])
+    if max(input_dilation) > 1 or not problem.backwards:
+        return False
+    form, is_native = problem.form(*where), problem.options.implementation == "native"
+    is_plain = not form.rewrite and not form.planar
+    return is_plain and (is_native or problem.backwards.form(*where).beats_adding)
+
+
+def forked(conv: Conv) -> Arrays:
+    """y and `skip`."""
+    return _outputs(conv._replace(problem=dataclasses.replace(conv.problem, forks=True)))
+
+
 def _apply(conv: Conv) -> jax.Array:
+    return _outputs(conv)["y"]
+
+
+def _outputs(conv: Conv) -> Arrays:
     x, w, bias, residual, asked = _without_negative_padding(conv)
     given = dataclasses.replace(asked, planar=False)
     inputs = {"x": x, "w": w.reshape(1, *w.shape)}
@@ -179,8 +198,8 @@ def _apply(conv: Conv) -> jax.Array:
         inputs["residual"] = residual.reshape(x.shape[0], *given.item_shape("y"))
     # Saved arrays keep these layouts. XLA cancels the transposes against those of the caller's.
     problem = asked.lowered_for(expected_platform(), x.shape[:1], ())
-    y = derivatives.apply(CONVOLUTION, problem, given.converted(inputs, problem))["y"]
-    return problem.converted({"y": y}, given)["y"]
+    outputs = derivatives.apply(CONVOLUTION, problem, given.converted(inputs, problem))
+    return problem.converted(outputs, given)
 
 
 _RESHAPES = {"to channels": _dilation_to_channels, "to columns": _dilation_to_columns}

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxconv._arrays import Arrays, Results, accumulator
+from jaxconv._arrays import Y_ALONE, Arrays, Results, accumulator
 from jaxconv._conv import plain
 from jaxconv._conv.problem import ConvProblem
 from jaxconv._core import nan_checks
@@ -61,7 +61,7 @@ class _Convolution(Op[ConvProblem]):
         operands, wide = _widened(problem, arrays), accumulator(problem.dtype)
 
         def preactivation() -> jax.Array:
-            y = core(problem.bare, pick(arrays, problem.core_inputs), (("y", ()),))["y"]
+            y = core(problem.bare, pick(arrays, problem.core_inputs), Y_ALONE)["y"]
             return epilogue.preactivation(operands, y.astype(wide))
 
         if "dy" not in arrays:
@@ -81,6 +81,12 @@ class _Convolution(Op[ConvProblem]):
             saved = pick(arrays, problem.bare.saved(dict(of_core)))
             outputs |= core(problem.bare, {"dy": outputs["dresidual"], **saved}, of_core)
         return {name: outputs[name] for name, _ in results}
+
+    def backwards_inputs(self, problem: ConvProblem, arrays: Arrays) -> Arrays:
+        assert problem.backwards
+        w = problem.converted({"w": arrays["w"]}, problem.backwards)["w"]
+        w = plain.swap_channels(w, problem.geometry.groups, len(problem.batch_shape("w", w)))
+        return {"x": arrays["dy"], "w": w, "residual": arrays["dskip"]}
 
     def expand_tangent(self, problem: ConvProblem, arrays: Arrays) -> jax.Array:
         terms = [

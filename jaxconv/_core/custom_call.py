@@ -87,6 +87,6 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     """
     return [
         jax.export.DisabledSafetyCheck.custom_call(f"jaxconv_{op}_{direction}{suffix}")
-        for op, suffix in (("conv", ""), ("conv", "_uncaptured"), ("group_norm", ""))
+        for op, suffix in (("conv", ""), ("conv", "_uncaptured"), ("group_norm", ""), ("pool", ""))
         for direction in ("forward", "backward")
     ]

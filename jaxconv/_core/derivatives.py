@@ -27,8 +27,12 @@ class _Residuals:
     wanted: Results = dataclasses.field(metadata={"static": True})
 
 
+def _outputs(problem: Problem, arrays: Arrays) -> Arrays:
+    return pick(arrays, problem.outputs) | ({"skip": arrays["x"]} if problem.forks else {})
+
+
 def _primal(op: Op[Any], problem: Problem, inputs: Arrays) -> Arrays:
-    return pick(op.forward(problem, inputs, problem.outputs), problem.outputs)
+    return _outputs(problem, op.forward(problem, inputs, problem.outputs))
 
 
 def _forward(
@@ -40,15 +44,14 @@ def _forward(
     )
     saved = problem.saved([name for name, _ in wanted])
     arrays = op.forward(problem, values, (*problem.outputs, *saved))
-    return pick(arrays, problem.outputs), _Residuals(pick(arrays, saved), wanted)
+    return _outputs(problem, arrays), _Residuals(pick(arrays, saved), wanted)
 
 
 def _backward(
     op: Op[Any], problem: Problem, residuals: _Residuals, cotangents: dict[str, Any]
 ) -> tuple[dict[str, jax.Array | None]]:
-    dy = cotangents["y"]
-    wanted = () if isinstance(dy, SymbolicZero) else residuals.wanted
-    gradients = op.backward(problem, dy, residuals.saved, wanted)
+    live = {name: ct for name, ct in cotangents.items() if not isinstance(ct, SymbolicZero)}
+    gradients = op.backward(problem, live["y"], residuals.saved, residuals.wanted, live.get("skip"))
     return ({name: gradients.get("d" + name) for name in problem.input_names},)
 
 
@@ -70,16 +73,18 @@ def _jvp(
     (inputs,), (all_tangents,) = primals, tangents
     live = {name: t for name, t in all_tangents.items() if not isinstance(t, SymbolicZero)}
 
-    def of_live(some: Arrays) -> tuple[jax.Array, Arrays]:
-        outputs = _with_vjp(op, problem, {**inputs, **some})
-        return outputs["y"], outputs
-
     moving = {name: t for name, t in live.items() if name not in problem.cancelled}
+    pulled = ("y", "skip") if problem.forks and "x" in moving else ("y",)
+
+    def of_live(some: Arrays) -> tuple[Arrays, Arrays]:
+        outputs = _with_vjp(op, problem, {**inputs, **some})
+        return pick(outputs, pulled), outputs
+
     with own_settings(problem.dtype.itemsize == 8):
         if moving:
-            y, pullback, outputs = jax.vjp(of_live, pick(inputs, moving), has_aux=True)
-            moved = {"y": jax.linear_transpose(pullback, y)((moving,))[0]}
-            show_to_checkify([y], op.nan_probe)
+            values, pullback, outputs = jax.vjp(of_live, pick(inputs, moving), has_aux=True)
+            (moved,) = jax.linear_transpose(pullback, values)((moving,))
+            show_to_checkify([outputs["y"]], op.nan_probe)
         else:
             outputs, moved = _primal(op, problem, inputs), {}
         named = {"d" + name: tangent for name, tangent in live.items()}

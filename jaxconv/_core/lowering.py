@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from jaxconv._arrays import Arrays, Results, Shape, own_batch
+from jaxconv._arrays import Y_ALONE, Arrays, Results, Shape, own_batch
 from jaxconv._core import native
 from jaxconv._core.custom_call import custom_call
 from jaxconv._core.instances import Folding
@@ -142,8 +142,8 @@ class Lowering:
 
     def _compute(self, devices: int, problem: Problem, arrays: Arrays, results: Results) -> Arrays:
         compute, is_backward = functools.partial(self._compute, devices), "dy" in arrays
-        names = ("dy", *problem.saved(dict(results))) if is_backward else problem.input_names
-        arrays = {name: arrays[name] for name in names}
+        names = problem.backward_operands(dict(results)) if is_backward else problem.input_names
+        arrays = {name: arrays[name] for name in names if name in arrays}
         batch = problem.batch_shape(names[0], data := arrays[names[0]])
         if 0 in batch:
             return {
@@ -155,6 +155,10 @@ class Lowering:
                 )
                 for name, summed in results
             }
+        if "dskip" in arrays and (backwards := problem.backwards):
+            dx = compute(backwards, self.op.backwards_inputs(problem, arrays), Y_ALONE)["y"]
+            rest = tuple(result for result in results if result[0] != "dx")
+            return {"dx": dx, **(compute(problem, arrays, rest) if rest else {})}
         if apart := problem.worth_delaying(batch, results):
             rest = tuple(result for result in results if result not in apart)
             return {**compute(problem, arrays, rest), **compute(problem, arrays, apart)}
@@ -182,4 +186,6 @@ class Lowering:
                 plain, problem.converted(arrays, plain), rest, self.platform
             )
             outputs = {**outputs, **plain.converted(computed, problem)}
+            if "dskip" in arrays and "dx" in computed:
+                outputs["dx"] += arrays["dskip"]
         return outputs

@@ -10,7 +10,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxconv._core import native
 
 explaining = jax.make_user_context(None)  # an Inquiry, while `explain` traces
-PLAIN_NORM = "jaxconv_plain_norm"  # a name scope
+# Name scopes: of a norm in plain JAX, and of a call on one part of a concatenation.
+PLAIN_NORM, OF_A_PART = "jaxconv_plain_norm", "jaxconv_part"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

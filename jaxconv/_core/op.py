@@ -42,6 +42,11 @@ def gradients_of(problem: Problem, arrays: Mapping[str, Any]) -> Results:
     return tuple(("d" + problem.primal(name), shared_axes(name)) for name in arrays)
 
 
+def _passed_through(linear: Arrays) -> dict[str, jax.Array]:
+    """What `backward` gives for `dskip` alone, or `tangent` as its `dskip`."""
+    return {to: linear[of] for of, to in (("dskip", "dx"), ("dx", "dskip")) if of in linear}
+
+
 def jvp_by_name(function: Callable[[Arrays], Arrays], arrays: Arrays, tangents: Arrays) -> Arrays:
     """The tangents of `function`'s results, given those of some of its arrays."""
     live = pick(arrays, tangents)
@@ -79,12 +84,19 @@ class Op(abc.ABC, Generic[P]):
         }
 
     def backward(
-        self, problem: P, dy: jax.Array, arrays: Arrays, results: Results
+        self,
+        problem: P,
+        dy: jax.Array,
+        arrays: Arrays,
+        results: Results,
+        dskip: jax.Array | None = None,
     ) -> dict[str, jax.Array]:
         if not results:
             return {}
-        saved = pick(arrays, problem.saved([name for name, _ in results]))
-        return bind(self.backward_p, problem, {"dy": dy, **saved}, results)
+        operands = {"dy": dy, **pick(arrays, problem.saved(dict(results)))}
+        if dskip is not None and "dx" in dict(results):
+            operands["dskip"] = dskip
+        return bind(self.backward_p, problem, operands, results)
 
     def tangent(self, problem: P, tangents: Arrays, arrays: Arrays, y_type: Any) -> jax.Array:
         operands = {**tangents, **pick(arrays, problem.saved(tangents))}
@@ -104,6 +116,10 @@ class Op(abc.ABC, Generic[P]):
 
     def around_core(self, problem: P, arrays: Arrays, results: Results, core: Core) -> Arrays:
         """The same, but `core` computes the bare op. Only for an op whose stages may add a pass."""
+        raise NotImplementedError
+
+    def backwards_inputs(self, problem: P, arrays: Arrays) -> Arrays:
+        """Those of `problem.backwards`, from the operands of `backward`."""
         raise NotImplementedError
 
     @abc.abstractmethod
@@ -135,9 +151,13 @@ class Op(abc.ABC, Generic[P]):
         raise NotImplementedError(f"{problem.op}'s derivative is not linear in {', '.join(types)}")
 
     def _lower_tangent(
-        self, *args: jax.Array, problem: P, operands: tuple[str, ...], **_: Any
+        self, *args: jax.Array, problem: P, operands: tuple[str, ...], results: Results
     ) -> list[jax.Array]:
-        return [self.expand_tangent(problem, dict(zip(operands, args, strict=True)))]
+        arrays = dict(zip(operands, args, strict=True))
+        return [
+            self.expand_tangent(problem, arrays) if name == "dy" else arrays["dx"]
+            for name, _ in results
+        ]
 
     def _jvp(
         self,
@@ -165,10 +185,11 @@ class Op(abc.ABC, Generic[P]):
             y_type = jax.typeof({**arrays, **outputs}["dy"])
             linear = {name: live.pop(name) for name in list(live) if problem.primal(name) != name}
             moved = self.saved_jvp(problem, arrays, live, results, y_type) if live else {}
-            if linear and primitive is self.backward_p:
+            if "dy" in linear:
                 moved = add(moved, self.backward(problem, linear["dy"], arrays, results))
-            elif linear:
+            elif linear and primitive is self.tangent_p:
                 moved = add(moved, {"dy": self.tangent(problem, linear, arrays, y_type)})
+            moved = add(moved, _passed_through(linear))
         return [outputs[name] for name in names], [
             moved.get(name, ad.Zero(jax.typeof(outputs[name]).to_tangent_aval())) for name in names
         ]
@@ -193,6 +214,8 @@ class Op(abc.ABC, Generic[P]):
         found: Arrays = {}
         if live and primitive is self.forward_p:
             found = self._transpose_forward(problem, live["y"], known, unknown)
+        elif list(live) == ["dskip"]:
+            found = pick(_passed_through(live), unknown.keys() & {"dx"})
         elif live:
             arrays = known | live
             if saved := {
@@ -200,15 +223,26 @@ class Op(abc.ABC, Generic[P]):
             }:
                 found = self.transpose_saved(problem, arrays, saved)
             linear = {name: aval for name, aval in unknown.items() if name not in saved}
-            if "dy" in linear:
-                found = {**found, "dy": self.tangent(problem, live, arrays, linear["dy"])}
+            if primitive is self.backward_p:
+                found = {**found, **self._transpose_backward(problem, live, arrays, linear)}
             elif linear:
-                gradients = self.backward(
-                    problem, live["dy"], arrays, gradients_of(problem, linear)
-                )
+                wanted = gradients_of(problem, linear)
+                gradients = self.backward(problem, live["dy"], arrays, wanted, live.get("dskip"))
                 show_to_checkify(gradients.values(), self.nan_probe)
                 found = {**found, **gradients}
         return [found.get(name) for name in operands]
+
+    def _transpose_backward(
+        self, problem: P, tangents: Arrays, arrays: Arrays, unknown: Mapping[str, Any]
+    ) -> Arrays:
+        passed = _passed_through(tangents) if "dskip" in unknown else {}
+        if "dy" not in unknown:
+            return passed
+        if not passed:
+            return {"dy": self.tangent(problem, tangents, arrays, unknown["dy"])}
+        # Both come from one primitive, whose transpose is thus one call again.
+        operands = {**tangents, **pick(arrays, problem.saved(tangents))}
+        return bind(self.tangent_p, problem, operands, (*_DY, ("dskip", ())))
 
     def _transpose_forward(
         self, problem: P, dy: jax.Array, known: Arrays, unknown: Mapping[str, Any]

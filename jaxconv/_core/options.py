@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import os
 import re
 from collections.abc import Iterator
@@ -25,6 +26,10 @@ class Options(NamedTuple):
     def lenient(self) -> "Options":
         """For a call that nobody asked to be native, and that may thus fall back to XLA."""
         return self._replace(implementation="auto") if self.implementation == "native" else self
+
+    def copied(self) -> "Options":
+        """For another call, which `explain` must tell from this one."""
+        return self._replace(note=self.note and dataclasses.replace(self.note))
 
 
 _CONTEXTS = {

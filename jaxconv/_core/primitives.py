@@ -1,7 +1,8 @@
 """The three primitives of an op, with the rules that do not depend on which op it is.
 
 `forward` gives y and what else is to be saved. `backward` gives the wanted gradients from dy.
-`tangent` is its transpose: dy from the inputs' tangents. All take their arrays by name.
+`tangent` is its transpose: dy from the inputs' tangents. All take their arrays by name. Where
+`backward` takes a `dskip`, `tangent` gives one, which is the tangent of x.
 """
 
 from collections.abc import Callable, Sequence
@@ -78,7 +79,9 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     problem, operands, results = (eqn.params[key] for key in ("problem", "operands", "results"))
     if not any(used):
         return [False] * len(operands), None
-    keep = [is_used or name == "y" for is_used, (name, _) in zip(used, results, strict=True)]
+    keep = [
+        is_used or name in ("y", "dy") for is_used, (name, _) in zip(used, results, strict=True)
+    ]
 
     def kept(values: Sequence[Any], flags: list[bool]) -> list[Any]:
         return [value for value, flag in zip(values, flags, strict=True) if flag]
@@ -86,7 +89,7 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     results = tuple(kept(results, keep))
     needed = operands
     if operands[0] == "dy":
-        needed = ("dy", *problem.saved([name for name, _ in results]))
+        needed = problem.backward_operands(dict(results))
     read = [name in needed for name in operands]
     params = {"problem": problem, "operands": tuple(kept(operands, read)), "results": results}
     return read, eqn.replace(

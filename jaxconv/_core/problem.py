@@ -5,6 +5,9 @@ It is all that the shared machinery knows of an op. C++ reads the same value fro
 Arrays travel by name: inputs such as `x` and `bias`, the output `y`, and whatever else the forward
 pass saves. The tangent or gradient of `x` is `dx`.
 
+A call that *forks* also returns x itself, as `skip`, for x's later readers. Their gradient then
+comes back to it as `dskip`, and its backward pass adds that to `dx` without a pass over memory.
+
 Every array has the same number of leading *batch axes*, and then its item shape. There is one batch
 axis to begin with, and each `vmap` adds another. Data has them in full. A parameter has size 1
 along those that share it, as in NumPy's broadcasting, and its gradient along those that are summed.
@@ -31,6 +34,7 @@ class Problem(abc.ABC):
     inputs: tuple[tuple[str, np.dtype], ...]  # those that the call has
     activation: Activation
     options: Options
+    forks: bool = dataclasses.field(default=False, kw_only=True)
 
     @property
     @abc.abstractmethod
@@ -57,8 +61,8 @@ class Problem(abc.ABC):
         return (*names, *filter(None, [name_of(self.activation)]))
 
     def primal(self, name: str) -> str:
-        """`x` for `dx`; any other name as it is."""
-        return name[1:] if name[0] == "d" else name
+        """`x` for `dx` and `dskip`, and so on; any other name as it is."""
+        return "x" if name == "dskip" else name.removeprefix("d")
 
     def is_parameter(self, name: str) -> bool:
         return self.primal(name) in (*self.core_inputs[1:], *_stages.PARAMETERS)
@@ -93,6 +97,11 @@ class Problem(abc.ABC):
         """A call's results on one GPU, kept out of fusions that would cost more than they save."""
         return results
 
+    @property
+    def backwards(self) -> "Problem | None":
+        """The problem whose y is dx + dskip, if the kernels of this one's gradient cannot add."""
+        return None
+
     def worth_delaying(self, batch: Shape, results: Results) -> Results:
         """Some of the results, if they get a call of their own that XLA may schedule later."""
         return ()
@@ -100,6 +109,10 @@ class Problem(abc.ABC):
     @abc.abstractmethod
     def saved(self, gradients: Collection[str]) -> tuple[str, ...]:
         """What these gradients need besides `dy`."""
+
+    def backward_operands(self, gradients: Collection[str]) -> tuple[str, ...]:
+        """All that these gradients read, of which a call may lack `dskip`."""
+        return ("dy", *self.saved(gradients), *["dskip"] * ("dx" in gradients))
 
     @abc.abstractmethod
     def kernel_gradients(self, gradients: Collection[str]) -> tuple[str, ...]:

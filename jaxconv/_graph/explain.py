@@ -10,9 +10,10 @@ import jax
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
+from jaxconv._arrays import Y_ALONE
 from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._core.lowering import fast_gradients, plan_call
-from jaxconv._core.notes import PLAIN_NORM, Inquiry, Note, expected_platform, explaining
+from jaxconv._core.notes import OF_A_PART, PLAIN_NORM, Inquiry, Note, expected_platform, explaining
 from jaxconv._core.options import without_options
 from jaxconv._graph import holders
 from jaxconv._graph.match import norms
@@ -21,10 +22,11 @@ from jaxconv._graph.match.jaxprs import Equation, opened
 from jaxconv._graph.patterns import conv, written_norm
 from jaxconv._graph.records import Explanation, Record
 from jaxconv._norm.rules import NORM
+from jaxconv._pool.rules import POOLING
 
 _PLATFORMS = {"cuda": "cuda", "gpu": "cuda", "cpu": "cpu", "rocm": "rocm", "tpu": "tpu"}
-_FORWARD = (CONVOLUTION.forward_p, NORM.forward_p)
-_BACKWARD = (CONVOLUTION.backward_p, NORM.backward_p)
+_FORWARD = (CONVOLUTION.forward_p, NORM.forward_p, POOLING.forward_p)
+_BACKWARD = (CONVOLUTION.backward_p, NORM.backward_p, POOLING.backward_p)
 
 
 def explain(fn: Callable[..., Any], platform: str | None = None) -> Callable[..., Explanation]:
@@ -101,7 +103,9 @@ def _equations(
 
 def _name(scope: str) -> str:
     """Without the transformations that JAX writes into a name stack."""
-    scope = re.sub(rf"\w+\(|\)|rematted_computation|{PLAIN_NORM}", "", without_options(scope))
+    scope = re.sub(
+        rf"\w+\(|\)|rematted_computation|{PLAIN_NORM}|{OF_A_PART}", "", without_options(scope)
+    )
     return "/".join(filter(None, scope.split("/")))
 
 
@@ -116,7 +120,7 @@ def _records(jaxpr: Any, platform: str) -> Explanation:
                 next((call for call in reversed(same) if len(call) == 1), same[0]).append(eqn)
             elif not (same and recomputed):
                 same.append([eqn])
-                calls.append(functools.partial(_of_ours, _name(scope), same[-1], platform))
+                calls.append(functools.partial(_of_ours, scope, same[-1], platform))
         elif not recomputed and (note or eqn.primitive is jax.lax.conv_general_dilated_p):
             calls.append(functools.partial(_of_xla, _name(scope), eqn, note))
     return Explanation(record() for record in calls)
@@ -130,28 +134,47 @@ def _of_xla(name: str, eqn: Equation, note: Note | None) -> Record:
     return Record(name, "convolution", shapes, out.dtype.name, ("xla",), reason=reason)
 
 
-def _of_ours(name: str, eqns: list[Equation], platform: str) -> Record:
+def _calls(eqn: Equation) -> Iterator[tuple[str, Any, dict[str, Any], Any]]:
+    """The target, problem, operands and results of each call that it is lowered to."""
+    problem, results = eqn.params["problem"], eqn.params["results"]
+    types = dict(zip(eqn.params["operands"], (var.aval for var in eqn.invars), strict=True))
+    if "dskip" in types and problem.backwards:
+        inputs = {"x": types["dy"], "w": types["w"], "residual": types.pop("dskip")}
+        yield CONVOLUTION.forward_p.name, problem.backwards, inputs, Y_ALONE
+        results = tuple(result for result in results if result[0] != "dx")
+    yield eqn.primitive.name, problem, types, results
+
+
+def _of_ours(scope: str, eqns: list[Equation], platform: str) -> Record:
     problem = eqns[0].params["problem"]
     note = problem.options.note or Note()
     engines: list[str] = []
-    reasons, wanted, has_stages = [], set(note.summed), True
+    reasons, wanted, has_stages, sums = [], set(note.summed), True, False
     for eqn in eqns:
-        p = eqn.params
-        avals = {operand: var.aval for operand, var in zip(p["operands"], eqn.invars, strict=True)}
         if eqn.primitive in _BACKWARD:
-            wanted.update(problem.primal(result) for result, _ in p["results"])
-        if call := plan_call(eqn.primitive.name, platform, p["problem"], avals, p["results"]):
-            fast = fast_gradients(call, platform, p["problem"], avals, p["results"])
-            if part := plan_call(call.target, platform, p["problem"], avals, fast):
+            wanted.update(problem.primal(result) for result, _ in eqn.params["results"])
+        for target, own, types, results in _calls(eqn):
+            if not (call := plan_call(target, platform, own, types, results)):
+                continue
+            fast = fast_gradients(call, platform, own, types, results)
+            if part := plan_call(target, platform, own, types, fast):
                 engines += part.plan.engines
             engines += ["xla"] if call.falls_back else call.plan.engines
             has_stages &= eqn is not eqns[0] or call.falls_back or not call.leaves_stages
+            adds = "dskip" in types or own is not eqn.params["problem"]
+            sums |= adds and not call.falls_back and not call.leaves_stages
             reasons += [call.plan.reason] * bool(call.plan.reason)
     affine = ("scale", "bias") * (problem.op != "convolution")  # Those are part of any norm.
-    fused = [*note.fused, *(name for name in problem.stages * has_stages if name not in affine)]
+    stages = [name for name in problem.stages * has_stages if name not in affine]
+    fused = [
+        *["concatenation"] * (OF_A_PART in scope),
+        *note.fused,
+        *stages,
+        *["gradient sum"] * sums,
+    ]
     skipped = [name for name in problem.input_names if name not in wanted]
     return Record(
-        name,
+        _name(scope),
         problem.op,
         note.shapes,
         problem.dtype.name,

@@ -7,10 +7,10 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """One convolution or norm."""
+    """One convolution or norm, or a pooling that runs on jaxconv's kernels."""
 
     name: str  # from `jax.named_scope`; linen sets it to the module's path
-    op: str  # "convolution", a kind of norm such as "group norm", or "norm" for a near miss
+    op: str  # "convolution", "group norm", "max pooling" and so on; "norm" for a near miss
     shapes: tuple[tuple[Any, ...], ...]  # the input's, and a convolution's kernel's and result's
     dtype: str
     engines: tuple[str, ...]  # of all passes; "xla" for a fallback

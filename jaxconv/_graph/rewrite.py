@@ -8,13 +8,12 @@ from typing import Any
 import jax
 
 from jaxconv import checkpoint_policies
-from jaxconv._core.notes import Note
 from jaxconv._core.options import resumed
 from jaxconv._graph.custom_rules import with_rewritten_rules
 from jaxconv._graph.match import norms
 from jaxconv._graph.match.graph import Builder, Graph
 from jaxconv._graph.match.jaxprs import Equation, is_jaxpr, trace, with_equations, within
-from jaxconv._graph.patterns import conv, norm, written_norm
+from jaxconv._graph.patterns import concatenation, conv, norm, pooling, written_norm
 from jaxconv._graph.patterns.fusion import Fusion
 from jaxconv._graph.recording import run_recorded
 from jaxconv._graph.scopes import Scope
@@ -54,9 +53,15 @@ def _fusions(graph: Graph, scope: Scope) -> Iterator[Fusion | None]:
     # Last to first, so that each sees which of its readers have been fused.
     for eqn in reversed(graph.eqns):
         if eqn.primitive is jax.lax.conv_general_dilated_p:
-            options, explanation, is_differentiated = scope.of(eqn)
-            note = Note(is_differentiated=is_differentiated) if explanation else None
-            yield conv.fuse(graph, eqn, options._replace(note=note))
+            yield conv.fuse(graph, eqn, scope.for_call(eqn))
+    for eqn in filter(pooling.is_one, graph.eqns):
+        yield pooling.fuse(graph, eqn, scope.for_call(eqn))
+
+
+def _splits(graph: Graph, scope: Scope) -> Iterator[Fusion]:
+    for eqn in graph.eqns:
+        if eqn.primitive is jax.lax.concatenate_p:
+            yield from concatenation.fuse(graph, eqn, scope)
 
 
 def _substituted(
@@ -89,6 +94,9 @@ def _rewrite(jaxpr: Any, scope: Scope, is_eager: bool = False) -> Any:
     graph = Graph(jaxpr, is_eager)
     if found := list(norms.find(graph)):
         jaxpr = _substituted(jaxpr, graph, (written_norm.fuse(graph, one, scope) for one in found))
+        graph = Graph(jaxpr, is_eager)
+    if splits := list(_splits(graph, scope)):
+        jaxpr = _substituted(jaxpr, graph, splits)
         graph = Graph(jaxpr, is_eager)
     return _substituted(jaxpr, graph, _fusions(graph, scope), lambda eqn: _enter(eqn, scope))
 

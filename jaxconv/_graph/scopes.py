@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from jaxconv._core.notes import explaining
+from jaxconv._core.notes import Note, explaining
 from jaxconv._core.options import Options, current_options, options_in
 from jaxconv._graph.match.jaxprs import Equation
 
@@ -28,3 +28,9 @@ class Scope(NamedTuple):
             options=self.options._replace(**options_in(names)),
             is_differentiated=self.is_differentiated or is_under_grad(eqn),
         )
+
+    def for_call(self, eqn: Equation) -> Options:
+        """Those of the call that replaces `eqn`."""
+        options, explanation, is_differentiated = self.of(eqn)
+        note = Note(is_differentiated=is_differentiated) if explanation else None
+        return options._replace(note=note, in_model=True)

@@ -68,8 +68,9 @@ class Row {
     for_each([&](int64_t c, auto lanes) {
       const auto [normal, dz] = recompute(c, lanes);
       const V dnormal = dz * parameter(scale_, 1, c, lanes);
-      const V dx = inverse_deviation * (dnormal - (normal * slope + offset));
+      V dx = inverse_deviation * (dnormal - (normal * slope + offset));
       accumulate(s.input_bias_sums, c, dx, lanes);
+      if (p_.dskip) dx += load(p_.dskip.data, p_.dtype, c, lanes);
       if (p_.dx) store(p_.dx.data, p_.dtype, c, dx, lanes);
     });
   }

@@ -65,7 +65,7 @@ class Column {
     } else {
       const V dx = dz * gain_ + (d * slope_ + offset_);
       first += Data::keep(dx, lanes);
-      if (p_.dx) store(p_.dx.data, p_.dtype, dx);
+      if (p_.dx) store(p_.dx.data, p_.dtype, p_.dskip ? dx + load(p_.dskip.data, p_.dtype) : dx);
     }
   }
 

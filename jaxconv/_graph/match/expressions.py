@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
@@ -111,12 +111,14 @@ def _named(expression: Any, dtype: np.dtype, constants: set[float]) -> Activatio
     return next((one for one in candidates if _expression(one, dtype) == expression), None)
 
 
-def activation_of(graph: Graph, x: Atom) -> tuple[Activation, list[Equation]]:
-    """The activation that is the only use of `x`, if any, and its equations in order."""
+def activation_of(
+    graph: Graph, x: Atom, users: Iterable[Equation]
+) -> tuple[Activation, list[Equation]]:
+    """The activation that these uses of `x` are all part of, if any, and its equations in order."""
     known: dict[Var, Expression] = {x: "x"}
     eqns: list[Equation] = []
     constants: set[float] = set()
-    waiting = set(graph.users(x))
+    waiting = set(users)
     while waiting and None not in waiting and len(eqns) < _MOST_EQUATIONS:
         eqn = min(filter(None, waiting), key=graph.position.__getitem__)
         operands = [

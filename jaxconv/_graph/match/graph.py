@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import DropVar, Literal, Var, jaxprs_in_params
 from jax.interpreters import partial_eval
 
@@ -102,6 +103,7 @@ class Graph:
         self.eqns, self.outvars = builder.eqns, builder.read(opened(jaxpr).outvars)
         self.position = {eqn: index for index, eqn in enumerate(self.eqns)}
         self.taken: set[Equation] = set()  # by a fusion
+        self.rounded: dict[Var, np.dtype] = {}  # A fusion makes these in fewer bits than their own.
         self._producers = {var: eqn for eqn in self.eqns for var in eqn.outvars}
         self._users: dict[Var, list[Equation | None]] = collections.defaultdict(list)
         for user, atoms in [*((eqn, eqn.invars) for eqn in self.eqns), (None, self.outvars)]:

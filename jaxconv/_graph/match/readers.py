@@ -53,6 +53,43 @@ def xla_absorbs(graph: Graph, var: Var) -> bool:
     return all(reader and _is_generated(reader) for reader in _readers(graph, var))
 
 
+def is_stored(graph: Graph, atom: Atom) -> bool:
+    """Whether XLA would not make `atom` inside the kernel that reads it."""
+    eqn = graph.producer(atom)
+    if eqn is None or eqn in graph.taken or len(graph.users(atom)) > 1:
+        return True
+    if eqn.primitive.name in _MOVES:
+        return not _is_repeated(graph, atom) and is_stored(graph, eqn.invars[0])
+    return not _is_generated(eqn)
+
+
+def is_transposed(graph: Graph, atom: Atom) -> bool:
+    eqn = graph.producer(atom)
+    return eqn is not None and eqn.primitive is lax.transpose_p
+
+
+def stores_gradient(graph: Graph, reader: Equation) -> bool:
+    """Whether its input's gradient lies in memory: a call writes it, or an add passes it on."""
+    if reader is None or reader in graph.taken:
+        return True
+    if reader.primitive.name in _MOVES:
+        return all(stores_gradient(graph, user) for user in graph.users(reader.outvars[0]))
+    is_add = reader.primitive.name == "add" and reader.invars[0].aval == reader.invars[1].aval
+    return is_add or not _is_generated(reader)
+
+
+def is_like_a_parameter(graph: Graph, atom: Atom) -> bool:
+    """Whether no layer's result goes into it, which would differ between samples under `vmap`."""
+    reached = [atom]
+    for var, _ in zip(reached, range(_MOST_FOLLOWED), strict=False):
+        if eqn := graph.producer(var):
+            name = eqn.primitive.name
+            if name.startswith("reduce") or not (name in _BOOKKEEPING or _is_generated(eqn)):
+                return False
+            reached += eqn.invars
+    return len(reached) <= _MOST_FOLLOWED
+
+
 def is_summed(graph: Graph, var: Var) -> bool:
     readers = _readers(graph, var, _MOVES | {"convert_element_type"})
     return any(reader and reader.primitive.name == "reduce_sum" for reader in readers)

@@ -86,7 +86,7 @@ def _cast(eqn: Equation) -> tuple[int, int] | None:
 _WIDENING, _NARROWING = (2, 4), (4, 2)
 
 
-def _permutation(eqn: Equation) -> Sequence[int] | None:
+def permutation_of(eqn: Equation) -> Sequence[int] | None:
     """Of a transpose. It is empty for other equations that move no data, and None for the rest."""
     name = eqn.primitive.name
     if name == "transpose":
@@ -155,7 +155,7 @@ class Trail:
         eqn = self.neighbour(onward)
         casts = (_WIDENING, _NARROWING) if onward else (_WIDENING,)
         is_cast = self.may_cast and _cast(eqn) in casts
-        if eqn is None or (permutation := () if is_cast else _permutation(eqn)) is None:
+        if eqn is None or (permutation := () if is_cast else permutation_of(eqn)) is None:
             return self
         axes, to = self.view.axes, eqn.outvars[0] if onward else eqn.invars[0]
         if permutation:
@@ -179,13 +179,13 @@ class Trail:
     def past(
         self, name: str, onward: bool, axes: Collection[int] | None
     ) -> tuple["Trail", Operand] | None:
-        """Past an `add` or `mul` whose operand varies along `axes` at most; if None, along all."""
+        """Past arithmetic whose other operand varies along `axes` at most; if None, along all."""
         trail = self.past_idle(onward)
         eqn = trail.neighbour(onward)
-        if eqn is None or eqn.primitive.name != name:
+        if eqn is None or eqn.primitive.name.removesuffix("_any") != name:  # as gradients are added
             return None
-        result = eqn.outvars[0]
-        for main, other in (eqn.invars, eqn.invars[::-1]):
+        result, orders = eqn.outvars[0], (eqn.invars, eqn.invars[::-1])
+        for main, other in orders[: 2 if name in ("add", "mul") else 1]:
             if main.aval != result.aval or (onward and main is not trail.var):
                 continue
             operand = trail._operand(other)
@@ -197,7 +197,7 @@ class Trail:
 
     def past_activation(self) -> tuple["Trail", Activation]:
         trail = self.past_idle(onward=True)
-        name, eqns = activation_of(self.graph, trail.var)
+        name, eqns = activation_of(self.graph, trail.var, self.graph.users(trail.var))
         if name is None:
             return self, None
         return dataclasses.replace(trail, var=eqns[-1].outvars[0], eqns=(*trail.eqns, *eqns)), name

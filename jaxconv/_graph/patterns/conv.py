@@ -6,8 +6,9 @@ becomes one call with that padding, bias, residual and activation. Lowering hand
 that no engine does in its own kernel.
 """
 
-import functools
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Collection
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +16,13 @@ import numpy as np
 
 from jaxconv._conv import api, canonical
 from jaxconv._core.options import Options
-from jaxconv._graph.match import readers
-from jaxconv._graph.match.expressions import constant, is_maximum_with_zero
+from jaxconv._graph.match.expressions import constant
 from jaxconv._graph.match.graph import Graph
-from jaxconv._graph.match.jaxprs import Equation
-from jaxconv._graph.match.trails import Operand, Trail
-from jaxconv._graph.patterns import kernel_gradient, upsampling
-from jaxconv._graph.patterns.fusion import Fusion, unless_differentiated
-from jaxconv._stages.activations import Activation, activate
+from jaxconv._graph.match.jaxprs import Atom, Equation
+from jaxconv._graph.match.trails import Trail
+from jaxconv._graph.patterns import epilogue, gradient_sum, kernel_gradient, scaling, upsampling
+from jaxconv._graph.patterns.fusion import Function, Fusion, unless_differentiated
+from jaxconv._stages.activations import activate
 from jaxconv._stages.epilogue import saves_output
 
 # The parameters of lax's equation, in the order of the function's arguments.
@@ -77,54 +77,75 @@ def _past_padding(source: Trail, params: dict[str, Any]) -> tuple[Trail, Any]:
     return trail.across(eqn, eqn.invars[0]), padding
 
 
-class _Ending(NamedTuple):
-    trail: Trail
-    added: dict[str, Operand]  # the bias and the residual
-    activation: Activation = None
-    is_maximum: bool = False  # ReLU, written with another derivative at 0
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """Takes the arrays of `inputs`, and gives y and, if it forks, `skip`."""
+
+    eqn: Equation  # with the padding and the dilation that are left to the op
+    source: Trail
+    upsampled: upsampling.Upsampling | None
+    ending: epilogue.Ending
+    options: Options
+    forks: bool
+    activates: bool = True  # If not, the activation follows the op in plain JAX,
+    folds: bool = True  # and if not this either, so does all else.
+
+    @property
+    def inputs(self) -> list[Atom]:
+        return [self.source.var, self.eqn.invars[1], *(o.atom for _, o in self.ending.steps)]
+
+    def __call__(self, x: jax.Array, w: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+        result, numbers = self.ending.trail, self.eqn.params["dimension_numbers"]
+        scale, bias, residual = self.ending.operands(self.eqn, arrays)
+        if self.folds:
+            w = w if scale is None else scaling.scaled(w, scale, numbers.rhs_spec[0])
+            y, skip = self._convolve(x, w, bias, residual)
+        else:
+            y, skip = self._convolve(x, w, None, None)
+            y = epilogue.applied(y, numbers.out_spec[1], scale, bias, residual)
+        y = result.named(result.view.from_op(y) if result.eqns else y)
+        if not self.activates:
+            y = jnp.maximum(y, 0) if self.ending.is_maximum else activate(self.ending.activation, y)
+        return [y, skip][: 1 + self.forks]
+
+    def _convolve(
+        self, x: jax.Array, w: jax.Array, bias: jax.Array | None, residual: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        params, source, dtype = self.eqn.params, self.source, self.eqn.invars[0].aval.dtype
+        lhs = x
+        if self.upsampled:
+            lhs = x.reshape(self.upsampled.shape)
+            w = self.upsampled.summed_taps(w, params["dimension_numbers"].rhs_spec[2:])
+        lhs = source.view.to_op(source.named(lhs.astype(dtype)))
+        arguments = tuple(params[name] for name in _CONV_PARAMS)
+        rest = self.ending.activation if self.activates else None, self.options, residual
+        found = api.convolve(lhs, w.astype(dtype), bias, arguments, *rest, self.forks)
+        y, skip = found if self.forks else (found, None)
+        return y, x if skip is None else source.view.from_op(skip)
 
 
-def _endings(trail: Trail, eqn: Equation, is_depthwise: bool) -> list[_Ending]:
-    """Ever longer ones, from the bare convolution on."""
-    dtype, channel = eqn.invars[0].aval.dtype, eqn.params["dimension_numbers"].out_spec[1]
-    wanted: dict[str, Any] = {}
-    if trail.dtype in (dtype, np.float32):
-        wanted["bias"] = [channel], (dtype, np.float32)
-    # No engine adds a residual to a depthwise or a transposed convolution.
-    if not is_depthwise and set(eqn.params["lhs_dilation"]) == {1}:
-        wanted["residual"] = None, (trail.dtype,)
+def _differentiable(call: _Call) -> Function:
+    """The call, and under differentiation as much of it as still gains."""
+    ending, is_depthwise = call.ending, epilogue.is_depthwise(call.eqn)
+    function: Function = call
+    # What a fused activation saves for its derivative has no name, so a policy would not keep it.
+    saves_unnamed = saves_output(ending.activation) or (ending.activation and not is_depthwise)
+    if ending.is_maximum or (saves_unnamed and ending.trail.has_names):
+        function = unless_differentiated(call, dataclasses.replace(call, activates=False))
+    if not ending.multipliers:
+        return function
 
-    endings = [_Ending(trail, {})]
-    for name in (*wanted, *wanted):  # in either order
-        trail, added = endings[-1][:2]
-        axes, dtypes = wanted[name]
-        found = name not in added and trail.past("add", True, axes)
-        if found and found[1].atom.aval.dtype in dtypes:
-            endings.append(_Ending(found[0], added | {name: found[1]}))
-    trail, added = endings[-1][:2]
-    activated, activation = trail.past_activation()
-    idle = trail.past_idle(onward=True)
-    if activation:
-        endings.append(_Ending(activated, added, activation))
-    elif (last := idle.neighbour(onward=True)) and is_maximum_with_zero(idle.graph, last, idle.var):
-        endings.append(_Ending(idle.across(last, last.outvars[0]), added, "relu", True))
-    return endings
+    def is_better_apart(live: Collection[int]) -> bool:
+        # A folded scale's gradient needs the kernel's. And an activation would keep a depthwise
+        # convolution's backward pass off its fastest kernels.
+        scale_alone = 1 not in live and any(2 + i in live for i in ending.multipliers)
+        return scale_alone or is_depthwise
 
-
-def _choose_ending(graph: Graph, eqn: Equation, is_depthwise: bool) -> _Ending:
-    bare = Trail.start(graph, eqn.outvars[0])
-    for ending in reversed(_endings(bare, eqn, is_depthwise)):
-        trail = ending.trail if ending.trail.dtype == bare.dtype else ending.trail.in_16_bits(True)
-        if trail.dtype != bare.dtype or trail.skips_a_rounding:
-            continue
-        if not ending.activation and list(ending.added) == ["bias"]:
-            # The depthwise kernels also give the bias's gradient for free. Only a layer or batch
-            # norm misses it, since XLA then fuses that norm's backward pass worse.
-            is_better = readers.is_summed if is_depthwise else readers.xla_absorbs
-            if is_better(graph, trail.var):
-                continue
-        return ending._replace(trail=trail)
-    raise AssertionError("the bare convolution always qualifies")
+    options = call.options
+    apart = dataclasses.replace(call, options=options.copied(), activates=False, folds=False)
+    if options.note:
+        options.note.fused += ("scale",)
+    return unless_differentiated(function, apart, is_better_apart)
 
 
 def fuse(graph: Graph, eqn: Equation, options: Options) -> Fusion | None:
@@ -133,7 +154,6 @@ def fuse(graph: Graph, eqn: Equation, options: Options) -> Fusion | None:
         return None
     if refusal(eqn) and (options.implementation != "native" or 0 in lhs.aval.shape + out.shape):
         return None
-    options = options._replace(in_model=True)
     if not refusal(eqn) and kernel_gradient.is_one(eqn):
         return kernel_gradient.fuse(eqn, options)
     source, padding = _past_padding(Trail.start(graph, lhs), eqn.params)
@@ -145,34 +165,15 @@ def fuse(graph: Graph, eqn: Equation, options: Options) -> Fusion | None:
         source, params = upsampled.source, upsampled.rewritten(params)
     if options.note:
         options.note.fused += ("upsampling",) * bool(upsampled) + names
-    features = out.shape[eqn.params["dimension_numbers"].out_spec[1]]
-    is_depthwise = eqn.params["feature_group_count"] == features > 1
-    result, added, activation, is_maximum = _choose_ending(
-        graph, eqn.replace(params=params), is_depthwise
-    )
-    arguments = tuple(params[name] for name in _CONV_PARAMS)
+    core = eqn.replace(params=params)
+    ending = epilogue.behind(graph, core, always)
 
-    def call(activation: Activation, x: jax.Array, w: jax.Array, *arrays: jax.Array) -> jax.Array:
-        bias, residual = map(dict(zip(added, arrays, strict=True)).get, ("bias", "residual"))
-        if bias is not None:
-            bias = jnp.broadcast_to(bias.reshape(-1), (features,))
-        if residual is not None:
-            residual = added["residual"].to_op(residual)
-        if upsampled:
-            x = x.reshape(upsampled.shape)
-            w = upsampled.summed_taps(w, params["dimension_numbers"].rhs_spec[2:])
-        x = source.view.to_op(source.named(x.astype(lhs.aval.dtype)))
-        y = api.convolve(x, w, bias, arguments, activation, options, residual)
-        return result.named(result.view.from_op(y) if result.eqns else y)
-
-    def in_parts(*arrays: jax.Array) -> jax.Array:
-        z = call(None, *arrays)
-        return jnp.maximum(z, 0) if is_maximum else activate(activation, z)
-
-    fused: Any = functools.partial(call, activation)
-    # What a fused activation saves for its derivative has no name, so a policy would not keep it.
-    saves_unnamed = saves_output(activation) or (activation and not is_depthwise)
-    if is_maximum or (saves_unnamed and result.has_names):
-        fused = unless_differentiated(fused, in_parts)
-    inputs = [source.var, rhs, *(operand.atom for operand in added.values())]
-    return Fusion(eqn, [*source.eqns, eqn, *result.eqns], inputs, [result.var], fused)
+    forks = False
+    if not refusal(eqn) and not upsampled and gradient_sum.suits(core, source):
+        shared = dataclasses.replace(source, may_cast=False).past_idle(onward=False)
+        if forks := gradient_sum.pays(graph, shared.var, [eqn, *ending.trail.eqns]):
+            source = shared
+    call = _Call(core, source, upsampled, ending, options, forks)
+    eqns = [*source.eqns, eqn, *ending.trail.eqns]
+    fusion = Fusion(eqn, eqns, call.inputs, [ending.trail.var], _differentiable(call))
+    return gradient_sum.forking(fusion) if forks else fusion

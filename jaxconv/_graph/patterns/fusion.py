@@ -1,6 +1,6 @@
 """What a pattern puts in place of the equations that it recognises."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ from jax.extend.core import Var
 
 from jaxconv._graph.match.jaxprs import Atom, Equation
 
-Function = Callable[..., jax.Array]
+Function = Callable[..., Any]
 
 
 class Fusion(NamedTuple):
@@ -19,18 +19,24 @@ class Fusion(NamedTuple):
     eqns: Sequence[Equation]
     inputs: Sequence[Atom]
     outputs: Sequence[Var]
-    function: Callable[..., Any]
+    function: Function
     held: Sequence[Equation] = ()  # They read an output too early, so they move behind it.
 
 
-def unless_differentiated(whole: Function, in_parts: Function) -> Function:
-    """`whole`, but under differentiation the same values from `in_parts`."""
+def unless_differentiated(
+    whole: Function, in_parts: Function, when: Callable[[Collection[int]], bool] = bool
+) -> Function:
+    """`whole`, but under differentiation the same values from `in_parts`.
+
+    `when` decides that, from the positions of the arguments that are differentiated.
+    """
 
     def rule(primals: Any, tangents: Any) -> Any:
         live = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+        chosen = in_parts if when(live) else whole
 
-        def of_live(some: dict[int, jax.Array]) -> jax.Array:
-            return in_parts(*(some.get(i, value) for i, value in enumerate(primals)))
+        def of_live(some: dict[int, jax.Array]) -> Any:
+            return chosen(*(some.get(i, value) for i, value in enumerate(primals)))
 
         return jax.jvp(of_live, ({i: primals[i] for i in live},), (live,))
 

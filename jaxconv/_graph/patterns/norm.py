@@ -21,6 +21,7 @@ from jaxconv._graph.match import readers
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Equation
 from jaxconv._graph.match.trails import Operand, Trail
+from jaxconv._graph.patterns import gradient_sum
 from jaxconv._graph.patterns.fusion import Fusion
 from jaxconv._norm.problem import NormProblem
 from jaxconv._norm.rules import NORM
@@ -101,7 +102,13 @@ def fuse(graph: Graph, eqn: Equation) -> Fusion:
     if source.dtype.itemsize < dtype.itemsize == 4 and readers.ends_as(
         graph, result.var, source.dtype
     ):
-        dtype = source.dtype
+        dtype = graph.rounded[result.var] = source.dtype
+    eqns = [*source.eqns, eqn, *result.eqns]
+    # The kernels read `dskip` where they would read a residual.
+    is_free = dtype == source.dtype and "residual" not in given | dict(steps)
+    shared = dataclasses.replace(source, may_cast=False).past_idle(onward=False)
+    if forks := is_free and gradient_sum.pays(graph, shared.var, eqns):
+        source, eqns = shared, [*shared.eqns, eqn, *result.eqns]
 
     def as_parameter(array: jax.Array) -> jax.Array:
         array = jax.lax.squeeze(array, [i for i in range(batch, rank) if i not in parameter_axes])
@@ -115,16 +122,21 @@ def fuse(graph: Graph, eqn: Equation) -> Fusion:
             array = operand.to_op(array)
             inputs |= _merged(inputs, name, array if name == "residual" else as_parameter(array))
         whole = dataclasses.replace(
-            problem, dtype=dtype, activation=after.activation, gives_moments=bool(moments)
+            problem,
+            dtype=dtype,
+            activation=after.activation,
+            gives_moments=bool(moments),
+            forks=forks,
         )
         outputs = _apply(*whole.on(inputs))
         y = outputs["y"].astype(dtype)
         y = result.named(result.view.from_op(y) if result.eqns else y).astype(result.dtype)
-        return [y, *(outputs["moments"].astype(var.aval.dtype) for var in moments)]
+        skip = [source.view.from_op(outputs["skip"])] if forks else []
+        return [y, *(outputs["moments"].astype(var.aval.dtype) for var in moments), *skip]
 
     atoms = [*(given | {"x": source.var}).values(), *(operand.atom for _, operand in steps)]
-    eqns = [*source.eqns, eqn, *result.eqns]
-    return Fusion(eqn, eqns, atoms, [result.var, *moments], fused, held)
+    fusion = Fusion(eqn, eqns, atoms, [result.var, *moments], fused, held)
+    return gradient_sum.forking(fusion) if forks else fusion
 
 
 def _merged(inputs: Arrays, name: str, value: jax.Array) -> Arrays:

@@ -14,10 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxconv._arrays import Shape, accumulator
-from jaxconv._conv.geometry import Geometry
-from jaxconv._conv.problem import ConvProblem
-from jaxconv._core.notes import expected_platform
-from jaxconv._core.options import Options
+from jaxconv._conv import canonical
 from jaxconv._graph.match.repeats import repeats_in
 from jaxconv._graph.match.trails import Trail
 from jaxconv._sharding.types import spec_of
@@ -50,10 +47,7 @@ class Upsampling(NamedTuple):
 def _pays(found: Upsampling, trail: Trail, kernel: Any, params: Mapping[str, Any]) -> bool:
     sizes = dict(zip(trail.view.axes, found.shape, strict=True))
     small = tuple(sizes.get(axis, 1) for axis in range(kernel.ndim))
-    geometry = Geometry.of_lax(small, kernel.shape, params).transposed(found.factors)
-    batch = small[params["dimension_numbers"].lhs_spec[0]]
-    problem = ConvProblem(kernel.dtype, (), None, Options(), geometry, transposed=True)
-    return problem.form(expected_platform(), batch).beats_upsampling
+    return canonical.form_of(small, kernel, found.rewritten(params)).beats_upsampling
 
 
 def before(trail: Trail, kernel: Any, params: Mapping[str, Any], always: bool) -> Upsampling | None:

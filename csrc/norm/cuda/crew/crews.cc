@@ -28,6 +28,7 @@ Shape shape_of(const Problem& p) {
   s.activation = p.epilogue.activation, s.input_bias = dtype_of(p.prologue.bias);
   s.scale = dtype_of(p.epilogue.scale), s.bias = dtype_of(p.epilogue.bias);
   s.has_residual = bool(p.epilogue.residual), s.residual_is_y = p.affine_weight == 0;
+  s.has_dskip = bool(p.dskip);
   s.wants_dx = bool(p.dx), s.wants_dresidual = bool(p.dresidual), s.wants_dscale = bool(p.dscale);
   s.wants_dbias = bool(p.dbias), s.wants_dinput_bias = bool(p.dinput_bias);
   return s;
@@ -105,6 +106,7 @@ void run(const Problem& p, const Crews& crews, Workspace workspace, const Contex
       partial_sums(p, workspace.take(crews.workspace_bytes), rows);
   const Launch launch{p.x,
                       p.dy,
+                      p.dskip.data,
                       p.statistics,
                       p.moments,
                       p.y,

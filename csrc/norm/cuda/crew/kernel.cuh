@@ -211,6 +211,7 @@ class Member {
   __device__ __forceinline__ void backward(int64_t group) {
     Values normal = load<X>(l_.x), dz = load<Y>(l_.dy);
     const Values skip = residual();
+    const Values dskip = kShape.has_dskip ? load<X>(l_.dskip) : Values{};
     const float2 found = is_active_ ? static_cast<float2*>(l_.statistics)[group] : float2{0, 0};
     float2 means{0, 0};  // of the gradient of `normal`, and of its product with `normal`
     for_each([&](int i, int c) {
@@ -229,6 +230,7 @@ class Member {
       dz[i] = found.y * (dz[i] * scale_[c] - fmaf(normal[i], means.y, means.x));
       dinput_bias_[c] += dz[i];
     });
+    if (kShape.has_dskip) dz += dskip;
     if (kShape.wants_dx) store<X>(l_.dx, dz);
   }
 

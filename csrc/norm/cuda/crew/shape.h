@@ -16,7 +16,7 @@ struct Shape {
   int position_lanes, channel_lanes;  // of a crew; powers of two
   Activation activation;
   DType scale, bias, input_bias;  // kByte for one that is absent
-  int has_residual, residual_is_y;
+  int has_residual, residual_is_y, has_dskip;
   int wants_dx, wants_dresidual, wants_dscale, wants_dbias, wants_dinput_bias;
 
   JAXCONV_INLINE constexpr int lanes() const { return position_lanes * channel_lanes; }
@@ -33,7 +33,7 @@ struct Shape {
 
 // The samples of a *segment* share all parameters and gradients. Its parts take turns at them.
 struct Launch {
-  const void *x, *dy;
+  const void *x, *dy, *dskip;
   void *statistics, *moments, *y, *dx, *dresidual;
   Prologue prologue;
   Epilogue epilogue;

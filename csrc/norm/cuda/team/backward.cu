@@ -9,7 +9,7 @@
 namespace jaxconv::norm {
 namespace {
 
-enum Tensor { kX, kDy, kResidual };
+enum Tensor { kX, kDy, kResidual, kDskip = kResidual };
 
 // dh is the gradient of h, the activation's input as the Rescaled activator takes it.
 template <int kVector>
@@ -74,7 +74,8 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
   const Tiling& t = launch.tiling;
   const Tile<kVector, kChannels> tile(p, t);
   const Sums sums(tile, launch.mailbox);
-  auto ring = tile.template ring<X, Y>({p.x, p.dy, p.epilogue.residual.data});
+  auto ring =
+      tile.template ring<X, Y>({p.x, p.dy, p.dskip ? p.dskip.data : p.epilogue.residual.data});
   Share scale_share{launch.scale_sums}, bias_share{launch.bias_sums},
       input_bias_share{launch.input_bias_sums};
   using Finer = std::conditional_t<(sizeof(X) > sizeof(Y)), X, Y>;
@@ -144,6 +145,7 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
         dx[i] = fmaf(dh[i], affine[c].y, fmaf(d[i], line[c].x, line[c].y));
         dx_sums[c].x += dx[i];
       }
+      if (p.dskip) dx += row[kDskip];
       if (p.dx) cuda::store(static_cast<X*>(p.dx.data) + row.offset, dx);
     };
     ring.second_visit(unit.origin, next.origin,

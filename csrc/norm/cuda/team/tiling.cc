@@ -38,10 +38,13 @@ int vector_size(const Problem& p) {
   return length % full == 0 ? full : 1;
 }
 
+// The tensors that are read besides x.
+int other_reads(const Problem& p) { return p.backward + (p.epilogue.residual || p.dskip); }
+
 // Shared memory for one row of every thread.
 int slot_bytes(const Problem& p, const Tiling& t) {
   auto bytes = [&](DType dtype) { return kThreads * std::max(t.vector * size_of(dtype), 4); };
-  return bytes(p.dtype) + (p.backward + bool(p.epilogue.residual)) * bytes(p.result_dtype);
+  return bytes(p.dtype) + other_reads(p) * bytes(p.result_dtype);
 }
 
 int run_length(const Problem& p) {
@@ -115,7 +118,7 @@ class Planner {
   }
 
   double microseconds(const Tiling& t, int steps) const {
-    const int element = size_of(p_.dtype), reads = 1 + p_.backward + bool(p_.epilogue.residual);
+    const int element = size_of(p_.dtype), reads = 1 + other_reads(p_);
     const double tensor = double(p_.batch) * p_.positions * p_.channels * element;
     const int64_t rounds = ceil_div(jobs(t), t.teams) * t.run, grid = t.teams * t.team_size();
     const int64_t load = ceil_div(grid, device_.multiprocessors);

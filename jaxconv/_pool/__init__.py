@@ -1,0 +1,1 @@
+"""Max and average pooling, which only `accelerate` reaches."""

@@ -1,0 +1,55 @@
+"""The static description of a pooling, with channels last."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxconv._arrays import Shape
+from jaxconv._conv.geometry import Axis
+from jaxconv._core.problem import Problem
+
+# A mean is over the taps that lie inside the input.
+Reduction = Literal["max", "sum", "mean"]
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolProblem(Problem):
+    """A maximum saves only `choice`, the tap that gave it. Of equal taps, that is the first."""
+
+    core_inputs = ("x",)
+
+    reduction: Reduction
+    axes: tuple[Axis, ...]  # not dilated
+    channels: int
+    factor: float = 1.0  # of a sum or a mean
+
+    @property
+    def op(self) -> str:
+        return "max pooling" if self.reduction == "max" else "average pooling"
+
+    def each(self, field: str) -> Shape:
+        return tuple(getattr(axis, field) for axis in self.axes)
+
+    def item_shape(self, name: str) -> Shape:
+        return (*self.each("input" if self.primal(name) == "x" else "output"), self.channels)
+
+    def item_dtype(self, name: str) -> np.dtype:
+        return np.dtype(np.uint8) if name == "choice" else self.dtype
+
+    def saved(self, gradients: Collection[str]) -> tuple[str, ...]:
+        return ("choice",) if gradients and self.reduction == "max" else ()
+
+    def kernel_gradients(self, gradients: Collection[str]) -> tuple[str, ...]:
+        return tuple(gradients)
+
+    def attributes(self) -> dict[str, Any]:
+        return {
+            "reduction": self.reduction,
+            "factor": self.factor,
+            "window": self.each("kernel"),
+            "strides": self.each("stride"),
+            "padding_low": self.each("low"),
+            "padding_high": self.each("high"),
+        }

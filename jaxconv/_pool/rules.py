@@ -1,0 +1,45 @@
+"""Pooling's derivatives. Once a maximum has made its choice, all of them are linear."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+
+from jaxconv._arrays import Arrays, Results
+from jaxconv._core import nan_checks
+from jaxconv._core.op import Op
+from jaxconv._pool import plain
+from jaxconv._pool.problem import PoolProblem
+
+
+class _Pooling(Op[PoolProblem]):
+    def plain_form(
+        self, problem: PoolProblem, arrays: Arrays, results: Results, platform: str | None
+    ) -> Arrays:
+        if "dy" in arrays:
+            return {"dx": plain.gradient(problem, arrays["dy"], arrays.get("choice"))}
+        if problem.reduction != "max":
+            return {"y": plain.linear(problem, arrays["x"], None)}
+        outputs = plain.maximum(problem, arrays["x"])
+        return {name: outputs[name] for name, _ in results}
+
+    def expand_tangent(self, problem: PoolProblem, arrays: Arrays) -> jax.Array:
+        if problem.reduction == "max":
+            return plain.linear(problem, arrays["dx"], arrays["choice"])
+        return self.forward(problem, {"x": arrays["dx"]})["y"]
+
+    def linear_inputs(self, problem: PoolProblem) -> Collection[str]:
+        return () if problem.reduction == "max" else ("x",)
+
+    def forward_jvp(
+        self, problem: PoolProblem, arrays: Arrays, tangents: Arrays, names: Collection[str]
+    ) -> Arrays:
+        return {"y": self.tangent(problem, tangents, arrays, jax.typeof(arrays["y"]))}
+
+    def saved_jvp(
+        self, problem: PoolProblem, arrays: Arrays, tangents: Arrays, results: Results, y_type: Any
+    ) -> Arrays:
+        return {}
+
+
+POOLING = _Pooling("pool", nan_checks.through_sum)
