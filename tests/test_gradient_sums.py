@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from accelerated import BIAS, DEPTHWISE, W, X, check, conv
+from accelerated import BIAS, DEPTHWISE, W, X, assert_close, check, conv
 from cases import Forked, Norm
 from jax.nn import relu, silu
 from support import custom_calls, lower_for_cuda, normal
@@ -119,3 +119,20 @@ def test_so_does_a_step_that_contains_its_gradient():
     records = jaxconv.explain(jaxconv.accelerate(jax.grad(loss)), "cuda")(*ARGUMENTS)
     assert records[-1].fused == ("residual",)
     check(jax.grad(loss), X, W, W)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    "enclose", [lambda f: f, jax.jit, jax.checkpoint], ids=["", "jit", "remat"]
+)
+@pytest.mark.parametrize("position", [0, 1])
+def test_a_linear_function_stays_linear(enclose, position):
+    function = enclose(lambda x, w: 2 * conv(x, w)[..., ::-1] + conv(x, w[:1]))
+
+    def transposed(function):
+        of_one = lambda a: function(*(X, W)[:position], a, *(X, W)[position + 1 :])
+        return jax.linear_transpose(of_one, (X, W)[position])(X)
+
+    with jaxconv.options(implementation="native"):
+        assert "reroute" in str(jax.make_jaxpr(jaxconv.accelerate(function))(X, W))
+        assert_close(transposed(jaxconv.accelerate(function)), transposed(function))

@@ -13,6 +13,8 @@ from jax import lax
 from support import custom_calls, lower_for_cuda, normal, run_ours, run_plain
 
 import jaxconv
+from jaxconv._core import native
+from jaxconv._core.notes import Inquiry, explaining
 
 KERNELS = {
     "stem": Pool((2, 9, 10, 16), 3, 2, ((1, 1), (0, 1)), dtype="bfloat16"),
@@ -116,12 +118,14 @@ def test_a_nan_reaches_every_window_over_it():
 
 
 @pytest.mark.host
+@pytest.mark.cuda_build
 @pytest.mark.parametrize("name", ["linen-max", "linen-mean"])
 def test_the_plain_form_serves_where_no_kernel_does(name, monkeypatch):
-    traced = jax.jit(with_pullback(jaxconv.accelerate(SPELLINGS[name]))).trace(X)
+    with explaining(Inquiry("cuda")):
+        traced = jax.jit(with_pullback(jaxconv.accelerate(SPELLINGS[name]))).trace(X)
     assert "jaxconv_pool" in str(traced.jaxpr)
-    refusal = jaxconv._core.native.CallPlan([], "no kernels here")
-    monkeypatch.setattr(jaxconv._core.native, "plan", lambda *call: refusal)
+    refusal = native.CallPlan([], "no kernels here")
+    monkeypatch.setattr(native, "plan", lambda *call: refusal)
     assert not custom_calls(traced.lower())
     assert_close(traced.lower().compile()(X), with_pullback(SPELLINGS[name])(X))
 
@@ -134,7 +138,8 @@ def test_a_maximum_saves_one_byte_for_each_result():
         ("pool_forward", ["x"], ["y", "choice"]),
         ("pool_backward", ["dy", "choice"], ["dx"]),
     ]
-    assert custom_calls(lower_for_cuda(loss, X)) == [("pool_forward", ["x"], ["y"])]
+    with explaining(Inquiry("cuda")):
+        assert custom_calls(lower_for_cuda(loss, X)) == [("pool_forward", ["x"], ["y"])]
     saved = jax.tree.leaves(jax.vjp(loss, X)[1])
     assert sum(leaf.nbytes for leaf in saved) == X.size // 4
 
@@ -142,8 +147,8 @@ def test_a_maximum_saves_one_byte_for_each_result():
 @pytest.mark.host
 @pytest.mark.cuda_build
 def test_auto_takes_only_what_gains():
-    def takes(function, x=X):
-        records = jaxconv.explain(function, "cuda")(jnp.asarray(x))
+    def takes(function, x=X, platform="cuda"):
+        records = jaxconv.explain(function, platform)(jnp.asarray(x))
         return any(record.op.endswith("pooling") for record in records)
 
     fast, maximum, average = jaxconv.accelerate, SPELLINGS["linen-max"], SPELLINGS["linen-average"]
@@ -154,6 +159,10 @@ def test_auto_takes_only_what_gains():
     assert not takes(with_pullback(fast(lambda x: average(jnp.tanh(x)))))
     assert not takes(fast(lambda x: maximum(jnp.tanh(x))))
     assert takes(with_pullback(fast(lambda x: maximum(jnp.tanh(x)))))
+    on_a_cpu = [
+        takes(t(fast(f)), X, "cpu") for t in (jax.jit, with_pullback) for f in (maximum, average)
+    ]
+    assert on_a_cpu == [False, False, True, False]
 
 
 @pytest.mark.host
@@ -163,5 +172,6 @@ def test_it_keeps_the_16_bits_that_a_norm_rounded_to():
         return SPELLINGS["linen-max"](y).astype(x.dtype)
 
     x = X.astype(jnp.bfloat16)
-    assert [r.dtype for r in jaxconv.explain(jaxconv.accelerate(stem))(x)] == ["bfloat16"] * 2
-    np.testing.assert_array_equal(jaxconv.accelerate(stem)(x), stem(x))
+    with jaxconv.options(implementation="native"):
+        assert [r.dtype for r in jaxconv.explain(jaxconv.accelerate(stem))(x)] == ["bfloat16"] * 2
+        np.testing.assert_array_equal(jaxconv.accelerate(stem)(x), stem(x))

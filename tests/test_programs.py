@@ -51,6 +51,10 @@ OPS = [
     lambda x, p: conv(x[:, ::2].repeat(2, 1), p["w"]),
     lambda x, p: linen_norm(x + p["b"], p),
     lambda x, p: linen_norm(x, p, epsilon=0.1) * (1 + x[:, :1, :1]) + x,
+    lambda x, p: jax.nn.relu((conv(x, p["w"]) - p["b"]) * p["b"] + x),
+    lambda x, p: conv(jax.nn.silu(linen_norm(x, p)), p["w"]) + x,
+    lambda x, p: conv(linen_norm(jnp.concatenate([x[..., 4:], -x[..., :4]], -1), p), p["w"]),
+    lambda x, p: nn.avg_pool(conv(x, p["d"]), (2, 3), padding="SAME", count_include_pad=False),
 ]
 BETWEEN = [
     *(lambda x, p, f=f: f(x) for f in (jax.nn.silu, jax.nn.gelu, jax.nn.relu, jnp.tanh)),

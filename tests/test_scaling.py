@@ -12,6 +12,7 @@ from jax.nn import relu
 from support import custom_calls, lower_for_cuda, normal
 
 import jaxconv
+from jaxconv._core.notes import Inquiry, explaining
 
 pytestmark = pytest.mark.host
 
@@ -118,7 +119,7 @@ def test_a_block_is_one_call_on_a_gpu():
     x, w = normal(0, (8, 16, 16, 128), "bfloat16"), normal(1, (1, 1, 128, 128), "bfloat16")
     scale = normal(2, (128,), "bfloat16")
     function = jaxconv.accelerate(lambda x, w, s: relu(conv(x, w) * s - s + x))
-    with jaxconv._core.notes.explaining(jaxconv._core.notes.Inquiry("cuda")):
+    with explaining(Inquiry("cuda")):
         lowered = lower_for_cuda(function, x, w, scale)
     assert custom_calls(lowered) == [("conv_forward", ["x", "w", "bias", "residual"], ["y"])]
     assert "maximum" not in lowered.as_text()

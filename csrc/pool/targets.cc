@@ -7,9 +7,10 @@ namespace {
 // the GPU to hide that.
 constexpr int kManyTaps = 16, kEnoughThreads = 100'000;
 
-std::string slowness(const Problem& p, Platform platform) {
+std::string slowness(const Problem& p, Platform platform, bool has_choice) {
   if (p.vector() == 1) return "its channels are not whole 16-byte vectors";
-  const bool is_idle = platform == Platform::kCuda && p.output_vectors() < kEnoughThreads;
+  if (platform == Platform::kCpu) return has_choice ? "" : "only a maximum's gradient gains";
+  const bool is_idle = p.output_vectors() < kEnoughThreads;
   return is_idle && p.geometry.taps() > kManyTaps ? "it has few windows, and large ones" : "";
 }
 
@@ -17,7 +18,7 @@ template <bool kIsBackward>
 CallPlan plan(const Call& call, Destination to) {
   const Problem p = parse_problem(call, kIsBackward);
   if (std::string reason = refusal(p, to.platform); !reason.empty()) return {{}, reason};
-  return {{"windows"}, slowness(p, to.platform)};
+  return {{"windows"}, slowness(p, to.platform, call.find("choice"))};
 }
 
 template <bool kIsBackward>

@@ -49,13 +49,13 @@ def _traced_for(scope: Scope, function: Callable[[], Any]) -> Any:
 
 def _fusions(graph: Graph, scope: Scope) -> Iterator[Fusion | None]:
     # Norms choose first: a bias between a convolution and a norm is free in the norm.
-    yield from (norm.fuse(graph, eqn) for eqn in filter(norm.is_call, graph.eqns))
+    yield from (norm.fuse(graph, eqn, scope.of(eqn)) for eqn in filter(norm.is_call, graph.eqns))
     # Last to first, so that each sees which of its readers have been fused.
     for eqn in reversed(graph.eqns):
         if eqn.primitive is jax.lax.conv_general_dilated_p:
-            yield conv.fuse(graph, eqn, scope.for_call(eqn))
+            yield conv.fuse(graph, eqn, scope.of(eqn))
     for eqn in filter(pooling.is_one, graph.eqns):
-        yield pooling.fuse(graph, eqn, scope.for_call(eqn))
+        yield pooling.fuse(graph, eqn, scope.of(eqn))
 
 
 def _splits(graph: Graph, scope: Scope) -> Iterator[Fusion]:

@@ -29,8 +29,7 @@ class Scope(NamedTuple):
             is_differentiated=self.is_differentiated or is_under_grad(eqn),
         )
 
-    def for_call(self, eqn: Equation) -> Options:
-        """Those of the call that replaces `eqn`."""
-        options, explanation, is_differentiated = self.of(eqn)
-        note = Note(is_differentiated=is_differentiated) if explanation else None
-        return options._replace(note=note, in_model=True)
+    def for_call(self) -> Options:
+        """Those of a call that is put in here."""
+        note = Note(is_differentiated=self.is_differentiated) if self.explanation else None
+        return self.options._replace(note=note, in_model=True)

@@ -22,6 +22,7 @@ from jaxconv._graph.match.jaxprs import Atom, Equation
 from jaxconv._graph.match.trails import Trail
 from jaxconv._graph.patterns import epilogue, gradient_sum, kernel_gradient, scaling, upsampling
 from jaxconv._graph.patterns.fusion import Function, Fusion, unless_differentiated
+from jaxconv._graph.scopes import Scope
 from jaxconv._stages.activations import activate
 from jaxconv._stages.epilogue import saves_output
 
@@ -148,8 +149,8 @@ def _differentiable(call: _Call) -> Function:
     return unless_differentiated(function, apart, is_better_apart)
 
 
-def fuse(graph: Graph, eqn: Equation, options: Options) -> Fusion | None:
-    (lhs, rhs), out = eqn.invars, eqn.outvars[0].aval
+def fuse(graph: Graph, eqn: Equation, scope: Scope) -> Fusion | None:
+    (lhs, rhs), out, options = eqn.invars, eqn.outvars[0].aval, scope.for_call()
     if options.implementation == "xla" or out.weak_type:
         return None
     if refusal(eqn) and (options.implementation != "native" or 0 in lhs.aval.shape + out.shape):
@@ -171,7 +172,7 @@ def fuse(graph: Graph, eqn: Equation, options: Options) -> Fusion | None:
     forks = False
     if not refusal(eqn) and not upsampled and gradient_sum.suits(core, source):
         shared = dataclasses.replace(source, may_cast=False).past_idle(onward=False)
-        if forks := gradient_sum.pays(graph, shared.var, [eqn, *ending.trail.eqns]):
+        if forks := gradient_sum.pays(graph, shared.var, [eqn, *ending.trail.eqns], scope):
             source = shared
     call = _Call(core, source, upsampled, ending, options, forks)
     eqns = [*source.eqns, eqn, *ending.trail.eqns]

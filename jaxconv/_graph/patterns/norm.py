@@ -23,6 +23,7 @@ from jaxconv._graph.match.jaxprs import Equation
 from jaxconv._graph.match.trails import Operand, Trail
 from jaxconv._graph.patterns import gradient_sum
 from jaxconv._graph.patterns.fusion import Fusion
+from jaxconv._graph.scopes import Scope
 from jaxconv._norm.problem import NormProblem
 from jaxconv._norm.rules import NORM
 from jaxconv._stages.activations import Activation
@@ -71,7 +72,7 @@ def is_call(eqn: Equation) -> bool:
     return eqn.primitive is NORM.forward_p and "statistics" not in dict(eqn.params["results"])
 
 
-def fuse(graph: Graph, eqn: Equation) -> Fusion:
+def fuse(graph: Graph, eqn: Equation, scope: Scope) -> Fusion:
     problem: NormProblem = eqn.params["problem"]
     given = dict(zip(eqn.params["operands"], eqn.invars, strict=True))
     rank, batch = given["x"].aval.ndim, len(problem.batch_shape("x", given["x"].aval))
@@ -107,7 +108,7 @@ def fuse(graph: Graph, eqn: Equation) -> Fusion:
     # The kernels read `dskip` where they would read a residual.
     is_free = dtype == source.dtype and "residual" not in given | dict(steps)
     shared = dataclasses.replace(source, may_cast=False).past_idle(onward=False)
-    if forks := is_free and gradient_sum.pays(graph, shared.var, eqns):
+    if forks := is_free and gradient_sum.pays(graph, shared.var, eqns, scope):
         source, eqns = shared, [*shared.eqns, eqn, *result.eqns]
 
     def as_parameter(array: jax.Array) -> jax.Array:

@@ -15,19 +15,19 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxconv._arrays import KERNEL_DTYPES, Y_ALONE
+from jaxconv._arrays import KERNEL_DTYPES
 from jaxconv._conv.geometry import Axis
 from jaxconv._core import derivatives
 from jaxconv._core.arguments import is_static
 from jaxconv._core.lowering import plan_call
 from jaxconv._core.notes import expected_platform
-from jaxconv._core.options import Options
 from jaxconv._graph.match import readers
 from jaxconv._graph.match.expressions import constant
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Equation, as_function
 from jaxconv._graph.match.trails import Trail
 from jaxconv._graph.patterns.fusion import Function, Fusion, unless_differentiated
+from jaxconv._graph.scopes import Scope
 from jaxconv._pool.problem import PoolProblem, Reduction
 from jaxconv._pool.rules import POOLING
 from jaxconv._sharding.types import spec_of
@@ -87,9 +87,16 @@ def _order(rank: int, pooled: dict[int, Axis]) -> tuple[list[int], list[int], in
     return batch, [i for i in range(min(pooled), rank) if i != channel], channel
 
 
-def fuse(graph: Graph, eqn: Equation, options: Options) -> Fusion | None:
+def _is_fast(problem: PoolProblem, samples: Any, saved: tuple[str, ...] = ()) -> bool:
+    x = jax.ShapeDtypeStruct((samples, *problem.item_shape("x")), problem.dtype)
+    results = tuple((name, ()) for name in ("y", *saved))
+    call = plan_call(POOLING.forward_p.name, expected_platform(), problem, {"x": x}, results)
+    return call is not None and bool(call.plan.engines) and not call.falls_back
+
+
+def fuse(graph: Graph, eqn: Equation, scope: Scope) -> Fusion | None:
     (source,), out, pooled = eqn.invars, eqn.outvars[0].aval, _pooled_axes(eqn)
-    x = source.aval
+    x, options = source.aval, scope.for_call()
     if options.implementation == "xla" or not pooled or constant(graph, source) is not None:
         return None
     batch, spatial, channel = _order(x.ndim, pooled)
@@ -108,10 +115,8 @@ def fuse(graph: Graph, eqn: Equation, options: Options) -> Fusion | None:
     result = Trail.start(graph, eqn.outvars[0], may_cast=False)
     if problem.reduction == "sum":
         result, problem = _averaged(result, problem, pooled)
-    shape = (math.prod(x.shape[i] for i in batch), *problem.item_shape("x"))
-    types = {"x": jax.ShapeDtypeStruct(shape, dtype)}
-    call = plan_call(POOLING.forward_p.name, expected_platform(), problem, types, Y_ALONE)
-    if not call or not call.plan.engines or call.falls_back:
+    samples = math.prod(x.shape[i] for i in batch)
+    if not _is_fast(problem, samples, problem.saved(["dx"])):
         return None
 
     def pool(x: jax.Array) -> jax.Array:
@@ -127,7 +132,7 @@ def fuse(graph: Graph, eqn: Equation, options: Options) -> Fusion | None:
         if not is_last and not readers.is_beside_conv(graph, source, result.var):
             return None
         # XLA makes the input inside its own pooling. Only a maximum's gradient makes up for that.
-        if not readers.is_stored(graph, source):
+        if not readers.is_stored(graph, source) or not _is_fast(problem, samples):
             if problem.reduction != "max":
                 return None
             function = unless_differentiated(as_function(eqn), pool)
