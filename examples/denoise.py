@@ -4,6 +4,7 @@ import argparse
 import pathlib
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -62,6 +63,11 @@ def parse_arguments() -> tuple[argparse.Namespace, list[np.ndarray], np.ndarray]
     parser.add_argument(
         "--implementation", choices=["auto", "native"], default="auto", help="jaxconv's option"
     )
+    parser.add_argument(
+        "--accelerate",
+        action="store_true",
+        help="accelerate Flax's layers, instead of using jaxconv's",
+    )
     parser.add_argument("--steps", type=positive, help="of training")
     parser.add_argument("--plain-steps", type=positive, help="how many of them plain JAX repeats")
     parser.add_argument("--batch", type=positive, help="crops per step")
@@ -90,23 +96,23 @@ def add_noise(clean: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def train(
-    model: UNet,
+    apply: Callable[[Any, jax.Array], jax.Array],
     parameters: Any,
     pictures: list[np.ndarray],
     arguments: argparse.Namespace,
     steps: int,
 ) -> Run:
     """The first `steps` steps of the schedule. Every run sees the same batches."""
-    peak = 0.1 / model.width  # Adam's best rate falls with the width.
+    peak = 0.1 / arguments.width  # Adam's best rate falls with the width.
     optimizer = optax.adam(
         optax.warmup_cosine_decay_schedule(0, peak, arguments.steps // 10, arguments.steps)
     )
 
     @jax.jit
     def step(parameters: Any, state: Any, noisy: jax.Array, clean: jax.Array) -> Any:
-        loss, gradients = jax.value_and_grad(
-            lambda p: ((model.apply(p, noisy) - clean) ** 2).mean()
-        )(parameters)
+        loss, gradients = jax.value_and_grad(lambda p: ((apply(p, noisy) - clean) ** 2).mean())(
+            parameters
+        )
         updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(parameters, updates), state, loss
 
@@ -145,10 +151,12 @@ def main() -> None:
         f"jaxconv ({arguments.implementation}) on {jax.devices()[0].device_kind},"
         f" {len(pictures)} photographs"
     )
-    ours = train(model, initial, pictures, arguments, arguments.steps)
+    stock = model.clone(stock=True).apply
+    fast = jaxconv.accelerate(stock) if arguments.accelerate else model.apply
+    ours = train(fast, initial, pictures, arguments, arguments.steps)
     print("plain JAX")
     shared = min(arguments.plain_steps, arguments.steps)
-    plain = train(model.clone(stock=True), initial, pictures, arguments, shared)
+    plain = train(stock, initial, pictures, arguments, shared)
 
     noisy = add_noise(clean, np.random.default_rng(1))
     denoised = denoise(model, ours.parameters, noisy)

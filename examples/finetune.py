@@ -52,26 +52,44 @@ def step(
     return value
 
 
-def finetune(model: resnet.ResNet18, pictures: list[np.ndarray], steps: int) -> None:
-    rng = np.random.default_rng(0)
+def batch(
+    pictures: list[np.ndarray], count: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    crops = [photos.random_crops([picture], count, CROP, rng) for picture in pictures]
+    return np.concatenate(crops), np.arange(len(pictures)).repeat(count)
 
-    def batch(count: int) -> tuple[np.ndarray, np.ndarray]:
-        crops = [photos.random_crops([picture], count, CROP, rng) for picture in pictures]
-        return np.concatenate(crops), np.arange(len(pictures)).repeat(count)
 
-    model.fc = nnx.Linear(model.fc.in_features, len(pictures), rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=TRAINED)
-    print("What a GPU runs in one step:")
-    print(jaxconv.explain(step, "cuda")(model, optimizer, *batch(CROPS_PER_PHOTO)), end="\n\n")
+def adam(model: resnet.ResNet18) -> nnx.Optimizer:
+    return nnx.Optimizer(model, optax.adam(1e-3), wrt=TRAINED)
 
-    jitted = nnx.jit(step)
+
+def train(model: resnet.ResNet18, pictures: list[np.ndarray], steps: int) -> list[float]:
+    """The losses. Every run sees the same batches."""
+    rng, optimizer, jitted, losses = np.random.default_rng(0), adam(model), nnx.jit(step), []
     for index in range(1, steps + 1):
-        value = jitted(model, optimizer, *batch(CROPS_PER_PHOTO))
+        losses.append(float(jitted(model, optimizer, *batch(pictures, CROPS_PER_PHOTO, rng))))
         if index in (1, steps) or index % 10 == 0:
-            print(f"  step {index:3}/{steps}  loss {value:.3f}", flush=True)
-    crops, labels = batch(8)
+            print(f"  step {index:3}/{steps}  loss {losses[-1]:.3f}", flush=True)
+    return losses
+
+
+def finetune(model: resnet.ResNet18, pictures: list[np.ndarray], steps: int, compare: bool) -> None:
+    rng = np.random.default_rng(1)
+    model.fc = nnx.Linear(model.fc.in_features, len(pictures), rngs=nnx.Rngs(0))
+    print("What a GPU runs in one step:")
+    arguments = model, adam(model), *batch(pictures, CROPS_PER_PHOTO, rng)
+    print(jaxconv.explain(step, "cuda")(*arguments), end="\n\n")
+
+    untrained = nnx.clone(model)
+    losses = train(model, pictures, steps)
+    crops, labels = batch(pictures, 8, rng)
     guesses = nnx.jit(jaxconv.accelerate(resnet.ResNet18.__call__))(model, crops).argmax(-1)
     print(f"Accuracy on new crops of the same photographs: {(guesses == labels).mean():.0%}")
+    if compare:
+        print("\nplain JAX")
+        with jaxconv.options(implementation="xla"):
+            gap = np.abs(np.subtract(losses, train(untrained, pictures, steps)))
+        print(f"The losses are {gap.mean():.1e} apart on average, and {gap.max():.1e} at most.")
 
 
 def main() -> None:
@@ -81,6 +99,7 @@ def main() -> None:
     parser.add_argument(
         "--implementation", choices=["auto", "native"], default="auto", help="jaxconv's option"
     )
+    parser.add_argument("--compare", action="store_true", help="repeat the training on plain JAX")
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error(f"--steps must be a positive integer, got {arguments.steps}")
@@ -94,7 +113,7 @@ def main() -> None:
     pictures = photos.bundled()
     print("A photograph of a cat is classified as:")
     classify(model, pictures[-1], names)
-    finetune(model, pictures, arguments.steps)
+    finetune(model, pictures, arguments.steps, arguments.compare)
 
 
 if __name__ == "__main__":
