@@ -59,6 +59,9 @@ def conv_plans(start: int) -> list[tuple[str, str, list[tuple[str, float]], list
 def withhold_memory(is_withheld: bool) -> None:
     """For tests: while set, there is no memory to time or audit plans in."""
 
+def may_be_timed(choices: Sequence[tuple[int, int]]) -> list[bool]:
+    """For tests: which of a program's choices may time plans, from the seconds that each spans."""
+
 def force_plans(prefix: str, rank: int) -> None:
     """For tests: runs a plan whose name starts so, wherever there is one. "" ends that."""
 

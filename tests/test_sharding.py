@@ -201,7 +201,7 @@ def test_pmap(layer):
     step = lambda *a: jax.lax.psum(grad_of(layer.ours, (1, 2))(*a), "d")
     with jaxconv.options(implementation="native"):
         results = jax.pmap(
-            step, "d", in_axes=(0, None, None), out_axes=None, devices=jax.devices("cpu")
+            step, "d", in_axes=(0, None, None), out_axes=None, devices=jax.devices("cpu")[:4]
         )(x[:, None], w, b)
     assert_close(results, run_plain(grad_of(layer.plain, (1, 2)), x, w, b))
 
@@ -219,7 +219,7 @@ def test_one_thread_per_device():
 
     expected = [run_plain(grad_of(layer.plain), *layer.args) for layer in layers]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        for results in pool.map(work, jax.devices("cpu")):
+        for results in pool.map(work, jax.devices("cpu")[:4]):
             assert_close(results, [expected] * 20)
 
 

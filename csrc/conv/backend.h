@@ -9,6 +9,7 @@ struct Backend {
   std::vector<const Engine*> engines;  // in order of preference
   const Engine* reference;
   int (*current_device)();
+  int (*device_model)();  // Equal for devices on which the same plans are the fastest.
 
   // Adds the bias and the residual to z in place, and writes its activation to y, which may be z.
   void (*finish_forward)(const Problem&, void* z, const Context&);

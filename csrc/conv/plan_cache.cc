@@ -8,6 +8,7 @@
 #include <map>
 #include <mutex>
 
+#include "conv/allowance.h"
 #include "conv/backend.h"
 #include "device/cuda/services.h"
 #include "runtime/site.h"
@@ -24,7 +25,14 @@ constexpr std::chrono::seconds kRetryPeriod{1};
 using Clock = std::chrono::steady_clock;
 using Key = std::vector<int64_t>;
 
+// What the process's devices of one model share of a pass. A plan itself belongs to one device.
+struct Verdict {
+  std::mutex mutex;  // Held while choosing, so that the others wait for the answer.
+  std::string plan;  // Empty until one has chosen for good.
+};
+
 struct Entry {
+  std::shared_ptr<Verdict> verdict;
   std::mutex mutex;  // Held while choosing, so that a pass is tuned once and others need not wait.
   std::shared_ptr<const Plan> plan;
   bool is_provisional = false;
@@ -40,6 +48,8 @@ struct Held {
 struct Cache {
   std::mutex mutex;
   std::map<Key, std::shared_ptr<Entry>> entries;
+  std::map<Key, std::weak_ptr<Verdict>> verdicts;
+  Allowance allowance;
   int64_t uses = 0, choices = 0;
   std::atomic<int64_t> epoch = 0;
   std::atomic<Clock::time_point> next_retry = Clock::time_point::max();
@@ -71,13 +81,13 @@ Cache& cache() {
   return *instance;
 }
 
-Key key_of(const Pass& pass, int64_t workspace_bytes, Platform platform) {
+Key key_of(const Pass& pass, int64_t workspace_bytes, Platform platform, int device) {
   Key key = pass.geometry.key();
   const Epilogue& e = pass.epilogue;
-  key.insert(key.end(), {int(platform), backend_for(platform).current_device(), workspace_bytes,
-                         int(pass.writes), int(pass.dtype), pass.batch, pass.instances,
-                         pass.numerics.tf32, pass.numerics.deterministic, pass.numerics.autotune,
-                         e.stages(), int(e.bias.dtype), int(e.activation)});
+  key.insert(key.end(),
+             {int(platform), device, workspace_bytes, int(pass.writes), int(pass.dtype), pass.batch,
+              pass.instances, pass.numerics.tf32, pass.numerics.deterministic,
+              pass.numerics.autotune, e.stages(), int(e.bias.dtype), int(e.activation)});
   return key;
 }
 
@@ -92,22 +102,53 @@ std::shared_ptr<Entry> entry_for(Key key, bool may_evict) {
   return entry;
 }
 
-Held look_up(const Pass& pass, int64_t workspace_bytes, const Context& context, bool may_tune) {
-  const Tuner& tuner = *cache().tuner;
+std::shared_ptr<Verdict> verdict_for(Key key) {
+  const std::lock_guard lock(cache().mutex);
+  auto& verdicts = cache().verdicts;
+  for (auto i = verdicts.begin(); i != verdicts.end();)
+    i = i->second.expired() ? verdicts.erase(i) : ++i;
+  std::weak_ptr<Verdict>& slot = verdicts[std::move(key)];
+  std::shared_ptr<Verdict> verdict = slot.lock();
+  if (!verdict) slot = verdict = std::make_shared<Verdict>();
+  return verdict;
+}
+
+bool has_time(Tuning tuning) {
+  const std::lock_guard lock(cache().mutex);
+  return tuning == Tuning::kInFull || cache().allowance.is_left(Clock::now());
+}
+
+void choose(Entry& entry, const Pass& pass, int64_t workspace_bytes, const Context& context,
+            Tuning tuning) {
+  const int model = backend_for(context.platform).device_model();
+  if (!entry.verdict)
+    entry.verdict = verdict_for(key_of(pass, workspace_bytes, context.platform, model));
+  const std::lock_guard choosing(entry.verdict->mutex);
+  const Terms terms{tuning != Tuning::kNone, has_time(tuning), {}, entry.verdict->plan};
+  if (const std::lock_guard lock(cache().mutex); tuning == Tuning::kBounded)
+    cache().allowance.start(Clock::now());
+  Choice choice = cache().tuner.load()->choose(pass, workspace_bytes, context, terms);
+  if (!choice.is_provisional) entry.verdict->plan = choice.plan.name;
+  entry.plan = std::make_shared<Plan>(std::move(choice.plan));
+  entry.is_provisional = choice.is_provisional;
+
+  const std::lock_guard lock(cache().mutex);
+  if (tuning == Tuning::kBounded) cache().allowance.end(Clock::now());
+  ++cache().choices;
+  cache().records.push_back(std::move(choice.record));
+  if (cache().records.size() > kRecords) cache().records.pop_front();
+}
+
+Held look_up(const Pass& pass, int64_t workspace_bytes, const Context& context, Tuning tuning) {
+  const bool may_tune = tuning != Tuning::kNone;
+  const int device = backend_for(context.platform).current_device();
   // Plans are not destroyed while a CUDA graph may be under capture.
-  const auto entry = entry_for(key_of(pass, workspace_bytes, context.platform),
+  const auto entry = entry_for(key_of(pass, workspace_bytes, context.platform, device),
                                may_tune || context.platform == Platform::kCpu);
   const std::lock_guard choosing(entry->mutex);
-  if (!entry->plan || (entry->is_provisional && may_tune &&
-                       tuner.can_try(pass, workspace_bytes, context.platform))) {
-    Choice choice = tuner.choose(pass, workspace_bytes, context, may_tune, {});
-    entry->plan = std::make_shared<Plan>(std::move(choice.plan));
-    entry->is_provisional = choice.is_provisional;
-    const std::lock_guard lock(cache().mutex);
-    ++cache().choices;
-    cache().records.push_back(std::move(choice.record));
-    if (cache().records.size() > kRecords) cache().records.pop_front();
-  }
+  if (!entry->plan || (entry->is_provisional && may_tune && has_time(tuning) &&
+                       cache().tuner.load()->can_try(pass, workspace_bytes, context.platform)))
+    choose(*entry, pass, workspace_bytes, context, tuning);
   if (Clock::time_point never = Clock::time_point::max(); entry->is_provisional)
     cache().next_retry.compare_exchange_strong(never, Clock::now() + kRetryPeriod);
   return {entry, entry->plan};
@@ -116,9 +157,9 @@ Held look_up(const Pass& pass, int64_t workspace_bytes, const Context& context, 
 }  // namespace
 
 std::shared_ptr<const Plan> plan_for(const Pass& pass, int64_t workspace_bytes,
-                                     const Context& context, bool may_tune) {
-  auto find = [&] { return look_up(pass, workspace_bytes, context, may_tune); };
-  if (may_tune || context.platform == Platform::kCpu || !cuda::is_capturing(context))
+                                     const Context& context, Tuning tuning) {
+  auto find = [&] { return look_up(pass, workspace_bytes, context, tuning); };
+  if (tuning != Tuning::kNone || context.platform == Platform::kCpu || !cuda::is_capturing(context))
     return find().plan;
   // A call has one pass that writes each tensor.
   return context.belongings
@@ -132,6 +173,7 @@ void use_tuner(const Tuner& tuner) { cache().tuner = &tuner; }
 void forget_plans() {
   const std::lock_guard lock(cache().mutex);
   cache().entries.clear();
+  cache().verdicts.clear();
   ++cache().epoch;
 }
 

@@ -1,4 +1,5 @@
 // The plans of the passes that ran most recently, each chosen once per device.
+// Of a process's devices of one model, only the first to reach a pass times its plans.
 #pragma once
 
 #include <memory>
@@ -7,11 +8,17 @@
 
 namespace jaxconv::conv {
 
-// `may_tune` says that the caller is free to allocate and synchronise. A plan that was chosen
-// without that, or without free memory, is chosen again once both are there. But a call that has
-// been captured keeps its plan, since XLA can only update a CUDA graph with the same kernels.
+enum class Tuning {
+  kNone,     // The caller is not free to allocate and synchronise.
+  kBounded,  // It is, but other devices wait for it: see allowance.h.
+  kInFull,
+};
+
+// A plan that was chosen without tuning, time or free memory is chosen again once all are there.
+// But a call that has been captured keeps its plan, since XLA can only update a CUDA graph with the
+// same kernels.
 std::shared_ptr<const Plan> plan_for(const Pass& pass, int64_t workspace_bytes,
-                                     const Context& context, bool may_tune);
+                                     const Context& context, Tuning tuning);
 
 // Changes whenever a pass may have lost its plan, and now and then while one awaits a better one.
 int64_t plan_epoch();

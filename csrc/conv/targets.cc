@@ -33,9 +33,10 @@ void prepare(const Call& call, const Context& context) {
   Workspace workspace = call.workspace();
   if (whole_call_engine(p, context.platform, workspace.bytes())) return;
   take_dz(p, workspace);
+  const Tuning tuning = call.flag("has_peers", false) ? Tuning::kBounded : Tuning::kInFull;
   for (const Step& step : separate_steps(p, context.platform)) {
     explaining_failure(p, step.name,
-                       [&] { plan_for(step.pass, workspace.bytes(), context, true); });
+                       [&] { plan_for(step.pass, workspace.bytes(), context, tuning); });
   }
 }
 
@@ -52,7 +53,7 @@ void run_forward(const Call& call, const Context& context) {
   if (run_whole(p, workspace, context)) return;
   explaining_failure(p, "forward", [&] {
     Step step = steps_of(p, p.y).front();
-    const auto plan = plan_for(step.pass, workspace.bytes(), context, false);
+    const auto plan = plan_for(step.pass, workspace.bytes(), context, Tuning::kNone);
     if (!p.epilogue || (step.pass.epilogue && plan->absorbs))
       return plan->run(step.tensors, workspace, context);
     void* z = p.epilogue.preactivation ? p.epilogue.preactivation.data : p.y;
@@ -68,7 +69,8 @@ void run_backward(const Call& call, const Context& context) {
   void* dz = take_dz(p, workspace);
   auto run = [&](const Step& step) {
     explaining_failure(p, step.name, [&] {
-      plan_for(step.pass, workspace.bytes(), context, false)->run(step.tensors, workspace, context);
+      plan_for(step.pass, workspace.bytes(), context, Tuning::kNone)
+          ->run(step.tensors, workspace, context);
     });
   };
   const Problem rest = after_epilogue(p, dz);

@@ -24,20 +24,22 @@ std::string describe(const Pass& pass) {
 
 class Chooser {
  public:
-  Chooser(const Pass& pass, int64_t workspace_bytes, const Context& context, bool may_try)
+  Chooser(const Pass& pass, int64_t workspace_bytes, const Context& context, const Terms& terms)
       : record_{describe(pass)},
         pass_(pass),
         workspace_bytes_(workspace_bytes),
         context_(context),
-        may_try_(may_try),
+        terms_(terms),
         backend_(backend_for(context.platform)),
         candidates_(candidates_for(pass, context.platform)) {}
 
-  Choice choose(const std::vector<Plan>& preferred) {
-    std::optional<Plan> plan = first_sound(preferred);
+  Choice choose() {
+    std::optional<Plan> plan = first_sound(terms_.preferred);
+    if (!plan) plan = first_sound(named(terms_.chosen_by_twin));
     const bool tunes = backend_.time_plans && pass_.numerics.tunes();
-    if (!plan && tunes && may_try_) plan = first_sound(fastest_first());
-    is_provisional_ |= !plan && tunes && !may_try_;
+    const bool may_time = terms_.may_try && terms_.may_time;
+    if (!plan && tunes && may_time) plan = first_sound(fastest_first());
+    is_provisional_ |= !plan && tunes && !may_time;
     for (const Engine* engine : candidates_.all()) {
       for (int limit : {1, kPlansToAudit}) {
         if (!plan) plan = first_sound(plans_of(engine, limit));
@@ -51,6 +53,16 @@ class Chooser {
  private:
   std::vector<Plan> plans_of(const Engine* engine, int limit) const {
     return engine->plans(pass_, workspace_bytes_, limit);
+  }
+
+  std::vector<Plan> named(const std::string& name) const {
+    for (const Engine* engine : candidates_.tuned) {
+      if (name.rfind(engine->name, 0) != 0) continue;  // A plan's name starts with its engine's.
+      for (Plan& plan : plans_of(engine, kPlansToTime)) {
+        if (plan.name == name) return {std::move(plan)};
+      }
+    }
+    return {};
   }
 
   // Without those that fail. If they cannot be timed, in the engines' order.
@@ -82,7 +94,7 @@ class Chooser {
       if (std::count(record_.rejected.begin(), record_.rejected.end(), plan.name)) continue;
       if (plan.trust == Trust::kFull) return plan;
       const std::optional<bool> passed =
-          may_try_ ? backend_.audit(pass_, plan, workspace_bytes_, context_) : std::nullopt;
+          terms_.may_try ? backend_.audit(pass_, plan, workspace_bytes_, context_) : std::nullopt;
       is_provisional_ |= !passed;
       if (passed.value_or(plan.trust == Trust::kRightIfFinite)) return plan;
       record_.rejected.push_back(plan.name);
@@ -95,16 +107,15 @@ class Chooser {
   const Pass& pass_;
   const int64_t workspace_bytes_;
   const Context& context_;
-  const bool may_try_;
+  const Terms& terms_;
   const Backend& backend_;
   const Candidates candidates_;
 };
 
 }  // namespace
 
-Choice choose_plan(const Pass& pass, int64_t workspace_bytes, const Context& context, bool may_try,
-                   const std::vector<Plan>& preferred) {
-  return Chooser(pass, workspace_bytes, context, may_try).choose(preferred);
+Choice choose_plan(const Pass& pass, int64_t workspace_bytes, const Context& context, Terms terms) {
+  return Chooser(pass, workspace_bytes, context, terms).choose();
 }
 
 bool can_try(const Pass& pass, int64_t workspace_bytes, Platform platform) {

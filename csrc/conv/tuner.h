@@ -20,10 +20,15 @@ struct Choice {
   bool is_provisional = false;  // it was made without a timing or an audit that was due
 };
 
-// `may_try` says that the caller is free to allocate and synchronise. The first sound one of
-// `preferred` is taken untimed.
-Choice choose_plan(const Pass& pass, int64_t workspace_bytes, const Context& context, bool may_try,
-                   const std::vector<Plan>& preferred);
+struct Terms {
+  bool may_try;   // The caller is free to allocate and synchronise.
+  bool may_time;  // It has the time as well.
+  // Sound plans that are taken untimed: the first of these, or else the one of this name.
+  std::vector<Plan> preferred;
+  std::string chosen_by_twin;
+};
+
+Choice choose_plan(const Pass& pass, int64_t workspace_bytes, const Context& context, Terms terms);
 
 // Whether there is memory for a better choice than a provisional one.
 bool can_try(const Pass& pass, int64_t workspace_bytes, Platform platform);

@@ -137,5 +137,6 @@ NB_MODULE(_native, module) {
   module.def("displace_buffers", testing::displace_buffers);
   module.def("force_plans", testing::force_plans);
   module.def("withhold_memory", testing::withhold_memory);
+  module.def("may_be_timed", testing::may_be_timed);
   module.def("launched_kernels", testing::launched_kernels);
 }

@@ -28,7 +28,7 @@ Problem parse_problem(const Call& call, bool backward) {
   Problem p{};
   p.backward = backward;
   p.dtype = x.dtype;
-  const char* y_name = backward ? "dy" : "y";
+  const char* y_name = backward ? "dy" : call.find("moments") && !call.find("y") ? "x" : "y";
   p.result_dtype = call.get(y_name).dtype;
   const int bytes = size_of(p.dtype) + size_of(p.result_dtype);
   require(p.result_dtype == p.dtype || bytes == 4 + 2, "'", y_name, "' cannot be ", p.result_dtype,

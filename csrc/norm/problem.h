@@ -28,7 +28,7 @@ struct Problem {
   const void *x, *dy;
   void* statistics;  // [batch][groups][mean, 1 / deviation]: optional result, or backward's operand
   void* moments;     // [batch][groups][mean, variance]: optional result
-  void* y;
+  void* y;           // A forward call that gives `moments` may lack it.
   Tensor dx, dresidual;
   // The gradient that x gets from its other readers, which is added to dx. It has y's dtype, and
   // never comes with a residual.

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <random>
 
+#include "conv/allowance.h"
 #include "conv/plan_cache.h"
 #include "conv/planner.h"
 #include "device/cuda/services.h"
@@ -68,7 +69,7 @@ void run_displaced(const RunShard& run, const Call& call, const Context& context
 }
 
 conv::Choice choose(const conv::Pass& pass, int64_t workspace_bytes, const Context& context,
-                    bool may_try, const std::vector<conv::Plan>&) {
+                    conv::Terms terms) {
   std::vector<conv::Plan> plans;
   for (const conv::Engine* engine : conv::candidates_for(pass, context.platform).all()) {
     if (!plans.empty() || forced_prefix.rfind(engine->name, 0) != 0) continue;
@@ -77,8 +78,9 @@ conv::Choice choose(const conv::Pass& pass, int64_t workspace_bytes, const Conte
       if (plan.name.rfind(forced_prefix, 0) == 0) plans.push_back(std::move(plan));
     }
   }
-  if (!plans.empty()) plans = {plans[forced_rank % plans.size()]};
-  return conv::choose_plan(pass, workspace_bytes, context, may_try && !is_memory_withheld, plans);
+  if (!plans.empty()) terms.preferred = {plans[forced_rank % plans.size()]};
+  terms.may_try &= !is_memory_withheld;
+  return conv::choose_plan(pass, workspace_bytes, context, terms);
 }
 
 constexpr conv::Tuner kTuner{
@@ -109,6 +111,18 @@ void force_plans(const std::string& prefix, unsigned rank) {
 void withhold_memory(bool is_withheld) {
   is_memory_withheld = is_withheld;
   conv::use_tuner(is_withheld ? kTuner : conv::kTuner);
+}
+
+std::vector<bool> may_be_timed(const std::vector<std::pair<int, int>>& choices) {
+  auto at = [](int seconds) { return conv::Allowance::Time(std::chrono::seconds(seconds)); };
+  conv::Allowance allowance;
+  std::vector<bool> answers;
+  for (const auto& [start, end] : choices) {
+    answers.push_back(allowance.is_left(at(start)));
+    allowance.start(at(start));
+    allowance.end(at(end));
+  }
+  return answers;
 }
 
 std::set<std::string> launched_kernels() {

@@ -4,6 +4,7 @@
 
 #include <set>
 #include <string>
+#include <vector>
 
 namespace jaxconv::testing {
 
@@ -13,6 +14,7 @@ void apply_environment();
 void displace_buffers(unsigned seed);
 void force_plans(const std::string& prefix, unsigned rank);
 void withhold_memory(bool is_withheld);
+std::vector<bool> may_be_timed(const std::vector<std::pair<int, int>>& choices);
 std::set<std::string> launched_kernels();
 
 }  // namespace jaxconv::testing

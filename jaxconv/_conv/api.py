@@ -146,8 +146,8 @@ def convolve(
 ) -> Any:
     """`arguments` are those of lax's function that follow the arrays.
 
-    A `residual` has the result's type, and needs an input that is not dilated. With `forks`, for a
-    convolution that the op takes, it returns y and `skip`, which is None if forking gains nothing.
+    A `residual` has the result's type, and needs an input that is not dilated. With `forks`, it
+    returns y and `skip`, which is None if forking gains nothing.
     """
     lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
     params, out = _lax_equation(lambda x, w: lax.conv_general_dilated(x, w, *arguments), lhs, rhs)
@@ -162,13 +162,13 @@ def convolve(
     if activation and not is_float and not (activation == "relu" and out.dtype.kind in "iu"):
         raise TypeError(f"activation={activation!r} needs a float result, got {out.dtype}")
     canonical.check_window(params)
-    reason = canonical.refusal(lhs, rhs, params, out)
+    reason = canonical.refusal(jax.typeof(lhs), jax.typeof(rhs), params, out)
     if reason and options.implementation == "native":
         raise refuse("convolution", reason)
     with own_settings():
         if reason or options.implementation == "xla" or 0 in lhs.shape + rhs.shape + out.shape:
-            assert residual is None and not forks
-            return canonical.through_lax(lhs, rhs, bias, params, out, activation)
+            y = canonical.through_lax(lhs, rhs, bias, residual, params, out, activation)
+            return (y, None) if forks else y
         call = canonical.from_lax(lhs, rhs, bias, residual, params, out, activation, options)
         dilation = tuple(map(int, params["lhs_dilation"]))
         if forks and rewrites.may_fork(call, dilation):

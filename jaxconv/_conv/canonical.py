@@ -14,8 +14,9 @@ from jaxconv._conv.rewrites import Conv
 from jaxconv._core.arguments import is_static
 from jaxconv._core.notes import expected_platform
 from jaxconv._core.options import Options
-from jaxconv._sharding.batch import split_by_batch
-from jaxconv._sharding.types import resharded
+from jaxconv._core.shards import with_split
+from jaxconv._sharding.split import GROUPS, INPUTS, OUTPUTS, MeshAxes, Split, typed_spec
+from jaxconv._sharding.types import leading_sharding, resharded
 from jaxconv._stages import epilogue
 from jaxconv._stages.activations import Activation, activate
 
@@ -31,7 +32,45 @@ def refusal(lhs: Any, rhs: Any, params: Params, out: Any) -> str:
         return f"only the batch may be symbolic, got shapes {lhs.shape} and {rhs.shape}"
     if not isinstance(params["precision"], tuple | None):
         return f"the kernels take a lax.Precision, got precision={params['precision']}"
-    return ""
+    split = _typed_split(lhs, rhs, params, out)
+    return split.refusal if split else ""
+
+
+def _described(lhs: Shape, rhs: Any, params: Params) -> ConvProblem:
+    """As far as the planner and a split depend on it. `rhs` is the kernel's type."""
+    precision = params["precision"] or (lax.Precision.DEFAULT,) * 2
+    geometry, options = Geometry.of_lax(lhs, rhs.shape, params), Options(in_model=True)
+    problem = ConvProblem(rhs.dtype, (), None, options, geometry, False, precision)
+    return problem.with_input_dilation(tuple(map(int, params["lhs_dilation"])))
+
+
+def _typed_split(lhs: Any, rhs: Any, params: Params, out: Any) -> Split | None:
+    """From the types of lax's operands and result."""
+    if not any(any(typed_spec(aval)) for aval in (lhs, rhs, out)) or 0 in lhs.shape + out.shape:
+        return None
+    problem, (lhs_spec, (o, i, *taps), out_spec) = (
+        _described(lhs.shape, rhs, params),
+        params["dimension_numbers"],
+    )
+    # The kernel has a batch axis, which is never split.
+    orders = {
+        "x": (lhs, _channels_last(lhs_spec)),
+        "y": (out, _channels_last(out_spec)),
+        "w": (rhs, (o, *taps, *((o, i) if problem.transposed else (i, o)))),
+    }
+    specs = {name: [typed_spec(aval)[i] for i in order] for name, (aval, order) in orders.items()}
+    batch = {"x": lhs.shape[lhs_spec[0]], "y": out.shape[out_spec[0]], "w": 1}
+    types = {
+        name: jax.ShapeDtypeStruct((size, *problem.item_shape(name)), rhs.dtype)
+        for name, size in batch.items()
+    }
+    mesh = next(aval.sharding.mesh for aval in (lhs, rhs, out) if any(typed_spec(aval)))
+    split = with_split(problem, mesh, types, specs).split
+    is_strided = problem.transposed and max(params["window_strides"]) > 1
+    if split and (is_strided or params["batch_group_count"] > 1):
+        reason = "a split sample takes neither batch groups nor strides on a dilated input"
+        return split._replace(refusal=reason)
+    return split
 
 
 def from_lax(
@@ -52,14 +91,17 @@ def from_lax(
         dtype = accumulator(out.dtype)
     x = lhs.transpose(_channels_last(lhs_spec)).astype(dtype)
     w = rhs.transpose(*rhs_spec[2:], rhs_spec[1], rhs_spec[0]).astype(dtype)
-    x, w = split_by_batch(x, x, 0), split_by_batch(w, x, None)
     if bias is not None:
-        bias = split_by_batch(bias, x, None)
         bias = bias.astype(bias.dtype if bias.dtype == np.float32 else dtype)
     if residual is not None:
-        residual = split_by_batch(residual.transpose(_channels_last(out_spec)).astype(dtype), x, 0)
+        residual = residual.transpose(_channels_last(out_spec)).astype(dtype)
+    split = _typed_split(jax.typeof(lhs), jax.typeof(rhs), params, out)
+    # The op puts its inputs where it needs them, but the parameters may be rearranged before that.
+    outputs = split.of(GROUPS) + split.of(OUTPUTS) if split else ()
+    w = _along_last_axes(w, split.of(INPUTS) if split else (), outputs)
+    bias = None if bias is None else _along_last_axes(bias, outputs)
     if (count := params["batch_group_count"]) > 1:  # Its parts of the batch are groups of channels.
-        x = jnp.concatenate(jnp.split(split_by_batch(x, x, None), count), axis=-1)
+        x = jnp.concatenate(jnp.split(_along_last_axes(x), count), axis=-1)
     inputs = {"x": x, "w": w, "bias": bias, "residual": residual}
     problem = ConvProblem(
         dtype=dtype,
@@ -71,19 +113,22 @@ def from_lax(
         precision=params["precision"] or (lax.Precision.DEFAULT,) * 2,
         planar=lhs_spec == out_spec == tuple(range(lhs.ndim)),
         stored_layout=_kernel_layout(rhs_spec) if options.in_model else None,
+        split=split,
     )
     return Conv(x, w, bias, residual, problem)
 
 
 def form_of(lhs: Shape, rhs: Any, params: Params) -> Form:
     """The planner's, for a model's convolution. `rhs` is the kernel's type."""
-    geometry, dilation = Geometry.of_lax(lhs, rhs.shape, params), params["lhs_dilation"]
-    if transposed := max(dilation) > 1:
-        geometry = geometry.transposed(tuple(map(int, dilation)))
-    precision = params["precision"] or (lax.Precision.DEFAULT,) * 2
-    options = Options(in_model=True)
-    problem = ConvProblem(rhs.dtype, (), None, options, geometry, transposed, precision)
-    return problem.form(expected_platform(), lhs[params["dimension_numbers"].lhs_spec[0]])
+    batch = lhs[params["dimension_numbers"].lhs_spec[0]]
+    return _described(lhs, rhs, params).form(expected_platform(), batch)
+
+
+def _along_last_axes(array: jax.Array, *spec: MeshAxes) -> jax.Array:
+    """Split like that over explicit axes, and whole along the axes before."""
+    mesh = jax.typeof(array).sharding.mesh
+    entries = [names or None for names in ((),) * (array.ndim - len(spec)) + spec]
+    return array if mesh.empty else resharded(array, leading_sharding(mesh, array.ndim, entries))
 
 
 def to_lax(y: jax.Array, params: Params, out: Any) -> jax.Array:
@@ -118,6 +163,7 @@ def through_lax(
     lhs: jax.Array,
     rhs: jax.Array,
     bias: jax.Array | None,
+    residual: jax.Array | None,
     params: Params,
     out: Any,
     activation: Activation,
@@ -133,6 +179,7 @@ def through_lax(
             lhs = lax.pad(lhs, lhs.dtype.type(0), config)
             params = {**params, "padding": ((0, 0),) * len(padding), "lhs_dilation": None}
     y = lax.conv_general_dilated(lhs, rhs, **params)
+    y = y if residual is None else y + residual
     if bias is None and activation is None:
         return y
     if jnp.issubdtype(y.dtype, jnp.floating):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxconv._arrays import Shape
+from jaxconv._sharding.halos import Stretch
 
 # The parameters of lax's `conv_general_dilated` equation.
 Params = Mapping[str, Any]
@@ -41,6 +42,36 @@ class Axis(NamedTuple):
         """One of the interleaved axes that a dilation leaves, if it divides all sizes."""
         size, low, high = (n // self.dilation for n in (self.input, self.low, self.high))
         return Axis(size, self.kernel, 1, 1, low, high)
+
+    def by_outputs(self, shards: int) -> tuple["Axis", Stretch]:
+        """The axis of a shard with an equal share of the outputs, and the inputs that it reads."""
+        held, step = self.input // shards, self.output // shards * self.stride
+        least = step - self.stride + self.reach + 1
+        size = max(least, min(held + self.low, least + self.stride - 1))  # which may spare a slice
+        return self._replace(input=size, low=0, high=0), Stretch(
+            -self.low, step, size, held, shards
+        )
+
+    def by_inputs(self, shards: int) -> tuple["Axis", Stretch]:
+        """The same for a share of the inputs in whole strides, and the outputs over them."""
+        size, stride = self.input // shards, self.stride
+        first = min(-((self.reach - self.low) // stride), self.low // stride)
+        low = self.low - first * stride
+        count = (size - 1 + low) // stride + 1
+        high = max((count - 1) * stride + self.reach + 1 - low - size, 0)
+        stretch = Stretch(first, size // stride, count, self.output // shards, shards)
+        return self._replace(input=size, low=low, high=high), stretch
+
+    def refusal_of(self, shards: int) -> str:
+        """Why it cannot be split so; empty if it can."""
+        if min(self.low, self.high) < 0:
+            return f"its padding of {self.low, self.high} is negative"
+        if shards == 1:
+            return ""
+        if self.input % (shards * self.stride) or self.output % shards:
+            sizes = f"{self.input} and {self.output} positions at a stride of {self.stride}"
+            return f"{sizes} do not divide into {shards} equal shards"
+        return self.by_outputs(shards)[1].refusal or self.by_inputs(shards)[1].refusal
 
 
 class Geometry(NamedTuple):

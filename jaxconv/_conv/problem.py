@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxconv._arrays import Arrays, Results, Shape, own_batch
-from jaxconv._conv.geometry import Geometry
+from jaxconv._conv import windows
+from jaxconv._conv.geometry import Axis, Geometry
 from jaxconv._core import native
 from jaxconv._core.problem import Problem
+from jaxconv._sharding.split import GROUPS, INPUTS, OUTPUTS, Role, Split
 from jaxconv._stages.activations import attributes_of
 from jaxconv._stages.epilogue import saves_output
 
@@ -113,6 +115,13 @@ class ConvProblem(Problem):
         """The same without the bias, the residual and the activation."""
         return dataclasses.replace(self, activation=None, inputs=self.inputs[:2])
 
+    def with_input_dilation(self, dilation: Shape) -> "ConvProblem":
+        """That is the input gradient of a strided convolution, so no zeros are inserted."""
+        if max(dilation) == 1:
+            return self
+        geometry = self.geometry.transposed(dilation)
+        return dataclasses.replace(self, geometry=geometry, transposed=True, stored_layout=None)
+
     @property
     def backwards(self) -> "ConvProblem | None":
         """Without strides, dx is a convolution of dy, to which the engines can add a residual."""
@@ -141,6 +150,43 @@ class ConvProblem(Problem):
         if name == "bias":
             return shape[-1:]
         return (shape[-1], *shape[:-1]) if self.planar else shape
+
+    @property
+    def channel_roles(self) -> tuple[Role, Role]:
+        """Of the geometry's inputs and outputs."""
+        if self.geometry.groups > 1:
+            return GROUPS, GROUPS
+        return (OUTPUTS, INPUTS) if self.transposed else (INPUTS, OUTPUTS)
+
+    def item_roles(self, name: str) -> tuple[Role, ...]:
+        (inputs, outputs), name = self.channel_roles, self.primal(name)
+        positions = range(len(self.geometry.axes))
+        if name == "w":
+            taps = (*(None for _ in positions), None if inputs == GROUPS else inputs)
+            return (*taps, outputs) if self.kernel_layout == "kio" else (outputs, *taps)
+        channels = inputs if (name == "x") != self.transposed else outputs
+        if name == "bias":
+            return (channels,)
+        return (channels, *positions) if self.planar else (*positions, channels)
+
+    def refusal_of(self, split: Split) -> str:
+        g = self.geometry
+        sizes = (GROUPS, g.groups), *zip(self.channel_roles, g[1:3], strict=True)
+        uneven = next(filter(None, (split.uneven(*size) for size in sizes)), "")
+        return (
+            f"of its groups or channels, {uneven}" if uneven else windows.refusal_of(g.axes, split)
+        )
+
+    def on_shard(self, axes: tuple[Axis, ...]) -> "ConvProblem":
+        """With a shard's channels, and these axes."""
+        assert self.split
+        g, (inputs, outputs) = self.geometry, map(self.split.shards, self.channel_roles)
+        sizes = (
+            g.in_channels // inputs,
+            g.out_channels // outputs,
+            g.groups // self.split.shards(GROUPS),
+        )
+        return dataclasses.replace(self, geometry=Geometry(axes, *sizes), split=None)
 
     def worth_delaying(self, batch: Shape, results: Results) -> Results:
         """Per-example gradients that outweigh x and dy would sit beside all earlier activations."""

@@ -36,12 +36,11 @@ def convolve(conv: Conv, input_dilation: Shape) -> jax.Array:
     """Computes lax's convolution, whose padding may be negative, with one call of the op."""
     g, core = conv.problem.geometry, conv
     if max(input_dilation) > 1:
-        # It is the input gradient of a strided conv, so no zeros are inserted.
-        problem = dataclasses.replace(
-            conv.problem, geometry=g.transposed(input_dilation), transposed=True, stored_layout=None
-        )
+        problem = conv.problem.with_input_dilation(input_dilation)
         core = conv._replace(w=swap_channels(conv.w, g.groups), problem=problem)
-    form = core.problem.form(expected_platform(), conv.x.shape[0])
+    # A rewrite would move positions or channels from one device to another.
+    is_split = conv.problem.split or conv.problem.options.may_be_split
+    form = Form() if is_split else core.problem.form(expected_platform(), conv.x.shape[0])
     if form.rewrite == "repeat channels":  # A channel multiplier becomes a plain depthwise conv.
         g = g._replace(in_channels=g.out_channels, groups=g.out_channels)
         wide = conv.x.astype(accumulator(conv.x.dtype))  # for its gradient's sum
@@ -172,7 +171,8 @@ def _without_negative_padding(conv: Conv) -> Conv:
 def may_fork(conv: Conv, input_dilation: Shape) -> bool:
     """Whether the backward pass would add a `dskip` to dx sooner than XLA."""
     problem, where = conv.problem, (expected_platform(), conv.x.shape[0])
-    if max(input_dilation) > 1 or not problem.backwards:
+    is_split = problem.split or problem.options.may_be_split
+    if is_split or max(input_dilation) > 1 or not problem.backwards:
         return False
     form, is_native = problem.form(*where), problem.options.implementation == "native"
     is_plain = not form.rewrite and not form.planar

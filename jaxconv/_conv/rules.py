@@ -14,9 +14,12 @@ import jax.numpy as jnp
 from jaxconv._arrays import Y_ALONE, Arrays, Results, accumulator
 from jaxconv._conv import plain
 from jaxconv._conv.problem import ConvProblem
+from jaxconv._conv.windows import Windows
 from jaxconv._core import nan_checks
 from jaxconv._core.lowering import Core
 from jaxconv._core.op import Op, gradients_of, jvp_by_name, pick
+from jaxconv._core.shards import Total
+from jaxconv._sharding.split import INPUTS, OUTPUTS
 from jaxconv._stages import epilogue
 from jaxconv._stages.activations import activate
 
@@ -81,6 +84,37 @@ class _Convolution(Op[ConvProblem]):
             saved = pick(arrays, problem.bare.saved(dict(of_core)))
             outputs |= core(problem.bare, {"dy": outputs["dresidual"], **saved}, of_core)
         return {name: outputs[name] for name, _ in results}
+
+    def on_shard(
+        self, problem: ConvProblem, arrays: Arrays, results: Results, total: Total
+    ) -> Arrays:
+        split = problem.split
+        assert split
+        # A dense convolution's data is summed over the channels of the other side.
+        sums = {"y": split.of(INPUTS), "dx": split.of(OUTPUTS)}
+
+        def windows_for(name: str) -> Windows:
+            return Windows.of(problem.geometry.axes, split, (name == "x") != problem.transposed)
+
+        def core(problem: ConvProblem, arrays: Arrays, results: Results) -> Arrays:
+            name = "dy" if "dy" in arrays else "x"
+            windows = windows_for(name)
+            data = windows.read(arrays[name], problem.roles(name, arrays[name]))
+            outputs = self.call(problem.on_shard(windows.axes), {**arrays, name: data}, results)
+            return {n: jax.lax.psum(a, sums[n]) if sums.get(n) else a for n, a in outputs.items()}
+
+        if "dy" in arrays:  # With halos, dy is not only the shard's own, and XLA copies it anyway.
+            is_whole = all(windows_for(name).are_its_own for name in ("dy", "x"))
+        else:
+            is_whole = not sums["y"]
+        operands = {name: array for name, array in arrays.items() if name != "dskip"}
+        if is_whole or not problem.stages:
+            outputs = dict(core(problem, operands, results))
+        else:
+            outputs = dict(self.around_core(problem, operands, results, core))
+        if "dskip" in arrays:
+            outputs["dx"] += arrays["dskip"]
+        return total(outputs, split.positions)
 
     def backwards_inputs(self, problem: ConvProblem, arrays: Arrays) -> Arrays:
         assert problem.backwards

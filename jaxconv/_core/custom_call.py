@@ -8,6 +8,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from jaxconv._sharding.devices import program_devices
 from jaxconv._sharding.types import derived_type
 
 _custom_call_p = Primitive("jaxconv_custom_call")
@@ -73,6 +74,8 @@ def _lower(ctx: Any, *operands: Any, target: str, attributes: Sequence[Any], **_
                 _sharding_rule(ctx.avals_in, ctx.avals_out)
             ),
         }
+    if program_devices(ctx.module_context.axis_context) > 1:
+        attributes = (*attributes, ("has_peers", 1))
     rule = jax.ffi.ffi_lowering(target, extra_attributes=extra)
     return rule(ctx, *operands, **{name: _encoded(value) for name, value in attributes})
 

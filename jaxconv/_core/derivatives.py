@@ -17,6 +17,7 @@ from jaxconv._core.contexts import own_settings
 from jaxconv._core.nan_checks import show_to_checkify
 from jaxconv._core.op import Op, gradients_of, pick
 from jaxconv._core.problem import Problem
+from jaxconv._core.shards import placed
 from jaxconv._sharding.types import varying_together
 
 
@@ -95,4 +96,4 @@ def _jvp(
 
 def apply(op: Op[Any], problem: Problem, inputs: Arrays) -> Arrays:
     """The problem's outputs, differentiable in every mode and to any order."""
-    return _with_jvp(op, problem, varying_together(inputs))
+    return _with_jvp(op, problem, varying_together(placed(problem, inputs)))

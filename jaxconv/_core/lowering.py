@@ -15,7 +15,8 @@ from jaxconv._core import native
 from jaxconv._core.custom_call import custom_call
 from jaxconv._core.instances import Folding
 from jaxconv._core.problem import Problem
-from jaxconv._sharding.batch import automatic_devices, on_each_shard
+from jaxconv._core.shards import is_taken_apart
+from jaxconv._sharding.devices import automatic_devices, program_devices
 
 # Computes the results of a problem's forward or backward pass.
 Core = Callable[[Any, Arrays, Results], Arrays]
@@ -125,17 +126,17 @@ class Lowering:
     def rule(
         self, ctx: Any, *args: Any, problem: Problem, operands: tuple[str, ...], results: Results
     ) -> Any:
-        data = ctx.avals_in[0]
-        devices = automatic_devices(ctx.module_context.axis_context, data.sharding.mesh)
+        data, context = ctx.avals_in[0], ctx.module_context.axis_context
+        devices = automatic_devices(context, data.sharding.mesh)
+        if problem.split and problem.split.mesh.size != program_devices(context):
+            problem = dataclasses.replace(problem, split=None)  # What showed it has been pruned.
 
         def flat(*args: jax.Array) -> list[jax.Array]:
-            outputs = on_each_shard(
-                lambda local: self._compute(devices, problem, local, results),
-                dict(zip(operands, args, strict=True)),
-                data,
-                len(problem.batch_shape(operands[0], data)),
-                results,
-            )
+            arrays = dict(zip(operands, args, strict=True))
+            if is_taken_apart(problem, data):
+                outputs = self.op.on_shards(problem, arrays, results)
+            else:
+                outputs = self._compute(devices, problem, arrays, results)
             return [outputs[name] for name, _ in results]
 
         return mlir.lower_fun(flat)(ctx, *args)

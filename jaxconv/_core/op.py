@@ -16,6 +16,7 @@ from jaxconv._core.lowering import Core, Lowering
 from jaxconv._core.nan_checks import Probe, show_to_checkify
 from jaxconv._core.primitives import bind, make_primitive
 from jaxconv._core.problem import Problem
+from jaxconv._core.shards import Total, on_each_shard
 from jaxconv._sharding.types import broadcast_like
 
 P = TypeVar("P", bound=Problem)
@@ -107,6 +108,24 @@ class Op(abc.ABC, Generic[P]):
             wide = dataclasses.replace(problem, dtype=accumulator(problem.dtype))
             return broadcast_like(self.expand_tangent(wide, operands), y_type).astype(problem.dtype)
         return bind(self.tangent_p, problem, operands, _DY)["dy"]
+
+    def call(self, problem: P, arrays: Arrays, results: Results) -> Arrays:
+        """`forward` or `backward`, on exactly these operands."""
+        return bind(self.backward_p if "dy" in arrays else self.forward_p, problem, arrays, results)
+
+    def on_shards(self, problem: P, arrays: Arrays, results: Results) -> Arrays:
+        """What that lowers to, where the types or the problem say how the arrays are split."""
+
+        def on_shard(local: Arrays, total: Total) -> Arrays:
+            if problem.split:
+                return self.on_shard(problem, local, results, total)
+            return total(self.call(problem, local, results), ())
+
+        return on_each_shard(on_shard, problem, arrays, results)
+
+    @abc.abstractmethod
+    def on_shard(self, problem: P, arrays: Arrays, results: Results, total: Total) -> Arrays:
+        """One shard's part of a call that has a split, with all that it exchanges."""
 
     @abc.abstractmethod
     def plain_form(

@@ -22,6 +22,7 @@ class Options(NamedTuple):
     autotune: bool = True
     note: Note | None = None
     in_model: bool = False  # whether the call comes from a layer or from `accelerate`
+    may_be_split: bool = False  # whether `accelerate` sees samples split over an auto mesh
 
     def lenient(self) -> "Options":
         """For a call that nobody asked to be native, and that may thus fall back to XLA."""
@@ -35,7 +36,7 @@ class Options(NamedTuple):
 _CONTEXTS = {
     name: jax.make_user_context(value)
     for name, value in Options()._asdict().items()
-    if name not in ("note", "in_model")
+    if name not in ("note", "in_model", "may_be_split")
 }
 # Whether `accelerate` is tracing. It then learns of a block's options from its equations' names.
 _LEAVES_SCOPES = jax.make_user_context(False)
@@ -51,7 +52,7 @@ def _xla_is_deterministic() -> bool:
 def current_options() -> Options:
     """Call this in a public function only: rules and lowerings run after a context has ended."""
     values = [context.value for context in _CONTEXTS.values()]
-    given = Options._make([*values, new_note(), _IN_LAYER.get()])
+    given = Options._make([*values, new_note(), _IN_LAYER.get(), False])
     return given._replace(deterministic=True) if _xla_is_deterministic() else given
 
 

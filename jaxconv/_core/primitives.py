@@ -12,10 +12,10 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, partial_eval
 
-from jaxconv._arrays import Arrays, Results, own_batch
+from jaxconv._arrays import Arrays, Results
 from jaxconv._core.contexts import with_own_settings
 from jaxconv._core.problem import Problem
-from jaxconv._sharding.types import derived_type, spec_of
+from jaxconv._core.shards import result_type
 
 
 def bind(
@@ -33,16 +33,7 @@ def _abstract_eval(
     source = problem.data_name(operands)
     assert source is not None
     data = avals[operands.index(source)]
-    batch = problem.batch_shape(source, data)
-    return [
-        derived_type(
-            data,
-            own_batch(batch, summed) + problem.item_shape(name),
-            problem.item_dtype(name),
-            [None if i in summed else axes for i, axes in enumerate(spec_of(data)[: len(batch)])],
-        )
-        for name, summed in results
-    ]
+    return [result_type(problem, source, data, *result) for result in results]
 
 
 def _batching_rule(primitive: Primitive) -> Callable[..., Any]:

@@ -23,6 +23,7 @@ import numpy as np
 from jaxconv import _stages
 from jaxconv._arrays import Arrays, Results, Shape
 from jaxconv._core.options import Options
+from jaxconv._sharding.split import Role, Split
 from jaxconv._stages.activations import Activation, name_of
 
 
@@ -35,6 +36,8 @@ class Problem(abc.ABC):
     activation: Activation
     options: Options
     forks: bool = dataclasses.field(default=False, kw_only=True)
+    # None where at most the batch is split, by the types or along its outermost axis.
+    split: Split | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     @abc.abstractmethod
@@ -81,9 +84,23 @@ class Problem(abc.ABC):
     def item_shape(self, name: str) -> Shape:
         """An array's shape behind the batch axes."""
 
+    @abc.abstractmethod
+    def item_roles(self, name: str) -> tuple[Role, ...]:
+        """Those of the axes behind the batch axes."""
+
+    def roles(self, name: str, array: Any) -> tuple[Role, ...]:
+        """Of all axes. Those that a parameter is shared along have none."""
+        batch, is_parameter = self.batch_shape(name, array), self.is_parameter(name)
+        own = (None if is_parameter and n == 1 else i for i, n in enumerate(batch, -len(batch)))
+        return (*own, *self.item_roles(name))
+
+    @abc.abstractmethod
+    def refusal_of(self, split: Split) -> str:
+        """Why the kernels cannot run on such shards of positions or channels; empty if they can."""
+
     def refusal_on(self, devices: int) -> str:
-        """Why XLA may not split the call's batch axes over so many devices; empty if it may."""
-        return ""
+        """Why XLA must get the call, if it may split it over so many devices; or empty."""
+        return self.split.refusal if self.split else ""
 
     def lowered_for(self, platform: str | None, batch: Shape, results: Results) -> "Problem":
         """The problem in the planner's layouts for that platform; for None, in the plain forms'."""

@@ -10,23 +10,17 @@ import jax
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jaxconv._arrays import Y_ALONE
-from jaxconv._conv.rules import CONVOLUTION
-from jaxconv._core.lowering import fast_gradients, plan_call
 from jaxconv._core.notes import OF_A_PART, PLAIN_NORM, Inquiry, Note, expected_platform, explaining
 from jaxconv._core.options import without_options
 from jaxconv._graph import holders
+from jaxconv._graph.calls import BACKWARD, FORWARD, record_of
 from jaxconv._graph.match import norms
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Equation, opened
 from jaxconv._graph.patterns import conv, written_norm
 from jaxconv._graph.records import Explanation, Record
-from jaxconv._norm.rules import NORM
-from jaxconv._pool.rules import POOLING
 
 _PLATFORMS = {"cuda": "cuda", "gpu": "cuda", "cpu": "cpu", "rocm": "rocm", "tpu": "tpu"}
-_FORWARD = (CONVOLUTION.forward_p, NORM.forward_p, POOLING.forward_p)
-_BACKWARD = (CONVOLUTION.backward_p, NORM.backward_p, POOLING.backward_p)
 
 
 def explain(fn: Callable[..., Any], platform: str | None = None) -> Callable[..., Explanation]:
@@ -113,14 +107,18 @@ def _records(jaxpr: Any, platform: str) -> Explanation:
     calls: list[Callable[[], Record]] = []
     by_note: dict[Note, list[list[Equation]]] = {}
     for eqn, scope, recomputed, note in _equations(jaxpr):
-        if eqn.primitive in _FORWARD + _BACKWARD:
+        if eqn.primitive in FORWARD | BACKWARD:
             same = by_note.setdefault(eqn.params["problem"].options.note, [])
-            if same and eqn.primitive in _BACKWARD:
+            if same and eqn.primitive in BACKWARD:
                 # Calls of one jitted function share a note. Their backward passes come in reverse.
                 next((call for call in reversed(same) if len(call) == 1), same[0]).append(eqn)
             elif not (same and recomputed):
                 same.append([eqn])
-                calls.append(functools.partial(_of_ours, scope, same[-1], platform))
+                calls.append(
+                    functools.partial(
+                        record_of, _name(scope), OF_A_PART in scope, same[-1], platform
+                    )
+                )
         elif not recomputed and (note or eqn.primitive is jax.lax.conv_general_dilated_p):
             calls.append(functools.partial(_of_xla, _name(scope), eqn, note))
     return Explanation(record() for record in calls)
@@ -132,55 +130,3 @@ def _of_xla(name: str, eqn: Equation, note: Note | None) -> Record:
     reason = conv.refusal(eqn) or "it is lax's: not under accelerate, or implementation='xla'"
     shapes, out = tuple(var.aval.shape for var in (*eqn.invars, *eqn.outvars)), eqn.outvars[0].aval
     return Record(name, "convolution", shapes, out.dtype.name, ("xla",), reason=reason)
-
-
-def _calls(eqn: Equation) -> Iterator[tuple[str, Any, dict[str, Any], Any]]:
-    """The target, problem, operands and results of each call that it is lowered to."""
-    problem, results = eqn.params["problem"], eqn.params["results"]
-    types = dict(zip(eqn.params["operands"], (var.aval for var in eqn.invars), strict=True))
-    if "dskip" in types and problem.backwards:
-        inputs = {"x": types["dy"], "w": types["w"], "residual": types.pop("dskip")}
-        yield CONVOLUTION.forward_p.name, problem.backwards, inputs, Y_ALONE
-        results = tuple(result for result in results if result[0] != "dx")
-    yield eqn.primitive.name, problem, types, results
-
-
-def _of_ours(scope: str, eqns: list[Equation], platform: str) -> Record:
-    problem = eqns[0].params["problem"]
-    note = problem.options.note or Note()
-    engines: list[str] = []
-    reasons, wanted, has_stages, sums = [], set(note.summed), True, False
-    for eqn in eqns:
-        if eqn.primitive in _BACKWARD:
-            wanted.update(problem.primal(result) for result, _ in eqn.params["results"])
-        for target, own, types, results in _calls(eqn):
-            if not (call := plan_call(target, platform, own, types, results)):
-                continue
-            fast = fast_gradients(call, platform, own, types, results)
-            if part := plan_call(target, platform, own, types, fast):
-                engines += part.plan.engines
-            engines += ["xla"] if call.falls_back else call.plan.engines
-            has_stages &= eqn is not eqns[0] or call.falls_back or not call.leaves_stages
-            adds = "dskip" in types or own is not eqn.params["problem"]
-            sums |= adds and not call.falls_back and not call.leaves_stages
-            reasons += [call.plan.reason] * bool(call.plan.reason)
-    affine = ("scale", "bias") * (problem.op != "convolution")  # Those are part of any norm.
-    stages = [name for name in problem.stages * has_stages if name not in affine]
-    fused = [
-        *["concatenation"] * (OF_A_PART in scope),
-        *note.fused,
-        *stages,
-        *["gradient sum"] * sums,
-    ]
-    skipped = [name for name in problem.input_names if name not in wanted]
-    return Record(
-        _name(scope),
-        problem.op,
-        note.shapes,
-        problem.dtype.name,
-        tuple(dict.fromkeys(engines)),
-        tuple(dict.fromkeys(fused)),
-        tuple(name for name in problem.input_names if name in wanted),
-        () if note.is_differentiated else tuple(skipped),
-        "; ".join(dict.fromkeys(reasons)),
-    )

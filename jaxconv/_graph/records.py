@@ -18,6 +18,8 @@ class Record:
     gradients: tuple[str, ...] = ()  # the inputs whose gradients jaxconv computes
     skipped: tuple[str, ...] = ()  # those whose gradients nothing computes
     reason: str = ""  # why no tuned kernel runs
+    split: tuple[str, ...] = ()  # what lies over which axes of the mesh, as far as that shows
+    collectives: tuple[str, ...] = ()  # those that jaxconv's passes make for that
 
 
 def _cell(value: Any) -> str:

@@ -12,19 +12,20 @@ from jaxconv._core.options import resumed
 from jaxconv._graph.custom_rules import with_rewritten_rules
 from jaxconv._graph.match import norms
 from jaxconv._graph.match.graph import Builder, Graph
-from jaxconv._graph.match.jaxprs import Equation, is_jaxpr, trace, with_equations, within
+from jaxconv._graph.match.jaxprs import (
+    Equation,
+    is_entered,
+    trace,
+    with_bodies,
+    with_equations,
+    within,
+)
+from jaxconv._graph.match.placement import mesh_of_samples
 from jaxconv._graph.patterns import concatenation, conv, norm, pooling, written_norm
 from jaxconv._graph.patterns.fusion import Fusion
 from jaxconv._graph.recording import run_recorded
 from jaxconv._graph.scopes import Scope
-
-# Others' jaxprs, such as a Pallas kernel's, are not ordinary JAX programs.
-_ENTERED = frozenset(
-    (
-        *("jit", "closed_call", "eval_jaxpr", "remat2", "checkpoint", "shard_map"),
-        *("scan", "while", "cond", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
-    )
-)
+from jaxconv._graph.splitting import split_calls
 
 # A jitted function gets the same rewritten jaxpr each time, so JAX's own caches hit.
 _rewritten: weakref.WeakKeyDictionary[Any, dict[Scope, Any]] = weakref.WeakKeyDictionary()
@@ -36,10 +37,14 @@ def run_rewritten(function: Callable[[], Any], scope: Scope | None = None) -> An
     if scope.options.implementation == "xla":
         return function()
     is_eager = not isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
-    return run_recorded(
-        functools.partial(_traced_for, scope, function),
-        lambda jaxpr: _rewrite(jaxpr, scope, is_eager),
-    )
+
+    def rewrite(jaxpr: Any) -> Any:
+        if (mesh := mesh_of_samples(jaxpr)) is None:
+            return _rewrite(jaxpr, scope, is_eager)
+        split = scope._replace(options=scope.options._replace(may_be_split=True))
+        return split_calls(_rewrite(jaxpr, split, is_eager), mesh)
+
+    return run_recorded(functools.partial(_traced_for, scope, function), rewrite)
 
 
 def _traced_for(scope: Scope, function: Callable[[], Any]) -> Any:
@@ -111,20 +116,10 @@ def _rewrite_once(jaxpr: Any, scope: Scope, call: Equation | None = None) -> Any
 
 
 def _enter(eqn: Equation, scope: Scope) -> Equation:
-    if eqn.primitive.name not in _ENTERED or not (eqn.outvars or eqn.effects):
+    if not is_entered(eqn):
         return eqn
-    scope, changed = scope.of(eqn), False
-
-    def visit(value: Any) -> Any:
-        nonlocal changed
-        if type(value) is tuple and any(map(is_jaxpr, value)):
-            return tuple(map(visit, value))
-        new = _rewrite_once(value, scope, eqn) if is_jaxpr(value) else value
-        changed |= new is not value
-        return new
-
-    params = {name: visit(value) for name, value in eqn.params.items()}
-    if not changed:
+    scope = scope.of(eqn)
+    if (params := with_bodies(eqn, lambda body: _rewrite_once(body, scope, eqn))) is None:
         return eqn
     if params.get("policy") is jax.checkpoint_policies.dots_saveable:
         params["policy"] = checkpoint_policies.dots_saveable

@@ -12,12 +12,12 @@ from jaxconv._core.arguments import as_array, check_parameter, is_static
 from jaxconv._core.contexts import own_settings
 from jaxconv._core.lowering import refuse
 from jaxconv._core.notes import plain_norm
+from jaxconv._core.shards import placed, split_as_typed
 from jaxconv._norm import plain
 from jaxconv._norm.problem import NormProblem
 from jaxconv._norm.request import Request
 from jaxconv._norm.rules import NORM
-from jaxconv._sharding.batch import split_like
-from jaxconv._sharding.types import resharded, spec_of
+from jaxconv._sharding.types import resharded, untyped
 
 
 def refusal(problem: NormProblem, x: Any) -> str:
@@ -29,9 +29,7 @@ def refusal(problem: NormProblem, x: Any) -> str:
         return f"the channels and the axes that it reduces cannot be symbolic, got {x.shape}"
     if problem.axis_name is not None:
         return f"its statistics span axis_name={problem.axis_name!r}"
-    if any(spec_of(x)[batch_rank:]):
-        return "its channels, or axes that it reduces, are split over devices"
-    return ""
+    return problem.split.refusal if problem.split else ""
 
 
 def _run(problem: NormProblem, inputs: Arrays, x: jax.Array, loss: str) -> Arrays:
@@ -49,10 +47,16 @@ def _run(problem: NormProblem, inputs: Arrays, x: jax.Array, loss: str) -> Array
     if not reason:
         return derivatives.apply(NORM, problem, inputs)
 
-    def compute() -> list[jax.Array]:
+    def in_plain_jax(inputs: Arrays) -> list[jax.Array]:
         with own_settings():
             outputs = plain.forward(problem, inputs, tuple((name, ()) for name in problem.outputs))
         return [outputs[name] for name in problem.outputs]
+
+    def compute() -> list[jax.Array]:
+        if problem.split and problem.split.refusal:  # Types cannot say how its groups lie.
+            specs = [jax.typeof(inputs["x"]).sharding.spec, jax.P()][: len(problem.outputs)]
+            return untyped(in_plain_jax, problem.split.mesh, specs)(inputs)
+        return in_plain_jax(placed(problem, inputs))
 
     return dict(zip(problem.outputs, plain_norm(compute, problem.op, reason, x), strict=True))
 
@@ -72,15 +76,12 @@ def normalise(
     kernel_axis = 1 if request.kind == "group norm" and axis == 1 else x.ndim - 1
 
     def as_data(array: jax.Array) -> jax.Array:
-        # A batch norm's shards stay where they are, since it reduces across them.
-        array = split_like(array, x, x.ndim if is_batch else sample_axes)
         array = jnp.moveaxis(array, axis, kernel_axis)
         return array if sample_axes else array[None]
 
     def as_parameter(name: str, value: Any) -> jax.Array:
         value = check_parameter(name, value, request.parameter_shapes(x), x.dtype)
-        value = jnp.expand_dims(value, range(value.ndim - 1, max(sample_axes, 1)))
-        return split_like(value, x, sample_axes)
+        return jnp.expand_dims(value, range(value.ndim - 1, max(sample_axes, 1)))
 
     parameters = {"scale": scale, "bias": bias, "input_bias": input_bias}
     inputs = {"x": as_data(x)}
@@ -101,6 +102,8 @@ def normalise(
         gives_moments=is_batch,
         axis_name=request.axis_name,
     ).on(inputs)
+    if is_static(x.shape[sample_axes:]):
+        problem = split_as_typed(problem, jax.typeof(inputs["x"]))
     is_copied = is_batch and axis != kernel_axis
     outputs = _run(problem, inputs, x, "the kernels would need a transposed copy" * is_copied)
     y = jnp.moveaxis(outputs["y"] if sample_axes else outputs["y"][0], kernel_axis, axis)

@@ -37,6 +37,7 @@ class _Grouped:
             if name not in PER_GROUP
         }
         self.statistics = arrays.get("statistics")
+        self.gradient_means = arrays.get("gradient_means")
 
     def _grouped(self, name: str, array: jax.Array) -> jax.Array:
         problem = self.problem
@@ -93,9 +94,12 @@ class _Grouped:
         Its sums over positions are those of the parameters' gradients, so XLA makes each once.
         """
         normal, weight = self.moments.normal, scale / math.prod(self.problem.spatial)
-        offset, slope = self.means(
-            *(weight * self.position_sum(v) for v in (value, value * normal))
-        )
+        if self.gradient_means is None:
+            offset, slope = self.means(
+                *(weight * self.position_sum(v) for v in (value, value * normal))
+            )
+        else:
+            offset, slope = (self.spread(self.gradient_means[..., i]) for i in range(2))
         centred = value * scale - offset if self.problem.is_centred else value * scale
         return self.moments.inverse_deviation * (centred - normal * slope)
 

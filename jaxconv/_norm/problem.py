@@ -13,12 +13,14 @@ import numpy as np
 
 from jaxconv._arrays import Arrays, Shape, accumulator
 from jaxconv._core.problem import Problem
+from jaxconv._sharding.split import GROUPS, Role, Split
 from jaxconv._stages.activations import attributes_of
 from jaxconv._stages.epilogue import saves_output
 
 Kind = Literal["group norm", "batch norm", "layer norm", "RMS norm"]
-# The mean and 1 / deviation, for the backward pass; and the mean and variance, for the caller.
-PER_GROUP = ("statistics", "moments")
+# The mean and 1 / deviation, for the backward pass; the mean and variance, for the caller; and the
+# means of the gradient of the normalised x and of their product, which shards exchange.
+PER_GROUP = ("statistics", "moments", "gradient_means")
 
 
 def _holding(a: np.dtype, b: np.dtype) -> np.dtype:
@@ -57,8 +59,24 @@ class NormProblem(Problem):
 
     def refusal_on(self, devices: int) -> str:
         # A batch norm's batch lies among the positions, which a kernel would have to gather.
-        is_split = self.kind == "batch norm" and devices > 1
-        return f"its statistics may span {devices} devices" if is_split else ""
+        is_hidden = self.kind == "batch norm" and devices > 1 and not self.split
+        return f"its statistics may span {devices} devices" if is_hidden else super().refusal_on(1)
+
+    def refusal_of(self, split: Split) -> str:
+        if split.uneven(GROUPS, self.groups):
+            return (
+                f"{split.shards(GROUPS)} shards of its channels would cut its {self.groups} groups"
+            )
+        return next(filter(None, (split.uneven(*axis) for axis in enumerate(self.spatial))), "")
+
+    @property
+    def on_shard(self) -> "NormProblem":
+        assert self.split
+        spatial = tuple(size // self.split.shards(i) for i, size in enumerate(self.spatial))
+        channels, groups = (n // self.split.shards(GROUPS) for n in (self.channels, self.groups))
+        return dataclasses.replace(
+            self, spatial=spatial, channels=channels, groups=groups, split=None
+        )
 
     def on(self, inputs: Arrays) -> tuple["NormProblem", dict[str, jax.Array]]:
         """The problem for these inputs, and those in dtypes that the kernels take.
@@ -84,6 +102,12 @@ class NormProblem(Problem):
         if name in PER_GROUP:
             return (self.groups, 2)
         return (self.channels,) if self.is_parameter(name) else self.data_shape(self.spatial)
+
+    def item_roles(self, name: str) -> tuple[Role, ...]:
+        if name in PER_GROUP:
+            return (GROUPS, None)
+        positions = range(0 if self.is_parameter(name) else len(self.spatial))
+        return (*positions, GROUPS) if self.channels_last else (GROUPS, *positions)
 
     def item_dtype(self, name: str) -> np.dtype:
         return accumulator(self.dtype) if name in PER_GROUP else super().item_dtype(name)

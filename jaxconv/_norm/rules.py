@@ -9,7 +9,8 @@ import jax
 from jaxconv._arrays import Arrays, Results
 from jaxconv._core import nan_checks
 from jaxconv._core.op import Op, jvp_by_name, pick
-from jaxconv._norm import plain
+from jaxconv._core.shards import Total
+from jaxconv._norm import plain, two_steps
 from jaxconv._norm.problem import NormProblem
 from jaxconv._stages import prologue
 
@@ -19,6 +20,17 @@ class _Norm(Op[NormProblem]):
         self, problem: NormProblem, arrays: Arrays, results: Results, platform: str | None
     ) -> Arrays:
         return (plain.backward if "dy" in arrays else plain.forward)(problem, arrays, results)
+
+    def on_shard(
+        self, problem: NormProblem, arrays: Arrays, results: Results, total: Total
+    ) -> Arrays:
+        assert problem.split
+        local, over = problem.on_shard, problem.split.positions
+        if not over:
+            return total(self.call(local, arrays, results), ())
+        if "dy" in arrays:
+            return two_steps.backward(local, arrays, results, over, self.call, total)
+        return two_steps.forward(local, arrays, results, over, self.call)
 
     def expand_tangent(self, problem: NormProblem, arrays: Arrays) -> jax.Array:
         return plain.tangent(problem, arrays)

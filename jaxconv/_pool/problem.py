@@ -7,8 +7,10 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxconv._arrays import Shape
+from jaxconv._conv import windows
 from jaxconv._conv.geometry import Axis
 from jaxconv._core.problem import Problem
+from jaxconv._sharding.split import GROUPS, Role, Split
 
 # A mean is over the taps that lie inside the input.
 Reduction = Literal["max", "sum", "mean"]
@@ -34,6 +36,15 @@ class PoolProblem(Problem):
 
     def item_shape(self, name: str) -> Shape:
         return (*self.each("input" if self.primal(name) == "x" else "output"), self.channels)
+
+    def item_roles(self, name: str) -> tuple[Role, ...]:
+        return (*range(len(self.axes)), GROUPS)
+
+    def refusal_of(self, split: Split) -> str:
+        pads = any(a.low + a.high for i, a in enumerate(self.axes) if split.of(i))
+        if self.reduction == "mean" and pads:
+            return "a shard could not tell its halo from the padding that the mean leaves out"
+        return split.uneven(GROUPS, self.channels) or windows.refusal_of(self.axes, split)
 
     def item_dtype(self, name: str) -> np.dtype:
         return np.dtype(np.uint8) if name == "choice" else self.dtype

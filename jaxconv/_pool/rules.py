@@ -1,15 +1,20 @@
 """Pooling's derivatives. Once a maximum has made its choice, all of them are linear."""
 
+import dataclasses
+import math
 from collections.abc import Collection
 from typing import Any
 
 import jax
 
 from jaxconv._arrays import Arrays, Results
+from jaxconv._conv.windows import Windows
 from jaxconv._core import nan_checks
 from jaxconv._core.op import Op
+from jaxconv._core.shards import Total
 from jaxconv._pool import plain
 from jaxconv._pool.problem import PoolProblem
+from jaxconv._sharding.split import GROUPS
 
 
 class _Pooling(Op[PoolProblem]):
@@ -22,6 +27,21 @@ class _Pooling(Op[PoolProblem]):
             return {"y": plain.linear(problem, arrays["x"], None)}
         outputs = plain.maximum(problem, arrays["x"])
         return {name: outputs[name] for name, _ in results}
+
+    def on_shard(
+        self, problem: PoolProblem, arrays: Arrays, results: Results, total: Total
+    ) -> Arrays:
+        assert problem.split
+        windows = Windows.of(problem.axes, problem.split, reads_inputs="x" in arrays)
+        fill = -math.inf if "x" in arrays and problem.reduction == "max" else 0
+        read = {name: windows.read(a, problem.roles(name, a), fill) for name, a in arrays.items()}
+        local = dataclasses.replace(
+            problem,
+            axes=windows.axes,
+            channels=problem.channels // problem.split.shards(GROUPS),
+            split=None,
+        )
+        return self.call(local, read, results)
 
     def expand_tangent(self, problem: PoolProblem, arrays: Arrays) -> jax.Array:
         if problem.reduction == "max":

@@ -1,6 +1,6 @@
 """Types under meshes: explicit shardings, and `shard_map`'s varying axes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -30,6 +30,18 @@ def resharded(array: jax.Array, sharding: NamedSharding) -> jax.Array:
     if not sharding.mesh.explicit_axes or jax.typeof(array).sharding == sharding:
         return array
     return jax.sharding.reshard(array, sharding)
+
+
+def untyped(function: Callable[..., Any], mesh: Any, specs: Any) -> Callable[..., Any]:
+    """The same with explicit axes left to XLA, but for the results, which get `specs`."""
+
+    def run(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(
+                *args
+            )
+
+    return run
 
 
 def broadcast_like(array: jax.Array, aval: Any) -> jax.Array:

@@ -15,10 +15,16 @@ static void compile(const Problem& problem) {
   for (const auto& source : plan_call(problem, {Platform::kCuda}).kernels) jit::Module::of(source);
 }
 
+static int device_model() {
+  const cuda::Device device = cuda::current_device();
+  return device.architecture << 16 | device.multiprocessors;
+}
+
 const Backend kCudaBackend{{&kBandedEngine, &kDepthwiseEngine, &kCudaPlanarEngine, &kGemmEngine,
                             &kTailoredEngine, &kCudnnEngine, &kCudnnWithoutTensorCores},
                            &kCudaReferenceEngine,
                            cuda::current_ordinal,
+                           device_model,
                            finish_forward_on_cuda,
                            start_backward_on_cuda,
                            start_backward_workspace_on_cuda,

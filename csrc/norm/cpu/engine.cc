@@ -95,7 +95,7 @@ class Runner {
     for_samples([&](int64_t n) {
       for (int64_t group = first_group_; group < end_group_; ++group) normalise(n, group);
     });
-    sweep(Sweep::kOutput);
+    if (p_.y) sweep(Sweep::kOutput);
   }
 
   void backward() {

@@ -38,12 +38,13 @@ class Row {
     const float rest = p_.takes_no_mean ? 0 : mean_of(first);
     const float spread = mean_of(second) - rest * rest, variance = spread < 0 ? 0 : spread;
     const float inverse_deviation = 1 / std::sqrt(variance + float(p_.epsilon));
+    write_pair(p_.statistics, shift + rest, inverse_deviation);
+    write_pair(p_.moments, shift + rest, variance);
+    if (!p_.y) return;
     for_each([&](int64_t c, auto lanes) {
       const V normal = (about(shift, c, lanes) - rest) * inverse_deviation;
       store(p_.y, p_.result_dtype, c, activator_.value(preactivation(normal, c, lanes)), lanes);
     });
-    write_pair(p_.statistics, shift + rest, inverse_deviation);
-    write_pair(p_.moments, shift + rest, variance);
   }
 
   JAXCONV_INLINE void backward(const Stretch& s) const {

@@ -16,9 +16,44 @@ from jaxconv._core.contexts import own_settings
 Atom = Any  # a Var or a Literal
 Equation = Any
 
+# Others' jaxprs, such as a Pallas kernel's, are not ordinary JAX programs.
+_ENTERED = frozenset(
+    (
+        *("jit", "closed_call", "eval_jaxpr", "remat2", "checkpoint", "shard_map"),
+        *("scan", "while", "cond", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
+    )
+)
+
 
 def is_jaxpr(value: Any) -> bool:
     return isinstance(value, Jaxpr | ClosedJaxpr)
+
+
+def is_entered(eqn: Equation) -> bool:
+    """Whether it is a call whose bodies `accelerate` rewrites."""
+    return eqn.primitive.name in _ENTERED and bool(eqn.outvars or eqn.effects)
+
+
+def jaxprs_of(eqn: Equation) -> Iterator[Any]:
+    """Its bodies, with their constants."""
+    for value in eqn.params.values():
+        yield from filter(is_jaxpr, value if type(value) is tuple else [value])
+
+
+def with_bodies(eqn: Equation, change: Callable[[Any], Any]) -> dict[str, Any] | None:
+    """Its parameters with `change` of each body, in that order. None if all stay the same."""
+    changed = False
+
+    def visit(value: Any) -> Any:
+        nonlocal changed
+        if type(value) is tuple and any(map(is_jaxpr, value)):
+            return tuple(map(visit, value))
+        new = change(value) if is_jaxpr(value) else value
+        changed |= new is not value
+        return new
+
+    params = {name: visit(value) for name, value in eqn.params.items()}
+    return params if changed else None
 
 
 def opened(jaxpr: Any) -> Any:

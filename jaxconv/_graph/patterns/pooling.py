@@ -21,6 +21,7 @@ from jaxconv._core import derivatives
 from jaxconv._core.arguments import is_static
 from jaxconv._core.lowering import plan_call
 from jaxconv._core.notes import expected_platform
+from jaxconv._core.shards import with_split
 from jaxconv._graph.match import readers
 from jaxconv._graph.match.expressions import constant
 from jaxconv._graph.match.graph import Graph
@@ -30,7 +31,7 @@ from jaxconv._graph.patterns.fusion import Function, Fusion, unless_differentiat
 from jaxconv._graph.scopes import Scope
 from jaxconv._pool.problem import PoolProblem, Reduction
 from jaxconv._pool.rules import POOLING
-from jaxconv._sharding.types import spec_of
+from jaxconv._sharding.split import typed_spec
 
 _REDUCTIONS: dict[Any, Reduction] = {lax.reduce_window_max_p: "max", lax.reduce_window_sum_p: "sum"}
 _apply = jax.jit(functools.partial(derivatives.apply, POOLING), static_argnums=0)
@@ -103,8 +104,7 @@ def fuse(graph: Graph, eqn: Equation, scope: Scope) -> Fusion | None:
     if x.dtype not in KERNEL_DTYPES or out.weak_type or 0 in x.shape + out.shape:
         return None
     inner = [*spatial, channel]
-    is_whole = is_static(tuple(x.shape[i] for i in inner)) and not any(spec_of(x)[i] for i in inner)
-    if channel < 0 or len(spatial) > 3 or not is_whole:
+    if channel < 0 or len(spatial) > 3 or not is_static(tuple(x.shape[i] for i in inner)):
         return None
 
     dtype = np.dtype(graph.rounded.get(source, x.dtype))
@@ -115,7 +115,12 @@ def fuse(graph: Graph, eqn: Equation, scope: Scope) -> Fusion | None:
     result = Trail.start(graph, eqn.outvars[0], may_cast=False)
     if problem.reduction == "sum":
         result, problem = _averaged(result, problem, pooled)
-    samples = math.prod(x.shape[i] for i in batch)
+    samples, spec = math.prod(x.shape[i] for i in batch), typed_spec(x)
+    if any(spec[i] for i in inner):
+        types = {"x": jax.ShapeDtypeStruct((samples, *problem.item_shape("x")), dtype)}
+        problem = with_split(
+            problem, x.sharding.mesh, types, {"x": [(), *(spec[i] for i in inner)]}
+        )
     if not _is_fast(problem, samples, problem.saved(["dx"])):
         return None
 

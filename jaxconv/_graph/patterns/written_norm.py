@@ -22,6 +22,7 @@ from jaxconv._core.arguments import is_static
 from jaxconv._core.lowering import plan_call
 from jaxconv._core.notes import Note, expected_platform, plain_norm
 from jaxconv._core.options import Options
+from jaxconv._core.shards import placed, split_as_typed
 from jaxconv._graph.match import algebra, readers, strides
 from jaxconv._graph.match.algebra import Deviation, Mean, Polynomial, Symbol
 from jaxconv._graph.match.graph import Graph
@@ -32,7 +33,7 @@ from jaxconv._graph.patterns.fusion import Fusion
 from jaxconv._graph.scopes import Scope, is_under_grad
 from jaxconv._norm.problem import NormProblem
 from jaxconv._norm.rules import NORM
-from jaxconv._sharding.batch import split_like
+from jaxconv._sharding.split import typed_spec
 from jaxconv._sharding.types import resharded, spec_of, varying_together
 
 
@@ -47,8 +48,10 @@ def _refusal(norm: Norm, axes: Axes) -> str:
         return f"the kernels take 16- to 64-bit floats that are not weakly typed, got {x} and {y}"
     if not is_static(tuple(y.shape[axis] for axis in axes.positions + axes.channels)):
         return f"the channels and the axes that it reduces cannot be symbolic, got {y.shape}"
-    if any(spec_of(y)[axis] for axis in axes.positions + axes.channels):
-        return "its channels, or axes that it reduces, are split over devices"
+    mesh, spec = y.sharding.mesh, typed_spec(y)
+    shards = math.prod(mesh.shape[name] for axis in axes.channels for name in spec[axis])
+    if axes.groups % shards or any(spec[axis] for axis in axes.channels[1:]):
+        return f"{shards} shards of its channels would cut its {axes.groups} groups"
     if any(spec_of(x)) and (x.shape != y.shape or strides.joined(norm.data) != norm.formula.whole):
         return "it rearranges an array that is split over devices"
     if x.manual_axis_type != y.manual_axis_type and axes.kind == "batch norm":
@@ -56,7 +59,7 @@ def _refusal(norm: Norm, axes: Axes) -> str:
     return ""
 
 
-def _loss(norm: Norm, axes: Axes, is_beside_conv: bool, is_in_order: bool) -> str:
+def _loss(norm: Norm, axes: Axes, is_beside_conv: bool, is_in_order: bool, options: Options) -> str:
     """Why XLA is expected to be no slower; empty if it is not."""
     mesh = norm.x.aval.sharding.mesh
     if is_under_grad(norm.root):
@@ -65,7 +68,8 @@ def _loss(norm: Norm, axes: Axes, is_beside_conv: bool, is_in_order: bool) -> st
         return "its scale or bias would be as large as its input"
     if not is_beside_conv and (axes.kind != "group norm" or not is_in_order):
         return "no convolution is beside it, so XLA can fuse it with its neighbours"
-    if axes.kind != "group norm" and any(mesh.shape[name] > 1 for name in mesh.auto_axes):
+    is_hidden = not options.may_be_split and any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+    if axes.kind != "group norm" and is_hidden:
         return "XLA may split it over devices in a way that the kernels would have to gather"
     return ""
 
@@ -138,8 +142,7 @@ def _as_op(
         array = _evaluated(value, leaf, jnp.ones((1,) * y.ndim, wide))
         shape = [(y.shape if i in axes.channels else array.shape)[i] for i in range(y.ndim)]
         batch = [shape[axis] for axis in axes.batch] or [1]
-        array = jnp.broadcast_to(array, shape).transpose(order).reshape(*batch, problem.channels)
-        return split_like(array, inputs["x"], len(batch))
+        return jnp.broadcast_to(array, shape).transpose(order).reshape(*batch, problem.channels)
 
     batch = [y.shape[axis] for axis in axes.batch] or [1]
     x = strides.arranged(arrays[0], norm.data).transpose(order)
@@ -148,7 +151,8 @@ def _as_op(
         inputs["scale"] = as_parameter(norm.scale)
     if norm.bias:
         inputs["bias"] = as_parameter(norm.bias)
-    problem, inputs = problem.on(varying_together(inputs))
+    problem = split_as_typed(problem, jax.typeof(inputs["x"]))
+    problem, inputs = problem.on(varying_together(placed(problem, inputs)))
     outputs = NORM.forward(problem, inputs, problem.outputs)
     result = outputs["y"].reshape(x.shape).transpose([order.index(i) for i in range(y.ndim)])
     values = [
@@ -200,7 +204,7 @@ def _fuse(graph: Graph, norm: Norm, options: Options) -> Fusion | str:
     channels_last = is_beside_conv or last == sorted(last) or first != sorted(first)
     problem = _problem(norm, axes, channels_last, options)
     if options.implementation == "auto":
-        loss = _loss(norm, axes, is_beside_conv, sorted(last) in (last, first))
+        loss = _loss(norm, axes, is_beside_conv, sorted(last) in (last, first), options)
         if reason := loss or _planners_refusal(problem, norm.x.aval.size):
             return reason
     eqns, moments = _replaced(graph, norm, axes) or ([], {})

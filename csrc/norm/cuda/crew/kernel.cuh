@@ -201,7 +201,7 @@ class Member {
       const float normal = (x[i] - moments.x) * inverse_deviation;
       x[i] = activator().value(fmaf(normal, scale_[c], bias_[c]) + skip[i]);
     });
-    store<Y>(l_.y, x);
+    if (l_.y) store<Y>(l_.y, x);
     if (!is_active_ || channel_ != 0 || position_ != 0) return;
     const float mean = shift + moments.x;
     if (l_.statistics) static_cast<float2*>(l_.statistics)[group] = {mean, inverse_deviation};

@@ -94,6 +94,11 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
       }
     }
     __syncthreads();
+    if (!p.y) {
+      ring.fill(next.origin);
+      unit = next;
+      continue;
+    }
 
     // y = activation((x - centre) * gain + bias + residual).
     float4 affine[kChannels];

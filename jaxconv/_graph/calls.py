@@ -1,0 +1,122 @@
+"""What `explain` says of one of jaxconv's calls: it goes the way that lowering will."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+
+from jaxconv._arrays import Y_ALONE
+from jaxconv._conv.rules import CONVOLUTION
+from jaxconv._core.lowering import fast_gradients, plan_call
+from jaxconv._core.notes import Note
+from jaxconv._core.shards import is_taken_apart
+from jaxconv._graph.match.jaxprs import Equation, trace
+from jaxconv._graph.records import Record
+from jaxconv._norm.rules import NORM
+from jaxconv._pool.rules import POOLING
+from jaxconv._sharding.split import is_position, typed_spec
+
+_OPS: tuple[Any, ...] = (CONVOLUTION, NORM, POOLING)
+FORWARD, BACKWARD = {op.forward_p: op for op in _OPS}, {op.backward_p: op for op in _OPS}
+_COLLECTIVES = {"ppermute": "halo exchange", "psum": "all-reduce"}
+
+
+def _nested(jaxpr: Any) -> Iterator[Equation]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _nested(inner)
+
+
+def _on_a_shard(eqn: Equation) -> list[Equation]:
+    """The calls and the collectives that a device runs for it."""
+    p, ops = eqn.params, FORWARD | BACKWARD
+    if not is_taken_apart(p["problem"], eqn.invars[0].aval):
+        return [eqn]
+
+    def lowered(*args: jax.Array) -> Any:
+        arrays = dict(zip(p["operands"], args, strict=True))
+        return ops[eqn.primitive].on_shards(p["problem"], arrays, p["results"])
+
+    steps = _nested(trace(lowered, eqn.invars, eqn))
+    return [step for step in steps if step.primitive in ops or step.primitive.name in _COLLECTIVES]
+
+
+def _calls(eqn: Equation) -> Iterator[tuple[str, Any, dict[str, Any], Any]]:
+    """The target, problem, operands and results of each call that it is lowered to."""
+    problem, results = eqn.params["problem"], eqn.params["results"]
+    types = dict(zip(eqn.params["operands"], (var.aval for var in eqn.invars), strict=True))
+    if "dskip" in types and problem.backwards:
+        inputs = {"x": types["dy"], "w": types["w"], "residual": types.pop("dskip")}
+        yield CONVOLUTION.forward_p.name, problem.backwards, inputs, Y_ALONE
+        results = tuple(result for result in results if result[0] != "dx")
+    yield eqn.primitive.name, problem, types, results
+
+
+def _split_of(eqn: Equation) -> tuple[str, ...]:
+    problem, data = eqn.params["problem"], eqn.invars[0].aval
+    batch = typed_spec(data)[: len(problem.batch_shape(eqn.params["operands"][0], data))]
+
+    def said(role: Any) -> str:
+        return (
+            f"spatial axis {role}"
+            if is_position(role)
+            else role
+            if isinstance(role, str)
+            else "batch"
+        )
+
+    roles = [
+        *((-1, names) for names in batch if names),
+        *(problem.split.roles if problem.split else ()),
+    ]
+    return tuple(f"{said(role)} over {' and '.join(map(str, names))}" for role, names in roles)
+
+
+def record_of(name: str, is_part: bool, eqns: list[Equation], platform: str) -> Record:
+    """`eqns` are its passes. `is_part` says that it reads one part of a concatenation."""
+    problem = eqns[0].params["problem"]
+    note = problem.options.note or Note()
+    results = (
+        result for eqn in eqns if eqn.primitive in BACKWARD for result in eqn.params["results"]
+    )
+    wanted = {*note.summed, *(problem.primal(name) for name, _ in results)}
+    engines: list[str] = []
+    collectives = ["all-gather"] * bool(problem.split and problem.split.gathers)
+    reasons, has_stages, adds_gradients = [], True, False
+    for eqn, step in [(one, step) for one in eqns for step in _on_a_shard(one)]:
+        if step.primitive.name in _COLLECTIVES:
+            collectives.append(_COLLECTIVES[step.primitive.name])
+            continue
+        for target, own, types, passes in _calls(step):
+            if not (call := plan_call(target, platform, own, types, passes)):
+                continue
+            fast = fast_gradients(call, platform, own, types, passes)
+            if part := plan_call(target, platform, own, types, fast):
+                engines += part.plan.engines
+            engines += ["xla"] if call.falls_back else call.plan.engines
+            reasons += [call.plan.reason] * bool(call.plan.reason)
+            if eqn is eqns[0]:
+                has_stages &= own.stages == problem.stages and (
+                    call.falls_back or not call.leaves_stages
+                )
+            adds = "dskip" in types or own is not step.params["problem"]
+            adds_gradients |= adds and not call.falls_back and not call.leaves_stages
+    affine = ("scale", "bias") * (problem.op != "convolution")  # Those are part of any norm.
+    stages = [stage for stage in problem.stages * has_stages if stage not in affine]
+    fused = [*["concatenation"] * is_part, *note.fused, *stages, *["gradient sum"] * adds_gradients]
+    skipped = [name for name in problem.input_names if name not in wanted]
+    return Record(
+        name,
+        problem.op,
+        note.shapes,
+        problem.dtype.name,
+        tuple(dict.fromkeys(engines)),
+        tuple(dict.fromkeys(fused)),
+        tuple(name for name in problem.input_names if name in wanted),
+        () if note.is_differentiated else tuple(skipped),
+        "; ".join(dict.fromkeys(reasons)),
+        _split_of(eqns[0]),
+        tuple(dict.fromkeys(collectives)),
+    )

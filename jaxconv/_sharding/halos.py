@@ -1,0 +1,61 @@
+"""What a shard reads of its neighbours, inside `shard_map`."""
+
+import itertools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxconv._sharding.split import MeshAxes
+
+
+class Stretch(NamedTuple):
+    """On one axis, shard i holds `held` positions, and reads `size` from `start + i * step`."""
+
+    start: int
+    step: int
+    size: int
+    held: int
+    shards: int
+
+    @property
+    def halos(self) -> tuple[int, int]:
+        """The most that a shard reads before its own positions, and behind them."""
+        drift = (self.shards - 1) * (self.step - self.held)
+        before = -self.start - min(drift, 0)
+        behind = self.start + self.size - self.held + max(drift, 0)
+        return max(before, 0), max(behind, 0)
+
+    @property
+    def refusal(self) -> str:
+        widest = max(self.halos)
+        return f"a halo of {widest} is wider than a shard of {self.held}" * (widest > self.held)
+
+    def read(self, array: jax.Array, axis: int, names: MeshAxes, fill: float = 0) -> jax.Array:
+        """Beyond the whole array's ends, that is `fill`."""
+        (before, behind), parts = self.halos, [array]
+        if before:
+            edge = lax.slice_in_dim(array, self.held - before, None, axis=axis)
+            parts.insert(0, _shifted(edge, names, 1, fill))
+        if behind:
+            parts.append(_shifted(lax.slice_in_dim(array, 0, behind, axis=axis), names, -1, fill))
+        array, first = jnp.concatenate(parts, axis), self.start + before
+        if self.step == self.held:
+            return lax.slice_in_dim(array, first, first + self.size, axis=axis)
+        drift = lax.axis_index(names) * (self.step - self.held)
+        return lax.dynamic_slice_in_dim(array, first + drift, self.size, axis)
+
+
+def _shifted(edge: jax.Array, names: MeshAxes, by: int, fill: float) -> jax.Array:
+    """Each shard's, on the shard so much further. The one that is left without gets `fill`."""
+    # `ppermute` numbers devices in the mesh's order, whatever that of the names.
+    mesh = jax.sharding.get_abstract_mesh()
+    ordered = tuple(name for name in mesh.axis_names if name in names)
+    devices = np.arange(lax.axis_size(names)).reshape([mesh.shape[name] for name in ordered])
+    line = devices.transpose([ordered.index(name) for name in names]).ravel().tolist()[::by]
+    received = lax.ppermute(edge, ordered, list(itertools.pairwise(line)))
+    if not fill:
+        return received
+    return jnp.where(lax.axis_index(names) == (0 if by > 0 else len(line) - 1), fill, received)
