@@ -278,6 +278,32 @@ class Forked(Case):
 
 
 @dataclasses.dataclass(frozen=True)
+class OneShard(Case):
+    """Its axis 1 is split over a mesh of one device, so that one GPU runs a shard's calls."""
+
+    case: Conv | Norm
+
+    def __getattr__(self, name):
+        return getattr(self.case, name)
+
+    @property
+    def rounding(self):
+        return self.case.rounding
+
+    def avoid_kinks(self, inputs, dy):
+        self.case.avoid_kinks(inputs, dy)
+
+    def ours(self, x, **others):
+        def split(x, others):
+            return self.case.ours(jax.reshard(x, jax.P(None, "d")), **others)
+
+        mesh = jax.sharding.Mesh(jax.devices()[:1], "d")
+        x = jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P()))
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return jax.sharding.explicit_axes(split, in_sharding=jax.P())(x, others)
+
+
+@dataclasses.dataclass(frozen=True)
 class Pool(Case):
     x: tuple
     window: int | tuple

@@ -19,7 +19,7 @@ import test_depthwise
 import test_gemm
 import test_pooling
 import test_tailored
-from cases import Case, Conv, Forked, Norm
+from cases import Case, Conv, Forked, Norm, OneShard
 from support import forced, with_gradients
 
 import jaxconv
@@ -109,6 +109,7 @@ def problems():
     for kernels, shape in ((CREW, (3, 49, 16)), (NORM, (2, 2400, 32))):
         for axis, dtype in ((-1, "bfloat16"), (1, "float32")):
             yield Problem(kernels, Forked(Norm(shape, 8, axis, dtype, "silu")))
+        yield Problem(kernels, OneShard(Norm(shape, 8, -1, "bfloat16", "silu")))
     for case in test_pooling.KERNELS.values():
         for reduction in ("max", "mean"):
             yield Problem("pool_windows", case.reduced_by(reduction))

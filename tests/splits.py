@@ -1,6 +1,7 @@
 """Runs a function on arrays that are split over simulated devices, and reads what they exchange."""
 
 import collections
+import contextlib
 import math
 import re
 from typing import NamedTuple
@@ -30,6 +31,10 @@ class Outcome(NamedTuple):
     calls: int  # of jaxconv's
     text: str
 
+    @property
+    def gathers(self):
+        return bool({"all-gather", "all-to-all"} & self.exchanged.keys())
+
 
 def with_gradients(function):
     def run(*args):
@@ -52,13 +57,22 @@ def shown(function, mesh, specs):
     return constrained if mesh.auto_axes else function
 
 
-def run_split(function, args, mesh, specs, implementation="native", transform=with_gradients):
-    """`implementation="xla"` gives stock JAX's."""
+@contextlib.contextmanager
+def on_mesh(function, args, mesh, specs, implementation="native"):
+    """Yields the accelerated function, and its arguments. `"xla"` gives stock JAX's."""
     with jax.set_mesh(mesh), jaxconv.options(implementation=implementation):
         placed = [jax.device_put(a, spec) for a, spec in zip(args, specs, strict=True)]
-        ours = transform(jaxconv.accelerate(shown(function, mesh, specs)))
-        compiled = jax.jit(ours).lower(*placed).compile()
-        results = jax.device_get(compiled(*placed))
+        yield jaxconv.accelerate(shown(function, mesh, specs)), placed
+
+
+def run_split(function, args, mesh, specs, implementation="native", transform=with_gradients):
+    with on_mesh(function, args, mesh, specs, implementation) as (ours, placed):
+        return outcome_of(transform(ours), *placed)
+
+
+def outcome_of(function, *args):
+    compiled = jax.jit(function).lower(*args).compile()
+    results = jax.device_get(compiled(*args))
     text, exchanged = compiled.as_text(), collections.Counter()
     for types, kind in re.findall(_COLLECTIVE, text):
         for bits, shape in re.findall(r"[a-z]+(\d+)\[([\d,]*)\]", types):

@@ -35,7 +35,7 @@ class Draw:
         specs = [P(*(names or None for names in spec)) for spec in specs]
         ours = run_split(function, args, self.mesh, specs)
         assert_close(ours.results, run_whole(whole or function, args), 1e-4)
-        assert ours.calls and not {"all-gather", "all-to-all"} & ours.exchanged.keys()
+        assert ours.calls and not ours.gathers
 
     def axis(self, shards, is_transposed):
         """A size, taps, a stride, a dilation and a padding, for which both sides divide evenly."""

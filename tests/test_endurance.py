@@ -9,6 +9,7 @@ import pytest
 from support import ON_GPU, child_environment
 
 import jaxconv
+from jaxconv._core import native
 from jaxconv._core.options import current_options
 
 FOLDER = pathlib.Path(__file__).parent
@@ -152,3 +153,10 @@ jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
 print(len(jax.devices("cpu")))
 """
     assert output_of("-c", code) == "3\n"
+
+
+@pytest.mark.host
+def test_tuning_on_several_devices_is_bounded_until_it_pauses():
+    choices = [(0, 4), (4, 9), (12, 16), (16, 16), (25, 25), (40, 50), (50, 56), (56, 56)]
+    expected = [True, True, True, False, False, True, True, False]
+    assert native.module.may_be_timed(choices) == expected

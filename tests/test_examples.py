@@ -57,3 +57,15 @@ def test_other_weights_are_refused(tmp_path):
     run = run_example("finetune.py", "--weights", tmp_path / "other.safetensors")
     assert run.returncode == 2
     assert "other.safetensors holds no ResNet-18" in run.stderr
+
+
+def test_a_clip_is_decoded_over_the_devices():
+    run = run_example("decode.py", "--simulate", "4", "--size", "16", "64", "--compare")
+    assert run.returncode == 0, run.stderr
+    assert "halo exchange" in run.stdout and "9 group norms: 9 on jaxconv's kernels" in run.stdout
+    assert float(re.search(r"are (\S+) apart", run.stdout)[1]) < 1e-4
+    assert "holds (1, 3, 16, 16, 3) of (1, 3, 16, 64, 3)" in run.stdout
+
+    run = run_example("decode.py", "--simulate", "3")
+    assert run.returncode == 2
+    assert "on 3 devices, the width must be a positive multiple of 24, got 256" in run.stderr

@@ -5,9 +5,17 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from cases import Norm
+from cases import Norm, OneShard
 from oracle import wide
-from support import ACTIVATIONS, DTYPES, engines_for_cuda, normal, run_ours, with_gradients
+from support import (
+    ACTIVATIONS,
+    DTYPES,
+    custom_calls,
+    engines_for_cuda,
+    normal,
+    run_ours,
+    with_gradients,
+)
 
 import jaxconv
 
@@ -201,3 +209,13 @@ def test_mistakes_are_named(mistake, error, message):
 )
 def test_which_kernel_a_gpu_would_run(name, axis, engine):
     assert engines_for_cuda(Norm(*SHAPES[name], axis, "bfloat16")) == [[engine]] * 2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("shape", [(3, 49, 16), (2, 2400, 32)], ids=["small", "large"])
+def test_the_two_steps_of_a_shard(shape, dtype):
+    case = OneShard(Norm(shape, 8, -1, dtype, "silu", ("scale", "bias", "input_bias")))
+    case.check()
+    with jaxconv.options(implementation="native"):
+        (call,) = custom_calls(jax.jit(case.ours).lower(**case.inputs()))
+    assert call.results == ["moments"]

@@ -181,6 +181,8 @@ def _valid_calls():
             {"y": planes},
         ),
         ("group_norm_forward", NORM, norm_inputs, {"y": X, "statistics": statistics}),
+        ("group_norm_forward", NORM, {"x": X, "input_bias": bias}, {"moments": statistics}),
+        ("group_norm_forward", NORM, {"x": rows}, {"moments": statistics}),
         (
             "group_norm_backward",
             NORM | {"activation": "relu"},
@@ -218,7 +220,7 @@ def _mutate(rng, attributes, operands, results):
         return False
     buffers[name] = np.ones(shape, jnp.dtype(dtype))
     # A norm's forward call may read 16 bits and write 32.
-    is_wider = name == "x" and "statistics" in results and "float" in str(dtype)
+    is_wider = name == "x" and {"statistics", "moments"} & results.keys() and "float" in str(dtype)
     return kind == 2 and not is_wider and (name, dtype) != ("choice", "uint8")
 
 

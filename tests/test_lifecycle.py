@@ -74,10 +74,15 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 from layers import LAYERS, grad_of
 conv, norm = LAYERS["conv-silu"], LAYERS["norm"]
 x, w, b = conv.args
-x = jax.device_put(x, jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d")))
+mesh = jax.make_mesh((2, 2), ("d", "m"), (jax.sharding.AxisType.Auto,) * 2)
+x = jax.device_put(x, jax.NamedSharding(mesh, jax.P("d")))
 jax.monitoring.register_event_listener(lambda event, **_: print(event))
 jaxconv.set_options(implementation="native")
-print(jax.jit(grad_of(lambda x, w, b: norm.ours(conv.ours(x, w, b), b, b)))(x, w, b)[2])
+layers = lambda x, w, b: norm.ours(conv.ours(x, w, b), b, b)
+by_position = jax.NamedSharding(mesh, jax.P("d", "m"))
+split = lambda x, w, b: layers(jax.lax.with_sharding_constraint(x, by_position), w, b)
+steps = [jax.jit(grad_of(function)) for function in (layers, jaxconv.accelerate(split))]
+print([step(x, w, b)[2].tolist() for step in steps])
 """
 
 

@@ -225,29 +225,34 @@ def test_one_thread_per_device():
 
 _WORKER = """
 import sys, jax, jaxconv
+jax.config.update("jax_num_cpu_devices", 2)
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
-from layers import LAYERS, assert_close, calls_in, compile_ours, grad_of
-conv, norm = LAYERS["conv-silu"], LAYERS["norm"]
+from accelerated import W, X, assert_close, conv
+from layers import calls_in, compile_ours, grad_of
+from splits import KINDS, shown
 
-def step(conv, norm):
-    def run(x, w, b):
-        dw, db = grad_of(lambda x, w, b: norm(conv(x, w, b), b, b), (1, 2))(x, w, b)
-        return w - 0.1 * dw, b - 0.1 * db
-    return run
+def layers(x, w):
+    return jaxconv.group_norm(conv(x, w), num_groups=2, activation="silu")
 
-mesh = jax.sharding.Mesh(jax.devices(), "d")
-args = [
-    jax.make_array_from_callback(a.shape, jax.NamedSharding(mesh, spec), a.__getitem__)
-    for a, spec in zip(conv.args, (jax.P("d"), jax.P(), jax.P()))
-]
-compiled = compile_ours(step(conv.ours, norm.ours), *args)
-assert len(calls_in(compiled)) == 4 and "all-gather" not in compiled.as_text()
-ours = tuple(a.addressable_data(0) for a in compiled(*args))
-assert_close(ours, jax.jit(step(conv.plain, norm.plain))(*conv.args))
+with jaxconv.options(implementation="xla"):
+    expected = jax.jit(grad_of(layers, (1,)))(X, W)
+for kind in KINDS.values():
+    mesh = jax.make_mesh((2, 2), ("between", "within"), (kind, kind))
+    for specs in [(jax.P(("between", "within")), jax.P()), (jax.P("within", "between"), jax.P())]:
+        args = [
+            jax.make_array_from_callback(a.shape, jax.NamedSharding(mesh, spec), a.__getitem__)
+            for a, spec in zip((X, W), specs)
+        ]
+        with jax.set_mesh(mesh):
+            step = grad_of(jaxconv.accelerate(shown(layers, mesh, specs)), (1,))
+            compiled = compile_ours(step, *args)
+        assert len(calls_in(compiled)) == 4 and "all-gather" not in compiled.as_text()
+        assert_close(tuple(a.addressable_data(0) for a in compiled(*args)), expected)
 """
 
 
 def test_two_processes():
+    """They split the batch, and then the positions."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"

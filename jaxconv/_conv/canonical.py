@@ -23,6 +23,14 @@ from jaxconv._stages.activations import Activation, activate
 
 def refusal(lhs: Any, rhs: Any, params: Params, out: Any) -> str:
     """Why no engine takes this convolution; empty if there may be one."""
+    if reason := refusal_anywhere(lhs, rhs, params, out):
+        return reason
+    split = _typed_split(lhs, rhs, params, out)
+    return split.refusal if split else ""
+
+
+def refusal_anywhere(lhs: Any, rhs: Any, params: Params, out: Any) -> str:
+    """The same, however its arrays are split."""
     if lhs.dtype not in KERNEL_DTYPES or out.dtype not in KERNEL_DTYPES:
         return f"the kernels take 16- to 64-bit floats, got {lhs.dtype} with a {out.dtype} result"
     if not 1 <= lhs.ndim - 2 <= 3:
@@ -32,8 +40,7 @@ def refusal(lhs: Any, rhs: Any, params: Params, out: Any) -> str:
         return f"only the batch may be symbolic, got shapes {lhs.shape} and {rhs.shape}"
     if not isinstance(params["precision"], tuple | None):
         return f"the kernels take a lax.Precision, got precision={params['precision']}"
-    split = _typed_split(lhs, rhs, params, out)
-    return split.refusal if split else ""
+    return ""
 
 
 def _described(lhs: Shape, rhs: Any, params: Params) -> ConvProblem:

@@ -52,11 +52,12 @@ def _split(jaxpr: Any, placement: Placement, mesh: Any, known: Found, found: Fou
         inside: Found = {}
         inner = (placement.inner[index, number] for number in itertools.count())
         params = with_bodies(eqn, lambda body: _split(body, next(inner), mesh, known, inside))
-        if params is None:
-            return eqn
         found.update(inside)
         specs = ((atom, placement.spec(atom)) for atom in eqn.invars + eqn.outvars)
         by_shape = {atom.aval.shape: spec for atom, spec in specs if any(spec)}
+        # A rule may hold calls that the function itself does not.
+        if params is None and not (by_shape and eqn.primitive.name.startswith("custom_")):
+            return eqn
         of_rule = functools.partial(split_calls, mesh=mesh, by_shape=by_shape, known=inside)
 
         def split_made(make: Callable[[], Any]) -> Any:
@@ -64,7 +65,7 @@ def _split(jaxpr: Any, placement: Placement, mesh: Any, known: Found, found: Fou
             return of_rule(rule), *rest
 
         run = functools.partial(run_recorded, rewrite=of_rule)
-        return eqn.replace(params=with_rewritten_rules(params, split_made, run))
+        return eqn.replace(params=with_rewritten_rules(params or eqn.params, split_made, run))
 
     eqns = list(itertools.starmap(of_equation, enumerate(jaxpr.eqns)))
     is_same = all(new is old for new, old in zip(eqns, jaxpr.eqns, strict=True))

@@ -103,21 +103,37 @@ class _Grouped:
         centred = value * scale - offset if self.problem.is_centred else value * scale
         return self.moments.inverse_deviation * (centred - normal * slope)
 
-    def ungrouped(self, name: str, value: jax.Array) -> jax.Array:
+    def ungrouped(self, value: jax.Array) -> jax.Array:
         problem = self.problem
         split = value.ndim - 2 - (0 if problem.channels_last else len(problem.spatial))
         shape = (*value.shape[:split], problem.channels, *value.shape[split + 2 :])
-        return value.reshape(shape).astype(problem.item_dtype(name))
+        return value.reshape(shape)
 
 
 def forward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
     g = _Grouped(problem, arrays)
-    outputs = {"y": g.ungrouped("y", activate(problem.activation, g.preactivation()))}
+    outputs = {
+        "y": g.ungrouped(activate(problem.activation, g.preactivation())).astype(problem.dtype)
+    }
     if "statistics" in dict(results):
         outputs["statistics"] = g.pair(g.moments.mean, g.moments.inverse_deviation)
     if "moments" in dict(results):
         outputs["moments"] = g.pair(g.moments.mean, g.moments.variance)
     return outputs
+
+
+def applied(problem: NormProblem, arrays: Arrays, statistics: jax.Array) -> jax.Array:
+    """y, without splitting x into groups. XLA can then write it over x."""
+    rank, wide = len(problem.spatial), accumulator(problem.dtype)
+    positions = tuple(range(-rank - 1, -1) if problem.channels_last else range(-rank, 0))
+    operands = {
+        name: jnp.expand_dims(array, positions * problem.is_parameter(name)).astype(wide)
+        for name, array in arrays.items()
+    }
+    per_channel = statistics.repeat(problem.channels // problem.groups, -2)
+    mean, inverse_deviation = (jnp.expand_dims(per_channel[..., i], positions) for i in range(2))
+    z = epilogue.preactivation(operands, (prologue.core_input(operands) - mean) * inverse_deviation)
+    return activate(problem.activation, z).astype(problem.dtype)
 
 
 def backward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
@@ -135,7 +151,7 @@ def backward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
                 problem.item_dtype(name)
             )
         else:
-            outputs[name] = g.ungrouped(name, value)
+            outputs[name] = g.ungrouped(value).astype(problem.item_dtype(name))
     return outputs
 
 
@@ -144,7 +160,7 @@ def tangent(problem: NormProblem, arrays: Arrays) -> jax.Array:
     dx = prologue.core_input_tangent(g.operands)
     dcore = None if dx is None else g.through_normalisation(dx)
     dz = epilogue.preactivation_tangent(g.operands, dcore, lambda: g.moments.normal)
-    return g.ungrouped("dy", g.through_activation(dz))
+    return g.ungrouped(g.through_activation(dz)).astype(problem.dtype)
 
 
 def moments_tangent(problem: NormProblem, arrays: Arrays) -> jax.Array:

@@ -1,7 +1,7 @@
 """A norm whose positions are split over devices, as a batch norm's are with its batch.
 
 A kernel sums over the shard, and the shards combine their sums. What is left is elementwise, and
-stays with XLA, which does it inside the copy that the next convolution makes for its halos.
+stays with XLA, which can do it inside the copy that the next convolution makes for its halos.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ def forward(
     variance = lax.pmean(own[..., 1] + jnp.square(own[..., 0] - mean), over)
     statistics = jnp.stack([mean, lax.rsqrt(variance + local.epsilon)], -1)
     outputs = {
-        "y": plain.forward(local, {**arrays, "statistics": statistics}, ())["y"],
+        "y": plain.applied(local, arrays, statistics),
         "statistics": statistics,
         "moments": jnp.stack([mean, variance], -1),
     }

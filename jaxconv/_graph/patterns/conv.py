@@ -113,11 +113,10 @@ class _Call:
         self, x: jax.Array, w: jax.Array, bias: jax.Array | None, residual: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
         params, source, dtype = self.eqn.params, self.source, self.eqn.invars[0].aval.dtype
-        lhs = x
-        if self.upsampled:
-            lhs = x.reshape(self.upsampled.shape)
-            w = self.upsampled.summed_taps(w, params["dimension_numbers"].rhs_spec[2:])
+        lhs = x.reshape(self.upsampled.shape) if self.upsampled else x
         lhs = source.view.to_op(source.named(lhs.astype(dtype)))
+        if self.upsampled:
+            lhs, w = self.upsampled.operands(lhs, w, params["dimension_numbers"])
         arguments = tuple(params[name] for name in _CONV_PARAMS)
         rest = self.ending.activation if self.activates else None, self.options, residual
         found = api.convolve(lhs, w.astype(dtype), bias, arguments, *rest, self.forks)
@@ -153,21 +152,21 @@ def fuse(graph: Graph, eqn: Equation, scope: Scope) -> Fusion | None:
     (lhs, rhs), out, options = eqn.invars, eqn.outvars[0].aval, scope.for_call()
     if options.implementation == "xla" or out.weak_type:
         return None
+    if kernel_gradient.is_one(eqn):
+        return kernel_gradient.fuse(eqn, options)
     if refusal(eqn) and (options.implementation != "native" or 0 in lhs.aval.shape + out.shape):
         return None
-    if not refusal(eqn) and kernel_gradient.is_one(eqn):
-        return kernel_gradient.fuse(eqn, options)
     source, padding = _past_padding(Trail.start(graph, lhs), eqn.params)
     params, names = eqn.params | {"padding": padding}, ("pad",) * bool(source.eqns)
-    always = options.implementation == "native"
     if upsampled := upsampling.before(
-        _past_casts(source, lhs.aval.dtype), rhs.aval, params, always
+        _past_casts(source, lhs.aval.dtype), rhs.aval, params, options
     ):
         source, params = upsampled.source, upsampled.rewritten(params)
+        names = ("upsampling",) * upsampled.is_folded + names
     if options.note:
-        options.note.fused += ("upsampling",) * bool(upsampled) + names
+        options.note.fused += names
     core = eqn.replace(params=params)
-    ending = epilogue.behind(graph, core, always)
+    ending = epilogue.behind(graph, core, options.implementation == "native")
 
     forks = False
     if not refusal(eqn) and not upsampled and gradient_sum.suits(core, source):

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxconv._conv import api
+from jaxconv._conv import api, canonical
 from jaxconv._core.options import Options
 from jaxconv._graph.match.jaxprs import Equation
 from jaxconv._graph.patterns.fusion import Fusion
@@ -21,10 +21,12 @@ from jaxconv._sharding.types import broadcast_like, resharded, varying_together
 
 def is_one(eqn: Equation) -> bool:
     """Any convolution is the kernel gradient of another, so only speed depends on the answer."""
+    x, dy, dw = (atom.aval for atom in (*eqn.invars, *eqn.outvars))
+    if canonical.refusal_anywhere(x, dy, eqn.params, dw) or 0 in x.shape + dy.shape + dw.shape:
+        return False
     lhs_spec, rhs_spec, out_spec = eqn.params["dimension_numbers"]
-    window, result = eqn.invars[1].aval.shape, eqn.outvars[0].aval.shape
     pairs = zip(rhs_spec[2:], out_spec[2:], strict=True)
-    return lhs_spec[1] == 0 and any(window[i] > result[j] for i, j in pairs)
+    return lhs_spec[1] == 0 and any(dy.shape[i] > dw.shape[j] for i, j in pairs)
 
 
 def _forward_arguments(eqn: Equation) -> tuple[Any, ...]:

@@ -4,6 +4,9 @@
 
 becomes a transposed convolution of x itself. Taps that would read copies of one element are summed,
 so 3×3 taps for each output become 2×2, and the upsampled tensor never exists.
+
+Where that does not pay, a sample that may be split over devices is upsampled by a broadcast.
+XLA cannot split `jax.image.resize`, so every device would hold all of its result.
 """
 
 import math
@@ -15,6 +18,7 @@ import jax.numpy as jnp
 
 from jaxconv._arrays import Shape, accumulator
 from jaxconv._conv import canonical
+from jaxconv._core.options import Options
 from jaxconv._graph.match.repeats import repeats_in
 from jaxconv._graph.match.trails import Trail
 from jaxconv._sharding.types import spec_of
@@ -24,14 +28,25 @@ class Upsampling(NamedTuple):
     source: Trail
     shape: Shape  # to give the source, for the trail's view to hold
     factors: Shape  # of the spatial axes
+    is_folded: bool = True  # into the convolution
 
     def rewritten(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """The parameters of lax's convolution."""
+        if not self.is_folded:
+            return dict(params)
         pairs = zip(params["padding"], self.factors, strict=True)
         padding = tuple((low + factor - 1, high + factor - 1) for (low, high), factor in pairs)
         return {**params, "padding": padding, "lhs_dilation": self.factors}
 
-    def summed_taps(self, kernel: jax.Array, axes: Shape) -> jax.Array:
+    def operands(self, x: jax.Array, kernel: jax.Array, numbers: Any) -> tuple[jax.Array, ...]:
+        """Those of the rewritten convolution. `x` is the small input."""
+        if self.is_folded:
+            return x, self._summed_taps(kernel, numbers.rhs_spec[2:])
+        for axis, factor in zip(numbers.lhs_spec[2:], self.factors, strict=True):
+            x = jnp.repeat(x, factor, axis) if factor > 1 else x
+        return x, kernel
+
+    def _summed_taps(self, kernel: jax.Array, axes: Shape) -> jax.Array:
         """The kernel convolved with a box of ones, and rounded once."""
         wide = kernel.astype(accumulator(kernel.dtype))
         for axis, factor in zip(axes, self.factors, strict=True):
@@ -50,8 +65,10 @@ def _pays(found: Upsampling, trail: Trail, kernel: Any, params: Mapping[str, Any
     return canonical.form_of(small, kernel, found.rewritten(params)).beats_upsampling
 
 
-def before(trail: Trail, kernel: Any, params: Mapping[str, Any], always: bool) -> Upsampling | None:
-    """`trail` leads back from the convolution's input. `always` even takes one that may not pay."""
+def before(
+    trail: Trail, kernel: Any, params: Mapping[str, Any], options: Options
+) -> Upsampling | None:
+    """`trail` leads back from the convolution's input."""
     steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
     if max(steps) > 1 or params["batch_group_count"] > 1:
         return None
@@ -62,4 +79,6 @@ def before(trail: Trail, kernel: Any, params: Mapping[str, Any], always: bool) -
     if not 1 < math.prod(spatial) == math.prod(factors) or is_split:
         return None
     found = Upsampling(source, shape, spatial)
-    return found if always or _pays(found, trail, kernel, params) else None
+    if options.implementation == "native" or _pays(found, trail, kernel, params):
+        return found
+    return found._replace(is_folded=False) if options.may_be_split else None

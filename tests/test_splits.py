@@ -1,0 +1,246 @@
+"""Samples that are split over devices: what is exchanged, what is refused, and what shows."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from accelerated import assert_close, conv
+from flax import linen
+from jax import NamedSharding, P, lax
+from splits import (
+    KINDS,
+    arrays,
+    make_mesh,
+    on_mesh,
+    outcome_of,
+    run_split,
+    run_whole,
+    with_gradients,
+)
+
+import jaxconv
+
+pytestmark = pytest.mark.host
+MESH_KINDS = pytest.mark.parametrize("kind", KINDS)
+WIDTH, CHANNELS = P(None, None, "d"), P(None, None, None, "d")
+X, DENSE, DEPTHWISE = (2, 6, 16, 8), (3, 3, 8, 8), (3, 3, 1, 8)
+forward = lambda function: function
+
+
+def norm(x, groups=4):
+    return linen.GroupNorm(groups, use_scale=False, use_bias=False).apply({}, x)
+
+
+def block(x, w):
+    return x + conv(jax.nn.silu(jaxconv.group_norm(x, num_groups=4)), w)
+
+
+def check(function, args, mesh, specs, implementation="native", transform=with_gradients):
+    ours = run_split(function, args, mesh, specs, implementation, transform)
+    assert_close(ours.results, run_whole(function, args, transform), 1e-4)
+    return ours
+
+
+def explained(function, args, mesh, specs, implementation="native"):
+    with on_mesh(function, args, mesh, specs, implementation) as (ours, placed):
+        return jaxconv.explain(with_gradients(ours))(*placed)
+
+
+SHOWN = {
+    "constraint-behind": lambda f, to: lambda x, w: lax.with_sharding_constraint(f(x, w), to),
+    "constraint-in-front": lambda f, to: lambda x, w: f(lax.with_sharding_constraint(x, to), w),
+    "in_shardings": lambda f, to: jax.jit(f, in_shardings=(to, None)),
+    "out_shardings": lambda f, to: jax.jit(f, out_shardings=to),
+}
+
+
+@pytest.mark.parametrize("show", SHOWN.values(), ids=SHOWN)
+def test_one_line_shows_the_split_of_an_auto_mesh(show):
+    by_width = NamedSharding(make_mesh("auto", d=4), WIDTH)
+    layers = lambda x, w: conv(norm(conv(x, w)).swapaxes(1, 2).swapaxes(1, 2), w)
+    x, w = arrays(X, DEPTHWISE)
+    ours = with_gradients(jaxconv.accelerate(show(layers, by_width)))
+    outcome = outcome_of(ours, jax.device_put(x, by_width), w)
+    assert_close(outcome.results, run_whole(layers, (x, w)), 1e-4)
+    assert outcome.calls == 6 and not outcome.gathers
+
+
+def test_a_split_that_does_not_show_is_gathered():
+    by_width, (x, w) = NamedSharding(make_mesh("auto", d=4), WIDTH), arrays(X, DEPTHWISE)
+    outcome = outcome_of(jaxconv.accelerate(conv), jax.device_put(x, by_width), w)
+    assert_close(outcome.results, run_whole(conv, (x, w), forward))
+    assert outcome.gathers
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("transform", [forward, with_gradients], ids=["decoding", "training"])
+@pytest.mark.parametrize(("kind", "upsampling"), [("auto", "resize"), ("explicit", "repeat")])
+def test_a_decoder_needs_no_more_than_stock(kind, upsampling, transform):
+    def decoder(x, w):
+        residual = lambda x: x + conv(jax.nn.silu(norm(conv(jax.nn.silu(norm(x)), w))), w)
+        x, large = residual(x), (1, 64, 128, 16)
+        if upsampling == "resize":
+            x = jax.image.resize(x, large, "nearest")
+        else:
+            x = jnp.broadcast_to(x[:, :, None, :, None], (1, 32, 2, 64, 2, 16))
+            x = x.reshape(large, out_sharding=WIDTH)
+        return conv(residual(conv(x, w)), w[..., :3])
+
+    case = decoder, arrays((1, 32, 64, 16), (3, 3, 16, 16)), make_mesh(kind, d=4), (WIDTH, P())
+    ours, stock = (run_split(*case, name, transform) for name in ("auto", "xla"))
+    assert_close(ours.results, stock.results, 1e-4)
+    assert ours.calls and not ours.gathers
+    assert sum(ours.exchanged.values()) <= sum(stock.exchanged.values())
+    assert ours.temporary <= 1.1 * stock.temporary
+
+
+@MESH_KINDS
+@pytest.mark.parametrize("w", [DEPTHWISE, (3, 3, 2, 8)], ids=["depthwise", "grouped"])
+def test_whole_groups_need_no_collective(kind, w):
+    placed = CHANNELS if kind == "explicit" else None
+    layers = lambda x, w: jaxconv.group_norm(conv(x, w, out_sharding=placed), num_groups=4)
+    ours = run_split(layers, arrays(X, w), make_mesh(kind, d=4), (CHANNELS, CHANNELS))
+    assert ours.calls == 4 and not ours.exchanged
+
+
+@MESH_KINDS
+@pytest.mark.parametrize(
+    ("specs", "y"),
+    [((P(), CHANNELS), CHANNELS), ((CHANNELS, WIDTH), P())],
+    ids=["outputs", "inputs"],
+)
+def test_a_dense_convolution_needs_one_sum_of_an_activation(kind, specs, y):
+    layer = lambda x, w: conv(x, w, out_sharding=y if kind == "explicit" else None)
+    ours = run_split(layer, arrays(X, DENSE), make_mesh(kind, d=4), specs)
+    assert ours.calls == 2 and ours.exchanged == {"all-reduce": 4 * np.prod(X)}
+
+
+@MESH_KINDS
+def test_a_convolution_exchanges_its_halos_and_a_norm_its_statistics(kind):
+    case = arrays(X, DENSE), make_mesh(kind, d=4), (WIDTH, P())
+    ours = check(block, *case, transform=forward)
+    batch, height, _, channels = X
+    halos, moments = 2 * batch * height * channels, 2 * batch * 4
+    assert ours.exchanged == {"collective-permute": 4 * halos, "all-reduce": 4 * moments}
+
+    normed, convolved = explained(block, *case)
+    assert normed.split == convolved.split == ("spatial axis 1 over d",)
+    assert normed.collectives == ("all-reduce",)
+    assert convolved.collectives == ("halo exchange", "all-reduce")
+    assert "halo exchange" in repr(explained(block, *case))
+
+
+def test_a_large_mean_keeps_the_variance_across_shards():
+    (x,) = arrays(X)
+    layer = lambda x: jaxconv.group_norm(x, num_groups=1, epsilon=0.0)
+    ours = run_split(layer, [x + 1000], make_mesh("explicit", d=4), [WIDTH], transform=forward)
+    np.testing.assert_allclose(np.float64(ours.results).std((1, 2, 3)), 1, atol=1e-4)
+
+
+REFUSED = {
+    "wide-halo": (conv, (1, 11, 1, 8), WIDTH, "a halo of 5 is wider than a shard of 4"),
+    "uneven-result": (lambda x, w: conv(x, w, "VALID"), DEPTHWISE, WIDTH, "16 and 14 positions"),
+    "cut-groups": (
+        lambda x, w: jaxconv.group_norm(x, num_groups=2) + w.sum(),
+        (1,),
+        CHANNELS,
+        "4 shards of its channels would cut its 2 groups",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    # With explicit axes, lax refuses an uneven result itself.
+    [(k, name) for k in KINDS for name in REFUSED if (k, name) != ("explicit", "uneven-result")],
+)
+def test_what_cannot_be_split_goes_to_xla_or_raises(kind, name):
+    layer, w, spec, reason = REFUSED[name]
+    case = layer, arrays(X, w), make_mesh(kind, d=4), (spec, P())
+    assert not check(*case, "auto").calls
+    record, *_ = explained(*case, "auto")
+    assert record.engines == ("xla",) and reason in record.reason
+    with pytest.raises(NotImplementedError, match=reason):
+        run_split(*case)
+
+
+def _with_own_rule(x, w):
+    rule = jax.custom_vjp(block)
+    rule.defvjp(lambda *a: (block(*a), a), lambda a, dy: jax.vjp(block, *a)[1](2 * dy))
+    return rule(x, w)
+
+
+INSIDE = {
+    "remat": jax.checkpoint(block),
+    "scan": lambda x, w: lax.scan(lambda x, _: (block(x, w), None), x, length=2)[0],
+    "cond": lambda x, w: lax.cond(w.sum() < 1e9, block, lambda x, w: x, x, w),
+    "custom_vjp": _with_own_rule,
+    "ensemble": lambda x, w: jax.vmap(block, (None, 0))(x, jnp.stack([w, -w])),
+    "per-example": lambda x, w: jax.vmap(lambda x: block(x[None], w)[0])(x),
+}
+_loss = lambda f: lambda *args: jnp.sin(f(*args)).sum()
+AROUND = {
+    "jvp": lambda f: lambda *args: jax.jvp(f, args, args),
+    "second-order": lambda f: jax.grad(_loss(jax.grad(_loss(f))), (0, 1)),
+    "vmap": lambda f: lambda x, w: jax.vmap(f, (None, 0))(x, jnp.stack([w, -w])),
+}
+
+
+@MESH_KINDS
+@pytest.mark.parametrize("name", [*INSIDE, *AROUND])
+def test_transformations_keep_the_split(kind, name):
+    function, transform = INSIDE.get(name, block), AROUND.get(name, with_gradients)
+    ours = check(
+        function, arrays(X, DENSE), make_mesh(kind, d=4), (WIDTH, P()), "native", transform
+    )
+    assert ours.calls and not ours.gathers
+
+
+@MESH_KINDS
+def test_accelerate_around_a_gradient(kind):
+    step = jax.grad(_loss(lambda x, w: conv(conv(x, w), w)), (0, 1))
+    ours = check(step, arrays(X, DENSE), make_mesh(kind, d=4), (WIDTH, P()), transform=forward)
+    assert ours.calls and not ours.gathers
+
+
+def test_a_mesh_of_both_kinds():
+    mesh = make_mesh(["explicit", "auto"], b=2, d=4)
+    ours = check(block, arrays(X, DENSE), mesh, (P("b", None, "d"), P()))
+    assert ours.calls and not ours.gathers
+
+
+def test_a_channels_first_model():
+    first = eqx.nn.Conv2d(8, 8, 3, padding=1, key=jax.random.key(0))
+    model = eqx.nn.Sequential([first, eqx.nn.GroupNorm(4, 8), first])
+    ours = check(jax.vmap(model), arrays((2, 8, 6, 16)), make_mesh("auto", d=4), [CHANNELS])
+    assert ours.calls == 6 and not ours.gathers
+
+
+def test_direct_calls_on_an_explicit_mesh_need_no_accelerate():
+    layers = lambda x, w: jaxconv.group_norm(conv(x, w, module=jaxconv), num_groups=4)
+    args = arrays(X, DENSE)
+    with on_mesh(layers, args, make_mesh("explicit", d=4), (WIDTH, P())) as (_, placed):
+        ours, eager = outcome_of(with_gradients(layers), *placed), layers(*placed)
+    assert ours.calls == 4 and not ours.gathers
+    assert eager.sharding.shard_shape(X) == (2, 6, 4, 8)
+    assert_close((ours.results, eager), (whole := run_whole(layers, args), whole[0]), 1e-4)
+
+
+@MESH_KINDS
+def test_export(kind):
+    args = arrays(X, DENSE)
+    with on_mesh(block, args, make_mesh(kind, d=4), (WIDTH, P())) as (ours, placed):
+        export = jax.export.export(
+            jax.jit(ours), platforms=["cpu"], disabled_checks=jaxconv.export_checks()
+        )
+        outcome = outcome_of(jax.export.deserialize(export(*placed).serialize()).call, *placed)
+    assert outcome.calls == 2 and not outcome.gathers
+    assert_close(outcome.results, run_whole(block, args, forward), 1e-4)
+
+
+def test_only_a_program_on_several_devices_bounds_its_tuning():
+    args = arrays(X, DENSE)
+    assert "has_peers" in run_split(conv, args, make_mesh("auto", d=4), (WIDTH, P())).text
+    alone = run_split(conv, args, make_mesh("auto", d=1), (WIDTH, P()))
+    assert alone.calls and "has_peers" not in alone.text
