@@ -10,7 +10,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 pytestmark = pytest.mark.host
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/models.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/models.md", "docs/support.md"])
 def test_the_docs_code_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
