@@ -62,6 +62,12 @@ def withhold_memory(is_withheld: bool) -> None:
 def may_be_timed(choices: Sequence[tuple[int, int]]) -> list[bool]:
     """For tests: which of a program's choices may time plans, from the seconds that each spans."""
 
+def engines_with_plans(operands: Any, results: Any, attributes: Any) -> list[str]:
+    """For tests: for each pass of a convolution, the first tuned engine whose plan fits the GPU.
+
+    That is "none" if there is none. cuDNN, which would need the GPU to tell, is taken on trust.
+    """
+
 def force_plans(prefix: str, rank: int) -> None:
     """For tests: runs a plan whose name starts so, wherever there is one. "" ends that."""
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import subprocess
 import sys
 
@@ -27,7 +28,6 @@ def sources(name, **changes):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
@@ -46,10 +46,11 @@ def sources(name, **changes):
         ("groups-of-3", {"activation": "mish"}),
     ],
 )
-def test_specialisations_compile(name, changes, architecture):
+def test_specialisations_compile(name, changes):
     found = sources(name, **changes)
     assert len(found) >= 2
-    for source in found:
+    others = itertools.cycle([80, 120, 80, 100])
+    for source, architecture in [(s, a) for s in found for a in (90, next(others))]:
         code = native.module.compile_kernel(source, architecture)
         assert code.startswith(b"\x7fELF") and b"jaxconv_" in code
         assert f"sm_{architecture}".encode() in code

@@ -1,13 +1,16 @@
 """Calls, and what the planner decides for them on a GPU. It needs none."""
 
 import dataclasses
+import pathlib
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import Conv
-from support import plans_for_cuda
+from support import child_environment, plans_for_cuda
 
 from jaxconv._conv.geometry import Axis, Geometry
 from jaxconv._conv.problem import ConvProblem
@@ -121,3 +124,12 @@ def test_a_refusal_has_each_engines_reason():
     assert [part.split(":")[0] for part in plan.reason.split("; ")] == [
         *("depthwise-banded", "depthwise", "gemm", "tailored", "cudnn", "reference")
     ]
+
+
+@pytest.mark.slow
+def test_a_gpu_with_100_kb_of_shared_memory_gets_a_tuned_plan_for_every_drawn_layer():
+    command = [sys.executable, pathlib.Path(__file__).with_name("drawn_plans.py"), "1", "150"]
+    environment = child_environment(JAXCONV_GPU_CAPABILITY="86")
+    assert (
+        subprocess.check_output(command, env=environment, text=True) == "asked about 180 layers\n"
+    )

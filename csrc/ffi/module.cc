@@ -22,6 +22,7 @@ namespace {
 namespace nb = nanobind;
 
 using BufferTypes = std::vector<std::tuple<std::string, std::string, Shape>>;
+using Attributes = std::map<std::string, Attribute>;
 using SourceFields = std::tuple<std::string, std::vector<int>>;
 
 nb::dict handlers() {
@@ -52,15 +53,20 @@ Destination destination_of(const std::string& platform, bool in_model) {
   return {platform == "cuda" ? Platform::kCuda : Platform::kCpu, in_model};
 }
 
-auto plan(const std::string& target, const std::string& platform, bool in_model,
-          const BufferTypes& operands, const BufferTypes& results,
-          const std::map<std::string, Attribute>& attributes) {
+Signature signature_of(const BufferTypes& operands, const BufferTypes& results,
+                       const Attributes& attributes) {
   Signature signature{{}, {attributes.begin(), attributes.end()}};
   for (const BufferTypes* side : {&operands, &results}) {
     for (const auto& [name, dtype, shape] : *side) {
       signature.buffers.push_back({name, parse_dtype(dtype), shape, side == &results});
     }
   }
+  return signature;
+}
+
+auto plan(const std::string& target, const std::string& platform, bool in_model,
+          const BufferTypes& operands, const BufferTypes& results, const Attributes& attributes) {
+  const Signature signature = signature_of(operands, results, attributes);
   for (const Handlers& one : all_handlers()) {
     if (target != one.name) continue;
     const CallPlan p = one.target->plan({signature}, destination_of(platform, in_model));
@@ -138,5 +144,9 @@ NB_MODULE(_native, module) {
   module.def("force_plans", testing::force_plans);
   module.def("withhold_memory", testing::withhold_memory);
   module.def("may_be_timed", testing::may_be_timed);
+  module.def("engines_with_plans", [](const BufferTypes& operands, const BufferTypes& results,
+                                      const Attributes& attributes) {
+    return testing::engines_with_plans({signature_of(operands, results, attributes)});
+  });
   module.def("launched_kernels", testing::launched_kernels);
 }

@@ -95,6 +95,7 @@ void apply_environment() {
   if (capability != 80 && capability != 86) return;
   cuda::most_capability = capability;
   cuda::most_shared_bytes = (capability == 80 ? 164 : 100) * 1024;
+  cuda::most_multiprocessors = capability == 80 ? 108 : 28;  // an A100, and an RTX 3060
 }
 
 void displace_buffers(unsigned seed) {
@@ -123,6 +124,25 @@ std::vector<bool> may_be_timed(const std::vector<std::pair<int, int>>& choices) 
     allowance.end(at(end));
   }
   return answers;
+}
+
+std::vector<std::string> engines_with_plans(const Call& call) {
+  const conv::Problem p = conv::parse_problem(call, call.find("dy"));
+  if (const conv::Engine* whole = conv::whole_call_engine(p, Platform::kCuda)) return {whole->name};
+  const int64_t workspace = conv::plan_call(p, {Platform::kCuda}).workspace.bytes(p.batch) -
+                            p.batch * conv::dz_bytes_per_sample(p);
+  std::vector<std::string> names;
+  for (const conv::Step& step : conv::separate_steps(p, Platform::kCuda)) {
+    auto has_plan = [&](const conv::Engine* engine) {
+      if (engine->name == std::string("cudnn")) return true;
+      return engine->kernels ? !engine->kernels(step.pass, workspace).empty()
+                             : !engine->plans(step.pass, workspace, 1).empty();
+    };
+    const auto tuned = conv::candidates_for(step.pass, Platform::kCuda).tuned;
+    const auto found = std::find_if(tuned.begin(), tuned.end(), has_plan);
+    names.push_back(found == tuned.end() ? "none" : (*found)->name);
+  }
+  return names;
 }
 
 std::set<std::string> launched_kernels() {

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "runtime/call.h"
+
 namespace jaxconv::testing {
 
 // JAXCONV_POISON and JAXCONV_GPU_CAPABILITY.
@@ -15,6 +17,7 @@ void displace_buffers(unsigned seed);
 void force_plans(const std::string& prefix, unsigned rank);
 void withhold_memory(bool is_withheld);
 std::vector<bool> may_be_timed(const std::vector<std::pair<int, int>>& choices);
+std::vector<std::string> engines_with_plans(const Call& call);
 std::set<std::string> launched_kernels();
 
 }  // namespace jaxconv::testing

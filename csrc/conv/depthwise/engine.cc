@@ -54,8 +54,8 @@ std::optional<Layout> choose_layout(const Task& task, const cuda::Device& device
 }
 
 // Choosing takes longer than a launch, so it is remembered.
-std::optional<Layout> layout_of(const Task& task, const cuda::Device& device = cuda::kNominalDevice,
-                                int64_t workspace = INT64_MAX) {
+std::optional<Layout> layout_of(const Task& task, int64_t workspace = INT64_MAX) {
+  const cuda::Device device = cuda::planning_device();
   static std::mutex mutex;
   static auto& cache = *new std::map<Shape, std::optional<Layout>>;
   Shape key = task.geometry.key();
@@ -121,7 +121,7 @@ CallPlan plan_whole(const Problem& p) {
 bool run_whole(const Problem& p, Workspace workspace, const Context& context) {
   const std::vector<Task> tasks = tasks_of(p);
   for (const Task& task : tasks) {
-    const std::optional<Layout> layout = layout_of(task, cuda::current_device(), workspace.bytes());
+    const std::optional<Layout> layout = layout_of(task, workspace.bytes());
     if (!layout) return false;
     launch(task, *layout, workspace, context);
   }
@@ -154,7 +154,7 @@ Standing standing(const Pass& pass) {
 WorkspaceSize workspace(const Pass& pass) { return workspace_of(task_of(pass, {})); }
 
 std::vector<Plan> plans(const Pass& pass, int64_t workspace, int) {
-  const auto layout = layout_of(task_of(pass, {}), cuda::current_device(), workspace);
+  const auto layout = layout_of(task_of(pass, {}), workspace);
   if (!layout) return {};
   return {{name_of(*layout),
            [pass, layout](const Tensors& tensors, Workspace workspace, const Context& context) {

@@ -56,6 +56,13 @@ std::shared_ptr<char> allocate(int64_t bytes) {
           }};
 }
 
+static Device limited(Device device) {
+  device.multiprocessors = lesser(device.multiprocessors, most_multiprocessors);
+  device.shared_bytes = lesser(device.shared_bytes, most_shared_bytes);
+  device.capability = lesser(device.capability, most_capability);
+  return device;
+}
+
 static Device describe(int ordinal) {
   auto attribute = [&](cudaDeviceAttr which) {
     int value;
@@ -67,11 +74,9 @@ static Device describe(int ordinal) {
                 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
                     attribute(cudaDevAttrComputeCapabilityMinor)};
   device.architecture = device.capability;
-  device.capability = lesser(device.capability, most_capability);
-  device.shared_bytes = lesser(device.shared_bytes, most_shared_bytes);
   // Without machine code for it, Hopper runs the PTX for sm_80.
   if (!JAXCONV_HAS_SM90 && device.capability == 90) device.capability = 80;
-  return device;
+  return limited(device);
 }
 
 Device current_device() {
@@ -87,7 +92,7 @@ Device planning_device() {
     int count = 0;
     return cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
   }();
-  return has_gpu ? current_device() : kNominalDevice;
+  return has_gpu ? current_device() : limited(kNominalDevice);
 }
 
 // Always to the maximum, so that threads which launch different sizes cannot undo each other.

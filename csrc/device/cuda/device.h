@@ -32,8 +32,8 @@ struct Device {
   }
 };
 
-// Lowering has no device to ask, so it sizes workspaces for this one. A launch on another device
-// makes do with that workspace.
+// Without a GPU, calls are planned for this one, an H100. A launch on another device than the one
+// that it was planned for makes do with that workspace.
 inline constexpr Device kNominalDevice{0, 132, 228 * 1024, 90, 90};
 
 Device current_device();

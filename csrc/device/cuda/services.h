@@ -15,6 +15,7 @@ int driver_version();
 
 // No device is reported as having more than this, if it is set before the first call.
 inline int most_capability = INT32_MAX, most_shared_bytes = INT32_MAX;
+inline int most_multiprocessors = INT32_MAX;
 
 // If set, it is told the symbol of every kernel that is launched.
 inline std::atomic<void (*)(const char*)> launch_observer = nullptr;

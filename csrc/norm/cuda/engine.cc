@@ -29,12 +29,14 @@ std::optional<crew::Crews> crews_for(const Problem& p, const cuda::Device& devic
 
 CallPlan plan(const Problem& p) {
   if (std::string reason = refusal(p); !reason.empty()) return {{}, reason, {}};
-  const std::optional<Tiling> tiling = choose_tiling(p, cuda::kNominalDevice, INT64_MAX);
-  if (!tiling) return {{}, concat(p.group_channels(), " channels per group are too many"), {}};
-  // The teams' workspace is always there, for a machine without NVRTC.
-  int64_t bytes = workspace_bytes(p, *tiling);
+  const std::optional<Tiling> tiling = choose_tiling(p, cuda::planning_device(), INT64_MAX);
+  const auto crews = crews_for(p, cuda::planning_device(), INT64_MAX);
+  if (!tiling && !crews)
+    return {{}, concat(p.group_channels(), " channels per group are too many"), {}};
+  // The teams' workspace is there beside the crews', for a machine without NVRTC.
+  int64_t bytes = tiling ? workspace_bytes(p, *tiling) : 0;
   CallPlan plan{{"team"}};
-  if (const auto crews = crews_for(p, cuda::kNominalDevice, INT64_MAX)) {
+  if (crews) {
     plan.engines = {"crew"}, plan.kernels = {crews->source()};
     bytes = greater(bytes, crews->workspace_bytes);
   } else if (p.batch > kManySamples &&

@@ -110,7 +110,7 @@ std::vector<Plan> best_of(std::vector<Rated<Launch>> all, int64_t workspace_byte
 }
 
 std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
-  const cuda::Device device = cuda::current_device();
+  const cuda::Device device = cuda::planning_device();
   if (pass.writes == Writes::kKernel)
     return best_of(correlations_for(pass, device, workspace_bytes), workspace_bytes, limit);
   std::vector<Plan> plans = best_of(gathers_for(pass, device), workspace_bytes, limit);

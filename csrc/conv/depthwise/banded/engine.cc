@@ -31,7 +31,8 @@ std::string refusal(const Pass& pass) {
 
 int64_t row_bytes(const Pass& pass) { return pass.geometry.kernel_size() * sizeof(float); }
 
-Launch plan(const Pass& pass, const cuda::Device& device, int64_t workspace) {
+Launch plan(const Pass& pass, int64_t workspace) {
+  const cuda::Device device = cuda::planning_device();
   const Geometry& g = pass.geometry;
   Launch l{pass.dtype, pass.writes != Writes::kKernel, pass.writes == Writes::kInput,
            int(g.in_channels)};
@@ -61,11 +62,11 @@ int64_t partial_rows(const Pass& pass, const Launch& l) {
 }
 
 WorkspaceSize workspace(const Pass& pass) {
-  return {partial_rows(pass, plan(pass, cuda::kNominalDevice, INT64_MAX)) * row_bytes(pass), 0};
+  return {partial_rows(pass, plan(pass, INT64_MAX)) * row_bytes(pass), 0};
 }
 
 std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int) {
-  const Launch planned = plan(pass, cuda::current_device(), workspace_bytes);
+  const Launch planned = plan(pass, workspace_bytes);
   auto launch = [pass, planned](const Tensors& tensors, Workspace workspace,
                                 const Context& context) {
     Launch l = planned;
