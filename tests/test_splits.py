@@ -44,7 +44,7 @@ def check(function, args, mesh, specs, implementation="native", transform=with_g
 
 def explained(function, args, mesh, specs, implementation="native"):
     with on_mesh(function, args, mesh, specs, implementation) as (ours, placed):
-        return jaxconv.explain(with_gradients(ours))(*placed)
+        return jaxconv.explain(with_gradients(ours), "cpu")(*placed)
 
 
 SHOWN = {
@@ -244,3 +244,13 @@ def test_only_a_program_on_several_devices_bounds_its_tuning():
     assert "has_peers" in run_split(conv, args, make_mesh("auto", d=4), (WIDTH, P())).text
     alone = run_split(conv, args, make_mesh("auto", d=1), (WIDTH, P()))
     assert alone.calls and "has_peers" not in alone.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "engine", "split"), [("auto", "xla", ()), ("explicit", "simd", ("axis 0 over d",))]
+)
+def test_explain_tells_who_runs_a_batch_norm_over_a_sharded_batch(kind, engine, split):
+    case = lambda x: jaxconv.batch_norm(x)[0], arrays(X), make_mesh(kind, d=2), [P("d")], "auto"
+    (record,) = explained(*case)
+    assert (record.engines, record.split) == ((engine,), split)
+    assert bool(check(*case).calls) == (engine != "xla")

@@ -306,8 +306,8 @@ def test_a_large_mean_keeps_the_variance_that_stock_loses():
 
 
 MESHES = {
-    "auto": (jax.sharding.AxisType.Auto, "would have to gather"),
-    "explicit": (jax.sharding.AxisType.Explicit, "split over devices"),
+    "auto": (jax.sharding.AxisType.Auto, "XLA may split it over devices"),
+    "explicit": (jax.sharding.AxisType.Explicit, ""),
 }
 
 
@@ -321,7 +321,8 @@ def test_a_sharded_batch_stays_where_it_is(name):
         ours = jax.jit(with_pullback(accelerate(block)))
         assert_close(ours(parameters, x), jax.jit(with_pullback(block))(parameters, x))
         assert "all-gather" not in ours.lower(parameters, x).compile().as_text()
-        assert reason in reasons(block, parameters, x)[0]
+        (found,) = reasons(block, parameters, x)
+        assert found.startswith(reason) and bool(found) == bool(reason)
 
 
 def test_an_axis_name():

@@ -1,5 +1,6 @@
 """What `explain` says of one of jaxconv's calls: it goes the way that lowering will."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -59,13 +60,9 @@ def _split_of(eqn: Equation) -> tuple[str, ...]:
     batch = typed_spec(data)[: len(problem.batch_shape(eqn.params["operands"][0], data))]
 
     def said(role: Any) -> str:
-        return (
-            f"spatial axis {role}"
-            if is_position(role)
-            else role
-            if isinstance(role, str)
-            else "batch"
-        )
+        if is_position(role):  # A batch norm's batch is among them.
+            return f"{'' if problem.op == 'batch norm' else 'spatial '}axis {role}"
+        return role if isinstance(role, str) else "batch"
 
     roles = [
         *((-1, names) for names in batch if names),
@@ -89,11 +86,13 @@ def record_of(name: str, is_part: bool, eqns: list[Equation], platform: str) -> 
         if step.primitive.name in _COLLECTIVES:
             collectives.append(_COLLECTIVES[step.primitive.name])
             continue
+        mesh = step.invars[0].aval.sharding.mesh
+        devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
         for target, own, types, passes in _calls(step):
-            if not (call := plan_call(target, platform, own, types, passes)):
+            if not (call := plan_call(target, platform, own, types, passes, devices)):
                 continue
-            fast = fast_gradients(call, platform, own, types, passes)
-            if part := plan_call(target, platform, own, types, fast):
+            fast = fast_gradients(call, platform, own, types, passes, devices)
+            if part := plan_call(target, platform, own, types, fast, devices):
                 engines += part.plan.engines
             engines += ["xla"] if call.falls_back else call.plan.engines
             reasons += [call.plan.reason] * bool(call.plan.reason)
