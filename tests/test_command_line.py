@@ -4,8 +4,10 @@ import json
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import flax.linen as nn
+import jax
 import pytest
 from support import child_environment
 
@@ -123,8 +125,9 @@ def test_bench_refuses_bad_arguments(tmp_path, capsys):
     assert (tmp_path / "notes.json").read_text() == "[1]"
     assert main(["bench", "--models", "no-such-model"]) == 2
     assert "no model matches 'no-such-model'" in capsys.readouterr().err
-    assert main(["bench", "--models", "--only", "torch"]) == 2
-    assert "got ['torch']" in capsys.readouterr().err
+    with mock.patch.dict(sys.modules, torch=None):
+        assert main(["bench", "--models", "--only", "torch"]) == 2
+    assert "got ['torch'], but PyTorch is not installed" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -168,3 +171,17 @@ def test_a_timed_training_step_agrees_with_stock():
     assert ours["loss"] == pytest.approx(stock["loss"], rel=0.01)
     assert 0 < ours["gradient_gap"] < 0.05
     assert "× stock" in report.model_table({"tiny": results})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, model in steps.MODELS.items() if model.in_torch])
+def test_pytorchs_model_has_the_same_parameters(name):
+    pytest.importorskip("torch")
+    from jaxconv._bench.models import in_torch
+
+    model = steps.MODELS[name]
+    shapes = tuple((2, 32, 32, shape[-1]) if shape[2:] else (2, shape[1]) for shape in model.shapes)
+    small = model._replace(shapes=shapes)
+    ours = jax.tree.leaves(steps.prepare(small)[0].parameters)
+    theirs = getattr(in_torch, model.in_torch)().parameters()
+    assert sorted(array.size for array in ours) == sorted(array.numel() for array in theirs)

@@ -78,7 +78,9 @@ def model_table(results: dict[str, Result], only_times: bool = False) -> str:
     times = {
         "queued ms": _figure("jaxconv", "microseconds", "{:,.1f}", 1e-3),
         "stock queued": _figure("xla", "microseconds", "{:,.1f}", 1e-3),
-        "× stock": lambda r: cell(speedup(r), "{:.2f}"),
+        "× stock": lambda r: cell(speedup(r, ["xla"]), "{:.2f}"),
+        "PyTorch queued": _figure("torch", "microseconds", "{:,.1f}", 1e-3),
+        "torch.compile queued": _figure("compile", "microseconds", "{:,.1f}", 1e-3),
         "awaited ms": _figure("jaxconv", "awaited_microseconds", "{:,.1f}", 1e-3),
         "stock awaited": _figure("xla", "awaited_microseconds", "{:,.1f}", 1e-3),
         "× stock, awaited": lambda r: cell(_awaited_speedup(r), "{:.2f}"),

@@ -206,9 +206,9 @@ def _time_models(arguments: argparse.Namespace, results: dict[str, Any]) -> int:
     for pattern in arguments.filter:
         if not any(pattern in name for name in models):
             return _refuse(f"no model matches {pattern!r}; there are {', '.join(models)}")
-    implementations = arguments.only or ["jaxconv", "xla"]
-    if not set(implementations) <= {"jaxconv", "xla"}:
-        return _refuse(f"with --models, --only takes jaxconv and xla, got {implementations}")
+    implementations = arguments.only or _installed(jax.default_backend() == "gpu")
+    if set(implementations) - {"jaxconv", "xla"} and not importlib.util.find_spec("torch"):
+        return _refuse(f"--only got {implementations}, but PyTorch is not installed")
     names = [name for name in models if any(p in name for p in arguments.filter or [""])]
     for name in list(names):
         if (package := models[name].package) and not importlib.util.find_spec(package):

@@ -49,18 +49,22 @@ def _equinox_unet(image: Any, time: Any) -> Network:
     return Network(apply, shapes, {})
 
 
-def from_linen(module: Any, *shapes: Shape) -> Model:
-    return Model(functools.partial(_linen, module), shapes)
+def from_linen(module: Any, *shapes: Shape, in_torch: str = "") -> Model:
+    return Model(functools.partial(_linen, module), shapes, in_torch=in_torch)
 
 
 _PHOTOS = (128, 224, 224, 3)
 MODELS = {
-    "diffusion-unet": from_linen(unets.DiffusionUNet(), (64, 64, 64, 3), (64, 128)),
+    "diffusion-unet": from_linen(
+        unets.DiffusionUNet(), (64, 64, 64, 3), (64, 128), in_torch="DiffusionUNet"
+    ),
     "diffusion-unet-equinox": Model(_equinox_unet, ((64, 3, 64, 64), (64, 128))),
     "resnet-50-group-norm": from_linen(classifiers.ResNet50(layers.GroupNorm), _PHOTOS),
-    "resnet-50-batch-norm": from_linen(classifiers.ResNet50(layers.BatchNorm), _PHOTOS),
+    "resnet-50-batch-norm": from_linen(
+        classifiers.ResNet50(layers.BatchNorm), _PHOTOS, in_torch="ResNet50"
+    ),
     "efficientnet-b0": from_linen(classifiers.EfficientNetB0(), _PHOTOS),
-    "convnext-t": from_linen(classifiers.ConvNeXtTiny(), _PHOTOS),
+    "convnext-t": from_linen(classifiers.ConvNeXtTiny(), _PHOTOS, in_torch="ConvNeXtTiny"),
     "conformer": from_linen(audio.Conformer(), (32, 1024, 512)),
     "hifi-gan": from_linen(audio.HifiGan(), (16, 32, 80)),
     "unet-3d": from_linen(unets.UNet3d(), (2, 64, 64, 64, 1)),
@@ -125,6 +129,12 @@ def prepare(model: Model) -> tuple[Network, Any, list[np.ndarray]]:
     return network, carried, [np.flip(random_array(y.shape, "bfloat16")).copy(), *inputs]
 
 
+def _measure_in_torch(model: Model, compiled: bool) -> tuple[dict[str, float], None]:
+    from jaxconv._bench import torch_steps
+
+    return torch_steps.measure(model, compiled, _QUEUED_STEPS, _AWAITED_STEPS), None
+
+
 def _measure(model: Model, ours: bool) -> tuple[dict[str, float], np.ndarray]:
     """Also returns a multiple of the first step's gradients."""
     network, *arguments = prepare(model)
@@ -161,12 +171,17 @@ def _measure(model: Model, ours: bool) -> tuple[dict[str, float], np.ndarray]:
 
 def measure(model: Model, implementations: Collection[str]) -> dict[str, dict[str, float]]:
     """Each side gets a new process: XLA keeps what it has tuned until its process ends."""
-    results, gradients = {}, {}
+    results: dict[str, dict[str, float]] = {}
+    gradients: dict[str, Any] = {}
     for name in implementations:
+        is_jax = name in ("jaxconv", "xla")
+        if not is_jax and not model.in_torch:
+            continue
+        side: Any = _measure if is_jax else _measure_in_torch
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            measured = process.submit(_measure, model, name == "jaxconv")
+            measured = process.submit(side, model, name in ("jaxconv", "compile"))
             results[name], gradients[name] = measured.result()
-    if len(gradients) == 2 and gradients["xla"].size:
+    if gradients.keys() >= {"jaxconv", "xla"} and gradients["xla"].size:
         squares = (gradients["jaxconv"] - gradients["xla"]) ** 2, gradients["xla"] ** 2
         gap, whole = (square.sum(dtype=np.float64) for square in squares)
         results["jaxconv"]["gradient_gap"] = float(np.sqrt(gap / whole))

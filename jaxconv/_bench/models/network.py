@@ -22,3 +22,4 @@ class Model(NamedTuple):
     build: Callable[..., Network]  # from the inputs
     shapes: tuple[Shape, ...]  # of the inputs
     package: str = ""  # that it needs, besides those of the `bench` extra
+    in_torch: str = ""  # the name of the same model in `in_torch.py`, if it has one
