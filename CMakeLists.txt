@@ -3,8 +3,8 @@ project(jaxconv LANGUAGES CXX)
 
 string(COMPARE EQUAL "${CMAKE_SYSTEM_NAME}" Linux on_linux)
 option(JAXCONV_CUDA "Build the CUDA kernels and the cuDNN engine" ${on_linux})
-set(JAXCONV_CUDA_ARCHITECTURES "80;90" CACHE STRING
-    "GPUs to compile machine code for. All others from sm_80 up run the embedded PTX")
+set(JAXCONV_CUDA_ARCHITECTURES "" CACHE STRING
+    "GPUs to compile machine code for, if not 80, 90 and this machine's. Others run the embedded PTX")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

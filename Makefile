@@ -17,7 +17,7 @@ pytest := $(RUN) -m pytest -n auto --maxprocesses 12 --dist worksteal
 # The Python sources are the checkout's, and the native module is the installed one.
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: install demo test test-gpu campaign soak sanitize sanitize-gpu lint format
+.PHONY: install wheel demo test test-gpu campaign soak sanitize sanitize-gpu lint format
 
 install: $(installed)
 
@@ -29,6 +29,16 @@ $(VENV)/installed: $(native_sources)
 	$(RUN) -m pip install --force-reinstall --no-deps build/wheel/*.whl
 	$(RUN) -m pip install --no-compile "$$(echo build/wheel/*.whl)[$(extras)]"
 	touch $@
+
+# It needs C and C++ libraries as new as this system's. BUILT names a folder that has the plain wheel.
+wheel:
+	$(PYTHON) -m venv build/packaging
+	build/packaging/bin/pip install --quiet auditwheel patchelf
+ifndef BUILT
+	rm -rf build/release
+	JAXCONV_CUDA_ARCHITECTURES="80;90;100;120" build/packaging/bin/pip wheel --no-deps --wheel-dir build/release .
+endif
+	PATH="$(CURDIR)/build/packaging/bin:$$PATH" auditwheel repair --wheel-dir dist $(or $(BUILT),build/release)/*.whl
 
 demo: install
 	$(RUN) examples/denoise.py $(ARGS)
@@ -46,13 +56,15 @@ soak: install
 	$(RUN) tests/soak.py $(ARGS)
 
 # The CPU kernels and handlers under AddressSanitizer and UBSan, from a build of their own.
+FUZZ_SEEDS ?= 40
+PROBLEMS ?= 600
 sanitize: install
 	$(RUN) -m pip install --upgrade --no-deps --target build/sanitized . \
 	  -C cmake.define.JAXCONV_CUDA=OFF -C cmake.define.JAXCONV_SANITIZE=ON
 	cd build/sanitized && export PYTHONPATH="$$PWD" JAX_PLATFORMS=cpu ASAN_OPTIONS=detect_leaks=0 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" && \
-	  FUZZ_SEEDS=40 $(python) -m pytest -q -n auto --import-mode=append $(CURDIR)/tests/test_handlers.py && \
-	  $(python) $(CURDIR)/tests/campaign.py --count 600 --jobs $(shell nproc)
+	  FUZZ_SEEDS=$(FUZZ_SEEDS) $(python) -m pytest -q -n auto --import-mode=append $(CURDIR)/tests/test_handlers.py && \
+	  $(python) $(CURDIR)/tests/campaign.py --count $(PROBLEMS) --jobs $(shell nproc)
 
 # Every CUDA kernel under each of compute-sanitizer's tools. With -j, the tools run side by side.
 sanitize-gpu: $(addprefix sanitize-gpu-,memcheck racecheck initcheck synccheck)

@@ -1,10 +1,10 @@
 """scikit-build-core, plus the NVIDIA packages that this particular build needs."""
 
 import os
-import shutil
 import sys
 from typing import Any
 
+from nvcc import system_nvcc
 from scikit_build_core import build
 from scikit_build_core.build import *  # noqa: F403
 
@@ -17,11 +17,8 @@ def _nvidia_requirements(settings: Settings) -> list[str]:
     if switch.upper() in ("OFF", "0", "FALSE", "NO"):
         return []
     requirements = ["nvidia-cudnn-cu13==9.19.0.56", "nvidia-cudnn-frontend==1.18.0"]
-    if not (
-        os.environ.get("CUDACXX")
-        or shutil.which("nvcc")
-        or shutil.which("/usr/local/cuda/bin/nvcc")
-    ):
+    is_named = os.environ.get("CUDACXX") or "cmake.define.CMAKE_CUDA_COMPILER" in (settings or {})
+    if not (is_named or system_nvcc()):
         requirements.append("cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*")
     return requirements
 

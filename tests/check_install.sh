@@ -15,5 +15,6 @@ environment/bin/pip install --quiet --no-compile "$source"
 environment/bin/pip install --quiet --no-compile "jaxconv[examples]"  # only adds the extras
 environment/bin/python -m jaxconv info | tee info.txt
 grep -q "group norm: ok" info.txt
+test -s environment/lib/*/site-packages/jaxconv-*.dist-info/licenses/THIRD_PARTY_NOTICES.txt
 environment/bin/python examples/denoise.py --steps 10 --plain-steps 2 --width 4 --crop 16
 test -s denoised.png
