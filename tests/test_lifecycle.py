@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from jax.experimental import serialize_executable
 from layers import LAYERS, assert_close, calls_in, check, compile_ours, grad_of, over_layers
+from store_programs import PROGRAMS, step_of
 from support import child_environment, custom_calls, lower_for_cuda, run_plain
 
 import jaxconv
@@ -178,5 +179,6 @@ STORED = sorted(pathlib.Path(__file__).parent.glob("stored/*/*.bin"))
 @pytest.mark.parametrize("path", STORED, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_programs_exported_by_a_release_still_run(path):
     """Each is the gradient of a layer, under "native", for the CPU and CUDA."""
-    layer, stored = LAYERS[path.stem], jax.export.deserialize(bytearray(path.read_bytes()))
-    assert_close(stored.call(*layer.args), run_plain(grad_of(layer.plain), *layer.args))
+    layer, stored = PROGRAMS[path.stem], jax.export.deserialize(bytearray(path.read_bytes()))
+    expected = run_plain(step_of(layer.plain, layer.args), *layer.args)
+    assert_close(stored.call(*layer.args), expected)
