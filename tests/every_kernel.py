@@ -36,6 +36,9 @@ DEPTHWISE_KERNELS = {
 GEMM, NORM = "pack_weights gather correlate", "team_forward team_backward sum_rows"
 CREW = "jaxconv_norm_crew sum_rows"
 EPILOGUE = "bias_then_activation activation_then_bias_gradient"
+WIDE_AND_DILATED = [
+    dataclasses.replace(case, dtype="bfloat16") for case in test_gemm.WIDE_AND_DILATED.values()
+]
 
 
 class Problem(NamedTuple):
@@ -71,9 +74,8 @@ def problems():
         case = dataclasses.replace(case, x=(4, *case.x[1:]), dtype="bfloat16")
         yield Problem("gather", case, "gemm wgmma")
     yield Problem("correlate", test_gemm.case_of("odd-channels", "float32"), "gemm")
-    for case in test_gemm.WIDE_AND_DILATED.values():
-        for rank in (0, 4):
-            yield Problem("correlate", dataclasses.replace(case, dtype="bfloat16"), "gemm", rank)
+    for case in WIDE_AND_DILATED:
+        yield from (Problem("correlate", case, "gemm", rank) for rank in (0, 4))
 
     case = Conv((2, 9, 12), (3, 12, 5), bias="float32", activation="relu")
     yield Problem(f"reference_pass {EPILOGUE}", case, "reference")
@@ -116,8 +118,8 @@ def problems():
 
 
 def passes_of(case, plans):
-    """cuDNN's TF32 kernels fail under the tools, so such a case runs only our pass."""
-    if plans == "gemm" and case.dtype == "float32":
+    """Some of cuDNN's kernels fail under the tools, so a case that has them runs only our pass."""
+    if plans == "gemm" and (case.dtype == "float32" or case in WIDE_AND_DILATED):
         return lambda *arguments: with_gradients(case.ours, ("w",))(*arguments)["w"]
     return with_gradients(case.ours, tuple(case.inputs()))
 
