@@ -34,7 +34,8 @@ const norm::Engine norm::kCudaEngine{[](const Problem&) { return CallPlan{{}, kM
 namespace conv {
 
 static const Engine kNoEngine{"cuda", [](const Pass&) -> std::string { return kMissing; }};
-const Backend kCudaBackend{{}, &kNoEngine, []() -> int { fail(kMissing); }, kFails, kFails};
+const Backend kCudaBackend{{},     &kNoEngine, cuda::current_ordinal, cuda::current_ordinal,
+                           kFails, kFails};
 
 int64_t load_cudnn(const std::vector<std::string>&) { return 0; }
 
