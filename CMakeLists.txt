@@ -27,8 +27,10 @@ find_in_python_packages(xla_include jaxlib/include jaxlib)
 find_package(nanobind CONFIG REQUIRED)
 
 option(JAXCONV_SANITIZE "Build the C++ code with AddressSanitizer and UBSan" OFF)
+set(simd_optimisation -O2)
 if(JAXCONV_SANITIZE)
-  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all>")
+  set(simd_optimisation -O0)  # Optimising instrumented code would take most of the check's time.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-O0;-fsanitize=address,undefined;-fno-sanitize-recover=all>")
   add_link_options(-fsanitize=address,undefined)
 endif()
 

@@ -11,8 +11,8 @@ function(add_simd_sources target)
     add_library(simd_${isa} OBJECT ${ARGN})
     target_include_directories(simd_${isa} PRIVATE csrc)
     target_compile_definitions(simd_${isa} PRIVATE JAXCONV_ISA=${isa})
-    target_compile_options(simd_${isa} PRIVATE -Wall -Werror=switch -O2 -ffp-contract=fast
-                           ${${isa}_flags})
+    target_compile_options(simd_${isa} PRIVATE -Wall -Werror=switch ${simd_optimisation}
+                           -ffp-contract=fast ${${isa}_flags})
     target_sources(${target} PRIVATE $<TARGET_OBJECTS:simd_${isa}>)
   endforeach()
 endfunction()
