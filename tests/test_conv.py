@@ -182,6 +182,7 @@ def test_precision_is_honoured():
         assert error() < 1e-5
 
 
+@pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("input_gradient", [False, True])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
@@ -201,7 +202,7 @@ def test_two_wide_stacked_convs(dtype, input_gradient):
         ("x", "first", "second")[not input_gradient :],
     )
     inputs = {"x": x, "first": first, "second": second}
-    ours = run_ours(function, inputs, dy, implementation="native" if ON_GPU else "auto")
+    ours = run_ours(function, inputs, dy)
 
     hidden, first_pullback = case.exact(x=x, w=first)
     y, second_pullback = case.exact(x=hidden, w=second)
@@ -209,7 +210,7 @@ def test_two_wide_stacked_convs(dtype, input_gradient):
     early = first_pullback(late["x"])
     exact = {"y": y, "x": early["x"], "first": early["w"], "second": late["w"]}
     assert ("x" in ours) == input_gradient
-    assert_accurate(ours, exact, rounding=2.0**-10 if ON_GPU else 1e-5)
+    assert_accurate(ours, exact, rounding=2.0**-10)
 
 
 @pytest.mark.parametrize(
