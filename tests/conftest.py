@@ -1,5 +1,7 @@
+import collections
 import gc
 import os
+import zlib
 
 # Test processes share one GPU, and have a core each.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -22,6 +24,18 @@ pytest.register_assert_rewrite("support", "cases", "accelerated")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail if JAX finds no GPU")
+    parser.addoption("--thin", action="store_true", help="run a fixed half of each long sweep")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thin"):
+        return
+    cases = collections.Counter(item.function for item in items)
+    # Every stored program runs, however many there are.
+    in_sweeps = [i for i in items if cases[i.function] > 30 and "by_a_release" not in i.name]
+    left_out = {item for item in in_sweeps if zlib.crc32(item.name.encode()) % 2}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_configure(config):
