@@ -39,6 +39,15 @@ class Mover {
   }
   static constexpr int kRun = box().run, kVector = box().vector, kPiece = box().piece;
   static constexpr int kCount = box().runs_per_thread();
+  // The loops' bodies use only scalars like these. The compiler would fold a part of kLayout just
+  // as well, but only after unrolling, which takes it several times as long.
+  static constexpr int kSlice = box().slice, kGroupChannels = box().group_channels;
+  static constexpr int kGroups = kLayout.groups, kBlockGroups = kLayout.block_groups;
+  static constexpr int kChannels = kGroups * kGroupChannels, kMaps = kLayout.maps();
+  static constexpr int kArea =
+      box().sides[0].extent * box().sides[1].extent * box().sides[2].extent;
+  static constexpr int kSampleSize = kArea * kChannels, kSamplePitch = box().sample_pitch;
+  static constexpr int kChannelPitch = kLayout.is_planar ? kArea : 1;
   using Vector = cuda::Word<kVector * sizeof(T)>;
   using Piece = cuda::Word<kPiece * sizeof(T)>;
 
@@ -122,11 +131,12 @@ class Mover {
     }
     template <class Element>
     __device__ __forceinline__ Element* vector(Element* tensor, int index) const {
-      return cuda::opaque(tensor + global) + (global_step + index * kVector * channel_pitch());
+      return cuda::opaque(tensor + global) + (global_step + index * kVector * kChannelPitch);
     }
     __device__ __forceinline__ int piece(int index) const {
-      const int own = channel + index * kPiece, gap = box().group_pitch - box().slice * sizeof(T);
-      return shared + own * int(sizeof(T)) + group_of(own) * gap + shared_step;
+      constexpr int kGap = box().group_pitch - kSlice * sizeof(T);
+      const int own = channel + index * kPiece;
+      return shared + own * int(sizeof(T)) + group_of(own) * kGap + shared_step;
     }
     __device__ __forceinline__ Run load(const void* tensor) const {
       Run run;
@@ -144,66 +154,77 @@ class Mover {
     }
   };
 
-  static __device__ constexpr int channels() { return kLayout.groups * box().group_channels; }
-  static __device__ constexpr int positions() {
-    return box().sides[0].extent * box().sides[1].extent * box().sides[2].extent;
-  }
-  static __device__ constexpr int sample_size() { return positions() * channels(); }
   static __device__ constexpr int group_of(unsigned channel) {
-    return kLayout.block_groups == 1 ? 0 : channel / box().slice;
+    return kBlockGroups == 1 ? 0 : channel / kSlice;
   }
-  static __device__ constexpr int channel_pitch() { return kLayout.is_planar ? positions() : 1; }
+
+  // How far a run lies from the thread's first, along one dimension.
+  template <int kDimension>
+  __device__ __forceinline__ int step_along(unsigned& number, Item& item) const {
+    constexpr int kTrips = box().trips(kDimension), kThreads = box().threads[kDimension];
+    constexpr int kSize = box().sizes[kDimension];
+    const int step = kTrips == 1 ? 0 : take(number, kTrips) * kThreads;
+    if (kSize % kThreads && step + kThreads > kSize)
+      item.exists &= thread_[kDimension] < kSize - step;
+    return step;
+  }
+
+  // Moves `item` along one axis, by so many cells and positions from the thread's first.
+  template <int kAxis>
+  __device__ __forceinline__ void move(Item& item, int& global, unsigned& sample, int cells,
+                                       int positions) const {
+    constexpr int kScale = box().sides[kAxis].scale, kLead = box().sides[kAxis].lead;
+    constexpr int kExtent = box().sides[kAxis].extent, kSharedPitch = box().sides[kAxis].pitch;
+    constexpr int kCell = kAxis == kLast ? box().sides[kAxis].step : 1;
+    constexpr int kTilePitch = kLayout.walks[kAxis].rows * box().sides[kAxis].step * kScale;
+    constexpr int kReach =
+        (kLayout.walks[kAxis].tiles - 1) * kTilePitch + box().sizes[kAxis] * kCell * kScale;
+    constexpr int kPitch = (kLayout.is_planar ? 1 : kChannels) *
+                           (kAxis < 2 ? box().sides[2].extent : 1) *
+                           (kAxis < 1 ? box().sides[1].extent : 1);
+    constexpr int kAxisMaps = kLayout.walks[kAxis].maps;
+    const int own = (thread_[kAxis] * kCell + (kAxis == kLast ? thread_[kPositions] : 0)) * kScale;
+    const int step = (cells * kCell + positions) * kScale;
+    const int first = (kAxisMaps == 1 ? 0 : take(sample, kAxisMaps)) +
+                      (kIsSource ? 0 : corner_.turn[kAxis]) - kLead +
+                      corner_.tile[kAxis] * kTilePitch + own;
+    if constexpr (kLead > 0 || kReach - kLead > kExtent)
+      item.is_inside &= unsigned(first + step) < kExtent;
+    global += first * kPitch, item.global_step += step * kPitch;
+    item.shared += thread_[kAxis] * kSharedPitch, item.shared_step += cells * kSharedPitch;
+  }
 
   __device__ __forceinline__ Item locate(unsigned number) const {
-    constexpr int kOrder[] = {2, 1, 0, kPositions, kRuns, kSamples};
-    const Box& b = box();
     Item item{true};
-    int steps[kDimensions];
-#pragma unroll
-    for (int i : kOrder) {
-      steps[i] = take(number, b.trips(i)) * b.threads[i];
-      if (steps[i] + b.threads[i] > b.sizes[i]) item.exists &= thread_[i] < b.sizes[i] - steps[i];
-    }
+    const int cells = step_along<2>(number, item), lines = step_along<1>(number, item);
+    const int planes = step_along<0>(number, item),
+              positions = step_along<kPositions>(number, item);
+    const int runs = step_along<kRuns>(number, item), samples = step_along<kSamples>(number, item);
     // Where steps are even in the tensor, they go into the constant.
-    const bool is_one_group = kLayout.block_groups == 1;
-    const int channel_step = (is_one_group || b.slice == b.group_channels) * steps[kRuns] * kRun;
-    const int sample_step = (kLayout.maps() == 1 && sample_size() < 1 << 20) * steps[kSamples];
-    item.global_step = channel_step * channel_pitch() + sample_step * sample_size();
+    const int channel_step = kBlockGroups == 1 || kSlice == kGroupChannels ? runs * kRun : 0;
+    const int sample_step = kMaps == 1 && kSampleSize < 1 << 20 ? samples : 0;
+    item.global_step = channel_step * kChannelPitch + sample_step * kSampleSize;
 
-    item.channel = (thread_[kRuns] + steps[kRuns]) * kRun;
-    const int group = corner_.group + group_of(item.channel);
-    const int channel = corner_.slice * b.slice + item.channel - group_of(item.channel) * b.slice;
-    item.channels = b.group_channels % b.slice ? b.group_channels - channel : kRun;
-    unsigned sample = corner_.sample + thread_[kSamples] + steps[kSamples];
-    item.is_inside = item.exists & (sample < samples_ * kLayout.maps());
-    if (kLayout.groups % kLayout.block_groups) item.is_inside &= group < kLayout.groups;
+    item.channel = (thread_[kRuns] + runs) * kRun;
+    const int group = group_of(item.channel);
+    item.channels = kGroupChannels % kSlice
+                        ? kGroupChannels - (corner_.slice - group) * kSlice - item.channel
+                        : kRun;
+    unsigned sample = corner_.sample + thread_[kSamples] + samples;
+    item.is_inside = item.exists & (sample < samples_ * kMaps);
+    if constexpr (kGroups % kBlockGroups) item.is_inside &= corner_.group + group < kGroups;
 
-    item.shared = thread_[kSamples] * b.sample_pitch + thread_[kPositions] * b.slice * sizeof(T);
-    item.shared_step = steps[kSamples] * b.sample_pitch + steps[kPositions] * b.slice * sizeof(T);
+    item.shared = thread_[kSamples] * kSamplePitch + thread_[kPositions] * kSlice * sizeof(T);
+    item.shared_step = samples * kSamplePitch + positions * kSlice * sizeof(T);
     const unsigned base = item.channel - channel_step;
-    int global = (corner_.group * b.group_channels + corner_.slice * b.slice + base +
-                  group_of(base) * (b.group_channels - b.slice)) *
-                 channel_pitch();
-    int pitch = kLayout.is_planar ? 1 : channels();
-#pragma unroll
-    for (int i = kLast; i >= 0; --i) {
-      const Side& side = b.sides[i];
-      const Walk& walk = kLayout.walks[i];
-      auto position = [&](const int* at) {
-        return (i == kLast ? at[i] * side.step + at[kPositions] : at[i]) * side.scale;
-      };
-      const int tile_pitch = walk.rows * side.step * side.scale, step = position(steps);
-      const int first = take(sample, walk.maps) + (kIsSource ? 0 : corner_.turn[i]) - side.lead +
-                        corner_.tile[i] * tile_pitch + position(thread_);
-      const int span = b.sizes[i] * (i == kLast ? side.step : 1) * side.scale;
-      if (side.lead > 0 || (walk.tiles - 1) * tile_pitch + span - side.lead > side.extent)
-        item.is_inside &= unsigned(first + step) < side.extent;
-      global += first * pitch, item.global_step += step * pitch;
-      item.shared += thread_[i] * side.pitch, item.shared_step += steps[i] * side.pitch;
-      pitch *= side.extent;
-    }
+    int global = (corner_.group * kGroupChannels + corner_.slice * kSlice + base +
+                  group_of(base) * (kGroupChannels - kSlice)) *
+                 kChannelPitch;
+    move<2>(item, global, sample, cells, positions);
+    move<1>(item, global, sample, lines, 0);
+    move<0>(item, global, sample, planes, 0);
     item.global =
-        int64_t(corner_.instance * samples_ + int(sample) - sample_step) * sample_size() + global;
+        int64_t(corner_.instance * samples_ + int(sample) - sample_step) * kSampleSize + global;
     return item;
   }
 
