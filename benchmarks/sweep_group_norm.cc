@@ -1,10 +1,10 @@
-// Times the bare group-norm kernels under many tilings, to set the rules in
-// norm/cuda/team/tiling.cc.
+// Times the bare norm kernels under many tilings, to set the rules in norm/cuda.
 //
 // Each line of input is: name dtype first|last batch positions channels groups activation.
 // Each line of output is a tiling and its time; "rules" marks the one that the rules choose.
 #include <iostream>
 
+#include "norm/cuda/columns/columns.h"
 #include "norm/cuda/crew/crews.h"
 #include "norm/cuda/team/tiling.h"
 #include "sweep.h"
@@ -42,6 +42,15 @@ void report(Sweep& sweep, const std::string& name, Problem p, const crew::Overri
             << std::endl;
 }
 
+void report(Sweep& sweep, const std::string& name, Problem p, int slabs) {
+  const auto c = columns::choose_columns(p, cuda::current_device(), Sweep::kWorkspaceBytes, slabs);
+  if (!c) return;
+  const float time = microseconds(sweep, p, [&](auto&&... rest) { columns::run(p, *c, rest...); });
+  std::cout << name << (p.backward ? " backward" : " forward") << " columns"
+            << (slabs ? " forced" : " rules") << " slabs=" << c->layout.slabs
+            << " parts=" << c->layout.parts << " us=" << time << std::endl;
+}
+
 void report_all(Sweep& sweep, const std::string& name, Problem p) {
   auto parameter = [&](int index) {
     return Parameter{sweep.small + (index << 20), DType::kFloat32, 1, p.batch, p.channels};
@@ -50,9 +59,11 @@ void report_all(Sweep& sweep, const std::string& name, Problem p) {
   if (p.backward) p.dscale = parameter(2), p.dbias = parameter(3), p.dx.exists = true;
   report(sweep, name, p, Overrides{});
   report(sweep, name, p, crew::Overrides{});
+  report(sweep, name, p, 0);
   if (sweep.rules_only) return;
+  for (int slabs = 1; slabs <= 32; ++slabs) report(sweep, name, p, slabs);
   for (int values : {8, 16, 32}) {
-    for (int waves : {4, 8, 16}) report(sweep, name, p, crew::Overrides{values, waves});
+    for (int waves : {2, 4, 16}) report(sweep, name, p, crew::Overrides{values, waves});
   }
   for (int groups = 1; groups <= p.groups; ++groups) {
     const int64_t channels = groups * p.group_channels();

@@ -34,7 +34,7 @@ DEPTHWISE_KERNELS = {
     "depthwise-planar": "walk_down_columns",
 }
 GEMM, NORM = "pack_weights gather correlate", "team_forward team_backward sum_rows"
-CREW = "jaxconv_norm_crew sum_rows"
+CREW, COLUMNS = "jaxconv_norm_crew sum_rows", "jaxconv_norm_columns"
 EPILOGUE = "bias_then_activation activation_then_bias_gradient"
 WIDE_AND_DILATED = [
     dataclasses.replace(case, dtype="bfloat16") for case in test_gemm.WIDE_AND_DILATED.values()
@@ -97,10 +97,14 @@ def problems():
         for axis, dtype in ((-1, "bfloat16"), (1, "float32")):
             yield Problem(kernels, Norm(shape, groups, axis, dtype, "silu", operands))
     for kernels, shape, kind in (
-        (NORM, (8, 300, 64), "batch"),
+        (COLUMNS, (8, 300, 64), "batch"),
+        (COLUMNS, (3, 301, 58), "batch"),
+        (COLUMNS, (1, 70, 4104), "batch"),
+        (NORM, (8, 300, 15), "batch"),
         (CREW, (4, 9, 24), "batch"),
         (CREW, (3, 50, 96), "layer"),
         (CREW, (3, 50, 96), "rms"),
+        (CREW, (9, 500, 96), "layer"),
         (NORM, (2, 20000), "rms"),
     ):
         yield Problem(kernels, Norm(shape, 1, -1, "bfloat16", "relu", operands).as_kind(kind))
@@ -112,6 +116,8 @@ def problems():
         for axis, dtype in ((-1, "bfloat16"), (1, "float32")):
             yield Problem(kernels, Forked(Norm(shape, 8, axis, dtype, "silu")))
         yield Problem(kernels, OneShard(Norm(shape, 8, -1, "bfloat16", "silu")))
+    batch_norm = Norm((2, 2400, 32), 8, -1, "float32", "silu").as_kind("batch")
+    yield from (Problem(COLUMNS, kind(batch_norm)) for kind in (Forked, OneShard))
     for case in test_pooling.KERNELS.values():
         for reduction in ("max", "mean"):
             yield Problem("pool_windows", case.reduced_by(reduction))

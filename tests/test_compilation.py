@@ -41,6 +41,7 @@ def sources(name, **changes):
         ("norm", {"result_dtype": "float32"}),
         ("norm", {"activation": ("leaky_relu", 0.25), "kind": "rms", "operands": ("scale",)}),
         ("norm", {"activation": "elu", "kind": "batch"}),
+        ("norm", {"x": (9, 400, 48), "kind": "batch", "operands": ("scale", "residual")}),
         ("causal", {"activation": "leaky_relu"}),
         ("causal", {"activation": "relu6", "dtype": "float32"}),
         ("groups-of-3", {"activation": "mish"}),

@@ -37,6 +37,32 @@ def test_shapes(shape, dtype, kind):
     case_of(kind, shape, dtype).check()
 
 
+# The first two have more rows than a GPU holds on chip.
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "dtype", "activation", "more"),
+    [
+        ((7, 9001, 256), "bfloat16", "relu", {}),
+        ((5, 9001, 200), "float32", "gelu", {}),
+        ((3, 5003, 58), "float16", "relu", {}),
+        ((3, 5003, 7), "float32", None, {}),
+        ((3, 1001, 1160), "bfloat16", "relu", {"result_dtype": "float32"}),
+        ((3, 1001, 24), "float32", "silu", {"result_dtype": "bfloat16"}),
+    ],
+    ids=str,
+)
+def test_batch_norm_by_columns(shape, dtype, activation, more):
+    case = case_of("batch", shape, dtype, activation, **more)
+    assert engines_for_cuda(case) == [["columns"]] * 2
+    case.check(with_plain=False)
+
+
+@pytest.mark.parametrize("kind", ["layer", "rms"])
+@pytest.mark.parametrize("per_sample", [(), ("scale",)], ids=str)
+def test_many_rows_for_each_gradient(kind, per_sample):
+    case_of(kind, (3, 9001, 40), per_sample=per_sample).check()
+
+
 @KINDS
 @pytest.mark.parametrize(("dtype", "result"), [("bfloat16", "float32"), ("float32", "float16")])
 def test_mixed_dtypes(dtype, result, kind):
@@ -259,7 +285,8 @@ def test_batch_norms_own_mistakes():
 @pytest.mark.parametrize(
     ("kind", "shape", "engine"),
     [
-        ("batch", (8, 300, 64), "team"),
+        ("batch", (8, 300, 64), "columns"),
+        ("batch", (8, 300, 15), "team"),
         ("batch", (4, 9, 24), "crew"),
         ("layer", (3, 50, 96), "crew"),
         ("rms", (2, 20000), "team"),

@@ -130,6 +130,20 @@ __device__ __forceinline__ void store_relaxed(double2* global, double2 value) {
                : "memory");
 }
 
+__device__ __forceinline__ float2 load_relaxed(const float2* global) {
+  float2 value;
+  asm volatile("ld.relaxed.gpu.global.v2.f32 {%0, %1}, [%2];"
+               : "=f"(value.x), "=f"(value.y)
+               : "l"(global));
+  return value;
+}
+
+__device__ __forceinline__ void store_relaxed(float2* global, float2 value) {
+  asm volatile("st.relaxed.gpu.global.v2.f32 [%0], {%1, %2};" ::"l"(global), "f"(value.x),
+               "f"(value.y)
+               : "memory");
+}
+
 // The low, or the high, 16 bits of each.
 __device__ __forceinline__ uint32_t low_halves(uint32_t first, uint32_t second) {
   return __byte_perm(first, second, 0x5410);

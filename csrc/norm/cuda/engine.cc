@@ -1,4 +1,6 @@
-// Small groups go to the crew kernel, and all others to the team kernels.
+// Small groups go to the crew kernel, batch norms to the columns kernel, and all others to the team
+// kernels. Those also stand in where there is no NVRTC.
+#include "norm/cuda/columns/columns.h"
 #include "norm/cuda/crew/crews.h"
 #include "norm/cuda/gradients.h"
 #include "norm/cuda/team/tiling.h"
@@ -27,18 +29,26 @@ std::optional<crew::Crews> crews_for(const Problem& p, const cuda::Device& devic
   return crew::choose_crews(p, device, workspace);
 }
 
+std::optional<columns::Columns> columns_for(const Problem& p, const cuda::Device& device,
+                                            int64_t workspace) {
+  return jit::is_available() ? columns::choose_columns(p, device, workspace) : std::nullopt;
+}
+
 CallPlan plan(const Problem& p) {
   if (std::string reason = refusal(p); !reason.empty()) return {{}, reason, {}};
   const std::optional<Tiling> tiling = choose_tiling(p, cuda::planning_device(), INT64_MAX);
   const auto crews = crews_for(p, cuda::planning_device(), INT64_MAX);
   if (!tiling && !crews)
     return {{}, concat(p.group_channels(), " channels per group are too many"), {}};
-  // The teams' workspace is there beside the crews', for a machine without NVRTC.
+  // The teams' workspace is there beside the others', for a machine without NVRTC.
   int64_t bytes = tiling ? workspace_bytes(p, *tiling) : 0;
   CallPlan plan{{"team"}};
   if (crews) {
     plan.engines = {"crew"}, plan.kernels = {crews->source()};
     bytes = greater(bytes, crews->workspace_bytes);
+  } else if (const auto columns = columns_for(p, cuda::planning_device(), INT64_MAX)) {
+    plan.engines = {"columns"}, plan.kernels = {columns->source()};
+    bytes = greater(bytes, columns->workspace_bytes);
   } else if (p.batch > kManySamples &&
              p.positions * p.channels * size_of(p.dtype) < kSmallSampleBytes) {
     plan.reason = "many small samples are fast only on the crew kernel, which needs NVRTC";
@@ -49,10 +59,12 @@ CallPlan plan(const Problem& p) {
 
 void compile(const Problem& p) {
   const cuda::Device device = cuda::current_device();
-  if (!refusal(p).empty() || !crews_for(p, device, INT64_MAX) ||
-      !jit::check(device.architecture).empty())
-    return;
-  jit::Module::of(crews_for(p, device, INT64_MAX)->source());
+  auto start = [&](const auto& chosen) {
+    if (chosen && jit::check(device.architecture).empty()) jit::start_compiling(chosen->source());
+    return bool(chosen);
+  };
+  if (refusal(p).empty() && !start(crews_for(p, device, INT64_MAX)))
+    start(columns_for(p, device, INT64_MAX));
 }
 
 void run(const Problem& p, Workspace workspace, const Context& context) {
@@ -60,6 +72,8 @@ void run(const Problem& p, Workspace workspace, const Context& context) {
   require(reason.empty(), reason);
   if (const auto crews = crews_for(p, cuda::current_device(), workspace.bytes()))
     return crew::run(p, *crews, workspace, context);
+  if (const auto columns = columns_for(p, cuda::current_device(), workspace.bytes()))
+    return columns::run(p, *columns, workspace, context);
   const std::optional<Tiling> tiling = choose_tiling(p, cuda::current_device(), workspace.bytes());
   require(bool(tiling), "no tiling for ", p.group_channels(),
           " channels per group fits this GPU and a workspace of ", workspace.bytes(), " bytes");

@@ -11,10 +11,14 @@ namespace jaxconv::norm::crew {
 namespace {
 
 constexpr int kWarp = 32, kAccessBytes = 16, kSectorBytes = 32;
-// Of each tensor in a thread. Fewer leave too few loads in flight, and more too few threads.
-constexpr int kBestValues = 16, kMostValues = 64, kMostOwnChannels = 32;
-// Threads for each multiprocessor. With no gradients to sum, fewer rounds balance better.
-constexpr int kSummingThreads = 2048, kThreadsOtherwise = 4096;
+// In a thread, of x and dy together. Fewer leave too few loads in flight, and more too few threads.
+constexpr int kBestValues = 32;
+constexpr int kMostValues = 64, kMostOwnChannels = 32;  // of each tensor
+// Threads for each multiprocessor. With gradients to sum, each block ends in a row of sums, so
+// there are about as many as are resident at once. Otherwise, fewer rounds balance better.
+constexpr int kSummingThreads = 512, kThreadsOtherwise = 4096;
+// With fewer, the idle crews of a segment's last block would show.
+constexpr int kLeastRounds = 4;
 // A team loses a microsecond or two on each sample, which shows below these sizes.
 constexpr int kMostSampleBytes = 24 << 10, kMostPositions = 64, kMostPlanarPositions = 2048;
 
@@ -68,7 +72,7 @@ std::optional<Crews> choose_crews(const Problem& p, const cuda::Device& device,
   double least = INFINITY;
   for (s.position_lanes = 1; s.position_lanes <= kWarp; s.position_lanes *= 2) {
     for (s.channel_lanes = 1; s.channel_lanes < 2 * s.group_channels; s.channel_lanes *= 2) {
-      const double cost = cost_of(s, overrides.values ?: kBestValues);
+      const double cost = cost_of(s, overrides.values ?: kBestValues / (1 + p.backward));
       if (cost < least) least = cost, crews.shape = s;
     }
   }
@@ -80,16 +84,22 @@ std::optional<Crews> choose_crews(const Problem& p, const cuda::Device& device,
   }
   crews.segments = int(p.batch / samples);
   const int64_t row_bytes = crews.segments * p.gradient_count() * p.channels * sizeof(float);
+  // Where a block has several whole samples, their sums need only one row.
+  const int64_t sample_lanes = p.groups * crews.shape.lanes(), in_block = kThreads / sample_lanes;
+  const bool adds_up =
+      row_bytes && kThreads % sample_lanes == 0 && samples >= kLeastRounds * in_block;
+  const int together = crews.shape.parts_per_row = adds_up ? int(in_block) : 1;
   const int threads = overrides.waves ? overrides.waves * kThreads
-                      : row_bytes     ? kSummingThreads
+                      : row_bytes     ? kSummingThreads * (together > 1 ? 1 : 2)
                                       : kThreadsOtherwise;
-  int64_t parts =
-      device.multiprocessors * threads / (crews.segments * p.groups * crews.shape.lanes());
+  int64_t rows = device.multiprocessors * threads / (crews.segments * sample_lanes * together);
   const int64_t budget =
       cuda::partial_sum_budget(p.batch * p.positions * p.channels * size_of(p.dtype));
-  if (row_bytes) parts = lesser(parts, lesser(budget, workspace_bytes) / row_bytes);
-  crews.parts = int(ceil_div(samples, ceil_div(samples, greater(parts, 1))));
-  crews.workspace_bytes = crews.parts * row_bytes;
+  if (row_bytes) rows = lesser(rows, lesser(budget, workspace_bytes) / row_bytes);
+  const int64_t rounds = ceil_div(samples, greater(rows, 1) * together);
+  rows = ceil_div(samples, rounds * together);
+  crews.parts = int(rows * together);
+  crews.workspace_bytes = rows * row_bytes;
   if (crews.workspace_bytes > workspace_bytes) return {};
   return crews;
 }
@@ -101,7 +111,8 @@ bool beats_teams(const Problem& p) {
 }
 
 void run(const Problem& p, const Crews& crews, Workspace workspace, const Context& context) {
-  const int64_t rows = int64_t(crews.segments) * crews.parts;
+  const int together = crews.shape.parts_per_row;
+  const int64_t parts = int64_t(crews.segments) * crews.parts, rows = parts / together;
   const auto [scale, bias, input_bias] =
       partial_sums(p, workspace.take(crews.workspace_bytes), rows);
   const Launch launch{p.x,
@@ -121,9 +132,10 @@ void run(const Problem& p, const Crews& crews, Workspace workspace, const Contex
                       crews.segments,
                       int(p.batch / crews.segments),
                       crews.parts};
-  const int64_t blocks = ceil_div(rows * p.groups * crews.shape.lanes(), kThreads);
+  const int64_t blocks = ceil_div(parts * p.groups * crews.shape.lanes(), kThreads);
+  const int floats = greater(2 * kThreads / kWarp, together > 1 ? together * p.channels : 0);
   jit::Module::of(crews.source())
-      .launch("jaxconv_norm_crew", {blocks, kThreads, kThreads / kWarp * sizeof(float2)}, context,
+      .launch("jaxconv_norm_crew", {blocks, kThreads, floats * int(sizeof(float))}, context,
               &launch);
   cuda::finish_sums({scale, bias, input_bias}, context);
 }

@@ -90,6 +90,7 @@ class Member {
       const int channel = group_ * kShape.group_channels + channel_;
       offset_ = sample * kChannels * kShape.positions + element(channel, position_);
       const int64_t group = sample * kShape.groups + group_;
+      if (!kShape.has_residual && !kShape.has_dskip) prefetch(first + part_);
       kShape.is_backward ? backward(group) : forward(group);
     }
     if (kShape.wants_dscale) write_sums(dscale_, l_.scale_sums);
@@ -160,6 +161,20 @@ class Member {
       for (int i = 0; i < kVector; ++i) values[slot * kVector + i] = some[i];
     }
     return values;
+  }
+
+  // Of one or two tensors, registers hold too little to keep DRAM busy. So the next round's sample
+  // is fetched to L2 meanwhile.
+  __device__ __forceinline__ void prefetch(int turn) const {
+    if (!has_crew_ || turn + l_.parts >= l_.segment_samples) return;
+    const int64_t next = offset_ + int64_t(l_.parts) * kChannels * kShape.positions;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (!has(slot)) continue;
+      const int64_t at = next + element(channel_step(slot), position_step(slot));
+      cuda::prefetch_to_l2(static_cast<const X*>(l_.x) + at);
+      if (kShape.is_backward) cuda::prefetch_to_l2(static_cast<const Y*>(l_.dy) + at);
+    }
   }
 
   template <class T>
@@ -235,12 +250,24 @@ class Member {
   }
 
   __device__ __forceinline__ void write_sums(const PerChannel& sums, float* rows) const {
-    float* first = rows + int64_t(row_) * kChannels + group_ * kShape.group_channels + channel_;
+    constexpr int kParts = kShape.parts_per_row;
+    float* table = reinterpret_cast<float*>(cuda::dynamic_shared_memory());
+    float* row = kParts > 1 ? table + row_ % kParts * kChannels : rows + int64_t(row_) * kChannels;
+    if (kParts > 1) __syncthreads();
 #pragma unroll
     for (int i = 0; i < kOwnChannels; ++i) {
       const float sum = sum_lanes<kPositionBits>(sums[i]);
+      const int channel = channel_ + channel_step(i / kVectorChannels) + i % kVectorChannels;
       if (has_crew_ && position_ == 0 && has_channel(i / kVectorChannels))
-        first[channel_step(i / kVectorChannels) + i % kVectorChannels] = sum;
+        row[group_ * kShape.group_channels + channel] = sum;
+    }
+    if (kParts == 1) return;
+    __syncthreads();
+    for (int channel = threadIdx.x; channel < kChannels; channel += kThreads) {
+      float sum = 0;
+#pragma unroll 8
+      for (int part = 0; part < kParts; ++part) sum += table[part * kChannels + channel];
+      rows[int64_t(blockIdx.x) * kChannels + channel] = sum;
     }
   }
 

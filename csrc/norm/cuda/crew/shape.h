@@ -18,6 +18,7 @@ struct Shape {
   DType scale, bias, input_bias;  // kByte for one that is absent
   int has_residual, residual_is_y, has_dskip;
   int wants_dx, wants_dresidual, wants_dscale, wants_dbias, wants_dinput_bias;
+  int parts_per_row;  // whose gradients' sums a block adds up
 
   JAXCONV_INLINE constexpr int lanes() const { return position_lanes * channel_lanes; }
   JAXCONV_INLINE constexpr int vector_channels() const { return channels_last ? vector : 1; }
@@ -37,7 +38,7 @@ struct Launch {
   void *statistics, *moments, *y, *dx, *dresidual;
   Prologue prologue;
   Epilogue epilogue;
-  float *scale_sums, *bias_sums, *input_bias_sums;  // [segment][part][channel]
+  float *scale_sums, *bias_sums, *input_bias_sums;  // [segment][part / parts_per_row][channel]
   float epsilon;
   int segments, segment_samples, parts;
 };

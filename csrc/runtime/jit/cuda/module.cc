@@ -90,11 +90,18 @@ void* Module::handle_of(const char* name) {
 
 void Module::launch(const char* name, const cuda::Grid& grid, const Context& context,
                     const void* argument) {
-  CUlaunchAttribute overlap{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
-  overlap.value.programmaticStreamSerializationAllowed = 1;
+  CUlaunchAttribute attributes[2]{};
   CUlaunchConfig config{grid.checked_blocks(), 1, 1, unsigned(grid.threads), 1, 1};
   config.sharedMemBytes = grid.shared_bytes, config.hStream = cuda::stream_of(context);
-  config.attrs = &overlap, config.numAttrs = grid.overlaps;
+  config.attrs = attributes;
+  auto add = [&](CUlaunchAttributeID id) -> CUlaunchAttributeValue& {
+    attributes[config.numAttrs].id = id;
+    return attributes[config.numAttrs++].value;
+  };
+  if (grid.cooperative) add(CU_LAUNCH_ATTRIBUTE_COOPERATIVE).cooperative = 1;
+  if (grid.overlaps)
+    add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+        .programmaticStreamSerializationAllowed = 1;
   JAXCONV_DRIVER(cuLaunchKernelEx, &config, static_cast<CUfunction>(handle_of(name)),
                  const_cast<void**>(&argument), nullptr);
   if (const auto observe = cuda::launch_observer.load()) observe(name);
