@@ -61,8 +61,8 @@ def _typed_split(lhs: Any, rhs: Any, params: Params, out: Any) -> Split | None:
     )
     # The kernel has a batch axis, which is never split.
     orders = {
-        "x": (lhs, _channels_last(lhs_spec)),
-        "y": (out, _channels_last(out_spec)),
+        "x": (lhs, channels_last(lhs_spec)),
+        "y": (out, channels_last(out_spec)),
         "w": (rhs, (o, *taps, *((o, i) if problem.transposed else (i, o)))),
     }
     specs = {name: [typed_spec(aval)[i] for i in order] for name, (aval, order) in orders.items()}
@@ -96,12 +96,12 @@ def from_lax(
     dtype = lhs.dtype
     if out.dtype != dtype and out.dtype.itemsize >= dtype.itemsize:
         dtype = accumulator(out.dtype)
-    x = lhs.transpose(_channels_last(lhs_spec)).astype(dtype)
+    x = lhs.transpose(channels_last(lhs_spec)).astype(dtype)
     w = rhs.transpose(*rhs_spec[2:], rhs_spec[1], rhs_spec[0]).astype(dtype)
     if bias is not None:
         bias = bias.astype(bias.dtype if bias.dtype == np.float32 else dtype)
     if residual is not None:
-        residual = residual.transpose(_channels_last(out_spec)).astype(dtype)
+        residual = residual.transpose(channels_last(out_spec)).astype(dtype)
     split = _typed_split(jax.typeof(lhs), jax.typeof(rhs), params, out)
     # The op puts its inputs where it needs them, but the parameters may be rearranged before that.
     outputs = split.of(GROUPS) + split.of(OUTPUTS) if split else ()
@@ -145,10 +145,10 @@ def to_lax(y: jax.Array, params: Params, out: Any) -> jax.Array:
 
 def in_layout(data: jax.Array, spec: tuple[int, ...]) -> jax.Array:
     """From channels last to that of lax's dimension numbers."""
-    return data.transpose(np.argsort(_channels_last(spec)))
+    return data.transpose(np.argsort(channels_last(spec)))
 
 
-def _channels_last(spec: tuple[int, ...]) -> tuple[int, ...]:
+def channels_last(spec: tuple[int, ...]) -> tuple[int, ...]:
     return spec[0], *spec[2:], spec[1]
 
 

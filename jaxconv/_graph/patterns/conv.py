@@ -19,8 +19,15 @@ from jaxconv._core.options import Options
 from jaxconv._graph.match.expressions import constant
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Atom, Equation
-from jaxconv._graph.match.trails import Trail
-from jaxconv._graph.patterns import epilogue, gradient_sum, kernel_gradient, scaling, upsampling
+from jaxconv._graph.match.trails import Operand, Trail
+from jaxconv._graph.patterns import (
+    epilogue,
+    gate,
+    gradient_sum,
+    kernel_gradient,
+    scaling,
+    upsampling,
+)
 from jaxconv._graph.patterns.fusion import Function, Fusion, unless_differentiated
 from jaxconv._graph.scopes import Scope
 from jaxconv._stages.activations import activate
@@ -85,6 +92,7 @@ class _Call:
     eqn: Equation  # with the padding and the dilation that are left to the op
     source: Trail
     upsampled: upsampling.Upsampling | None
+    gate: Operand | None
     ending: epilogue.Ending
     options: Options
     forks: bool
@@ -93,13 +101,17 @@ class _Call:
 
     @property
     def inputs(self) -> list[Atom]:
-        return [self.source.var, self.eqn.invars[1], *(o.atom for _, o in self.ending.steps)]
+        operands = [*(operand for _, operand in self.ending.steps), *filter(None, [self.gate])]
+        return [self.source.var, self.eqn.invars[1], *(operand.atom for operand in operands)]
 
     def __call__(self, x: jax.Array, w: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
         result, numbers = self.ending.trail, self.eqn.params["dimension_numbers"]
-        scale, bias, residual = self.ending.operands(self.eqn, arrays)
+        scale, bias, residual = self.ending.operands(self.eqn, arrays[: len(self.ending.steps)])
+        if self.folds and scale is not None:
+            w = scaling.scaled(w, scale, numbers.rhs_spec[0])
+        if self.gate:
+            w = gate.kernels(self.gate.to_op(arrays[-1]), w, numbers)
         if self.folds:
-            w = w if scale is None else scaling.scaled(w, scale, numbers.rhs_spec[0])
             y, skip = self._convolve(x, w, bias, residual)
         else:
             y, skip = self._convolve(x, w, None, None)
@@ -118,8 +130,14 @@ class _Call:
         if self.upsampled:
             lhs, w = self.upsampled.operands(lhs, w, params["dimension_numbers"])
         arguments = tuple(params[name] for name in _CONV_PARAMS)
-        rest = self.ending.activation if self.activates else None, self.options, residual
-        found = api.convolve(lhs, w.astype(dtype), bias, arguments, *rest, self.forks)
+        activation = self.ending.activation if self.activates else None
+
+        def call(lhs: jax.Array, w: jax.Array, residual: jax.Array | None) -> Any:
+            rest = activation, self.options, residual, self.forks
+            return api.convolve(lhs, w.astype(dtype), bias, arguments, *rest)
+
+        whole = gate.for_each_sample(call, self.eqn, self.options) if self.gate else call
+        found = whole(lhs, w, residual)
         y, skip = found if self.forks else (found, None)
         return y, x if skip is None else source.view.from_op(skip)
 
@@ -163,17 +181,24 @@ def fuse(graph: Graph, eqn: Equation, scope: Scope) -> Fusion | None:
     ):
         source, params = upsampled.source, upsampled.rewritten(params)
         names = ("upsampling",) * upsampled.is_folded + names
+    gated = (
+        None
+        if upsampled or refusal(eqn)
+        else gate.before(source, lhs.aval, rhs.aval, params, options)
+    )
+    if gated:
+        source, names = gated[0], ("gate", *names)
     if options.note:
         options.note.fused += names
     core = eqn.replace(params=params)
     ending = epilogue.behind(graph, core, options.implementation == "native")
 
     forks = False
-    if not refusal(eqn) and not upsampled and gradient_sum.suits(core, source):
+    if not refusal(eqn) and not (upsampled or gated) and gradient_sum.suits(core, source):
         shared = dataclasses.replace(source, may_cast=False).past_idle(onward=False)
         if forks := gradient_sum.pays(graph, shared.var, [eqn, *ending.trail.eqns], scope):
             source = shared
-    call = _Call(core, source, upsampled, ending, options, forks)
+    call = _Call(core, source, upsampled, gated and gated[1], ending, options, forks)
     eqns = [*source.eqns, eqn, *ending.trail.eqns]
     fusion = Fusion(eqn, eqns, call.inputs, [ending.trail.var], _differentiable(call))
     return gradient_sum.forking(fusion) if forks else fusion

@@ -21,7 +21,7 @@ from jaxconv._graph.match import readers
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Equation
 from jaxconv._graph.match.trails import Operand, Trail
-from jaxconv._graph.patterns import gradient_sum
+from jaxconv._graph.patterns import gradient_sum, projection
 from jaxconv._graph.patterns.fusion import Fusion
 from jaxconv._graph.scopes import Scope
 from jaxconv._norm.problem import NormProblem
@@ -104,12 +104,21 @@ def fuse(graph: Graph, eqn: Equation, scope: Scope) -> Fusion:
         graph, result.var, source.dtype
     ):
         dtype = graph.rounded[result.var] = source.dtype
-    eqns = [*source.eqns, eqn, *result.eqns]
-    # The kernels read `dskip` where they would read a residual.
-    is_free = dtype == source.dtype and "residual" not in given | dict(steps)
-    shared = dataclasses.replace(source, may_cast=False).past_idle(onward=False)
-    if forks := is_free and gradient_sum.pays(graph, shared.var, eqns, scope):
-        source, eqns = shared, [*shared.eqns, eqn, *result.eqns]
+    problem = dataclasses.replace(
+        problem, dtype=dtype, activation=after.activation, gives_moments=bool(moments)
+    )
+    others = {name: atom for name, atom in given.items() if name != "x"}
+    pairs = [*others.items(), *((name, operand.atom) for name, operand in steps)]
+    residual = dict(pairs).get("residual")
+    eqns, core, forks = [*source.eqns, eqn, *result.eqns], [source.var], False
+    has_one_dtype = residual is None or residual.aval.dtype == dtype
+    if conv := projection.before(source, problem, scope) if has_one_dtype else None:
+        eqns, core = [conv.eqn, *conv.trail.eqns, eqn, *result.eqns], conv.eqn.invars
+    elif residual is None:
+        # The kernels read `dskip` where they would read a residual.
+        shared = dataclasses.replace(source, may_cast=False).past_idle(onward=False)
+        if forks := dtype == source.dtype and gradient_sum.pays(graph, shared.var, eqns, scope):
+            source, eqns, core = shared, [*shared.eqns, eqn, *result.eqns], [shared.var]
 
     def as_parameter(array: jax.Array) -> jax.Array:
         array = jax.lax.squeeze(array, [i for i in range(batch, rank) if i not in parameter_axes])
@@ -117,26 +126,23 @@ def fuse(graph: Graph, eqn: Equation, scope: Scope) -> Fusion:
         return jnp.broadcast_to(wide, (*wide.shape[:-1], problem.channels))
 
     def fused(*arrays: jax.Array) -> list[jax.Array]:
-        inputs = dict(zip(given, arrays, strict=False))
-        inputs["x"] = source.view.to_op(source.named(inputs["x"]))
-        for (name, operand), array in zip(steps, arrays[len(given) :], strict=True):
+        data, rest = arrays[: len(core)], arrays[len(core) :]
+        inputs = dict(zip(others, rest, strict=False))
+        for (name, operand), array in zip(steps, rest[len(others) :], strict=True):
             array = operand.to_op(array)
             inputs |= _merged(inputs, name, array if name == "residual" else as_parameter(array))
-        whole = dataclasses.replace(
-            problem,
-            dtype=dtype,
-            activation=after.activation,
-            gives_moments=bool(moments),
-            forks=forks,
-        )
-        outputs = _apply(*whole.on(inputs))
+        if conv:
+            outputs = conv(problem, data[0], data[1], inputs)
+        else:
+            x = source.view.to_op(source.named(data[0]))
+            outputs = _apply(*dataclasses.replace(problem, forks=forks).on({"x": x} | inputs))
         y = outputs["y"].astype(dtype)
         y = result.named(result.view.from_op(y) if result.eqns else y).astype(result.dtype)
         skip = [source.view.from_op(outputs["skip"])] if forks else []
         return [y, *(outputs["moments"].astype(var.aval.dtype) for var in moments), *skip]
 
-    atoms = [*(given | {"x": source.var}).values(), *(operand.atom for _, operand in steps)]
-    fusion = Fusion(eqn, eqns, atoms, [result.var, *moments], fused, held)
+    atoms = [*core, *(atom for _, atom in pairs)]
+    fusion = Fusion(conv.eqn if conv else eqn, eqns, atoms, [result.var, *moments], fused, held)
     return gradient_sum.forking(fusion) if forks else fusion
 
 
