@@ -21,7 +21,7 @@ from jaxconv._graph.match.jaxprs import (
     within,
 )
 from jaxconv._graph.match.placement import mesh_of_samples
-from jaxconv._graph.patterns import concatenation, conv, norm, pooling, written_norm
+from jaxconv._graph.patterns import concatenation, conv, norm, pooling, shortcut, written_norm
 from jaxconv._graph.patterns.fusion import Fusion
 from jaxconv._graph.recording import run_recorded
 from jaxconv._graph.scopes import Scope
@@ -63,10 +63,12 @@ def _fusions(graph: Graph, scope: Scope) -> Iterator[Fusion | None]:
         yield pooling.fuse(graph, eqn, scope.of(eqn))
 
 
-def _splits(graph: Graph, scope: Scope) -> Iterator[Fusion]:
+def _rearrangements(graph: Graph, scope: Scope) -> Iterator[Fusion]:
     for eqn in graph.eqns:
         if eqn.primitive is jax.lax.concatenate_p:
             yield from concatenation.fuse(graph, eqn, scope)
+        elif eqn.primitive is jax.lax.conv_general_dilated_p:
+            yield from filter(None, [shortcut.fuse(graph, eqn, scope)])
 
 
 def _substituted(
@@ -100,8 +102,8 @@ def _rewrite(jaxpr: Any, scope: Scope, is_eager: bool = False) -> Any:
     if found := list(norms.find(graph)):
         jaxpr = _substituted(jaxpr, graph, (written_norm.fuse(graph, one, scope) for one in found))
         graph = Graph(jaxpr, is_eager)
-    if splits := list(_splits(graph, scope)):
-        jaxpr = _substituted(jaxpr, graph, splits)
+    if rearranged := list(_rearrangements(graph, scope)):
+        jaxpr = _substituted(jaxpr, graph, rearranged)
         graph = Graph(jaxpr, is_eager)
     return _substituted(jaxpr, graph, _fusions(graph, scope), lambda eqn: _enter(eqn, scope))
 

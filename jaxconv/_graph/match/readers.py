@@ -90,9 +90,12 @@ def is_like_a_parameter(graph: Graph, atom: Atom) -> bool:
     return len(reached) <= _MOST_FOLLOWED
 
 
+def past_casts(graph: Graph, var: Var) -> list[Equation]:
+    return _readers(graph, var, _MOVES | {"convert_element_type"})
+
+
 def is_summed(graph: Graph, var: Var) -> bool:
-    readers = _readers(graph, var, _MOVES | {"convert_element_type"})
-    return any(reader and reader.primitive.name == "reduce_sum" for reader in readers)
+    return any(eqn and eqn.primitive.name == "reduce_sum" for eqn in past_casts(graph, var))
 
 
 def ends_as(graph: Graph, var: Var, dtype: np.dtype) -> bool:

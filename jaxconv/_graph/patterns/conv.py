@@ -53,6 +53,15 @@ def refusal(eqn: Equation) -> str:
     return ""
 
 
+def is_pointwise(eqn: Equation) -> bool:
+    """Whether it is one matrix product at each position."""
+    params, kernel = eqn.params, eqn.invars[1].aval.shape
+    taps = (kernel[axis] for axis in params["dimension_numbers"].rhs_spec[2:])
+    counts = params["feature_group_count"], params["batch_group_count"]
+    steps = (*taps, *params["window_strides"], *params["lhs_dilation"], *counts)
+    return set(steps) == {1} and not any(map(any, params["padding"])) and not refusal(eqn)
+
+
 def _past_casts(source: Trail, dtype: np.dtype) -> Trail:
     """Back past what commutes with padding and repeating, and ends in the convolution's `dtype`."""
     trail = source.past_idle(onward=False)
@@ -83,6 +92,15 @@ def _past_padding(source: Trail, params: dict[str, Any]) -> tuple[Trail, Any]:
     pairs = zip(params["padding"], pads.values(), strict=True)
     padding = tuple((int(low + more[0]), int(high + more[1])) for (low, high), more in pairs)
     return trail.across(eqn, eqn.invars[0]), padding
+
+
+def is_transposed(graph: Graph, eqn: Equation, options: Options) -> bool:
+    """Whether it is, or will be once it has taken in an upsampling."""
+    lhs, rhs = eqn.invars
+    source, padding = _past_padding(Trail.start(graph, lhs), eqn.params)
+    params = eqn.params | {"padding": padding}
+    found = upsampling.before(_past_casts(source, lhs.aval.dtype), rhs.aval, params, options)
+    return found.is_folded if found else max(params["lhs_dilation"]) > 1
 
 
 @dataclasses.dataclass(frozen=True)

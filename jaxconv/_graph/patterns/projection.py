@@ -163,14 +163,6 @@ class Projection:
         return {"y": y, "moments": outputs["moments"].reshape(*batch, problem.channels, 2)}
 
 
-def _is_pointwise(eqn: Equation) -> bool:
-    params, kernel = eqn.params, eqn.invars[1].aval.shape
-    taps = (kernel[axis] for axis in params["dimension_numbers"].rhs_spec[2:])
-    counts = params["feature_group_count"], params["batch_group_count"]
-    steps = (*taps, *params["window_strides"], *params["lhs_dilation"], *counts)
-    return set(steps) == {1} and not any(map(any, params["padding"])) and not conv.refusal(eqn)
-
-
 def _pays(eqn: Equation) -> bool:
     (x, w), y = (atom.aval for atom in eqn.invars), eqn.outvars[0].aval
     inputs = x.shape[eqn.params["dimension_numbers"].lhs_spec[1]]
@@ -196,7 +188,7 @@ def before(source: Trail, problem: NormProblem, scope: Scope) -> Projection | No
     is_whole = problem.channels_last and channels == trail.view.op_rank - 1
     is_whole &= y.size == problem.channels * math.prod(problem.spatial)
     is_alone = y.sharding.mesh.empty and not options.may_be_split and not trail.has_names
-    if not (is_whole and is_alone and _is_pointwise(eqn)) or options.implementation == "xla":
+    if not (is_whole and is_alone and conv.is_pointwise(eqn)) or options.implementation == "xla":
         return None
     if options.implementation != "native" and not _pays(eqn):
         return None
