@@ -104,15 +104,4 @@ __device__ __forceinline__ void differentiate(Activation activation, double slop
   });
 }
 
-// For a kernel that folds the scale, the bias and the rescaling into coefficients of its own: calls
-// `body(row, activator)` on each row that `for_rows` visits, with a Rescaled activator.
-template <class T, class Body>
-__device__ __forceinline__ auto with_activator(const Epilogue& epilogue, Body& body) {
-  return [activation = epilogue.activation, &epilogue, &body](auto&& for_rows) {
-    with_activation<Math<T>>(activation, epilogue.slope, [&](auto f) {
-      for_rows([&](const auto& row) { body(row, Rescaled(f)); });
-    });
-  };
-}
-
 }  // namespace jaxconv::cuda

@@ -4,6 +4,7 @@
 // per-channel sums of dz and dz * d give everything: dbias, dscale, and dx = gain * dz + slope * d
 // + offset. Nothing divides by the scale, which may be zero. Ownership is as in forward.cu.
 #include "norm/cuda/team/dispatch.cuh"
+#include "norm/cuda/team/loops.cuh"
 #include "norm/cuda/team/sums.cuh"
 
 namespace jaxconv::norm {
@@ -20,7 +21,7 @@ struct Recomputed {
 // `affine` holds each channel's centre, and the gain and the bias of h.
 template <int kVector, int kChannels, class Row, class Activator>
 __device__ __forceinline__ Recomputed<kVector> recompute(const Problem& p, const Row& row,
-                                                         Activator activator,
+                                                         Activator activator, int has,
                                                          const float4 (&affine)[kChannels]) {
   Recomputed<kVector> r{row[kX], row[kDy]};
   cuda::Floats<kVector> h;
@@ -30,7 +31,7 @@ __device__ __forceinline__ Recomputed<kVector> recompute(const Problem& p, const
     r.d[i] -= c.x;
     h[i] = fmaf(r.d[i], c.y, c.z);
   }
-  if (p.epilogue.residual) {
+  if (has & kHasResidual) {
     h = h * p.affine_weight;
     h += row[kResidual] * activator.kScale;
   }
@@ -80,6 +81,8 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
       input_bias_share{launch.input_bias_sums};
   using Finer = std::conditional_t<(sizeof(X) > sizeof(Y)), X, Y>;
   const float rescaling = cuda::rescaling<Finer>(p.epilogue.activation);
+  const int residual = kHasResidual * bool(p.epilogue.residual);
+  constexpr bool kIsHot = kIsUsual<X, Y, kVector>;
 
   Unit unit = tile.first_unit(), next;
   Kept kept{};
@@ -103,18 +106,20 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     float4 affine[kChannels];
     tile.read_column(tile.layout.before, affine);
     float2 products[kChannels] = {};
-    auto add_products = [&](const auto& row, auto activator) {
-      const auto [d, dh] = recompute<kVector>(p, row, activator, affine);
+    auto add_products = [&](const auto& row, auto activator, int has) {
+      const auto [d, dh] = recompute<kVector>(p, row, activator, has, affine);
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
         products[i % kChannels].x += dh[i];
         products[i % kChannels].y += dh[i] * d[i];
       }
-      if (p.dresidual)
+      if (has & kHasDresidual)
         cuda::store(static_cast<Y*>(p.dresidual.data) + row.offset, dh * activator.kScale);
     };
     ring.first_visit(unit.origin, next.origin,
-                     cuda::with_activator<Finer>(p.epilogue, add_products));
+                     loop_of<Finer, kIsHot, Usual<kSilu, 0>, Usual<kRelu, 0>,
+                             Usual<kRelu, kHasResidual | kHasDresidual>, Usual<kNone, 0>>(
+                         p.epilogue, residual | kHasDresidual * bool(p.dresidual), add_products));
 
     const float2 channel = sums.by_channel(products);
     const float dbias = rescaling * channel.x, dscale = rescaling * channel.y * inverse_deviation;
@@ -136,8 +141,8 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     float4 line[kChannels];
     tile.read_column(tile.layout.after, line);
     float2 dx_sums[kChannels] = {};
-    auto write_gradient = [&](const auto& row, auto activator) {
-      const auto [d, dh] = recompute<kVector>(p, row, activator, affine);
+    auto write_gradient = [&](const auto& row, auto activator, int has) {
+      const auto [d, dh] = recompute<kVector>(p, row, activator, has, affine);
       cuda::Floats<kVector> dx;
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
@@ -145,11 +150,15 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
         dx[i] = fmaf(dh[i], affine[c].y, fmaf(d[i], line[c].x, line[c].y));
         dx_sums[c].x += dx[i];
       }
-      if (p.dskip) dx += row[kDskip];
-      if (p.dx) cuda::store(static_cast<X*>(p.dx.data) + row.offset, dx);
+      if (has & kHasDskip) dx += row[kDskip];
+      if (has & kHasDx) cuda::store(static_cast<X*>(p.dx.data) + row.offset, dx);
     };
-    ring.second_visit(unit.origin, next.origin,
-                      cuda::with_activator<Finer>(p.epilogue, write_gradient));
+    ring.second_visit(
+        unit.origin, next.origin,
+        loop_of<Finer, kIsHot, Usual<kSilu, kHasDx>, Usual<kSilu, kHasDx | kHasDskip>,
+                Usual<kRelu, kHasDx>, Usual<kRelu, kHasDx | kHasResidual>, Usual<kNone, kHasDx>>(
+            p.epilogue, residual | kHasDskip * bool(p.dskip) | kHasDx * bool(p.dx),
+            write_gradient));
     if (launch.input_bias_sums) {
       input_bias_share.add(tile, unit, sums.by_channel(dx_sums).x);
     }

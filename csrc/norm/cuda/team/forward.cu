@@ -4,6 +4,7 @@
 // and later its coefficients, in registers. Sums are float32 about a shift taken from the data;
 // they are widened to float64 before shifts are undone, so a large mean costs no accuracy.
 #include "norm/cuda/team/dispatch.cuh"
+#include "norm/cuda/team/loops.cuh"
 #include "norm/cuda/team/sums.cuh"
 
 namespace jaxconv::norm {
@@ -103,19 +104,22 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     // y = activation((x - centre) * gain + bias + residual).
     float4 affine[kChannels];
     tile.read_column(tile.layout.after, affine);
-    auto write_output = [&](const auto& row, auto activator) {
+    auto write_output = [&](const auto& row, auto activator, int has) {
       auto h = row[kX];
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
         const float4 c = affine[i % kChannels];
         h[i] = fmaf(h[i] - c.x, c.y, c.z);
       }
-      if (p.epilogue.residual) h += row[kResidual] * activator.kScale;
+      if (has & kHasResidual) h += row[kResidual] * activator.kScale;
 #pragma unroll
       for (int i = 0; i < kVector; ++i) h[i] = activator.value(h[i]);
       cuda::store(static_cast<Y*>(p.y) + row.offset, h);
     };
-    ring.second_visit(unit.origin, next.origin, cuda::with_activator<Y>(p.epilogue, write_output));
+    ring.second_visit(unit.origin, next.origin,
+                      loop_of<Y, kIsUsual<X, Y, kVector>, Usual<kSilu, 0>, Usual<kRelu, 0>,
+                              Usual<kRelu, kHasResidual>, Usual<kNone, 0>>(
+                          p.epilogue, kHasResidual * bool(p.epilogue.residual), write_output));
     unit = next;
   }
 }

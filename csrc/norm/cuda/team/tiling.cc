@@ -28,7 +28,9 @@ constexpr double kL2Share = 0.95, kL2Bytes = 20e6;
 // whole DRAM bursts whose neighbours other teams read at the same time, until the teams drift
 // apart.
 constexpr double kHalfSpeedPiece = 22, kHalfSpeedPieceInCompany = 15.5, kDriftPerRound = 0.3;
-constexpr int kSectorBytes = 32, kBurstBytes = 64;
+// Rows shorter than a cache line lose this share more.
+constexpr double kShortRowWaste = 0.05;
+constexpr int kSectorBytes = 32, kBurstBytes = 64, kLineBytes = 128;
 
 int vector_size(const Problem& p) {
   const int full = kAccessBytes / std::max(size_of(p.dtype), size_of(p.result_dtype));
@@ -134,7 +136,8 @@ class Planner {
     const double half_speed =
         in_company ? std::min(kHalfSpeedPieceInCompany + kDriftPerRound * rounds, kHalfSpeedPiece)
                    : kHalfSpeedPiece;
-    const double waste = whole ? 0 : std::pow(half_speed / piece, 2) + split;
+    const double short_rows = p_.channels_last && piece < kLineBytes ? kShortRowWaste : 0;
+    const double waste = whole ? 0 : std::pow(half_speed / piece, 2) + split + short_rows;
 
     const double memory = tensor * passes * (1 + waste) / kBytesPerMicrosecond;
     const double busiest = double(rounds) * load * steps * kThreads * kAccessBytes * (reads + 1) /
