@@ -306,6 +306,7 @@ def test_in_a_model_shorter_calls_stay_out_of_cuda_graphs(batch, suffix):
     linen = lambda x: jaxconv.linen.Conv(128, 3, use_bias=False).apply({"params": {"kernel": w}}, x)
     assert target(conv(jaxconv)) == "conv_forward"
     assert target(linen) == target(jaxconv.accelerate(conv(jax.lax))) == "conv_forward" + suffix
+    assert target(jaxconv.accelerate(lambda x: jax.nn.relu(conv(jax.lax)(x)))) == "conv_forward"
 
 
 def test_bad_arguments():

@@ -35,6 +35,7 @@ constexpr int kLeastPartChannels = 32;
 // more, so it must keep the GPU busy meanwhile: an H100 for this long.
 constexpr double kLeastUncapturedMicroseconds = 45;
 // In a model, the layers around it also keep the GPU busy, and they make the graphs much longer.
+// That does not hold for a call that has taken them in, up to the activation.
 constexpr int kWorkPerCallInModel = 4;
 
 bool takes(const Engine* engine, const Pass& pass) {
@@ -115,7 +116,8 @@ double microseconds(const Geometry& g, DType dtype, double samples, double more 
 }
 
 bool is_captured(const Problem& p, bool in_model) {
-  const double samples = double(p.batch) * (in_model ? kWorkPerCallInModel : 1);
+  const bool has_neighbours = in_model && !p.epilogue.activates();
+  const double samples = double(p.batch) * (has_neighbours ? kWorkPerCallInModel : 1);
   return microseconds(p.geometry, p.dtype, samples) < kLeastUncapturedMicroseconds;
 }
 
