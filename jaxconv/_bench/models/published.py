@@ -50,6 +50,7 @@ def _keras(name: str, training: bool, images: Any) -> Any:
     os.environ["KERAS_BACKEND"] = "jax"
     import keras
 
+    keras.utils.set_random_seed(0)  # Both sides need the same weights.
     keras.mixed_precision.set_global_policy("mixed_bfloat16")
     with jax.default_device(jax.devices("cpu")[0]):
         model = getattr(keras.applications, name)(
