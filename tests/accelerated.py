@@ -52,3 +52,24 @@ def check(stock, *args, ours=None, tolerance=3e-5):
     for a, b in zip(got, jax.jit(with_pullback(stock))(*args), strict=True):
         assert_close(a, b, tolerance)
     return records
+
+
+MESHES = ("Auto", "Explicit", "shard_map")
+
+
+def check_with_a_sharded_batch(how, stock, x, *parameters):
+    """Gradients agree on four CPU devices, and nothing is gathered. Returns what `explain` says."""
+    loss = lambda f: lambda *a: sum(jax.numpy.sin(y).sum() for y in jax.tree.leaves(f(*a)))
+    step = lambda f: jax.jit(jax.grad(loss(f), range(1 + len(parameters))))
+    kind, split = getattr(jax.sharding.AxisType, how, jax.sharding.AxisType.Auto), jax.P("d")
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), (kind,), devices=jax.devices("cpu"))):
+        specs = {"in_specs": (split, *[jax.P()] * len(parameters)), "out_specs": split}
+        ours = step(
+            jaxconv.accelerate(jax.shard_map(stock, **specs) if how == "shard_map" else stock)
+        )
+        arguments = jax.device_put(x, split), *parameters
+        with jaxconv.options(implementation="native"):
+            records, compiled = jaxconv.explain(ours)(*arguments), ours.lower(*arguments).compile()
+        assert_close(compiled(*arguments), step(stock)(x, *parameters))
+    assert "all-gather" not in compiled.as_text()
+    return records

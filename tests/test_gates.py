@@ -2,8 +2,19 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from accelerated import BIAS, DEPTHWISE, W, X, assert_close, check, conv
+from accelerated import (
+    BIAS,
+    DEPTHWISE,
+    MESHES,
+    W,
+    X,
+    assert_close,
+    check,
+    check_with_a_sharded_batch,
+    conv,
+)
 from jax import lax
 from jax.nn import relu, sigmoid
 from support import normal
@@ -101,3 +112,12 @@ def test_auto_rewrites_only_what_gains(shape, outputs, platform, pays):
         x, w
     )
     assert ("gate" in record.fused) == pays
+
+
+@pytest.mark.host
+@pytest.mark.optimised
+@pytest.mark.parametrize("how", MESHES)
+def test_a_sharded_batch(how):
+    function = lambda x, w: conv(excited(x), w) + x
+    (record,) = check_with_a_sharded_batch(how, function, np.concatenate([X, 2 * X]), W)
+    assert "gate" in record.fused

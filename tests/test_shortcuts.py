@@ -2,7 +2,7 @@
 
 import jax
 import pytest
-from accelerated import BIAS, W, X, check, conv
+from accelerated import BIAS, MESHES, W, X, check, check_with_a_sharded_batch, conv
 from flax import linen
 from jax import lax
 
@@ -59,3 +59,10 @@ def test_auto_moves_it_on_a_gpu_only():
     function = jaxconv.accelerate(block(transposed, biased))
     norms = [jaxconv.explain(function, platform)(X, W, BIAS)[1] for platform in ("cuda", "cpu")]
     assert ["input_bias" in norm.fused for norm in norms] == [True, False]
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("how", MESHES)
+def test_a_sharded_batch(how):
+    records = check_with_a_sharded_batch(how, block(transposed, biased), X, W, BIAS)
+    assert "input_bias" in records[1].fused

@@ -57,3 +57,8 @@ def varying_together(arrays: Arrays) -> dict[str, jax.Array]:
         name: jax.lax.pcast(array, tuple(sorted(everything - varying[name], key=str)), to="varying")
         for name, array in arrays.items()
     }
+
+
+def splits_only(aval: Any, axis: int | None = None) -> bool:
+    """Whether the type has every other axis whole."""
+    return not any(names for i, names in enumerate(spec_of(aval)) if i != axis)

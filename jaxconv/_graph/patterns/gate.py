@@ -22,6 +22,7 @@ from jaxconv._graph.match import readers
 from jaxconv._graph.match.jaxprs import Equation
 from jaxconv._graph.match.trails import Operand, Trail
 from jaxconv._graph.patterns.fusion import Function
+from jaxconv._sharding.types import splits_only
 
 # Each sample's kernel and its gradient pass through memory several times, in kernels of their own.
 _LEAST_INPUTS_PER_WEIGHT, _LEAST_BYTES = 16, 24e6
@@ -48,8 +49,8 @@ def before(
     # A gated kernel could leave float16's range.
     is_safe = found[0].dtype == lhs.dtype != np.float16 and is_static(lhs.shape)
     is_dense = params["feature_group_count"] == params["batch_group_count"] == 1
-    is_alone = lhs.sharding.mesh.empty and not options.may_be_split
-    if not (is_safe and is_dense and is_alone):
+    is_whole = splits_only(lhs, batch) and splits_only(rhs) and not options.may_be_split
+    if not (is_safe and is_dense and is_whole) or params["out_sharding"] is not None:
         return None
     return (
         found if options.implementation == "native" or _pays(found[0], lhs, rhs, params) else None

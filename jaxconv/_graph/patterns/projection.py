@@ -36,6 +36,7 @@ _SAVED_PASSES, _ADDED_PASSES = 6, 5
 _FIXED_BYTES = 350e6
 # And in the time of one product: on the tensor cores, and in float32.
 _BYTES_PER_PRODUCT, _BYTES_PER_EXACT_PRODUCT = 0.01, 0.2
+_IN_16_BITS = lax.DotAlgorithmPreset.BF16_BF16_F32
 
 
 class _Layer(NamedTuple):
@@ -126,11 +127,8 @@ def _jvp(layer: _Layer, primals: tuple[Arrays], tangents: tuple[Arrays]) -> tupl
     moved = jvp_by_name(layer.folded, arrays, live)
     y, wide = outputs["y"], moved["bias"]
     if live.keys() & {"mean", "w", "scale"}:
-        numbers, in_16_bits = (
-            (((x.ndim - 1,), (0,)), ((), ())),
-            lax.DotAlgorithmPreset.BF16_BF16_F32,
-        )
-        wide += lax.dot_general(x, moved["w"], numbers, in_16_bits, jnp.float32)
+        channels = (((x.ndim - 1,), (0,)), ((), ()))
+        wide += lax.dot_general(x, moved["w"], channels, _IN_16_BITS, jnp.float32)
     # The rest is in 16 bits, or XLA would store the gradient of the ReLU's input in 32.
     dz = sum(terms, jnp.broadcast_to(wide, y.shape).astype(y.dtype))
     dy = jnp.where(y > 0, dz, 0) if layer.activation else dz
@@ -150,7 +148,9 @@ class Projection:
         """The norm's outputs, from the convolution's operands and the norm's other inputs."""
         lhs_spec, rhs_spec, out_spec = self.eqn.params["dimension_numbers"]
         inputs = {
-            name: rest[name].reshape(-1).astype(jnp.float32) for name in rest.keys() - {"residual"}
+            name: array.reshape(-1).astype(jnp.float32)
+            for name, array in rest.items()
+            if name != "residual"
         }
         inputs["x"] = x.transpose(canonical.channels_last(lhs_spec))
         inputs["w"] = w.transpose(*rhs_spec[::-1]).reshape(-1, problem.channels)

@@ -19,6 +19,7 @@ from jaxconv._graph.match.trails import Trail
 from jaxconv._graph.patterns import conv, norm
 from jaxconv._graph.patterns.fusion import Fusion
 from jaxconv._graph.scopes import Scope
+from jaxconv._sharding.types import spec_of, splits_only
 
 
 def _channels(eqn: Equation) -> int:
@@ -33,7 +34,11 @@ def _shortcut_of(graph: Graph, h: Trail, channels: int) -> Equation | None:
     for eqn in graph.users(h.var):
         if eqn and eqn.primitive is jax.lax.conv_general_dilated_p and eqn.invars[0] is h.var:
             is_alike = eqn.params["dimension_numbers"].lhs_spec[1] == channels
-            return eqn if is_alike and conv.is_pointwise(eqn) else None
+            return (
+                eqn
+                if is_alike and splits_only(eqn.invars[1].aval) and conv.is_pointwise(eqn)
+                else None
+            )
     return None
 
 
@@ -41,7 +46,8 @@ def fuse(graph: Graph, eqn: Equation, scope: Scope) -> Fusion | None:
     """`eqn` is the convolution whose bias may move."""
     (bare,), options = eqn.outvars, scope.of(eqn).options
     pays = options.implementation == "auto" and expected_platform() == "cuda"
-    if not (pays or options.implementation == "native") or not bare.aval.sharding.mesh.empty:
+    is_whole = not spec_of(bare.aval)[_channels(eqn)]
+    if not (pays or options.implementation == "native") or not is_whole:
         return None
     h, bias = Trail.start(graph, bare).past("add", True, [_channels(eqn)]) or (None, None)
     if (
