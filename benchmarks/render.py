@@ -32,6 +32,7 @@ def with_tables(page: str) -> str:
             "setting": lambda: setting(results),
             "families": lambda: report.family_table(results["rows"]),
             "rows": lambda: report.row_table(results["rows"]),
+            "cliffs": lambda: report.cliffs(results["rows"]),
             "models": lambda: report.model_table(results["models"]),
             "steps": lambda: report.model_table(results["models"], only_times=True),
             "overhead": lambda: report.overhead_table(results["overhead"]),
