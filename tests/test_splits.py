@@ -95,6 +95,23 @@ def test_a_decoder_needs_no_more_than_stock(kind, upsampling, transform):
     assert ours.temporary <= 1.1 * stock.temporary
 
 
+def with_a_batch_norm(x, w):
+    y = conv(x, w)
+    return jax.nn.relu((y - y.mean((0, 1, 2))) * lax.rsqrt(y.var((0, 1, 2)) + 1e-5))
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("transform", [forward, with_gradients], ids=["forward", "gradients"])
+@pytest.mark.parametrize(
+    ("layer", "w"), [(conv, DENSE), (conv, (3, 3, 8, 32)), (with_a_batch_norm, DEPTHWISE)]
+)
+def test_one_layer_on_the_kernels_needs_no_more_than_stock(layer, w, transform):
+    case = layer, arrays((1, 96, 256, 8), w), make_mesh("auto", d=4), (WIDTH, P())
+    ours, stock = (run_split(*case, name, transform) for name in ("native", "xla"))
+    assert_close(ours.results, stock.results, 1e-3)
+    assert ours.calls and ours.temporary <= 1.1 * stock.temporary
+
+
 @MESH_KINDS
 @pytest.mark.parametrize("w", [DEPTHWISE, (3, 3, 2, 8)], ids=["depthwise", "grouped"])
 def test_whole_groups_need_no_collective(kind, w):

@@ -124,6 +124,10 @@ def forward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
 
 def applied(problem: NormProblem, arrays: Arrays, statistics: jax.Array) -> jax.Array:
     """y, without splitting x into groups. XLA can then write it over x."""
+    if problem.batch_shape("x", arrays["x"]) == (1,) and problem.kind == "batch norm":
+        # Nor with the axis that makes its whole batch one sample.
+        own = {name: array.squeeze(0) for name, array in arrays.items()}
+        return applied(problem, own, statistics.squeeze(0))[None]
     rank, wide = len(problem.spatial), accumulator(problem.dtype)
     positions = tuple(range(-rank - 1, -1) if problem.channels_last else range(-rank, 0))
     operands = {
