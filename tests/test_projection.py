@@ -92,7 +92,21 @@ def gradients(function, wanted=tuple(INPUTS)):
     return run
 
 
-@pytest.mark.parametrize("function", [with_moments, channels_first, with_our_norm, block])
+def gated(x, **rest):
+    return block(x * jax.nn.sigmoid(x.mean((1, 2), keepdims=True)), **rest)
+
+
+def padded(x, **rest):
+    return block(jnp.pad(x[:, 1:], [(0, 0), (1, 0), (0, 0), (0, 0)]), **rest)
+
+
+def read_again(x, **rest):
+    return block(x, **rest), x + x[::-1]
+
+
+@pytest.mark.parametrize(
+    "function", [with_moments, channels_first, with_our_norm, block, gated, padded, read_again]
+)
 def test_values_and_gradients(function):
     assert check(function, gradients)
 

@@ -57,7 +57,7 @@ def _fusions(graph: Graph, scope: Scope) -> Iterator[Fusion | None]:
     yield from (norm.fuse(graph, eqn, scope.of(eqn)) for eqn in filter(norm.is_call, graph.eqns))
     # Last to first, so that each sees which of its readers have been fused.
     for eqn in reversed(graph.eqns):
-        if eqn.primitive is jax.lax.conv_general_dilated_p:
+        if eqn.primitive is jax.lax.conv_general_dilated_p and eqn not in graph.taken:
             yield conv.fuse(graph, eqn, scope.of(eqn))
     for eqn in filter(pooling.is_one, graph.eqns):
         yield pooling.fuse(graph, eqn, scope.of(eqn))
