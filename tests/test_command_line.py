@@ -1,6 +1,7 @@
 """`python -m jaxconv`: the installation check and the benchmark."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -24,7 +25,8 @@ def test_info(capsys):
     output = capsys.readouterr().out
     assert output.count(": ok, on ") == 4
     if jaxconv._native.built_with_cuda:
-        assert "run-time compiler: NVRTC 1" in output and "build/kernels (" in output
+        cache = os.path.abspath(os.environ["JAXCONV_CACHE_DIR"])
+        assert "run-time compiler: NVRTC 1" in output and f"kernel cache: {cache} (" in output
 
 
 def test_floors():
