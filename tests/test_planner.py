@@ -1,6 +1,7 @@
 """Calls, and what the planner decides for them on a GPU. It needs none."""
 
 import dataclasses
+import math
 import pathlib
 import subprocess
 import sys
@@ -117,6 +118,13 @@ DEPTHWISE = dataclasses.replace(THIN, w=(3, 3, 1, 32))
 )
 def test_absorbed_stages(case, changes, is_absorbed):
     assert plans_for_cuda(dataclasses.replace(case, **changes))[0].absorbs_stages == is_absorbed
+
+
+@pytest.mark.parametrize("channels", [64, 256])
+def test_a_large_forward_pass_has_a_small_workspace(channels):
+    case = Conv((8, 256, 256, channels), (3, 3, channels, 64), dtype="bfloat16")
+    plan = plans_for_cuda(case, abstract=True)[0]
+    assert plan.fixed_bytes < 4 * 2 * math.prod(case.w) and not plan.bytes_per_sample
 
 
 def test_a_refusal_has_each_engines_reason():

@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kBaseWorkspaceBytes = 17 << 20;
 // Only an output of few tiles leaves multiprocessors idle unless its sums are split. Larger ones
 // are where inference needs the most memory.
-constexpr int64_t kMostSplitElements = 4 * 132 * 256 * 128, kUnsplitWorkspaceBytes = 1 << 20;
+constexpr int64_t kMostSplitElements = 4 * 132 * 256 * 128, kUnsplitWorkspaceBytes = 128 << 10;
 // A bare plan rarely beats a fused one by a whole pass over the result.
 constexpr int kBarePlansBesideFused = 3;
 // Tensor cores want this many channels; cuDNN pads copies in its workspace otherwise.

@@ -18,8 +18,9 @@ constexpr int64_t kMaxKernelElements = 1 << 27;
 constexpr int64_t kMaxPartialSumBytes = 32 << 20;
 constexpr int64_t kMaxWideSumBytes = 16 << 20;  // within what cuDNN has anyway
 constexpr int kMaxParts = 4 * cuda::kNominalDevice.multiprocessors;
-// Padding bands, slices and phases makes a packed kernel larger, a tiny one most of all.
-constexpr int kPackingSlack = 4, kPackingSlackBytes = 1 << 20;
+// Padding bands and slices makes a packed kernel larger. This holds every plan that is worth
+// timing.
+constexpr int kPackingSlack = 3, kPackingSlackBytes = 4 << 10;
 // Estimates rank the candidates of one warp tile better than they rank the warp tiles.
 constexpr int kPlansPerWarpTile = 4;
 constexpr double kSlowestWorthTiming = 1.5;
@@ -87,8 +88,10 @@ WorkspaceSize workspace(const Pass& pass) {
     const bool has_two_parts = 2 * pass.instances * row_bytes <= most;
     return {has_two_parts ? lesser(row_bytes * kMaxParts, most) : 0, 0};
   }
-  const int64_t padded =
-      g.groups * round_up(g.group_outputs(), kUnit) * g.taps() * round_up(g.group_inputs(), kUnit);
+  int64_t padded =
+      g.groups * round_up(g.group_outputs(), kUnit) * round_up(g.group_inputs(), kUnit);
+  for (const Axis& a : g.axes)  // Every phase has room for the most taps that one has.
+    padded *= round_up(a.kernel, pass.writes == Writes::kInput ? a.stride : 1);
   return {kPackingSlack * pass.instances * padded * size_of(pass.dtype) + kPackingSlackBytes, 0};
 }
 
