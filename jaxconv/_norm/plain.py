@@ -59,7 +59,10 @@ class _Grouped:
         if self.statistics is not None:
             mean, inverse = (self.spread(self.statistics[..., i]) for i in range(2))
             return _Moments((x - mean) * inverse, mean, inverse**-2 - self.problem.epsilon, inverse)
-        if self.problem.is_centred:
+        if self.problem.is_centred and self.problem.split:  # Each mean is an exchange.
+            (mean,) = self.means(x)
+            (variance,) = self.means(jnp.square(x := x - mean))
+        elif self.problem.is_centred:
             # Centring twice removes the rounding error of a large mean.
             (rough,) = self.means(jax.lax.stop_gradient(x))
             rest, square = self.means(x - rough, jnp.square(x - rough))
@@ -143,10 +146,12 @@ def applied(problem: NormProblem, arrays: Arrays, statistics: jax.Array) -> jax.
 def backward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
     g = _Grouped(problem, arrays)
     dz = g.through_activation(g.operands["dy"])
+    # Once for x and the input bias, since XLA does not merge equal exchanges.
+    dx = functools.cache(lambda: g.through_normalisation(dz, g.operands.get("scale", 1)))
     outputs = {}
     for name, summed in results:
         if name in prologue.TANGENTS:
-            value = g.through_normalisation(dz, g.operands.get("scale", 1))
+            value = dx()
         else:
             value = dz * g.moments.normal if name == "dscale" else dz
         if problem.is_parameter(name):
