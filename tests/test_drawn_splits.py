@@ -161,3 +161,19 @@ def test_a_pooling(seed):
     layer = lambda x: pool(x, window, strides, "SAME")
     (x,) = arrays((*(4 * n for n in d.shards[:-1]), 2 * d.shards[-1]))
     d.check(layer, [np.round(x) - 9], [d.spec])
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_a_pooling_of_any_size(seed):
+    d = Draw(4000 + seed)
+    window, strides = zip(
+        *(d.pick([(2, 2), (3, 2), (3, 1), (3, 3)]) for _ in range(d.rank)), strict=True
+    )
+    pool, padding = d.pick([linen.max_pool, linen.avg_pool]), d.pick(["SAME", "VALID"])
+    layer = lambda x: jax.numpy.sin(pool(x, window, strides, padding)).sum()
+    batch, *shards, parts = d.shards
+    (x,) = arrays((batch, *(n * d.pick([5, 7, 8]) for n in shards), 2 * parts))
+    args, spec = [np.round(x) - 9], P(*(names or None for names in d.spec))
+    ours = run_split(layer, args, d.mesh, [spec])
+    assert_close(ours.results, run_whole(layer, args), 1e-4)
+    assert not ours.gathers

@@ -214,17 +214,49 @@ UNEVEN_POOLINGS = {
     # XLA's own gradient of this one is wrong when it is split.
     "maximum": lambda x: linen.max_pool(x, (3, 3), (1, 1), "VALID"),
     "average": lambda x: linen.avg_pool(x, (3, 3), (2, 2), "VALID"),
-    "without-padding": lambda x: linen.avg_pool(x, (3, 3), (2, 2), "SAME", count_include_pad=False),
+    "drifting": lambda x: linen.max_pool(x, (3, 3), (3, 3), "VALID"),
 }
 
 
 @pytest.mark.optimised
 @pytest.mark.parametrize("name", UNEVEN_POOLINGS)
-def test_a_pooling_that_cannot_be_split_steps_aside(name):
+def test_a_pooling_pads_its_uneven_shards(name):
     case = summed(UNEVEN_POOLINGS[name]), arrays(LARGE), make_mesh("auto", d=4), (WIDTH,)
+    ours, stock = check(*case, "native"), run_split(*case, "xla")
+    assert ours.calls == 2 and not ours.gathers
+    # Where windows drift against the shards, dx moves back as x moved. Stock moves the smaller dy.
+    most = 1.15 if name == "drifting" else 1
+    assert sum(ours.exchanged.values()) <= most * sum(stock.exchanged.values())
+    assert ours.temporary <= 1.1 * stock.temporary
+
+
+@pytest.mark.optimised
+def test_a_pooling_that_cannot_be_split_steps_aside():
+    layer = lambda x: linen.avg_pool(x, (3, 3), (2, 2), "SAME", count_include_pad=False)
+    case = summed(layer), arrays(LARGE), make_mesh("auto", d=4), (WIDTH,)
     ours, stock = check(*case, "native"), run_split(*case, "xla")
     assert not ours.calls and not ours.gathers
     assert ours.temporary <= 1.1 * stock.temporary
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("kind", [linen.RMSNorm, linen.LayerNorm])
+def test_a_norm_whose_groups_are_cut_exchanges_no_more_than_stock(kind):
+    def layer(x, w, bias):
+        y, _ = kind().init_with_output(jax.random.key(0), conv(x, w) + bias)
+        return jax.nn.silu(y)
+
+    case = layer, arrays(X, DEPTHWISE, (8,)), make_mesh("auto", d=4), (CHANNELS, P(), P())
+    ours, stock = check(*case, "auto"), run_split(*case, "xla")
+    assert ours.calls == 2
+    assert ours.exchanged["all-reduce"] <= stock.exchanged["all-reduce"]
+
+
+def test_a_norm_whose_groups_are_cut_keeps_its_variance_beside_a_large_mean():
+    (x,) = arrays(X)
+    layer = lambda x: jaxconv.group_norm(x, num_groups=1)
+    ours = run_split(layer, [x + 1000], make_mesh("auto", d=4), (CHANNELS,), "auto", forward)
+    assert_close(ours.results, run_whole(layer, [x], forward), 1e-3)
 
 
 @pytest.mark.parametrize(

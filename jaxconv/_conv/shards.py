@@ -2,15 +2,13 @@
 
 import dataclasses
 
-import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jaxconv._arrays import Arrays, Results, Shape
 from jaxconv._conv.problem import ConvProblem
-from jaxconv._conv.windows import Windows
+from jaxconv._conv.windows import Windows, evened
 from jaxconv._core.lowering import Core
-from jaxconv._core.shards import Total, on_each_shard
+from jaxconv._core.shards import Total, on_each_shard, resized
 from jaxconv._sharding.split import GROUPS, INPUTS, OUTPUTS
 
 
@@ -39,17 +37,9 @@ def _evened(problem: ConvProblem, batch: Shape) -> ConvProblem:
     sizes = *enumerate(batch, -len(batch)), *zip(problem.channel_roles, g[1:3], strict=True)
     whole = {role for role, size in (*sizes, (GROUPS, g.groups)) if split.uneven(role, size)}
     roles = tuple((role, names) for role, names in split.roles if role not in whole)
-    axes = tuple(a.evened(split.shards(i)) if split.of(i) else a for i, a in enumerate(g.axes))
     return dataclasses.replace(
-        problem, geometry=g._replace(axes=axes), split=split._replace(roles=roles)
+        problem, geometry=g._replace(axes=evened(g.axes, split)), split=split._replace(roles=roles)
     )
-
-
-def _resized(array: jax.Array, name: str, old: ConvProblem, new: ConvProblem) -> jax.Array:
-    """With zeros behind each axis, or without its end. XLA fails to split some negative pads."""
-    shape = old.batch_shape(name, array) + new.item_shape(name)
-    kept = array[tuple(map(slice, shape))]
-    return jnp.pad(kept, [(0, n - size) for n, size in zip(shape, kept.shape, strict=True)])
 
 
 def on_padded_shards(core: Core, problem: ConvProblem, arrays: Arrays, results: Results) -> Arrays:
@@ -58,7 +48,7 @@ def on_padded_shards(core: Core, problem: ConvProblem, arrays: Arrays, results: 
     XLA must not split the positions itself: on a mesh with a second axis, its gradients are wrong.
     """
     split = problem.split
-    if not (split and split.positions) or split.is_typed:  # Types would not take the padding.
+    if not (split and split.can_be_padded):
         return core(problem, arrays, results)
     even = _evened(problem, problem.batch_shape(*next(iter(arrays.items()))))
 
@@ -66,6 +56,5 @@ def on_padded_shards(core: Core, problem: ConvProblem, arrays: Arrays, results: 
         each = (exchanging(core, even, local, (result,)) for result in results)
         return total({name: a for one in each for name, a in one.items()}, split.positions)
 
-    padded = {name: _resized(array, name, problem, even) for name, array in arrays.items()}
-    outputs = on_each_shard(on_shard, even, padded, results)
-    return {name: _resized(array, name, even, problem) for name, array in outputs.items()}
+    outputs = on_each_shard(on_shard, even, resized(arrays, problem, even), results)
+    return resized(outputs, even, problem)

@@ -19,6 +19,10 @@ def refusal_of(axes: Sequence[Axis], split: Split) -> str:
     return next(filter(None, (a.refusal_of(split.shards(i)) for i, a in enumerate(axes))), "")
 
 
+def evened(axes: Sequence[Axis], split: Split) -> tuple[Axis, ...]:
+    return tuple(a.evened(split.shards(i)) if split.of(i) else a for i, a in enumerate(axes))
+
+
 class Windows(NamedTuple):
     split: Split
     axes: tuple[Axis, ...]  # the shard's, with the halos

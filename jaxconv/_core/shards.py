@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxconv._arrays import Arrays, Results, own_batch
@@ -86,6 +87,18 @@ def placed(problem: Problem, inputs: Arrays) -> Arrays:
         name: resharded(array, NamedSharding(mesh, _partition(specs[name])))
         for name, array in inputs.items()
     }
+
+
+def resized(arrays: Arrays, old: Problem, new: Problem, fill: float = 0) -> Arrays:
+    """With `fill` behind each axis, or without its end. XLA fails to split some negative pads."""
+
+    def one(name: str, array: jax.Array) -> jax.Array:
+        shape = old.batch_shape(name, array) + new.item_shape(name)
+        kept = array[tuple(map(slice, shape))]
+        missing = [(0, n - size) for n, size in zip(shape, kept.shape, strict=True)]
+        return jnp.pad(kept, missing, constant_values=fill)
+
+    return {name: one(name, array) for name, array in arrays.items()}
 
 
 def is_taken_apart(problem: Problem, data: Any) -> bool:

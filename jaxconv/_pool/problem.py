@@ -45,7 +45,15 @@ class PoolProblem(Problem):
         pads = any(a.low + a.high for i, a in enumerate(self.axes) if split.of(i))
         if self.reduction == "mean" and pads:
             return "a shard could not tell its halo from the padding that the mean leaves out"
-        return split.uneven(GROUPS, self.channels) or windows.refusal_of(self.axes, split)
+        axes = self.padded_for(split).axes
+        return split.uneven(GROUPS, self.channels) or windows.refusal_of(axes, split)
+
+    def padded_for(self, split: Split) -> "PoolProblem":
+        """With longer axes where that evens the shards. XLA would exchange halos for each tap."""
+        helps = split.can_be_padded and windows.refusal_of(self.axes, split)
+        if self.reduction == "mean" or not helps:
+            return self
+        return dataclasses.replace(self, axes=windows.evened(self.axes, split))
 
     def item_dtype(self, name: str) -> np.dtype:
         return np.dtype(np.uint8) if name == "choice" else self.dtype

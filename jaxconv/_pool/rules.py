@@ -11,10 +11,15 @@ from jaxconv._arrays import Arrays, Results
 from jaxconv._conv.windows import Windows
 from jaxconv._core import nan_checks
 from jaxconv._core.op import Op
-from jaxconv._core.shards import Total
+from jaxconv._core.shards import Total, resized
 from jaxconv._pool import plain
 from jaxconv._pool.problem import PoolProblem
 from jaxconv._sharding.split import GROUPS
+
+
+def _beyond(problem: PoolProblem, arrays: Arrays) -> float:
+    """What the arrays count as outside their bounds."""
+    return -math.inf if "x" in arrays and problem.reduction == "max" else 0
 
 
 class _Pooling(Op[PoolProblem]):
@@ -28,12 +33,19 @@ class _Pooling(Op[PoolProblem]):
         outputs = plain.maximum(problem, arrays["x"])
         return {name: outputs[name] for name, _ in results}
 
+    def on_shards(self, problem: PoolProblem, arrays: Arrays, results: Results) -> Arrays:
+        even = problem.padded_for(problem.split) if problem.split else problem
+        if even is problem:
+            return super().on_shards(problem, arrays, results)
+        padded = resized(arrays, problem, even, _beyond(problem, arrays))
+        return resized(super().on_shards(even, padded, results), even, problem)
+
     def on_shard(
         self, problem: PoolProblem, arrays: Arrays, results: Results, total: Total
     ) -> Arrays:
         assert problem.split
         windows = Windows.of(problem.axes, problem.split, reads_inputs="x" in arrays)
-        fill = -math.inf if "x" in arrays and problem.reduction == "max" else 0
+        fill = _beyond(problem, arrays)
         read = {name: windows.read(a, problem.roles(name, a), fill) for name, a in arrays.items()}
         local = dataclasses.replace(
             problem,

@@ -59,6 +59,11 @@ class Split(NamedTuple):
         """Whether any role has an explicit mesh axis."""
         return any(name in self.mesh.explicit_axes for _, names in self.roles for name in names)
 
+    @property
+    def can_be_padded(self) -> bool:
+        """Whether it splits positions that may be made longer. Types would not take that."""
+        return bool(self.positions) and not self.is_typed
+
     def uneven(self, role: Role, size: Any) -> str:
         """A refusal, if the role's shards would differ in size."""
         count = self.shards(role)
