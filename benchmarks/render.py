@@ -3,6 +3,7 @@
 import json
 import pathlib
 import re
+import statistics
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -12,6 +13,7 @@ from jaxconv._bench import report
 FOLDER = pathlib.Path(__file__).parent
 DOCS = FOLDER.parent / "docs"
 PAGES = (FOLDER.parent / "README.md", DOCS / "performance.md", DOCS / "reliability.md")
+XLA_FLAGS = {"forced NHWC": "h100_xla_nhwc", "conv fusion": "h100_xla_fusion"}
 
 
 def load(name: str) -> dict[str, Any]:
@@ -21,6 +23,36 @@ def load(name: str) -> dict[str, Any]:
 def setting(results: dict[str, Any]) -> str:
     versions = ", ".join(f"{package} {version}" for package, version in results["versions"].items())
     return f"Measured on {results['device']} with {versions}."
+
+
+def flags(default: dict[str, Any]) -> str:
+    """XLA under each of its flags, beside its default and jaxconv."""
+    flagged = {title: load(name) for title, name in XLA_FLAGS.items()}
+    rows = []
+    for kind in ("models", "rows"):
+        for name in filter(lambda n: any(n in f[kind] for f in flagged.values()), default[kind]):
+            ours = report.time_of(default[kind][name], "jaxconv")
+            xla = [
+                report.time_of(f[kind].get(name, {}), "xla") for f in (default, *flagged.values())
+            ]
+            cells = (report.cell(time, "{:,.0f}") for time in (ours, *xla))
+            rows.append([name, *cells, f"{min(filter(None, xla)) / ours:.2f}"])
+    return report.markdown(["µs", "jaxconv", "XLA", *flagged, "× XLA's best"], rows)
+
+
+def headline() -> str:
+    def figures(results: Any, peers: Any) -> list[str]:
+        ratios = [ratio for row in results if (ratio := report.speedup(row, peers))]
+        worst = report.cell(min(ratios), "**{:.2f}**" if min(ratios) < 0.995 else "{:.2f}")
+        return [f"{statistics.geometric_mean(ratios):.1f}", worst]
+
+    rows = []
+    for title, name in {"drawn": "h100_drawn", "from real models": "h100"}.items():
+        timed = [row for row in load(name)["rows"].values() if report.speedup(row)]
+        rows.append(
+            [f"{len(timed)} {title}", *figures(timed, ["xla"]), *figures(timed, report.PEERS)]
+        )
+    return report.markdown(["layers", "mean × XLA", "worst", "mean × best peer", "worst"], rows)
 
 
 def with_tables(page: str) -> str:
@@ -33,8 +65,10 @@ def with_tables(page: str) -> str:
             "families": lambda: report.family_table(results["rows"]),
             "rows": lambda: report.row_table(results["rows"]),
             "cliffs": lambda: report.cliffs(results["rows"]),
-            "models": lambda: report.model_table(results["models"]),
-            "steps": lambda: report.model_table(results["models"], only_times=True),
+            "steps": lambda: report.model_table(results["models"], report.STEP_TIMES),
+            "costs": lambda: report.model_table(results["models"], report.STEP_COSTS),
+            "flags": lambda: flags(results),
+            "headline": headline,
             "overhead": lambda: report.overhead_table(results["overhead"]),
         }[match[2]]()
         return f"<!-- {match[1]} {match[2]} -->\n{text}\n<!-- end -->"

@@ -74,27 +74,29 @@ def _awaited_speedup(result: Result) -> float | None:
     return stock / ours if ours and stock else None
 
 
-def model_table(results: dict[str, Result], only_times: bool = False) -> str:
-    times = {
-        "queued ms": _figure("jaxconv", "microseconds", "{:,.1f}", 1e-3),
-        "stock queued": _figure("xla", "microseconds", "{:,.1f}", 1e-3),
-        "× stock": lambda r: cell(speedup(r, ["xla"]), "{:.2f}"),
-        "PyTorch queued": _figure("torch", "microseconds", "{:,.1f}", 1e-3),
-        "torch.compile queued": _figure("compile", "microseconds", "{:,.1f}", 1e-3),
-        "awaited ms": _figure("jaxconv", "awaited_microseconds", "{:,.1f}", 1e-3),
-        "stock awaited": _figure("xla", "awaited_microseconds", "{:,.1f}", 1e-3),
-        "× stock, awaited": lambda r: cell(_awaited_speedup(r), "{:.2f}"),
-    }
-    others = {
-        "memory MB": _figure("jaxconv", "megabytes", "{:,.0f}"),
-        "stock's MB": _figure("xla", "megabytes", "{:,.0f}"),
-        "temporary MB": _figure("jaxconv", "temporary_megabytes", "{:,.0f}"),
-        "stock's temporary": _figure("xla", "temporary_megabytes", "{:,.0f}"),
-        "first step s": _figure("jaxconv", "first_call_seconds", "{:.1f}"),
-        "stock's s": _figure("xla", "first_call_seconds", "{:.1f}"),
-        "gradient gap": _figure("jaxconv", "gradient_gap", "{:.1%}"),
-    }
-    return _table("model", times if only_times else times | others, results)
+STEP_TIMES: dict[str, Column] = {
+    "queued ms": _figure("jaxconv", "microseconds", "{:,.1f}", 1e-3),
+    "stock queued": _figure("xla", "microseconds", "{:,.1f}", 1e-3),
+    "× stock": lambda r: cell(speedup(r, ["xla"]), "{:.2f}"),
+    "PyTorch queued": _figure("torch", "microseconds", "{:,.1f}", 1e-3),
+    "torch.compile queued": _figure("compile", "microseconds", "{:,.1f}", 1e-3),
+    "awaited ms": _figure("jaxconv", "awaited_microseconds", "{:,.1f}", 1e-3),
+    "stock awaited": _figure("xla", "awaited_microseconds", "{:,.1f}", 1e-3),
+    "× stock, awaited": lambda r: cell(_awaited_speedup(r), "{:.2f}"),
+}
+STEP_COSTS: dict[str, Column] = {
+    "memory MB": _figure("jaxconv", "megabytes", "{:,.1f}"),
+    "stock's MB": _figure("xla", "megabytes", "{:,.1f}"),
+    "temporary MB": _figure("jaxconv", "temporary_megabytes", "{:,.1f}"),
+    "stock's temporary": _figure("xla", "temporary_megabytes", "{:,.1f}"),
+    "first step s": _figure("jaxconv", "first_call_seconds", "{:.1f}"),
+    "stock's s": _figure("xla", "first_call_seconds", "{:.1f}"),
+    "gradient gap": _figure("jaxconv", "gradient_gap", "{:.1%}"),
+}
+
+
+def model_table(results: dict[str, Result], columns: dict[str, Column] | None = None) -> str:
+    return _table("model", columns or STEP_TIMES | STEP_COSTS, results)
 
 
 def family_table(results: dict[str, Result]) -> str:
