@@ -10,12 +10,14 @@ import functools
 import os
 import pathlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
-from jaxconv._bench import draw, run, steps, stored, turns, workloads
+import jax
+
+from jaxconv._bench import clock, draw, run, steps, stored, turns, workloads
 from jaxconv._bench.models.published import PUBLISHED
 from jaxconv._bench.rows import Row
 
@@ -28,6 +30,7 @@ XLA_FLAGS = {
 }
 ROWS_PER_JOB = 16  # A process takes seconds to start, and keeps the GPU memory that it has used.
 MOST_GRADIENTS = 2**24  # to estimate the gap from
+MOST_SLOWDOWN = 1.3  # Beside another process's work, times are about 2.2 times as long.
 
 
 class Figure(NamedTuple):
@@ -97,11 +100,26 @@ def jobs_of(figures: list[Figure]) -> dict[str, turns.Job]:
     return {group[0].path: functools.partial(measure, group) for group in groups}
 
 
+def quiet_gpu_check() -> Callable[[], bool]:
+    """Whether some milliseconds of work take as long as they do now, when no job is running."""
+    if jax.default_backend() != "gpu":
+        return lambda: True
+    add, x = jax.jit(lambda x: x + 1), jax.numpy.zeros(2**26)
+
+    def seconds() -> float:
+        return clock.seconds(
+            lambda: functools.reduce(lambda y, _: add(y), range(48), x).block_until_ready()
+        )
+
+    undisturbed = min(seconds() for _ in range(10))
+    return lambda: seconds() < MOST_SLOWDOWN * undisturbed
+
+
 def record(jobs: dict[str, turns.Job], at_once: int, folder: pathlib.Path) -> set[str]:
     """Saves each figure as it arrives, and returns their paths."""
     done, gradients = set(), collections.defaultdict(dict)
     load = functools.cache(stored.load)
-    for job, message in turns.side_by_side(jobs, at_once):
+    for job, message in turns.side_by_side(jobs, at_once, quiet_gpu_check()):
         if isinstance(message, ChildProcessError):
             print(f"The job that starts with {job} failed: {message}", flush=True)
             continue

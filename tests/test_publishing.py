@@ -58,6 +58,24 @@ def test_the_other_jobs_pause_for_a_turn_and_go_on(ending, tmp_path):
     assert messages == {("bystander", "0"), ("timed", "0")} | crash
 
 
+def takes_a_turn(folder):
+    wait_until((folder / "log").exists)
+    with turns.alone():
+        yield (folder / "log").stat().st_size
+    (folder / "stop").touch()
+
+
+def test_a_turn_waits_while_a_paused_job_keeps_the_gpu_busy(tmp_path):
+    size, seen = lambda: (tmp_path / "log").stat().st_size, []
+
+    def is_quiet():
+        seen.append(size())
+        return seen[-1] >= seen[0] + 10  # only if the bystander is let go on
+
+    jobs = {job.__name__: functools.partial(job, tmp_path) for job in (bystander, takes_a_turn)}
+    assert dict(turns.side_by_side(jobs, 2, is_quiet))["takes_a_turn"] >= seen[0] + 10
+
+
 def publish(*arguments):
     command = [sys.executable, SCRIPT, "--seed", "0", *arguments]
     return subprocess.run(command, env=child_environment(), capture_output=True, text=True)

@@ -7,6 +7,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing.connection import Connection, wait
@@ -15,6 +16,7 @@ from typing import Any
 Job = Callable[[], Iterable[Any]]
 
 _TAKE, _GIVE_BACK, _RESULT = "take", "give back", "result"
+_MOST_PAUSES, _SECONDS_BETWEEN_PAUSES = 1000, 0.05
 _to_parent: Connection | None = None  # in a job's process, unless it has the turn
 
 
@@ -62,7 +64,20 @@ def _signal(processes: Iterable[Any], number: signal.Signals) -> None:
             os.kill(process.pid, number)
 
 
-def side_by_side(jobs: Mapping[str, Job], at_once: int) -> Iterator[tuple[str, Any]]:
+def _pause(processes: list[Any], is_quiet: Callable[[], bool]) -> None:
+    """A process may be stopped with work on the GPU, which then takes half of the GPU's time."""
+    for _ in range(_MOST_PAUSES):
+        _signal(processes, signal.SIGSTOP)
+        if is_quiet():
+            return
+        _signal(processes, signal.SIGCONT)
+        time.sleep(_SECONDS_BETWEEN_PAUSES)
+    raise TimeoutError(f"the GPU was still busy after pausing the other jobs {_MOST_PAUSES} times")
+
+
+def side_by_side(
+    jobs: Mapping[str, Job], at_once: int, is_quiet: Callable[[], bool] = lambda: True
+) -> Iterator[tuple[str, Any]]:
     """Each job's name with what it yields, in a new process. A failure is a `ChildProcessError`."""
     context, waiting = multiprocessing.get_context("spawn"), list(jobs)
     running: dict[Any, Any] = {}
@@ -85,7 +100,7 @@ def side_by_side(jobs: Mapping[str, Job], at_once: int) -> Iterator[tuple[str, A
                 if process.exitcode:
                     yield process.name, ChildProcessError(f"it ended with code {process.exitcode}")
             if kind == _TAKE:
-                _signal(others, signal.SIGSTOP)
+                _pause(others, is_quiet)
                 (timed := pipe).send(None)
             elif kind == _GIVE_BACK:
                 _signal(others, signal.SIGCONT)
