@@ -25,18 +25,17 @@ def setting(results: dict[str, Any]) -> str:
     return f"Measured on {results['device']} with {versions}."
 
 
-def flags(default: dict[str, Any]) -> str:
+def flags(default: dict[str, Any], flagged: dict[str, dict[str, Any]]) -> str:
     """XLA under each of its flags, beside its default and jaxconv."""
-    flagged = {title: load(name) for title, name in XLA_FLAGS.items()}
     rows = []
     for kind in ("models", "rows"):
-        for name in filter(lambda n: any(n in f[kind] for f in flagged.values()), default[kind]):
-            ours = report.time_of(default[kind][name], "jaxconv")
-            xla = [
-                report.time_of(f[kind].get(name, {}), "xla") for f in (default, *flagged.values())
-            ]
-            cells = (report.cell(time, "{:,.0f}") for time in (ours, *xla))
-            rows.append([name, *cells, f"{min(filter(None, xla)) / ours:.2f}"])
+        for name, result in default[kind].items():
+            others = [results.get(kind, {}).get(name, {}) for results in flagged.values()]
+            if any(others):
+                ours = report.time_of(result, "jaxconv")
+                xla = [report.time_of(one, "xla") for one in (result, *others)]
+                cells = (report.cell(time, "{:,.0f}") for time in (ours, *xla))
+                rows.append([name, *cells, f"{min(filter(None, xla)) / ours:.2f}"])
     return report.markdown(["µs", "jaxconv", "XLA", *flagged, "× XLA's best"], rows)
 
 
@@ -67,7 +66,7 @@ def with_tables(page: str) -> str:
             "cliffs": lambda: report.cliffs(results["rows"]),
             "steps": lambda: report.model_table(results["models"], report.STEP_TIMES),
             "costs": lambda: report.model_table(results["models"], report.STEP_COSTS),
-            "flags": lambda: flags(results),
+            "flags": lambda: flags(results, {t: load(name) for t, name in XLA_FLAGS.items()}),
             "headline": headline,
             "overhead": lambda: report.overhead_table(results["overhead"]),
         }[match[2]]()

@@ -25,6 +25,17 @@ def test_the_docs_tables_are_current():
         )
 
 
+def test_jaxconv_is_set_against_the_best_of_xlas_flags():
+    flags = runpy.run_path(str(ROOT / "benchmarks/render.py"))["flags"]
+
+    def results(**times):
+        return {"models": {}, "rows": {"a": {k: {"microseconds": t} for k, t in times.items()}}}
+
+    flagged = {"helps": results(xla=30), "fails": {"rows": {}}}
+    cells = flags(results(jaxconv=10, xla=50), flagged).splitlines()[-1].split("|")[1:-1]
+    assert list(map(str.strip, cells)) == ["a", "10", "50", "30", "", "3.00"]
+
+
 @pytest.mark.parametrize("page", ["docs/support.md", "docs/reliability.md"])
 def test_the_tables_name_real_tests(page):
     cited = re.findall(r"`(test_\w+\.py)(?:::(\w+))?`", (ROOT / page).read_text())
