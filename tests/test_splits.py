@@ -67,6 +67,21 @@ def test_one_line_shows_the_split_of_an_auto_mesh(show):
     assert outcome.calls == 6 and not outcome.gathers
 
 
+CHANGES_OF_RANK = {
+    "stack": lambda x: jnp.stack([x, 2 * x], 1).reshape(4, *X[1:]),
+    "unstack": lambda x: jnp.unstack(x)[1][None],
+    "take": lambda x: jnp.take(x, jnp.ones((), int), 0)[None],
+    "codebook": lambda x: jnp.eye(8)[x.argmax(-1)],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES_OF_RANK.values(), ids=CHANGES_OF_RANK)
+def test_a_split_is_followed_through_a_change_of_rank(change):
+    layers = lambda x, w: conv(change(x), w)
+    ours = check(layers, arrays(X, DEPTHWISE), make_mesh("auto", d=4), (WIDTH, P()))
+    assert ours.calls == 2 and not ours.gathers
+
+
 def test_a_split_that_does_not_show_is_gathered():
     by_width, (x, w) = NamedSharding(make_mesh("auto", d=4), WIDTH), arrays(X, DEPTHWISE)
     outcome = outcome_of(jaxconv.accelerate(conv), jax.device_put(x, by_width), w)

@@ -88,6 +88,23 @@ def _of_product(eqn: Equation) -> Iterable[Link]:
     return ([*source, (y, axis)] for axis, source in enumerate(sources))
 
 
+def _of_stack(eqn: Equation) -> Iterable[Link]:
+    """Also of its inverse."""
+    parts, (whole,) = (eqn.invars, eqn.outvars)[:: 1 if eqn.primitive.name == "stack" else -1]
+    for i, j in enumerate(j for j in range(whole.aval.ndim) if j != eqn.params["axis"]):
+        link = [*((part, i) for part in parts), (whole, j)]
+        yield link if eqn.primitive.name == "stack" else link[::-1]
+
+
+def _of_gather(eqn: Equation) -> Iterable[Link]:
+    (x, indices), (y,), numbers = eqn.invars, eqn.outvars, eqn.params["dimension_numbers"]
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    sliced = (i for i in range(x.aval.ndim) if i not in dropped)
+    yield from ([(x, i), (y, j)] for i, j in zip(sliced, numbers.offset_dims, strict=True))
+    looked_up = (j for j in range(y.aval.ndim) if j not in numbers.offset_dims)
+    yield from ([(indices, i), (y, j)] for i, j in enumerate(looked_up))
+
+
 def _kept_axes(eqn: Equation) -> Iterable[tuple[int, int]] | None:
     """Each axis of the operand, with the result's that it becomes. None if all stay."""
     p, (x, y) = eqn.params, (atom.aval for atom in (eqn.invars[0], eqn.outvars[0]))
@@ -99,7 +116,7 @@ def _kept_axes(eqn: Equation) -> Iterable[tuple[int, int]] | None:
         before = {math.prod(x.shape[:i]): i for i in range(x.ndim)}
         after = {math.prod(y.shape[:j]): j for j in range(y.ndim)}
         return ((before[size], j) for size, j in after.items() if size in before)
-    if eqn.primitive.name.startswith("reduce_") and "axes" in p:
+    if eqn.primitive.name.startswith(("reduce_", "argm")) and "axes" in p:
         return ((i, j) for j, i in enumerate(i for i in range(x.ndim) if i not in p["axes"]))
     return None
 
@@ -113,6 +130,11 @@ def _links(eqn: Equation) -> Iterable[Link]:
         return _of_product(eqn)
     if not (eqn.invars and eqn.outvars):
         return ()
+    if eqn.primitive.name in ("stack", "unstack"):
+        return _of_stack(eqn)
+    # One that keeps the rank, as in resizing, leaves each axis where it was.
+    if eqn.primitive is lax.gather_p and eqn.invars[0].aval.ndim != eqn.outvars[0].aval.ndim:
+        return _of_gather(eqn)
     if (kept := _kept_axes(eqn)) is not None:
         return ([(eqn.invars[0], i), (eqn.outvars[0], j)] for i, j in kept)
     rank = len(_shape(eqn.outvars[0]))
