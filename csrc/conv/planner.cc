@@ -179,8 +179,9 @@ CallPlan plan_workspace(const Problem& p, Platform platform) {
 CallPlan plan_steps(const Problem& p, Platform platform) {
   CallPlan plan = plan_workspace(p, platform);
   for (const Step& step : separate_steps(p, platform)) {
-    for (const Engine* engine : candidates_for(step.pass, platform).tuned) {
-      if (!engine->kernels) continue;
+    const std::vector<const Engine*> engines = candidates_for(step.pass, platform).tuned;
+    for (const Engine* engine : engines) {
+      if (!engine->kernels || (engine != engines[0] && !p.numerics.tunes())) continue;
       const auto more = engine->kernels(step.pass, plan.workspace.bytes(p.batch));
       plan.kernels.insert(plan.kernels.end(), more.begin(), more.end());
     }
