@@ -8,6 +8,8 @@
 namespace jaxconv {
 namespace {
 
+constexpr int kWorkspaceSlot = -2;  // The boundary's slots are not negative.
+
 struct DeviceMemory {
   std::shared_ptr<char> data;
   std::mutex mutex;
@@ -27,6 +29,12 @@ Loan::Loan(int64_t slot, int64_t bytes, const Context& context) {
       [&] { return std::shared_ptr<DeviceMemory>(new DeviceMemory{cuda::allocate(bytes)}); });
   memory->mutex.lock();
   data_.reset(memory->data.get(), [memory](char*) { memory->mutex.unlock(); });
+}
+
+WorkspaceOrLoan::WorkspaceOrLoan(Workspace declared, int64_t bytes, const Context& context)
+    : workspace(declared) {
+  if (bytes > declared.bytes())
+    workspace = {loan_.emplace(kWorkspaceSlot, bytes, context).data(), bytes};
 }
 
 void copy(void* to, const void* from, int64_t bytes, const Context& context) {

@@ -3,8 +3,10 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "device/context.h"
+#include "device/workspace.h"
 
 namespace jaxconv {
 
@@ -18,6 +20,18 @@ class Loan {
 
  private:
   std::shared_ptr<char> data_;
+};
+
+// A call's workspace, or a loan if that is too small: it may have been planned for a kernel that
+// cannot be compiled here.
+class WorkspaceOrLoan {
+ public:
+  WorkspaceOrLoan(Workspace declared, int64_t bytes, const Context& context);
+
+  Workspace workspace;
+
+ private:
+  std::optional<Loan> loan_;
 };
 
 void copy(void* to, const void* from, int64_t bytes, const Context& context);

@@ -17,7 +17,6 @@ constexpr int kThreads = 256;
 constexpr int kRowsInFlight = 4;
 // Enough blocks to fill any GPU, yet few enough that their partial sums stay small.
 constexpr int kTargetBlocks = 1024;
-constexpr int kSpareSlot = -2;  // The boundary's slots are not negative.
 
 struct Strips {
   Problem problem;
@@ -185,12 +184,9 @@ void start_backward_on_cuda(const Problem& p, void* dz, Workspace workspace,
   with_vector(p, [&](auto tag, auto vector) {
     Strips strips = cut(p, dz, vector);
     const int64_t rows = strips.segments * strips.parts;
-    // A call that was planned for a kernel that cannot be compiled here has declared too little.
-    const int64_t bytes = bool(p.dbias) * rows * p.y_channels() * sizeof(float);
-    std::optional<Loan> spare;
-    if (bytes > workspace.bytes())
-      workspace = {spare.emplace(kSpareSlot, bytes, context).data(), bytes};
-    if (p.dbias) strips.bias_sums = workspace.take<float>(rows * p.y_channels());
+    const int64_t sums = bool(p.dbias) * rows * p.y_channels();
+    WorkspaceOrLoan room(workspace, sums * sizeof(float), context);
+    if (p.dbias) strips.bias_sums = room.workspace.take<float>(sums);
     cuda::launch(
         activation_then_bias_gradient<typename decltype(tag)::Type, decltype(vector)::value>,
         {strips.blocks(), kThreads, kThreads * vector * int(sizeof(float))}, context, strips);

@@ -4,7 +4,7 @@
 #include "norm/cuda/crew/crews.h"
 #include "norm/cuda/gradients.h"
 #include "norm/cuda/team/tiling.h"
-#include "runtime/jit/cuda/module.h"
+#include "runtime/memory.h"
 
 namespace jaxconv::norm {
 namespace {
@@ -40,15 +40,14 @@ CallPlan plan(const Problem& p) {
   const auto crews = crews_for(p, cuda::planning_device(), INT64_MAX);
   if (!tiling && !crews)
     return {{}, concat(p.group_channels(), " channels per group are too many"), {}};
-  // The teams' workspace is there beside the others', for a machine without NVRTC.
   int64_t bytes = tiling ? workspace_bytes(p, *tiling) : 0;
   CallPlan plan{{"team"}};
   if (crews) {
     plan.engines = {"crew"}, plan.kernels = {crews->source()};
-    bytes = greater(bytes, crews->workspace_bytes);
+    bytes = crews->workspace_bytes;
   } else if (const auto columns = columns_for(p, cuda::planning_device(), INT64_MAX)) {
     plan.engines = {"columns"}, plan.kernels = {columns->source()};
-    bytes = greater(bytes, columns->workspace_bytes);
+    bytes = greater(bytes, columns->workspace_bytes);  // Teams with less would be very slow.
   } else if (p.batch > kManySamples &&
              p.positions * p.channels * size_of(p.dtype) < kSmallSampleBytes) {
     plan.reason = "many small samples are fast only on the crew kernel, which needs NVRTC";
@@ -74,10 +73,13 @@ void run(const Problem& p, Workspace workspace, const Context& context) {
     return crew::run(p, *crews, workspace, context);
   if (const auto columns = columns_for(p, cuda::current_device(), workspace.bytes()))
     return columns::run(p, *columns, workspace, context);
-  const std::optional<Tiling> tiling = choose_tiling(p, cuda::current_device(), workspace.bytes());
+  const bool may_borrow = !jit::is_available() && crew::beats_teams(p);
+  const std::optional<Tiling> tiling =
+      choose_tiling(p, cuda::current_device(), may_borrow ? INT64_MAX : workspace.bytes());
   require(bool(tiling), "no tiling for ", p.group_channels(),
           " channels per group fits this GPU and a workspace of ", workspace.bytes(), " bytes");
-  run_tiled(p, *tiling, workspace, context);
+  const WorkspaceOrLoan room(workspace, workspace_bytes(p, *tiling), context);
+  run_tiled(p, *tiling, room.workspace, context);
 }
 
 }  // namespace
