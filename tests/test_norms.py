@@ -11,6 +11,7 @@ from support import (
     custom_calls,
     engines_for_cuda,
     normal,
+    plans_for_cuda,
     run_ours,
     subsets,
     with_gradients,
@@ -106,6 +107,22 @@ def test_a_large_mean_keeps_the_variance(mean, bound, kind):
     case = Norm((16, 64, 96), 1).as_kind(kind)
     x = normal(0, case.x) + mean
     np.testing.assert_allclose(wide(run_ours(case.ours, x)), case.exact(x=x)[0], atol=bound, rtol=0)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("first_rows", [0, 1000], ids=["like-the-rest", "outliers"])
+def test_a_batch_norm_in_plain_jax_keeps_the_variance(first_rows):
+    x = normal(0, (4, 6, 32, 9)) + 10000
+    x[:, :, :2] += first_rows  # They give the rough mean.
+    _, mean, variance = jaxconv.batch_norm(x, channel_axis=1)
+    np.testing.assert_allclose(mean, wide(x).mean((0, 2, 3)), rtol=2e-7)
+    np.testing.assert_allclose(variance, wide(x).var((0, 2, 3)), rtol=2e-5)
+
+
+@pytest.mark.cuda_build
+def test_a_layer_norms_forward_pass_needs_no_workspace():
+    forward, _ = plans_for_cuda(Norm((8, 200, 512), 1).as_kind("layer"))
+    assert (forward.engines, forward.fixed_bytes, forward.bytes_per_sample) == (["crew"], 0, 0)
 
 
 @KINDS

@@ -53,6 +53,16 @@ class _Grouped:
         axis_name = self.problem.axis_name
         return local if axis_name is None else jax.lax.pmean(local, axis_name)
 
+    def sample(self, x: jax.Array) -> jax.Array:
+        """For a rough mean: a batch norm's first rows, since all of x would cost XLA a pass.
+
+        The mean of a sixteenth lies within four deviations of the whole's, whatever the values.
+        """
+        if self.problem.kind != "batch norm" or len(self.positions) < 2:
+            return x
+        axis = self.positions[1]  # The batch is more often split over devices.
+        return jax.lax.slice_in_dim(x, 0, -(-x.shape[axis] // 16), axis=axis % x.ndim)
+
     @functools.cached_property
     def moments(self) -> _Moments:
         x = prologue.core_input(self.operands)
@@ -64,7 +74,7 @@ class _Grouped:
             (variance,) = self.means(jnp.square(x := x - mean))
         elif self.problem.is_centred:
             # Centring twice removes the rounding error of a large mean.
-            (rough,) = self.means(jax.lax.stop_gradient(x))
+            (rough,) = self.means(self.sample(jax.lax.stop_gradient(x)))
             rest, square = self.means(x - rough, jnp.square(x - rough))
             x, mean, spread = x - rough - rest, rough + rest, square - jnp.square(rest)
             variance = jnp.where(spread < 0, 0, spread)
