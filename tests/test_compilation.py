@@ -9,9 +9,10 @@ import sys
 import pytest
 import test_depthwise
 import test_tailored
-from cases import Norm
+from cases import Conv, Norm
 from support import ON_GPU, child_environment, plans_for_cuda
 
+import jaxconv
 from jaxconv._core import native
 
 pytestmark = pytest.mark.cuda_build
@@ -127,6 +128,14 @@ def test_processes_at_once(source, digest, tmp_path):
     assert len(list(tmp_path.iterdir())) == 1
 
 
+@pytest.mark.host
+def test_an_untuned_pass_compiles_nothing_for_engines_that_it_does_not_choose():
+    case = Conv((1, 200, 72), (3, 4, 72), dtype="bfloat16")
+    assert all(plan.kernels and plan.engines[0] == "gemm" for plan in plans_for_cuda(case))
+    with jaxconv.options(autotune=False):
+        assert not any(plan.kernels for plan in plans_for_cuda(case))
+
+
 _WITHOUT_NVRTC = """
 import dataclasses, re, sys, types, warnings, jax, numpy as np, jaxconv
 from jaxconv._core import native
@@ -170,7 +179,8 @@ programs = []
 endings = {"stride-2": None, "causal": "silu", "5x5": "relu", "9x9": None}
 half = {"dtype": "bfloat16", "bias": "float32"}
 cases = [dataclasses.replace(CASES[name], activation=endings[name], **half) for name in endings]
-for case in (*cases, Norm((9, 4, 48), 2)):
+wide_rows = Norm((4, 50, 512), 1).as_kind("layer")  # whose teams need more workspace
+for case in (*cases, Norm((9, 4, 48), 2), wide_rows):
     inputs = case.inputs()
     y, pullback = case.exact(**inputs)
     case.avoid_kinks(inputs, dy := normal(9, y.shape, case.dtype))

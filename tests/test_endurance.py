@@ -80,6 +80,64 @@ def test_plans_that_a_cuda_graph_holds_are_not_evicted():
     assert int(output_of("-c", _EVICTING, JAXCONV_CACHED_PLANS="3", XLA_FLAGS=flags)) < 27
 
 
+_CROWDING = """
+import jax, numpy as np, jaxconv
+from cases import Norm
+from jaxconv._core import native
+
+def crowd(first):  # Nothing launches these, so they need not compile.
+    for constant in range(first, first + 1100):
+        native.module.start_compiling(("missing.h", [constant]))
+    return native.module.kernel_module_count()
+"""
+
+
+@pytest.mark.host
+@pytest.mark.cuda_build
+def test_idle_kernels_are_limited():
+    assert output_of("-c", _CROWDING + "print(crowd(0), crowd(2000))") == "1024 1024\n"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flag", ["graph_min_graph_size=1", "enable_command_buffer="])
+def test_a_kernel_stays_loaded_as_long_as_its_program_lives(flag):
+    code = """
+jaxconv.set_options(implementation="native")
+case = Norm((4, 50, 96), 1).as_kind("layer")
+x = case.inputs()["x"]
+program = jax.jit(lambda x: case.ours(x))
+y = [np.array(program(x)) for _ in range(3)][0]
+assert "jaxconv_norm_crew" in native.module.launched_kernels()
+held = crowd(0)
+np.testing.assert_array_equal(program(x), y)
+jax.clear_caches()
+print(held, crowd(2000))
+np.testing.assert_array_equal(program(x), y)
+"""
+    code = _CROWDING + "native.module.launched_kernels()" + code
+    assert output_of("-c", code, XLA_FLAGS=f"--xla_gpu_{flag}") == "1025 1024\n"
+
+
+@pytest.mark.host
+@pytest.mark.cuda_build
+def test_the_compiler_has_stopped_before_python_ends(tmp_path):
+    code = f"""
+import atexit, os, time
+count = lambda: len(os.listdir({str(tmp_path)!r}))
+atexit.register(lambda: print(count(), time.sleep(2) or count()))  # It runs after jaxconv's.
+from cases import Conv
+from jaxconv._core import native
+from support import plans_for_cuda
+
+for length in range(9, 21):
+    for plan in plans_for_cuda(Conv((2, length, 12), (3, 3, 12), dtype="bfloat16")):
+        for source in plan.kernels:
+            native.module.start_compiling(source)
+"""
+    before, after = output_of("-c", code, JAXCONV_CACHE_DIR=str(tmp_path)).split()
+    assert 0 < int(before) == int(after)
+
+
 _RETUNING = """
 import jax, jaxconv
 from cases import Conv

@@ -135,6 +135,8 @@ NB_MODULE(_native, module) {
   module.def("start_compiling", [](const SourceFields& fields) {
     jit::start_compiling({std::get<0>(fields), std::get<1>(fields)});
   });
+  module.def("stop_compiling", jit::stop_compiling, nb::call_guard<nb::gil_scoped_release>());
+  module.def("kernel_module_count", jit::module_count);
   module.def("cuda_driver", cuda::driver_version);
   module.def("conv_plan_count", conv::plan_count);
   module.def("conv_plans", conv_plans);

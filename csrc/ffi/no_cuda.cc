@@ -26,6 +26,8 @@ std::shared_ptr<char> cuda::allocate(int64_t) { fail(kMissing); }
 void cuda::copy(void*, const void*, int64_t, const Context&) { fail(kMissing); }
 void cuda::fill(void*, int, int64_t, const Context&) { fail(kMissing); }
 void jit::start_compiling(const Source&) { fail(kMissing); }
+void jit::stop_compiling() {}
+int64_t jit::module_count() { return 0; }
 void pool::run_on_cuda(const Problem&, const Context&) { fail(kMissing); }
 
 const norm::Engine norm::kCudaEngine{[](const Problem&) { return CallPlan{{}, kMissing, {}}; },

@@ -1,5 +1,6 @@
 """Loads the native module and registers its handlers. Nothing here initialises CUDA."""
 
+import atexit
 import functools
 import importlib
 import os
@@ -58,6 +59,7 @@ def _load() -> tuple[Any, str]:
             " upgrade jaxlib or rebuild jaxconv"
         )
     module.configure_compiler(_nvrtc_paths(module.cuda_built // 1000), os.fsencode(kernel_cache()))
+    atexit.register(module.stop_compiling)
     name, registration = module.handler_state()
     for platform in ("cpu", "CUDA"):
         jax.ffi.register_ffi_type(name, registration, platform=platform)

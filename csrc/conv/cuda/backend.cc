@@ -2,8 +2,8 @@
 
 #include "conv/backend.h"
 #include "conv/planner.h"
+#include "device/cuda/device.h"
 #include "device/cuda/services.h"
-#include "runtime/jit/cuda/module.h"
 
 namespace jaxconv::conv {
 
@@ -12,7 +12,8 @@ extern const Engine kBandedEngine, kDepthwiseEngine, kCudaPlanarEngine, kGemmEng
 
 static void compile(const Problem& problem) {
   jit::check(cuda::current_device().architecture);
-  for (const auto& source : plan_call(problem, {Platform::kCuda}).kernels) jit::Module::of(source);
+  for (const auto& source : plan_call(problem, {Platform::kCuda}).kernels)
+    jit::start_compiling(source);
 }
 
 static int device_model() {

@@ -1,6 +1,7 @@
 // Compiles a kernel for the problem at hand, with NVRTC. It needs no GPU.
 #pragma once
 
+#include <cstdint>
 #include <cstring>
 #include <string>
 #include <vector>
@@ -38,7 +39,14 @@ std::string version();
 // Machine code, from the disk cache if it is there.
 std::string compile(const Source& source, int architecture);
 
-// In the background, for the current GPU.
+// In the background, for the current GPU. It may unload idle modules, so not during a capture.
 void start_compiling(const Source& source);
+
+// Drops what waits, and finishes the rest. It must precede `exit`, and be no handler of it: NVRTC
+// registers destructors as it compiles, and those would run first.
+void stop_compiling();
+
+// Loaded or not.
+int64_t module_count();
 
 }  // namespace jaxconv::jit

@@ -53,7 +53,7 @@ jit::Source source_of(const Cut& cut) {
 }
 
 Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
-  auto run = [pass, cut = rated.launch, &kernel = jit::Module::of(source_of(rated.launch))](
+  auto run = [pass, cut = rated.launch, kernel = jit::Module::of(source_of(rated.launch))](
                  const Tensors& tensors, Workspace workspace, const Context& context) {
     const bool transposed = cut.layout.transposed;
     const Launch launch{transposed ? tensors.output : tensors.input,
@@ -65,8 +65,8 @@ Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
                         int(pass.samples_per_instance()),
                         cut.sample_tiles,
                         cut.parts};
-    if (cut.gathers) return gather(cut, kernel, launch, workspace, context);
-    correlate(pass, cut, kernel, launch, workspace, context);
+    if (cut.gathers) return gather(cut, *kernel, launch, workspace, context);
+    correlate(pass, cut, *kernel, launch, workspace, context);
   };
   return {rated.name, run, absorbs(pass)};
 }

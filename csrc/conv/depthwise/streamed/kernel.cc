@@ -11,13 +11,13 @@ jit::Source source_of(const Stencil& stencil) {
 }
 
 void run(const Task& task, const Schedule& schedule, Workspace workspace, const Context& context) {
-  jit::Module& module = jit::Module::of(source_of(schedule.stencil));
+  const auto module = jit::Module::of(source_of(schedule.stencil));
   const char* name =
       schedule.stencil.is_tensor() ? "jaxconv_depthwise_tensor" : "jaxconv_depthwise_scalar";
   summing(task, schedule.rows_of_sums(), workspace, context, [&](const SumTargets& sums) {
     const Launch launch{task, schedule, sums};
-    module.launch(name, {schedule.blocks(), schedule.stencil.threads(), schedule.shared_bytes},
-                  context, &launch);
+    module->launch(name, {schedule.blocks(), schedule.stencil.threads(), schedule.shared_bytes},
+                   context, &launch);
   });
 }
 

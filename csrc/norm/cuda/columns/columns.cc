@@ -76,7 +76,7 @@ void run(const Problem& p, const Columns& columns, Workspace workspace, const Co
   if (mailbox_bytes) fill(mailbox, 0xff, mailbox_bytes, context);
   const cuda::Grid grid{l.slabs * l.parts, kThreads, s.table_bytes() + l.held * s.step_bytes(),
                         l.parts > 1};
-  jit::Module::of(columns.source()).launch("jaxconv_norm_columns", grid, context, &launch);
+  jit::Module::of(columns.source())->launch("jaxconv_norm_columns", grid, context, &launch);
 }
 
 }  // namespace jaxconv::norm::columns

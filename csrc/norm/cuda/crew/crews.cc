@@ -126,8 +126,8 @@ void run(const Problem& p, const Crews& crews, Workspace workspace, const Contex
   const int64_t blocks = ceil_div(parts * p.groups * crews.shape.lanes(), kThreads);
   const int floats = greater(2 * kThreads / kWarp, together > 1 ? together * p.channels : 0);
   jit::Module::of(crews.source())
-      .launch("jaxconv_norm_crew", {blocks, kThreads, floats * int(sizeof(float))}, context,
-              &launch);
+      ->launch("jaxconv_norm_crew", {blocks, kThreads, floats * int(sizeof(float))}, context,
+               &launch);
   cuda::finish_sums({scale, bias, input_bias}, context);
 }
 

@@ -1,16 +1,26 @@
 #include "runtime/jit/cuda/module.h"
 
+#include <algorithm>
 #include <condition_variable>
 #include <deque>
 #include <thread>
 
 #include "device/cuda/driver.h"
 #include "device/cuda/services.h"
+#include "runtime/site.h"
 
 namespace jaxconv::jit {
 namespace {
 
+// That no plan or call holds. Each takes up to 0.1 MB of the host, and comes back from the disk.
+constexpr size_t kIdleModules = 1024;
+
 using Key = std::tuple<std::string, std::vector<int>, int>;
+
+struct Entry {
+  std::shared_ptr<Module> module;
+  int64_t last_use;
+};
 
 struct Registry {
   std::mutex mutex;
@@ -18,20 +28,13 @@ struct Registry {
   std::deque<std::packaged_task<std::string()>> waiting;
   unsigned workers = 0;
   std::condition_variable worker_ended;
-  std::map<Key, std::shared_future<std::string>> by_architecture;
-  std::map<Key, Module> by_device;
+  std::map<Key, Entry> entries;
+  int64_t uses = 0;
 };
 
+// Never destroyed: the driver may unload first.
 Registry& registry() {
-  static Registry* instance = [] {
-    // NVRTC must not be torn down while it compiles a kernel that never ran.
-    std::atexit([] {
-      std::unique_lock lock(registry().mutex);
-      registry().waiting.clear();
-      registry().worker_ended.wait(lock, [] { return registry().workers == 0; });
-    });
-    return new Registry;
-  }();
+  static Registry* instance = new Registry;
   return *instance;
 }
 
@@ -49,7 +52,7 @@ void work() {
 }
 
 // The registry must be locked.
-std::shared_future<std::string> enqueue(const Source& source, int architecture) {
+std::future<std::string> enqueue(const Source& source, int architecture) {
   Registry& r = registry();
   auto& task = r.waiting.emplace_back([=] { return compile(source, architecture); });
   if (r.workers < greater(std::thread::hardware_concurrency(), 1u))
@@ -57,39 +60,75 @@ std::shared_future<std::string> enqueue(const Source& source, int architecture) 
   return task.get_future();
 }
 
-}  // namespace
-
-Module& Module::of(const Source& source) {
-  const cuda::Device device = cuda::current_device();
+void evict_excess() {
+  std::vector<Entry> evicted;  // unloaded outside the lock
   const std::lock_guard lock(registry().mutex);
-  const auto [entry, is_new] =
-      registry().by_device.try_emplace({source.header, source.constants, device.ordinal});
-  if (!is_new) return entry->second;
-  auto& code = registry().by_architecture[{source.header, source.constants, device.architecture}];
-  if (!code.valid()) code = enqueue(source, device.architecture);
-  entry->second.machine_code_ = code;
-  return entry->second;
+  auto& entries = registry().entries;
+  if (entries.size() <= kIdleModules) return;
+  std::vector<std::map<Key, Entry>::iterator> idle;
+  for (auto i = entries.begin(); i != entries.end(); ++i) {
+    if (i->second.module.use_count() == 1) idle.push_back(i);
+  }
+  if (idle.size() <= kIdleModules) return;
+  const auto kept = idle.end() - kIdleModules;
+  std::nth_element(idle.begin(), kept, idle.end(),
+                   [](auto a, auto b) { return a->second.last_use < b->second.last_use; });
+  for (auto i = idle.begin(); i < kept; ++i) evicted.push_back(entries.extract(*i).mapped());
 }
 
-void start_compiling(const Source& source) { Module::of(source); }
+std::shared_ptr<void> load(const std::string& machine_code) {
+  static const auto unload =
+      reinterpret_cast<decltype(&cuLibraryUnload)>(cuda::driver_function("cuLibraryUnload"));
+  CUlibrary library;
+  JAXCONV_DRIVER(cuLibraryLoadData, &library, machine_code.data(), nullptr, nullptr, 0, nullptr,
+                 nullptr, 0);
+  return {library, unload};
+}
+
+}  // namespace
+
+std::shared_ptr<Module> Module::of(const Source& source) {
+  const int architecture = cuda::planning_device().architecture;
+  const std::lock_guard lock(registry().mutex);
+  Entry& entry = registry().entries[{source.header, source.constants, architecture}];
+  if (!entry.module) entry.module = std::make_shared<Module>(enqueue(source, architecture));
+  entry.last_use = ++registry().uses;
+  return entry.module;
+}
+
+void start_compiling(const Source& source) {
+  Module::of(source);
+  evict_excess();
+}
+
+void stop_compiling() {
+  std::unique_lock lock(registry().mutex);
+  registry().waiting.clear();
+  registry().worker_ended.wait(lock, [] { return registry().workers == 0; });
+}
+
+int64_t module_count() {
+  const std::lock_guard lock(registry().mutex);
+  return registry().entries.size();
+}
 
 void* Module::handle_of(const char* name) {
-  const std::lock_guard lock(mutex_);
-  if (const auto found = handles_.find(name); found != handles_.end()) return found->second;
-  if (!library_) {
-    JAXCONV_DRIVER(cuLibraryLoadData, reinterpret_cast<CUlibrary*>(&library_),
-                   machine_code_.get().data(), nullptr, nullptr, 0, nullptr, nullptr, 0);
-  }
   const cuda::Device device = cuda::current_device();
+  const std::lock_guard lock(mutex_);
+  void*& handle = handles_[{name, device.ordinal}];
+  if (handle) return handle;
+  if (!library_) library_ = load(machine_code_.get()), machine_code_ = {};
   CUkernel kernel;
-  JAXCONV_DRIVER(cuLibraryGetKernel, &kernel, static_cast<CUlibrary>(library_), name);
+  JAXCONV_DRIVER(cuLibraryGetKernel, &kernel, static_cast<CUlibrary>(library_.get()), name);
   JAXCONV_DRIVER(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                  device.shared_bytes_per_block(1), kernel, device.ordinal);
-  return handles_[name] = kernel;
+  return handle = kernel;
 }
 
 void Module::launch(const char* name, const cuda::Grid& grid, const Context& context,
                     const void* argument) {
+  if (context.belongings)
+    context.belongings->get<Module>({intptr_t(this)}, [&] { return shared_from_this(); });
   CUlaunchAttribute attributes[2]{};
   CUlaunchConfig config{grid.checked_blocks(), 1, 1, unsigned(grid.threads), 1, 1};
   config.sharedMemBytes = grid.shared_bytes, config.hStream = cuda::stream_of(context);
