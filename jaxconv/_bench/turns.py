@@ -16,7 +16,8 @@ from typing import Any
 Job = Callable[[], Iterable[Any]]
 
 _TAKE, _GIVE_BACK, _RESULT = "take", "give back", "result"
-_MOST_PAUSES, _SECONDS_BETWEEN_PAUSES = 1000, 0.05
+_MOST_PAUSES, _SECONDS_BETWEEN_PAUSES = 100, 0.02
+_PATIENCE_STEP, _MOST_PATIENCE = 0.06, 2  # seconds
 _to_parent: Connection | None = None  # in a job's process, unless it has the turn
 
 
@@ -60,15 +61,22 @@ def _signal(processes: Iterable[Any], number: signal.Signals) -> None:
     for process in processes:
         try:
             os.killpg(process.pid, number)
-        except ProcessLookupError:  # It has no group yet.
-            os.kill(process.pid, number)
+        except ProcessLookupError:  # It has no group yet, or has just ended.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, number)
 
 
 def _pause(processes: list[Any], is_quiet: Callable[[], bool]) -> None:
-    """A process may be stopped with work on the GPU, which then takes half of the GPU's time."""
-    for _ in range(_MOST_PAUSES):
+    """A process may be stopped with work on the GPU, which then takes half of the GPU's time.
+
+    Some of that work waits for its process to go on, and some only takes long.
+    """
+    for attempt in range(_MOST_PAUSES):
         _signal(processes, signal.SIGSTOP)
-        if is_quiet():
+        deadline = time.monotonic() + min(_PATIENCE_STEP * attempt**2, _MOST_PATIENCE)
+        while not (quiet := is_quiet()) and time.monotonic() < deadline:
+            time.sleep(_SECONDS_BETWEEN_PAUSES)
+        if quiet:
             return
         _signal(processes, signal.SIGCONT)
         time.sleep(_SECONDS_BETWEEN_PAUSES)
@@ -90,8 +98,11 @@ def side_by_side(
                 running[pipe] = context.Process(target=_work, args=(jobs[name], theirs), name=name)
                 running[pipe].start()
                 theirs.close()
+            if not (timed or wait(list(running), 0)):  # One pause serves all that want a turn.
+                _signal(running.values(), signal.SIGCONT)
             pipe = timed or wait(list(running))[0]
             process, others = running[pipe], [p for key, p in running.items() if key is not pipe]
+            _signal([process], signal.SIGCONT)
             try:
                 kind, result = pipe.recv()
             except (EOFError, OSError):
@@ -103,7 +114,6 @@ def side_by_side(
                 _pause(others, is_quiet)
                 (timed := pipe).send(None)
             elif kind == _GIVE_BACK:
-                _signal(others, signal.SIGCONT)
                 timed = None
             else:
                 yield process.name, result
