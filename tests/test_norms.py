@@ -110,13 +110,13 @@ def test_a_large_mean_keeps_the_variance(mean, bound, kind):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("first_rows", [0, 1000], ids=["like-the-rest", "outliers"])
-def test_a_batch_norm_in_plain_jax_keeps_the_variance(first_rows):
-    x = normal(0, (4, 6, 32, 9)) + 10000
-    x[:, :, :2] += first_rows  # They give the rough mean.
+@pytest.mark.parametrize("quarter", range(4))
+def test_a_batch_norm_in_plain_jax_keeps_the_variance(quarter):
+    x = normal(0, (4, 6, 32, 16)) + 10000
+    x[quarter, :, 8 * quarter, 4 * quarter] += 100  # Three of these places give the rough mean.
     _, mean, variance = jaxconv.batch_norm(x, channel_axis=1)
     np.testing.assert_allclose(mean, wide(x).mean((0, 2, 3)), rtol=2e-7)
-    np.testing.assert_allclose(variance, wide(x).var((0, 2, 3)), rtol=2e-5)
+    np.testing.assert_allclose(variance, wide(x).var((0, 2, 3)), rtol=5e-6)
 
 
 @pytest.mark.cuda_build

@@ -18,17 +18,21 @@ from jaxconv._stages.activations import activate
 
 
 class _Moments(NamedTuple):
-    normal: jax.Array  # the normalised input
+    centred: jax.Array  # the input less its mean
     mean: jax.Array
     variance: jax.Array
     inverse_deviation: jax.Array
+
+    @property
+    def normal(self) -> jax.Array:
+        return self.centred * self.inverse_deviation
 
 
 class _Grouped:
     """A call's arrays in the accumulator's dtype, split into groups and ready to broadcast."""
 
-    def __init__(self, problem: NormProblem, arrays: Arrays) -> None:
-        self.problem, rank = problem, len(problem.spatial)
+    def __init__(self, problem: NormProblem, arrays: Arrays, may_sample: bool = False) -> None:
+        self.problem, self.may_sample, rank = problem, may_sample, len(problem.spatial)
         self.positions = tuple(range(-rank - 2, -2) if problem.channels_last else range(-rank, 0))
         self.within_group = (*self.positions, -1 if problem.channels_last else -rank - 1)
         self.operands = {
@@ -54,35 +58,39 @@ class _Grouped:
         return local if axis_name is None else jax.lax.pmean(local, axis_name)
 
     def sample(self, x: jax.Array) -> jax.Array:
-        """For a rough mean: a batch norm's first rows, since all of x would cost XLA a pass.
-
-        The mean of a sixteenth lies within four deviations of the whole's, whatever the values.
-        """
-        if self.problem.kind != "batch norm" or len(self.positions) < 2:
+        """For a rough mean: three distant values' median, which no one outlier moves, or all."""
+        if not self.may_sample:
             return x
-        axis = self.positions[1]  # The batch is more often split over devices.
-        return jax.lax.slice_in_dim(x, 0, -(-x.shape[axis] // 16), axis=axis % x.ndim)
+
+        def at(quarter: int) -> jax.Array:
+            index = [slice(None)] * x.ndim
+            for axis in self.positions:
+                index[axis] = slice(start := x.shape[axis] * quarter // 4, start + 1)
+            return x[tuple(index)]
+
+        a, b, c = map(at, (1, 2, 3))
+        return jnp.clip(c, jnp.minimum(a, b), jnp.maximum(a, b))
 
     @functools.cached_property
     def moments(self) -> _Moments:
         x = prologue.core_input(self.operands)
         if self.statistics is not None:
             mean, inverse = (self.spread(self.statistics[..., i]) for i in range(2))
-            return _Moments((x - mean) * inverse, mean, inverse**-2 - self.problem.epsilon, inverse)
+            return _Moments(x - mean, mean, inverse**-2 - self.problem.epsilon, inverse)
         if self.problem.is_centred and self.problem.split:  # Each mean is an exchange.
             (mean,) = self.means(x)
             (variance,) = self.means(jnp.square(x := x - mean))
         elif self.problem.is_centred:
-            # Centring twice removes the rounding error of a large mean.
+            # Sums about a rough mean keep the variance beside a large one.
             (rough,) = self.means(self.sample(jax.lax.stop_gradient(x)))
             rest, square = self.means(x - rough, jnp.square(x - rough))
-            x, mean, spread = x - rough - rest, rough + rest, square - jnp.square(rest)
-            variance = jnp.where(spread < 0, 0, spread)
+            mean, spread = rough + rest, square - jnp.square(rest)
+            x, variance = x - mean, jnp.where(spread < 0, 0, spread)
         else:
             (variance,) = self.means(jnp.square(x))
             mean = jnp.zeros_like(variance)
         inverse_deviation = jax.lax.rsqrt(variance + self.problem.epsilon)
-        return _Moments(x * inverse_deviation, mean, variance, inverse_deviation)
+        return _Moments(x, mean, variance, inverse_deviation)
 
     def spread(self, per_group: jax.Array) -> jax.Array:
         return jnp.expand_dims(per_group, self.within_group)
@@ -91,7 +99,9 @@ class _Grouped:
         return jnp.stack([value.squeeze(self.within_group) for value in (first, second)], -1)
 
     def preactivation(self) -> jax.Array:
-        return epilogue.preactivation(self.operands, self.moments.normal)
+        """With one factor for each channel, XLA recomputes it rather than storing dz."""
+        factor = epilogue.scaled(self.operands, self.moments.inverse_deviation)
+        return epilogue.preactivation(self.operands | {"scale": factor}, self.moments.centred)
 
     def through_activation(self, value: jax.Array) -> jax.Array:
         return epilogue.through_activation(
@@ -123,11 +133,15 @@ class _Grouped:
         return value.reshape(shape)
 
 
-def forward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
-    g = _Grouped(problem, arrays)
-    outputs = {
-        "y": g.ungrouped(activate(problem.activation, g.preactivation())).astype(problem.dtype)
-    }
+def forward(
+    problem: NormProblem, arrays: Arrays, results: Results, may_sample: bool = False
+) -> Arrays:
+    """Sampling spares XLA a pass over a large group, but costs exchanges if x is sharded."""
+    g = _Grouped(problem, arrays, may_sample)
+    z = g.ungrouped(g.preactivation())
+    if problem.activation == "relu":  # The result is the same, and XLA then stores no mask.
+        z = z.astype(problem.dtype)
+    outputs = {"y": activate(problem.activation, z).astype(problem.dtype)}
     if "statistics" in dict(results):
         outputs["statistics"] = g.pair(g.moments.mean, g.moments.inverse_deviation)
     if "moments" in dict(results):
