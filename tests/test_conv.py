@@ -16,6 +16,7 @@ from support import (
     ON_GPU,
     assert_accurate,
     forced,
+    lower_for_cuda,
     normal,
     run_ours,
     run_plain,
@@ -193,6 +194,31 @@ def test_precision_is_honoured():
     assert (1e-5 if ON_GPU else 0) < default < 5e-3
     with jax.default_matmul_precision("highest"):
         assert error() < 1e-5
+
+
+ONE_CHANNEL = {
+    "stencil": Conv((2, 40, 40, 1), (3, 3, 1, 1)),
+    "stem": Conv((4, 28, 28, 1), (5, 5, 1, 32), bias="float32"),
+    "waveform": Conv((2, 4000, 1), (10, 1, 64), 5),
+    "patches": Conv((4, 32, 32, 1), (4, 4, 1, 96), 4),
+    "transposed": Conv((2, 9, 9, 1), (4, 4, 1, 24), padding=((2, 2), (2, 2)), lhs_dilation=2),
+    "short-sums": Conv(
+        (2, 10, 1, 1, 1), (3, 2, 3, 1, 21), (2, 3, 2), layout=("NCDHW", "OIDHW", "NCDHW")
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ONE_CHANNEL)
+def test_a_small_window_over_one_channel_is_not_rounded_to_tf32(name):
+    case = dataclasses.replace(ONE_CHANNEL[name], precision=None)
+    inputs = case.inputs()
+    y, pullback = case.exact(**inputs)
+    dy, function = normal(9, y.shape), with_gradients(case.ours, tuple(inputs))
+    assert_accurate(run_ours(function, inputs, dy), {"y": y, **pullback(dy)})
+    with jaxconv.options(implementation="native"):
+        text = lower_for_cuda(function, inputs, dy).as_text()
+    assert "tf32 = 0" in text
+    assert "tf32 = 1" not in text
 
 
 @pytest.mark.gpu

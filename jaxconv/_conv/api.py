@@ -41,7 +41,7 @@ def conv_general_dilated(
 ) -> jax.Array:
     """Computes `activation(jax.lax.conv_general_dilated(...) + bias)`.
 
-    Products are summed in float32. On a GPU, float32 operands are rounded to TF32 unless
+    Products are summed in float32. On a GPU, float32 operands may be rounded to TF32 unless
     `precision`, or `jax.default_matmul_precision`, is `"highest"`.
 
     Args:

@@ -1,5 +1,6 @@
 """Between lax's validated arguments and the op's, and what is left to lax."""
 
+import math
 from typing import Any
 
 import jax
@@ -19,6 +20,9 @@ from jaxconv._sharding.split import GROUPS, INPUTS, OUTPUTS, MeshAxes, Split, ty
 from jaxconv._sharding.types import leading_sharding, resharded
 from jaxconv._stages import epilogue
 from jaxconv._stages.activations import Activation, activate
+
+# With more, three TF32 products for each term would leave little gain over XLA.
+_MOST_EXACT_TAPS = 32
 
 
 def refusal(lhs: Any, rhs: Any, params: Params, out: Any) -> str:
@@ -43,11 +47,18 @@ def refusal_anywhere(lhs: Any, rhs: Any, params: Params, out: Any) -> str:
     return ""
 
 
+def _is_exact(dtype: np.dtype, geometry: Geometry) -> bool:
+    """A small window over one channel is a filter or a stencil, which XLA seldom rounds to TF32."""
+    is_small = math.prod(geometry.each("kernel")) <= _MOST_EXACT_TAPS
+    return dtype == np.float32 and geometry.in_channels == 1 and is_small
+
+
 def _described(lhs: Shape, rhs: Any, params: Params) -> ConvProblem:
     """As far as the planner and a split depend on it. `rhs` is the kernel's type."""
     precision = params["precision"] or (lax.Precision.DEFAULT,) * 2
     geometry, options = Geometry.of_lax(lhs, rhs.shape, params), Options(in_model=True)
-    problem = ConvProblem(rhs.dtype, (), None, options, geometry, False, precision)
+    is_exact = _is_exact(rhs.dtype, geometry)
+    problem = ConvProblem(rhs.dtype, (), None, options, geometry, False, precision, is_exact)
     return problem.with_input_dilation(tuple(map(int, params["lhs_dilation"])))
 
 
@@ -110,14 +121,16 @@ def from_lax(
     if (count := params["batch_group_count"]) > 1:  # Its parts of the batch are groups of channels.
         x = jnp.concatenate(jnp.split(_along_last_axes(x), count), axis=-1)
     inputs = {"x": x, "w": w, "bias": bias, "residual": residual}
+    geometry = Geometry.of_lax(lhs.shape, rhs.shape, params)
     problem = ConvProblem(
         dtype=dtype,
         inputs=tuple((name, array.dtype) for name, array in inputs.items() if array is not None),
         activation=activation,
         options=options,
-        geometry=Geometry.of_lax(lhs.shape, rhs.shape, params),
+        geometry=geometry,
         transposed=False,
         precision=params["precision"] or (lax.Precision.DEFAULT,) * 2,
+        is_exact=_is_exact(lhs.dtype, geometry),
         planar=lhs_spec == out_spec == tuple(range(lhs.ndim)),
         stored_layout=_kernel_layout(rhs_spec) if options.in_model else None,
         split=split,

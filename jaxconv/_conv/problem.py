@@ -50,6 +50,7 @@ class ConvProblem(Problem):
     # If so, y is the input gradient of `geometry`: x lies on its output side, y on its input side.
     transposed: bool
     precision: tuple[Any, Any] = (jax.lax.Precision.DEFAULT, jax.lax.Precision.DEFAULT)
+    is_exact: bool = False  # whether the engines keep float32 whatever the precision
     planar: bool = False  # whether channels come first
     kernel_layout: str = "kio"  # taps, inputs, outputs; or "oki"
     # The layout in which a model's optimizer has the kernel, if that is known.
@@ -103,7 +104,7 @@ class ConvProblem(Problem):
 
     @property
     def tf32(self) -> bool:
-        return jax.lax.Precision.HIGHEST not in self.precision
+        return not self.is_exact and jax.lax.Precision.HIGHEST not in self.precision
 
     @property
     def linear(self) -> "ConvProblem":
