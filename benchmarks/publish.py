@@ -29,6 +29,7 @@ XLA_FLAGS = {
     "h100_xla_fusion": "--xla_gpu_experimental_enable_conv_fusion=true",
 }
 ROWS_PER_JOB = 16  # A process takes seconds to start, and keeps the GPU memory that it has used.
+ATTEMPTS = 2  # Memory can run out, and a failed graph capture spoils the rest of PyTorch's process.
 MOST_GRADIENTS = 2**24  # to estimate the gap from
 MOST_SLOWDOWN = 1.3  # Beside another process's work, times are about 2.2 times as long.
 
@@ -42,6 +43,9 @@ class Figure(NamedTuple):
     def path(self) -> str:
         name = self.subject if isinstance(self.subject, str) else self.subject.name
         return f"{self.file}/{name}/{self.implementation}"
+
+
+Measurement = tuple[Figure, dict[str, Any], Any]  # The last is a sample of a model's gradients.
 
 
 def every_figure(seed: int) -> Iterator[Figure]:
@@ -71,7 +75,7 @@ def every_figure(seed: int) -> Iterator[Figure]:
             yield from (Figure(file, subject, name) for name in implementations if is_timed(name))
 
 
-def measure(figures: list[Figure]) -> Iterator[tuple[Figure, dict[str, Any], Any]]:
+def measure(figures: list[Figure]) -> Iterator[Measurement]:
     """In a new process. The figures share a file and an implementation."""
     if flags := XLA_FLAGS.get(figures[0].file):
         os.environ["XLA_FLAGS"] = flags
@@ -115,19 +119,32 @@ def quiet_gpu_check() -> Callable[[], bool]:
     return lambda: seconds() < MOST_SLOWDOWN * undisturbed
 
 
-def record(jobs: dict[str, turns.Job], at_once: int, folder: pathlib.Path) -> set[str]:
+def measurements(figures: list[Figure], at_once: int) -> Iterator[Measurement]:
+    """What fails is tried again in a new process. What has a time is never timed again."""
+    missing, is_quiet = {figure.path: figure for figure in figures}, quiet_gpu_check()
+    for _ in range(ATTEMPTS):
+        for job, message in turns.side_by_side(jobs_of([*missing.values()]), at_once, is_quiet):
+            if isinstance(message, ChildProcessError):
+                print(f"The job that starts with {job} failed: {message}", flush=True)
+            else:
+                del missing[message[0].path]
+                yield message
+
+
+def record(figures: list[Figure], at_once: int, folder: pathlib.Path) -> set[str]:
     """Saves each figure as it arrives, and returns their paths."""
     done, gradients = set(), collections.defaultdict(dict)
     load = functools.cache(stored.load)
-    for job, message in turns.side_by_side(jobs, at_once, quiet_gpu_check()):
-        if isinstance(message, ChildProcessError):
-            print(f"The job that starts with {job} failed: {message}", flush=True)
-            continue
-        (figure, measured, gradient), path = message, folder / f"{message[0].file}.json"
+
+    def result_of(figure: Figure) -> dict[str, Any]:
+        file = load(folder / f"{figure.file}.json")
         if isinstance(figure.subject, Row):
-            result = stored.of_row(load(path), figure.subject)
-        else:
-            result = stored.of_model(load(path), figure.subject)
+            return stored.of_row(file, figure.subject)
+        return stored.of_model(file, figure.subject)
+
+    results = {figure.path: result_of(figure) for figure in figures}  # in the tables' order
+    for figure, measured, gradient in measurements(figures, at_once):
+        path, result = folder / f"{figure.file}.json", results[figure.path]
         measured.pop("first_call_seconds", None)
         result[figure.implementation] = stored.stamped(measured)
         if gradient is not None:
@@ -161,7 +178,7 @@ def main() -> str | None:
             stored.load(arguments.folder / f"{file}.json")
     except (OSError, ValueError) as error:
         parser.error(f"--folder: {error}")
-    done = record(jobs_of(list(wanted.values())), arguments.jobs, arguments.folder)
+    done = record(list(wanted.values()), arguments.jobs, arguments.folder)
     missing = [path for path in wanted if path not in done]
     return f"Not measured: {' '.join(missing)}" if missing else None
 

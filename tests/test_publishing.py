@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import pathlib
+import signal
 import subprocess
 import sys
 import time
@@ -76,8 +77,46 @@ def test_a_turn_waits_while_a_paused_job_keeps_the_gpu_busy(tmp_path):
     assert dict(turns.side_by_side(jobs, 2, is_quiet))["takes_a_turn"] >= seen[0] + 10
 
 
-def publish(*arguments):
-    command = [sys.executable, SCRIPT, "--seed", "0", *arguments]
+def small():
+    with turns.alone():
+        yield "timed"
+    yield "ends"
+
+
+def large():
+    yield "compiled"
+    turns.go_last()
+    turns.take()
+    yield "timed"
+    yield "ends"
+
+
+@pytest.mark.parametrize("at_once", [1, 3])
+def test_jobs_that_go_last_run_one_by_one_after_the_others(at_once):
+    jobs = {"large 1": large, "large 2": large, "small 1": small, "small 2": small}
+    order = [name for name, result in turns.side_by_side(jobs, at_once) if result != "compiled"]
+    assert sorted(order[:4]) == ["small 1", "small 1", "small 2", "small 2"]
+    assert order[4] == order[5] != order[6] == order[7]
+
+
+def large_and_doomed():
+    yield os.getpid()
+    turns.go_last()
+    yield "survived"
+
+
+def test_a_job_that_dies_while_it_waits_holds_up_no_other():
+    messages = []
+    for name, result in turns.side_by_side({"doomed": large_and_doomed, "large": large}, 1):
+        messages.append((name, result))
+        if result == "compiled":  # The first job has made room, so it is waiting.
+            os.kill(messages[0][1], signal.SIGKILL)
+    assert ("large", "ends") in messages
+    assert ("doomed", "it ended with code -9") in [(name, str(text)) for name, text in messages]
+
+
+def publish(*arguments, script=SCRIPT):
+    command = [sys.executable, script, "--seed", "0", *arguments]
     return subprocess.run(command, env=child_environment(), capture_output=True, text=True)
 
 
@@ -87,6 +126,43 @@ def test_figures_are_saved_without_a_first_call(tmp_path):
     rows = json.loads((tmp_path / "h100_more_depthwise.json").read_text())["rows"]
     assert rows["batch-1-small"].keys() == {"family", "floor", "jaxconv", "xla"}
     assert rows["batch-1-small"]["xla"].keys() == {"microseconds", "date"}
+
+
+FLAKY = """
+import pathlib, sys
+sys.path.insert(0, {folder!r})
+import publish
+
+def measure(row, implementation):
+    with pathlib.Path(__file__).with_name(implementation).open("a") as attempts:
+        attempts.write(".")
+        if implementation == "xla" and attempts.tell() <= {failures}:
+            raise MemoryError
+    return dict(microseconds=1.0)
+
+publish.run.measure = measure
+if __name__ == "__main__":
+    sys.exit(publish.main())
+"""
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_only_a_figure_that_failed_is_tried_again(failures, tmp_path):
+    script, row = tmp_path / "flaky.py", "h100_more_depthwise/batch-1-small"
+    script.write_text(FLAKY.format(folder=str(SCRIPT.parent), failures=failures))
+    result = publish("--folder", tmp_path, f"{row}/*", script=script)
+    assert [(tmp_path / side).read_text() for side in ("jaxconv", "xla")] == [".", ".."]
+    saved = json.loads((tmp_path / "h100_more_depthwise.json").read_text())["rows"]["batch-1-small"]
+    assert ("xla" in saved) == (result.returncode == 0) == (failures == 1)
+    assert (f"Not measured: {row}/xla" in result.stderr) == (failures == 2)
+
+
+def test_rows_keep_their_order_whenever_they_arrive(tmp_path):
+    script, names = tmp_path / "flaky.py", ["batch-1-k3", "batch-1-k7", "batch-1-small"]
+    script.write_text(FLAKY.format(folder=str(SCRIPT.parent), failures=1))
+    result = publish("--folder", tmp_path, "h100_more_depthwise/batch-1-*/xla", script=script)
+    assert names[0] in result.stdout.splitlines()[-1]
+    assert list(json.loads((tmp_path / "h100_more_depthwise.json").read_text())["rows"]) == names
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ from jaxconv._bench.rows import Shape, random_array
 _OPTIMIZER = optax.adam(1e-4)
 _CLIPPED_NORM = 1.0
 _QUEUED_STEPS, _AWAITED_STEPS = 20, 15
-_BYTES_TO_SHARE_A_GPU = 5e9
+# Of a step. Paused jobs keep their memory, so the largest steps wait for those to end.
+_BYTES_TO_SHARE_A_GPU, _BYTES_BESIDE_PAUSED_JOBS = 5e9, 20e9
 
 
 def _linen(module: Any, *inputs: Any) -> Network:
@@ -145,6 +146,8 @@ def _measure_in_jax(model: Model, ours: bool) -> tuple[dict[str, float], np.ndar
     compiling = time.perf_counter() - start
     memory = step.memory_analysis()
     size = memory.temp_size_in_bytes + memory.argument_size_in_bytes
+    if size > _BYTES_BESIDE_PAUSED_JOBS:
+        turns.go_last()
     if size > _BYTES_TO_SHARE_A_GPU:
         turns.take()
     carried, batch = jax.block_until_ready(jax.device_put(arguments, may_alias=False))

@@ -15,7 +15,7 @@ from typing import Any
 
 Job = Callable[[], Iterable[Any]]
 
-_TAKE, _GIVE_BACK, _RESULT = "take", "give back", "result"
+_TAKE, _GIVE_BACK, _GO_LAST, _RESULT = "take", "give back", "go last", "result"
 _MOST_PAUSES, _SECONDS_BETWEEN_PAUSES = 100, 0.02
 _PATIENCE_STEP, _MOST_PATIENCE = 0.06, 2  # seconds
 _to_parent: Connection | None = None  # in a job's process, unless it has the turn
@@ -42,6 +42,13 @@ def alone() -> Iterator[None]:
         if pipe:
             pipe.send((_GIVE_BACK, None))
             _to_parent = pipe
+
+
+def go_last() -> None:
+    """Returns once every other job has ended, and so freed its GPU memory, or waits here too."""
+    if _to_parent:
+        _to_parent.send((_GO_LAST, None))
+        _to_parent.recv()
 
 
 def _work(job: Job, pipe: Connection) -> None:
@@ -89,15 +96,19 @@ def side_by_side(
     """Each job's name with what it yields, in a new process. A failure is a `ChildProcessError`."""
     context, waiting = multiprocessing.get_context("spawn"), list(jobs)
     running: dict[Any, Any] = {}
+    last: list[Any] = []  # those of `running` that wait in `go_last`
     pipe: Any
     timed = None
     try:
         while waiting or running:
-            while waiting and len(running) < at_once and not timed:
+            while waiting and len(running) - len(last) < at_once and not timed:
                 (pipe, theirs), name = context.Pipe(), waiting.pop(0)
                 running[pipe] = context.Process(target=_work, args=(jobs[name], theirs), name=name)
                 running[pipe].start()
                 theirs.close()
+            if len(last) == len(running):
+                with contextlib.suppress(BrokenPipeError):  # Its end is reported below.
+                    last.pop(0).send(None)
             if not (timed or wait(list(running), 0)):  # One pause serves all that want a turn.
                 _signal(running.values(), signal.SIGCONT)
             pipe = timed or wait(list(running))[0]
@@ -107,6 +118,7 @@ def side_by_side(
                 kind, result = pipe.recv()
             except (EOFError, OSError):
                 running.pop(pipe).join()
+                last = [other for other in last if other is not pipe]
                 kind = _GIVE_BACK
                 if process.exitcode:
                     yield process.name, ChildProcessError(f"it ended with code {process.exitcode}")
@@ -115,6 +127,8 @@ def side_by_side(
                 (timed := pipe).send(None)
             elif kind == _GIVE_BACK:
                 timed = None
+            elif kind == _GO_LAST:
+                last.append(pipe)
             else:
                 yield process.name, result
     finally:
