@@ -39,6 +39,20 @@ def flags(default: dict[str, Any], flagged: dict[str, dict[str, Any]]) -> str:
     return report.markdown(["µs", "jaxconv", "XLA", *flagged, "× XLA's best"], rows)
 
 
+def first_calls(rows: dict[str, Any]) -> str:
+    ours, xla = (
+        [row[side]["first_call_seconds"] for row in rows.values()] for side in ("jaxconv", "xla")
+    )
+    losses = [a - b for a, b in zip(ours, xla, strict=True) if a > b]
+    sentence = (
+        f"With an empty kernel cache, the median first call of {len(rows)} drawn layers takes "
+        f"{statistics.median(ours):.2f} s, and XLA's {statistics.median(xla):.2f} s."
+    )
+    if losses:
+        sentence += f"\nIt is **slower than XLA's on {len(losses)}**, by up to {max(losses):.1f} s."
+    return sentence
+
+
 def headline() -> str:
     def figures(results: Any, peers: Any) -> list[str]:
         ratios = [ratio for row in results if (ratio := report.speedup(row, peers))]
@@ -67,6 +81,7 @@ def with_tables(page: str) -> str:
             "steps": lambda: report.model_table(results["models"], report.STEP_TIMES),
             "costs": lambda: report.model_table(results["models"], report.STEP_COSTS),
             "flags": lambda: flags(results, {t: load(name) for t, name in XLA_FLAGS.items()}),
+            "summary": lambda: first_calls(results["rows"]),
             "headline": headline,
             "overhead": lambda: report.overhead_table(results["overhead"]),
         }[match[2]]()

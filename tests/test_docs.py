@@ -36,6 +36,21 @@ def test_jaxconv_is_set_against_the_best_of_xlas_flags():
     assert list(map(str.strip, cells)) == ["a", "10", "50", "30", "", "3.00"]
 
 
+def test_first_calls_name_their_losses():
+    first_calls = runpy.run_path(str(ROOT / "benchmarks/render.py"))["first_calls"]
+
+    def rows(*pairs):
+        return {
+            i: {"jaxconv": {"first_call_seconds": a}, "xla": {"first_call_seconds": b}}
+            for i, (a, b) in enumerate(pairs)
+        }
+
+    text = first_calls(rows((1, 9), (2, 1.5), (5, 3)))
+    assert "3 drawn layers takes 2.00 s, and XLA's 3.00 s" in text
+    assert "slower than XLA's on 2**, by up to 2.0 s" in text
+    assert "slower" not in first_calls(rows((1, 2)))
+
+
 @pytest.mark.parametrize("page", ["docs/support.md", "docs/reliability.md"])
 def test_the_tables_name_real_tests(page):
     cited = re.findall(r"`(test_\w+\.py)(?:::(\w+))?`", (ROOT / page).read_text())
