@@ -12,7 +12,7 @@ import time
 import pytest
 from support import child_environment
 
-from jaxconv._bench import turns
+from jaxconv._bench import stored, turns
 
 SCRIPT = pathlib.Path(__file__).parents[1] / "benchmarks/publish.py"
 pytestmark = [pytest.mark.host, pytest.mark.slow]
@@ -172,3 +172,12 @@ def test_rows_keep_their_order_whenever_they_arrive(tmp_path):
 def test_a_mistake_is_refused_before_anything_runs(pattern, message):
     result = publish(pattern)
     assert result.returncode == 2 and message in result.stderr
+
+
+def test_the_version_that_is_recorded_is_the_one_that_python_imports(tmp_path, monkeypatch):
+    for version in ("5.0", "4.0"):
+        folder = tmp_path / version / f"transformers-{version}.dist-info"
+        folder.mkdir(parents=True)
+        (folder / "METADATA").write_text(f"Name: transformers\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(folder.parent)
+    assert stored.load(None)["versions"]["transformers"] == "4.0"

@@ -1,5 +1,6 @@
 """The JSON files that hold the benchmark's results."""
 
+import contextlib
 import datetime
 import importlib.metadata
 import json
@@ -38,8 +39,8 @@ def load(path: pathlib.Path | None) -> dict[str, Any]:
     empty: dict[str, Any] = {"device": device, "versions": {}, "rows": {}}
     results = _read(path, device) if path and path.exists() else empty
     for package in _NAMED_VERSIONS:
-        for found in importlib.metadata.distributions(name=package):
-            results["versions"][package] = found.version
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            results["versions"][package] = importlib.metadata.version(package)
     return results
 
 
