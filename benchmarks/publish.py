@@ -10,14 +10,14 @@ import functools
 import os
 import pathlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 import jax
 
-from jaxconv._bench import clock, draw, run, steps, stored, turns, workloads
+from jaxconv._bench import backend, clock, draw, run, steps, stored, turns, workloads
 from jaxconv._bench.models.published import PUBLISHED
 from jaxconv._bench.rows import Row
 
@@ -29,7 +29,7 @@ XLA_FLAGS = {
     "h100_xla_fusion": "--xla_gpu_experimental_enable_conv_fusion=true",
 }
 ROWS_PER_JOB = 16  # A process takes seconds to start, and keeps the GPU memory that it has used.
-ATTEMPTS = 2  # Memory can run out, and a failed graph capture spoils the rest of PyTorch's process.
+ATTEMPTS = 2  # The other jobs may have held the GPU's memory.
 MOST_GRADIENTS = 2**24  # to estimate the gap from
 MOST_SLOWDOWN = 1.3  # Beside another process's work, times are about 2.2 times as long.
 
@@ -75,33 +75,37 @@ def every_figure(seed: int) -> Iterator[Figure]:
             yield from (Figure(file, subject, name) for name in implementations if is_timed(name))
 
 
-def measure(figures: list[Figure]) -> Iterator[Measurement]:
-    """In a new process. The figures share a file and an implementation."""
+def measure(figures: list[Figure], parents_backend: str) -> Iterator[Measurement]:
+    """In a new process. The figures share a file and an implementation.
+
+    A failure ends it. After one, JAX may be on the CPU, or PyTorch inside a graph's capture.
+    """
     if flags := XLA_FLAGS.get(figures[0].file):
         os.environ["XLA_FLAGS"] = flags
+    backend.require(parents_backend)
     for figure in figures:
         if isinstance(figure.subject, Row):
-            try:
-                yield figure, run.measure(figure.subject, figure.implementation), None
-            except Exception as error:  # One failure must not lose the other rows.
-                print(f"{figure.path} failed: {error}", flush=True)
+            yield figure, run.measure(figure.subject, figure.implementation), None
         else:
             result, gradients = steps.measure_here(MODELS[figure.subject], figure.implementation)
             yield figure, result, gradients[:: 1 + gradients.size // MOST_GRADIENTS].copy()
 
 
-def jobs_of(figures: list[Figure]) -> dict[str, turns.Job]:
-    """A model has a process to itself, since XLA keeps what it has tuned."""
+def grouped(figures: list[Figure], failed: Container[str]) -> dict[str, list[Figure]]:
+    """Each job's figures. A model has a process to itself, since XLA keeps what it has tuned.
+
+    So has a row that has failed, since it may fail again.
+    """
     groups: list[list[Figure]] = []
     rows = collections.defaultdict(list)
     for figure in figures:
-        if isinstance(figure.subject, Row):
+        if isinstance(figure.subject, Row) and figure.path not in failed:
             rows[figure.file, figure.implementation].append(figure)
         else:
             groups.append([figure])
     for alike in rows.values():
         groups += [alike[i : i + ROWS_PER_JOB] for i in range(0, len(alike), ROWS_PER_JOB)]
-    return {group[0].path: functools.partial(measure, group) for group in groups}
+    return {group[0].path: group for group in groups}
 
 
 def quiet_gpu_check() -> Callable[[], bool]:
@@ -122,13 +126,20 @@ def quiet_gpu_check() -> Callable[[], bool]:
 def measurements(figures: list[Figure], at_once: int) -> Iterator[Measurement]:
     """What fails is tried again in a new process. What has a time is never timed again."""
     missing, is_quiet = {figure.path: figure for figure in figures}, quiet_gpu_check()
-    for _ in range(ATTEMPTS):
-        for job, message in turns.side_by_side(jobs_of([*missing.values()]), at_once, is_quiet):
-            if isinstance(message, ChildProcessError):
-                print(f"The job that starts with {job} failed: {message}", flush=True)
-            else:
+    failures: collections.Counter[str] = collections.Counter()
+    while left := [figure for path, figure in missing.items() if failures[path] < ATTEMPTS]:
+        groups = grouped(left, failures)
+        jobs = {
+            name: functools.partial(measure, group, jax.default_backend())
+            for name, group in groups.items()
+        }
+        for name, message in turns.side_by_side(jobs, at_once, is_quiet):
+            if not isinstance(message, ChildProcessError):
                 del missing[message[0].path]
                 yield message
+            elif unfinished := [figure.path for figure in groups[name] if figure.path in missing]:
+                failures[unfinished[0]] += 1
+                print(f"{unfinished[0]} failed: {message}", flush=True)
 
 
 def record(figures: list[Figure], at_once: int, folder: pathlib.Path) -> set[str]:

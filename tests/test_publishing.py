@@ -12,7 +12,7 @@ import time
 import pytest
 from support import child_environment
 
-from jaxconv._bench import stored, turns
+from jaxconv._bench import steps, stored, turns
 
 SCRIPT = pathlib.Path(__file__).parents[1] / "benchmarks/publish.py"
 pytestmark = [pytest.mark.host, pytest.mark.slow]
@@ -157,10 +157,68 @@ def test_only_a_figure_that_failed_is_tried_again(failures, tmp_path):
     assert (f"Not measured: {row}/xla" in result.stderr) == (failures == 2)
 
 
+SPOILED = """
+import sys
+sys.path.insert(0, {folder!r})
+import publish
+
+spoiled = False
+
+def measure(row, implementation):
+    global spoiled
+    if row.name != "batch-1-small":
+        spoiled = True
+        raise MemoryError
+    return dict(microseconds=1e6 if spoiled else 1.0)
+
+publish.run.measure = measure
+if __name__ == "__main__":
+    sys.exit(publish.main())
+"""
+
+
+def test_a_row_is_timed_in_a_process_in_which_nothing_has_failed(tmp_path):
+    script, file = tmp_path / "spoiled.py", "h100_more_depthwise"
+    script.write_text(SPOILED.format(folder=str(SCRIPT.parent)))
+    result = publish("--folder", tmp_path, f"{file}/batch-1-*/xla", script=script)
+    assert f"Not measured: {file}/batch-1-k3/xla {file}/batch-1-k7/xla\n" in result.stderr
+    rows = json.loads((tmp_path / f"{file}.json").read_text())["rows"]
+    assert rows["batch-1-small"]["xla"]["microseconds"] == 1
+
+
+PARENT_ON_A_GPU = """
+import sys
+sys.path.insert(0, {folder!r})
+import publish
+
+if __name__ == "__main__":
+    publish.jax.default_backend = lambda: "gpu"
+    publish.quiet_gpu_check = lambda: lambda: True
+    sys.exit(publish.main())
+"""
+
+
+def test_a_job_that_has_lost_the_gpu_stores_no_time(tmp_path):
+    script = tmp_path / "parent.py"
+    script.write_text(PARENT_ON_A_GPU.format(folder=str(SCRIPT.parent)))
+    result = publish("--folder", tmp_path, "h100_more_depthwise/batch-1-small/xla", script=script)
+    assert result.returncode == 1 and "this process has the cpu" in result.stderr
+    assert not list(tmp_path.glob("*.json"))
+
+
+def test_a_model_that_has_lost_the_gpu_is_not_timed(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setattr(steps.jax, "default_backend", lambda: "gpu")
+    with pytest.raises(RuntimeError, match="runs on the gpu, but this process has the cpu"):
+        steps.measure(steps.MODELS["hifi-gan"], ["xla"])
+
+
 def test_rows_keep_their_order_whenever_they_arrive(tmp_path):
     script, names = tmp_path / "flaky.py", ["batch-1-k3", "batch-1-k7", "batch-1-small"]
     script.write_text(FLAKY.format(folder=str(SCRIPT.parent), failures=1))
-    result = publish("--folder", tmp_path, "h100_more_depthwise/batch-1-*/xla", script=script)
+    sides = zip(names, ["xla", "jaxconv", "jaxconv"], strict=True)
+    paths = [f"h100_more_depthwise/{name}/{side}" for name, side in sides]
+    result = publish("--folder", tmp_path, *paths, script=script)
     assert names[0] in result.stdout.splitlines()[-1]
     assert list(json.loads((tmp_path / "h100_more_depthwise.json").read_text())["rows"]) == names
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxconv._bench import draw, overhead, report, stored, with_jax, workloads
+from jaxconv._bench import backend, draw, overhead, report, stored, with_jax, workloads
 from jaxconv._bench.rows import Row
 
 _IMPLEMENTATIONS = ("jaxconv", *report.PEERS)
@@ -76,8 +76,7 @@ def measure(row: Row, implementation: str) -> dict[str, Any]:
         return with_jax.measure(row, ours=implementation == "jaxconv")
     from jaxconv._bench import with_torch
 
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    return with_torch.measure(row, implementation == "compile", device)
+    return with_torch.measure(row, implementation == "compile", backend.for_torch())
 
 
 def _warm_up(implementations: list[str]) -> None:

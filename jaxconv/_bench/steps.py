@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 import jaxconv
-from jaxconv._bench import clock, turns
+from jaxconv._bench import backend, clock, turns
 from jaxconv._bench.models import audio, classifiers, layers, unets
 from jaxconv._bench.models.network import Model, Network
 from jaxconv._bench.rows import Shape, random_array
@@ -203,6 +203,7 @@ def measure(model: Model, implementations: Collection[str]) -> dict[str, dict[st
     for name in implementations:
         if is_written_for(model, name):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                process.submit(backend.require, jax.default_backend()).result()
                 results[name], gradients[name] = process.submit(measure_here, model, name).result()
     if gap := gradient_gap(gradients):
         results["jaxconv"] |= gap

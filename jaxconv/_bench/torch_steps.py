@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from jaxconv._bench import clock
+from jaxconv._bench import backend, clock
 from jaxconv._bench.models import in_torch
 from jaxconv._bench.models.network import Model
 
 
 def measure(model: Model, compiled: bool, queued: int, awaited: int) -> dict[str, float]:
     torch.backends.cudnn.benchmark = True
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = backend.for_torch()
     network = getattr(in_torch, model.in_torch)().to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(network.parameters(), 1e-4, fused=True)
     inputs = [
