@@ -1,5 +1,5 @@
-// Times the bare depthwise kernels under many layouts, to set the rules in streamed/schedule.cc and
-// tiled/tiling.cc. Every stencil that fits is timed, so try a new one by adding it to
+// Times the bare depthwise kernels under many layouts, to set the rules in streamed/schedule.cc.
+// Every stencil that fits is timed, so try a new one by adding it to
 // streamed/stencils.cc. NVRTC must be on the library path.
 //
 // Each line of input is: name dtype batch channels activation, and then for each of three axes the
@@ -8,17 +8,15 @@
 #include <set>
 
 #include "conv/depthwise/streamed/kernel.h"
-#include "conv/depthwise/tiled/tiling.h"
 #include "sweep.h"
 
 namespace jaxconv::conv::depthwise {
 namespace {
 
-template <class Layout>
-float microseconds(Sweep& sweep, Task task, const Layout& layout) {
+float microseconds(Sweep& sweep, Task task, const streamed::Schedule& schedule) {
   auto launch = [&](int64_t at, Workspace workspace, Context context) {
     task.source = sweep.dy + at, task.partner = sweep.x + at, task.result = sweep.out + at;
-    run(task, layout, workspace, context);
+    run(task, schedule, workspace, context);
   };
   return sweep.microseconds(task.input_bytes(), 3, launch);
 }
@@ -47,31 +45,6 @@ void report_streamed(Sweep& sweep, const std::string& name, const Task& task) {
   }
 }
 
-void report_tiled(Sweep& sweep, const std::string& name, const Task& task) {
-  if (!tiled::refusal(task).empty()) return;
-  std::set<Shape> seen;
-  auto report = [&](const tiled::Overrides& o) {
-    const auto t = choose_tiling(task, cuda::current_device(), Sweep::kWorkspaceBytes, o);
-    if (!t) return;
-    const Shape key{t->warps, t->parts, t->axes[0].tile, t->axes[1].tile, t->axes[2].tile};
-    if (!seen.insert(key).second) return;
-    std::cout << name << (o.blocks_per_multiprocessor ? " forced" : " rules")
-              << " tiled blocks=" << o.blocks_per_multiprocessor << " warps=" << t->warps
-              << " tile=" << t->axes[0].tile << "x" << t->axes[1].tile << "x" << t->axes[2].tile
-              << " grid=" << t->blocks() << " shared=" << t->shared_bytes / 1024
-              << " us=" << microseconds(sweep, task, *t) << std::endl;
-  };
-  report({});
-  if (sweep.rules_only || !streamed::stencils_for(task).empty()) return;
-  const bool is_1d = task.geometry.axes[1].input == 1;
-  for (int blocks : {1, 2, 3, 4}) {
-    report({blocks});
-    for (int rows : {4, 8, 14, 28}) {
-      for (int strips : {1, 2, 4}) report({blocks, rows, is_1d ? rows * strips : strips});
-    }
-  }
-}
-
 }  // namespace
 }  // namespace jaxconv::conv::depthwise
 
@@ -91,7 +64,7 @@ int main(int argc, char**) {
       a.pad_low = padding / 2, a.pad_high = padding - a.pad_low;
     }
     task.dtype = parse_dtype(dtype);
-    task.epilogue.activation = parse_activation(activation);
+    task.epilogue.program.name = parse_activation(activation);
     task.kernel = {sweep.small, task.dtype, 1, task.batch, g.kernel_size()};
     for (const std::string pass : {"forward", "backward", "kernel"}) {
       task.toward_output = pass == "forward";
@@ -100,7 +73,6 @@ int main(int argc, char**) {
       task.kernel_gradient = task.toward_output ? Parameter{} : task.kernel;
       task.kernel_gradient.data = task.toward_output ? nullptr : sweep.small + (16 << 20);
       conv::depthwise::report_streamed(sweep, name + " " + pass, task);
-      conv::depthwise::report_tiled(sweep, name + " " + pass, task);
     }
   }
 }

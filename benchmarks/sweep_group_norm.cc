@@ -5,7 +5,7 @@
 #include <iostream>
 
 #include "norm/cuda/batch/launch.h"
-#include "norm/cuda/cooperative/tiling.h"
+#include "norm/cuda/cooperative/launch.h"
 #include "norm/cuda/registers/launch.h"
 #include "sweep.h"
 
@@ -24,7 +24,8 @@ float microseconds(Sweep& sweep, Problem& p, Run&& run) {
 void report(Sweep& sweep, const std::string& name, Problem p, const Overrides& o) {
   const auto t = choose_tiling(p, cuda::current_device(), Sweep::kWorkspaceBytes, o);
   if (!t) return;
-  const float time = microseconds(sweep, p, [&](auto&&... rest) { run_tiled(p, *t, rest...); });
+  const float time =
+      microseconds(sweep, p, [&](auto&&... rest) { run_cooperative(p, *t, rest...); });
   std::cout << name << (p.backward ? " backward" : " forward")
             << (o.slab_groups ? " forced" : " rules") << " blocks=" << o.blocks_per_multiprocessor
             << " slab_groups=" << t->slab_groups << " subgrids=" << t->subgrids
@@ -90,7 +91,7 @@ int main(int argc, char**) {
          activation) {
     p.dtype = p.result_dtype = parse_dtype(dtype);
     p.channels_last = layout == "last";
-    p.epilogue.activation = parse_activation(activation);
+    p.epilogue.program.name = parse_activation(activation);
     p.epsilon = 1e-5;
     for (bool backward : {false, true}) {
       p.backward = backward;

@@ -20,7 +20,7 @@ void report(Sweep& sweep, const std::string& name, const Pass& pass) {
   const int64_t bytes = pass.batch * greater(g.input_size(), g.output_size()) * size_of(pass.dtype);
   const auto cuts = cuts_for(pass, cuda::current_device(), Sweep::kWorkspaceBytes,
                              sweep.rules_only ? 1 : kCandidates, kDistance);
-  for (const Rated<Cut>& cut : cuts) jit::start_compiling(source_of(cut.launch));
+  for (const Rated<Cut>& cut : cuts) jit::start_compiling(source_of(pass, cut.launch));
   for (const Rated<Cut>& cut : cuts) {
     const Plan plan = plan_of(pass, cut);
     auto launch = [&](int64_t at, Workspace workspace, Context context) {

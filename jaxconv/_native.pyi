@@ -37,7 +37,7 @@ def conv_form(
     instances: int,
     platform: str,
     in_model: bool,
-) -> tuple[str, list[int], int, str, bool, bool, bool, bool, float]:
+) -> tuple[str, list[int], int, str, bool, bool, bool, bool, bool, float]:
     """The fields of `Form` in `_conv/problem.py`."""
 
 def load_cudnn(paths: Sequence[str]) -> int:
@@ -67,6 +67,7 @@ def conv_plan_count() -> int:
 def conv_plans(start: int) -> list[tuple[str, str, list[tuple[str, float]], list[str]]]:
     """The recent choices from that one on: pass, plan, timed plans' µs, and rejected plans."""
 
+def set_compiler_available(is_so: bool, /) -> None: ...
 def withhold_memory(is_withheld: bool) -> None:
     """For tests: while set, there is no memory to time or audit plans in."""
 

@@ -4,6 +4,7 @@ It checks no values. test_kernels.py fails if csrc has a kernel that no problem 
 """
 
 import argparse
+import contextlib
 import dataclasses
 import os
 import re
@@ -34,10 +35,10 @@ DEPTHWISE_KERNELS = {
 }
 GEMM, COOPERATIVE = (
     "pack_weights gather correlate",
-    "cooperative_forward cooperative_backward sum_rows",
+    "jaxconv_norm_cooperative_forward jaxconv_norm_cooperative_backward sum_rows",
 )
 REGISTERS, BATCH = "jaxconv_norm_registers sum_rows", "jaxconv_norm_batch"
-EPILOGUE = "bias_then_activation activation_then_bias_gradient"
+EPILOGUE = "jaxconv_conv_epilogue"
 WIDE_AND_DILATED = [
     dataclasses.replace(case, dtype="bfloat16") for case in gemm.WIDE_AND_DILATED.values()
 ]
@@ -49,6 +50,7 @@ class Problem(NamedTuple):
     plans: str = ""  # the prefix to force
     rank: int = 0
     autotune: bool = False
+    has_nvrtc: bool = True
 
 
 def problems():
@@ -57,11 +59,8 @@ def problems():
             fused = {"bias": "float32", "activation": "silu"} if index % 3 == 2 else {}
             case = dataclasses.replace(case, dtype="bfloat16", **fused)
             yield Problem(DEPTHWISE_KERNELS[engine], case)
-    for case in depthwise.IMPLICIT_GEMM.values():
-        if not case.layout:
-            yield Problem("strip_kernel", dataclasses.replace(case, dtype="bfloat16"), "depthwise")
     gated = {"dtype": "bfloat16", "bias": "float32", "activation": "silu"}
-    yield Problem("strip_kernel", dataclasses.replace(depthwise.CASES["3x3"], **gated))
+    yield Problem("jaxconv_depthwise_scalar", dataclasses.replace(depthwise.CASES["3x3"], **gated))
     for index, name in enumerate(implicit_gemm.CASES):
         fused = {"bias": "float32", "activation": "gelu"} if index % 4 == 0 else {}
         case = implicit_gemm.case_of(name, ["bfloat16", "float32"][index % 2], **fused)
@@ -83,6 +82,8 @@ def problems():
     yield Problem(f"reference_pass {EPILOGUE}", case, "reference")
     case = Conv((2, 9, 16), (3, 16, 16), dtype="bfloat16", bias="float32", residual=True)
     yield Problem(f"reference_pass {EPILOGUE}", case, "reference")
+    yield Problem("plain_epilogue", case, "reference", has_nvrtc=False)
+    yield Problem("reference_norm", Norm((2, 50, 24), 4, activation="silu"), has_nvrtc=False)
     grouped = Conv((2, 9, 32), (3, 16, 32), dtype="bfloat16")
     yield Problem("transpose_elements fill_with_noise spoil compare_sample", grouped, "cudnn")
     yield Problem("hold_stream", grouped, autotune=True)
@@ -133,11 +134,14 @@ def passes_of(case, plans):
 
 
 def run(problem):
-    kernels, case, plans, rank, autotune = problem
+    kernels, case, plans, rank, autotune, has_nvrtc = problem
     inputs = case.inputs()
     y = jax.eval_shape(case.plain, **inputs)
     native.module.launched_kernels()
-    with jaxconv.options(implementation="native", autotune=autotune), forced(plans, rank, 0):
+    options = jaxconv.options(implementation="native", autotune=autotune)
+    with options, forced(plans, rank, 0), contextlib.ExitStack() as at_end:
+        at_end.callback(native.module.set_compiler_available, True)
+        native.module.set_compiler_available(has_nvrtc)
         jax.block_until_ready(jax.jit(passes_of(case, plans))(inputs, np.ones(y.shape, y.dtype)))
     symbols = " ".join(native.module.launched_kernels())
     # A mangled name follows its length.

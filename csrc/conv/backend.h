@@ -16,13 +16,16 @@ struct Backend {
   // Takes z to the activation's input in place, and writes its activation to y, which may be z.
   void (*finish_forward)(const Problem&, void* z, const Context&);
 
-  // Writes dz, the gradient of the activation's input, if there is an activation, and dbias if it
-  // is wanted. When the problem recomputes its activation, dz comes in holding conv(x, w).
+  // Writes dz, the gradient of the activation's input, if there is an activation, and the wanted
+  // gradients of the bias and the coefficients. When the problem recomputes its activation, dz
+  // comes in holding conv(x, w).
   void (*start_backward)(const Problem&, void* dz, Workspace, const Context&);
   WorkspaceSize (*start_backward_workspace)(const Problem&);
 
   // The rest is null on the CPU, which has one plan for a pass.
 
+  // Of the kernel that does `finish_forward` or `start_backward`.
+  jit::Source (*epilogue_source)(const Problem&);
   // Starts to compile the kernels of a call's plan. They depend on whether there is a compiler.
   void (*compile)(const Problem&);
 

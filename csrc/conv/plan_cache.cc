@@ -70,7 +70,8 @@ Key key_of(const Pass& pass, int64_t workspace_bytes) {
   const Epilogue& e = pass.epilogue;
   key.insert(key.end(), {workspace_bytes, int(pass.writes), int(pass.dtype), pass.batch,
                          pass.instances, pass.numerics.tf32, pass.numerics.deterministic,
-                         pass.numerics.autotune, e.stages(), int(e.bias.dtype), int(e.activation)});
+                         pass.numerics.autotune, e.stages(), int(e.bias.dtype)});
+  for (int field : jit::fields_of(e.program)) key.push_back(field);
   return key;
 }
 

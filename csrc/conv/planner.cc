@@ -156,6 +156,11 @@ bool adds_residual(Pass pass) {
   return is_absorbed(pass, candidates_for(pass, Platform::kCuda));
 }
 
+bool takes_expression(Pass pass) {
+  pass.epilogue.program.size = 1;
+  return pass.geometry.is_depthwise() || is_absorbed(pass, candidates_for(pass, Platform::kCuda));
+}
+
 // The sum of the parts before it is written and read back. Arithmetic hides at most half of that.
 double bytes_apart(const Pass& pass) {
   const Geometry& g = pass.geometry;
@@ -191,7 +196,8 @@ CallPlan plan_workspace(const Problem& p, Platform platform) {
     plan.use(candidates.last_resort->name, {});
   }
   if (!p.backward) return plan;
-  plan.absorbs_stages = !p.epilogue.activates() && !p.dbias;
+  // An expression's kernel makes dz and all sums in one pass, where XLA takes several.
+  plan.absorbs_stages = p.epilogue.program.size || (!p.epilogue.activates() && !p.dbias);
   const Problem rest = after_epilogue(p);
   if (const Engine* engine = whole_call_engine(rest, platform)) {
     const CallPlan whole = engine->whole_calls->plan(rest);
@@ -213,18 +219,15 @@ std::vector<const Engine*> likely_to_run(const Pass& pass, Platform platform) {
   return engines;
 }
 
-CallPlan plan_steps(const Problem& p, Platform platform) {
-  CallPlan plan = plan_workspace(p, platform);
-  for (const Step& step : separate_steps(p, platform)) {
-    for (const Engine* engine : likely_to_run(step.pass, platform)) {
-      if (!engine->kernels) continue;
-      const auto more = engine->kernels(step.pass, plan.workspace.bytes(p.batch));
-      plan.kernels.insert(plan.kernels.end(), more.begin(), more.end());
-    }
-  }
-  if (const int64_t dz = dz_bytes_per_sample(p))
-    plan.workspace = WorkspaceSize{0, dz} + plan.workspace;
-  return plan;
+// As a kernel of its own. Even where cuDNN can absorb it, a bare plan may be faster.
+bool may_run_epilogue(const Problem& p, Platform platform) {
+  if (p.backward) return p.epilogue.activates() || p.dbias;
+  const Pass pass = steps_of(p).front().pass;
+  const auto engines = likely_to_run(pass, platform);
+  auto may_leave = [&](const Engine* e) {
+    return !pass.epilogue || is_opaque(e) || !e->absorbs(pass);
+  };
+  return p.epilogue && std::any_of(engines.begin(), engines.end(), may_leave);
 }
 
 // Rewrites are chosen for a GPU, since a traced program may be lowered for any platform.
@@ -277,10 +280,31 @@ Form form_for(Pass pass, Destination to) {
 
   const int64_t y = pass.writes == Writes::kInput ? g.input_size() : g.output_size();
   const bool outweighs_kernel = pass.batch * y >= kLeastOutputsPerWeight * g.kernel_size();
+  form.takes_expression = on_gpu && pass.writes != Writes::kKernel && takes_expression(pass);
   const bool adds = on_gpu && pass.writes == Writes::kOutput && adds_residual(pass);
   form.beats_adding = adds && outweighs_kernel && form.rewrite.empty();
   form.bytes_apart = adds ? bytes_apart(pass) : INFINITY;
   return form;
+}
+
+CallPlan plan_steps(const Problem& p, Platform platform) {
+  CallPlan plan = plan_workspace(p, platform);
+  for (const Step& step : separate_steps(p, platform)) {
+    for (const Engine* engine : likely_to_run(step.pass, platform)) {
+      if (!engine->kernels) continue;
+      const auto more = engine->kernels(step.pass, plan.workspace.bytes(p.batch));
+      plan.kernels.insert(plan.kernels.end(), more.begin(), more.end());
+    }
+  }
+  const auto epilogue_source = backend_for(platform).epilogue_source;
+  if (epilogue_source && jit::is_available() && !plan.engines.empty() &&
+      may_run_epilogue(p, platform))
+    plan.kernels.push_back(epilogue_source(p));
+  if (p.epilogue.program.size && (!epilogue_source || !jit::is_available()))
+    plan.reason = "an expression is fast only where it is compiled, by NVRTC";
+  if (const int64_t dz = p.dz_bytes_per_sample())
+    plan.workspace = WorkspaceSize{0, dz} + plan.workspace;
+  return plan;
 }
 
 CallPlan plan_call(const Problem& p, Destination to) {
@@ -294,7 +318,7 @@ CallPlan plan_call(const Problem& p, Destination to) {
   return plan;
 }
 
-const Engine* whole_call_engine(const Problem& p, Platform platform, int64_t workspace_bytes) {
+const Engine* whole_call_engine(const Problem& p, Platform platform) {
   const std::vector<Step> steps = steps_of(p);
   if (steps.empty()) return nullptr;
   // This runs for every call, and wording a refusal is slow, so the others are asked last.
@@ -304,10 +328,9 @@ const Engine* whole_call_engine(const Problem& p, Platform platform, int64_t wor
     return engine->whole_calls && takes_first(engine);
   });
   if (found == engines.end() || std::any_of(engines.begin(), found, takes_first)) return nullptr;
-  const bool has_room_for_steps = workspace_bytes >= p.batch * dz_bytes_per_sample(p);
   const bool is_best = std::all_of(steps.begin(), steps.end(),
                                    [&](const Step& step) { return leads(*found, step.pass); });
-  return (is_best || !has_room_for_steps) && (*found)->whole_calls->takes(p) ? *found : nullptr;
+  return is_best && (*found)->whole_calls->takes(p) ? *found : nullptr;
 }
 
 std::vector<Step> steps_of(const Problem& p, const void* z) {
@@ -320,20 +343,12 @@ std::vector<Step> steps_of(const Problem& p, const void* z) {
   };
   if (!p.backward || p.recomputes_activation())
     add("forward", p.transposed ? Writes::kInput : Writes::kOutput, p.x, p.w);
-  auto fits = [&](const Parameter& one) {
-    return one.instances <= 1 || one.instances == p.w.instances;
-  };
-  if (const Epilogue& e = p.epilogue;
-      !p.backward && fits(e.offset) && fits(e.scale) && fits(e.bias))
-    steps[0].pass.epilogue = steps[0].tensors.epilogue = e;
+  if (const int64_t samples = p.w.samples_per_instance;
+      !p.backward && p.epilogue.samples_sharing(samples) == samples)
+    steps[0].pass.epilogue = steps[0].tensors.epilogue = p.epilogue;
   if (p.dx) add("input-gradient", p.transposed ? Writes::kOutput : Writes::kInput, p.dx.data, p.w);
   if (p.dw) add("kernel-gradient", Writes::kKernel, p.x, p.dw);
   return steps;
-}
-
-int64_t dz_bytes_per_sample(const Problem& p) {
-  if (!p.backward || !p.epilogue.activates()) return 0;
-  return p.y_positions() * p.y_channels() * size_of(p.dtype);
 }
 
 std::vector<Step> separate_steps(const Problem& p, Platform platform) {
@@ -347,6 +362,7 @@ Problem after_epilogue(Problem p, const void* dz) {
   if (p.epilogue.activates()) p.dy = dz;
   p.epilogue = {};
   p.dbias = {};
+  for (Parameter& gradient : p.dcoefficients) gradient = {};
   return p;
 }
 

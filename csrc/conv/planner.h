@@ -19,6 +19,7 @@ struct Form {
   bool beats_upsampling;   // Transposed, it is faster than repeating x and an ordinary convolution.
   bool is_matrix_product;  // It is left to XLA as one, which reads the kernel as it lies.
   bool beats_adding;       // It adds a residual sooner than a pass would, even if w must be copied.
+  bool takes_expression;   // An engine that is likely to get it can run one in its own kernel.
   // If it is one part of a wider convolution, what being a call of its own costs. That is given in
   // the bytes that memory moves meanwhile, and is infinite where it never pays.
   double bytes_apart;
@@ -29,11 +30,11 @@ struct Form {
 Form form_for(Pass pass, Destination destination);
 
 CallPlan plan_call(const Problem& problem, Destination destination);
+// The same if no engine does the whole call at once.
+CallPlan plan_steps(const Problem& problem, Platform platform);
 
-// The engine that does the whole call at once, if there is one. Otherwise it is split into steps,
-// which a program that was planned as a whole call may lack the workspace for.
-const Engine* whole_call_engine(const Problem& problem, Platform platform,
-                                int64_t workspace_bytes = INT64_MAX);
+// The engine that does the whole call at once, if there is one. Otherwise it is split into steps.
+const Engine* whole_call_engine(const Problem& problem, Platform platform);
 
 struct Step {
   const char* name;
@@ -47,9 +48,6 @@ std::vector<Step> steps_of(const Problem& problem, const void* z = nullptr);
 
 // Without those that an engine takes as a whole once dz is known.
 std::vector<Step> separate_steps(const Problem& problem, Platform platform);
-
-// Behind an activation, the backward pass keeps dz at the front of its workspace.
-int64_t dz_bytes_per_sample(const Problem& problem);
 
 // What is left of a backward call once dz and the bias's gradient are known.
 Problem after_epilogue(Problem problem, const void* dz = nullptr);

@@ -94,6 +94,7 @@ Problem parse_problem(const Call& call, bool backward) {
   p.dw = call.parameter("dw", p.dtype, false, p.batch, kernel_shape(g));
   p.epilogue = call.epilogue(p.dtype, y, p.y_channels());
   p.dbias = call.parameter("dbias", p.dtype, true, p.batch, {p.y_channels()});
+  call.coefficient_gradients(p.dtype, p.batch, p.y_channels(), p.dcoefficients);
   if (p.recomputes_activation() || p.dw) call.get("x");
   if (p.recomputes_activation() || p.dx) call.get("w");
   require(!g.planar || (!p.epilogue && !p.dbias),
@@ -120,7 +121,8 @@ std::string reproduction(const Problem& p) {
   const std::string ones = to_tuple(Shape(g.rank, 1));
   std::string keywords = concat("precision='", p.numerics.tf32 ? "default" : "highest", "'");
   if (p.epilogue.bias || p.dbias) keywords += concat(", bias=jnp.ones(", p.y_channels(), ")");
-  if (p.epilogue.activates()) keywords += concat(", activation='", p.epilogue.activation, "'");
+  if (p.epilogue.program.name != Activation::kNone)
+    keywords += concat(", activation='", p.epilogue.program.name, "'");
   return concat("import jax, jax.numpy as jnp, jaxconv\n",  //
                 "x, w = jnp.ones(", to_tuple(x), ", '", p.dtype, "'), jnp.ones(", to_tuple(w),
                 ", '", p.dtype, "')\n",  //

@@ -2,6 +2,8 @@
 // A forward call may also have an offset and a scale, as in device/stages.h.
 #pragma once
 
+#include <array>
+
 #include "conv/geometry.h"
 
 namespace jaxconv::conv {
@@ -28,7 +30,17 @@ struct Problem {
   const void *x, *dy;
   void* y;
   Tensor dx;
-  Parameter w, dw, dbias;
+  Parameter w, dw, dbias, dcoefficients[kMaxCoefficients];
+
+  std::array<Parameter, 1 + kMaxCoefficients> epilogue_gradients() const {
+    return {dbias, dcoefficients[0], dcoefficients[1], dcoefficients[2], dcoefficients[3]};
+  }
+  // Of those, the wanted ones.
+  int epilogue_gradient_count() const {
+    int count = 0;
+    for (const Parameter& gradient : epilogue_gradients()) count += bool(gradient);
+    return count;
+  }
 
   JAXCONV_INLINE int64_t y_positions() const {
     return transposed ? geometry.input_positions() : geometry.output_positions();
@@ -36,6 +48,11 @@ struct Problem {
   JAXCONV_INLINE int64_t y_channels() const {
     return transposed ? geometry.in_channels : geometry.out_channels;
   }
+  // Behind an activation, the backward pass may keep dz at the front of its workspace.
+  int64_t dz_bytes_per_sample() const {
+    return backward && epilogue.activates() ? y_positions() * y_channels() * size_of(dtype) : 0;
+  }
+
   bool recomputes_activation() const {
     return backward && epilogue.activates() && !epilogue.preactivation;
   }

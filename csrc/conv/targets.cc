@@ -3,6 +3,8 @@
 #include "conv/backend.h"
 #include "conv/plan_cache.h"
 #include "conv/planner.h"
+#include "runtime/memory.h"
+#include "runtime/site.h"
 
 namespace jaxconv::conv {
 namespace {
@@ -18,7 +20,22 @@ auto explaining_failure(const Problem& p, const char* pass, Body&& body) {
 
 void* take_dz(const Problem& p, Workspace& workspace) {
   return explaining_failure(p, "backward",
-                            [&] { return workspace.take(p.batch * dz_bytes_per_sample(p)); });
+                            [&] { return workspace.take(p.batch * p.dz_bytes_per_sample()); });
+}
+
+// Of a call that is split into steps. If a depthwise one was planned as a whole call, with NVRTC or
+// by an earlier release, it has declared less than that.
+int64_t bytes_for_steps(const Problem& p, int64_t declared, const Context& context) {
+  if (context.platform != Platform::kCuda || !p.geometry.is_depthwise()) return declared;
+  auto plan = [&] {
+    return std::make_shared<int64_t>(plan_steps(p, context.platform).workspace.bytes(p.batch));
+  };
+  return greater(declared,
+                 *(context.belongings ? context.belongings->get<int64_t>({}, plan) : plan()));
+}
+
+WorkspaceOrLoan room_for_steps(const Problem& p, Workspace declared, const Context& context) {
+  return {declared, bytes_for_steps(p, declared.bytes(), context), context, 1};
 }
 
 template <bool kIsBackward>
@@ -30,8 +47,8 @@ template <bool kIsBackward>
 void prepare(const Call& call, const Context& context) {
   const Problem p = parse_problem(call, kIsBackward);
   if (const auto compile = backend_for(context.platform).compile) compile(p);
-  Workspace workspace = call.workspace();
-  if (whole_call_engine(p, context.platform, workspace.bytes())) return;
+  if (whole_call_engine(p, context.platform)) return;
+  Workspace workspace(nullptr, bytes_for_steps(p, call.workspace().bytes(), context));
   take_dz(p, workspace);
   const Tuning tuning = call.flag("has_peers", false) ? Tuning::kBounded : Tuning::kInFull;
   for (const Step& step : separate_steps(p, context.platform)) {
@@ -41,7 +58,7 @@ void prepare(const Call& call, const Context& context) {
 }
 
 bool run_whole(const Problem& p, Workspace workspace, const Context& context) {
-  const Engine* engine = whole_call_engine(p, context.platform, workspace.bytes());
+  const Engine* engine = whole_call_engine(p, context.platform);
   return engine && explaining_failure(p, p.backward ? "backward" : "forward", [&] {
            return engine->whole_calls->run(p, workspace, context);
          });
@@ -49,8 +66,9 @@ bool run_whole(const Problem& p, Workspace workspace, const Context& context) {
 
 void run_forward(const Call& call, const Context& context) {
   const Problem p = parse_problem(call, false);
-  const Workspace workspace = call.workspace();
-  if (run_whole(p, workspace, context)) return;
+  if (run_whole(p, call.workspace(), context)) return;
+  const WorkspaceOrLoan room = room_for_steps(p, call.workspace(), context);
+  const Workspace workspace = room.workspace;
   explaining_failure(p, "forward", [&] {
     Step step = steps_of(p, p.y).front();
     const auto plan = plan_for(step.pass, workspace.bytes(), context, Tuning::kNone);
@@ -64,8 +82,9 @@ void run_forward(const Call& call, const Context& context) {
 
 void run_backward(const Call& call, const Context& context) {
   const Problem p = parse_problem(call, true);
-  Workspace workspace = call.workspace();
-  if (run_whole(p, workspace, context)) return;
+  if (run_whole(p, call.workspace(), context)) return;
+  const WorkspaceOrLoan room = room_for_steps(p, call.workspace(), context);
+  Workspace workspace = room.workspace;
   void* dz = take_dz(p, workspace);
   auto run = [&](const Step& step) {
     explaining_failure(p, step.name, [&] {

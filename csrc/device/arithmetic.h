@@ -4,12 +4,15 @@
 #include <cstdint>
 
 // JAXCONV_KERNEL_INLINE marks code for CUDA and CPU kernels that CUDA's host side never calls.
+// JAXCONV_KERNEL_CALL marks the same where it is too long to inline.
 #if defined(__CUDACC__) || defined(__CUDACC_RTC__)
 #define JAXCONV_INLINE __host__ __device__ __forceinline__
 #define JAXCONV_KERNEL_INLINE __device__ __forceinline__
+#define JAXCONV_KERNEL_CALL __device__ __noinline__
 #else
 #define JAXCONV_INLINE inline __attribute__((always_inline))
 #define JAXCONV_KERNEL_INLINE JAXCONV_INLINE
+#define JAXCONV_KERNEL_CALL __attribute__((noinline))
 #endif
 
 namespace jaxconv {

@@ -25,7 +25,12 @@ namespace nb = nanobind;
 
 using BufferTypes = std::vector<std::tuple<std::string, std::string, Shape>>;
 using Attributes = std::map<std::string, Attribute>;
-using SourceFields = std::tuple<std::string, std::vector<int>>;
+using SourceFields = std::tuple<std::string, std::vector<int>, std::vector<int>, std::string>;
+
+jit::Source source_of(const SourceFields& fields) {
+  const auto& [header, constants, program, definitions] = fields;
+  return {header, constants, program, definitions};
+}
 
 nb::dict handlers() {
   nb::dict all;
@@ -73,7 +78,7 @@ auto plan(const std::string& target, const std::string& platform, bool in_model,
     if (target != one.name) continue;
     const CallPlan p = one.target->plan({signature}, destination_of(platform, in_model));
     std::vector<SourceFields> kernels;
-    for (const jit::Source& s : p.kernels) kernels.emplace_back(s.header, s.constants);
+    for (const jit::Source& s : p.kernels) kernels.emplace_back(s.fields());
     return std::tuple(p.engines, p.reason, p.workspace.fixed, p.workspace.per_sample,
                       p.absorbs_stages, p.is_captured, kernels);
   }
@@ -98,7 +103,8 @@ auto conv_form(const GeometryFields& fields, const std::string& dtype, bool tf32
                                       destination_of(platform, in_model));
   return std::tuple(f.rewrite, f.blocks, f.spare_channels,
                     f.layout == conv::KernelLayout::kKio ? "kio" : "oki", f.planar,
-                    f.beats_upsampling, f.is_matrix_product, f.beats_adding, f.bytes_apart);
+                    f.beats_upsampling, f.is_matrix_product, f.beats_adding, f.takes_expression,
+                    f.bytes_apart);
 }
 
 nb::list conv_plans(int64_t start) {
@@ -131,13 +137,11 @@ NB_MODULE(_native, module) {
   module.def("check_compiler", jit::check);
   module.def("compiler_version", jit::nvrtc_version);
   module.def("compile_kernel", [](const SourceFields& fields, int architecture) {
-    const auto& [header, constants] = fields;
-    const std::string code = jit::compile({header, constants}, architecture);
+    const std::string code = jit::compile(source_of(fields), architecture);
     return nb::bytes(code.data(), code.size());
   });
-  module.def("start_compiling", [](const SourceFields& fields) {
-    jit::start_compiling({std::get<0>(fields), std::get<1>(fields)});
-  });
+  module.def("start_compiling",
+             [](const SourceFields& fields) { jit::start_compiling(source_of(fields)); });
   module.def("stop_compiling", jit::stop_compiling, nb::call_guard<nb::gil_scoped_release>());
   module.def("kernel_module_count", jit::module_count);
   module.def("cuda_driver", cuda::driver_version);
@@ -151,6 +155,7 @@ NB_MODULE(_native, module) {
   module.def("is_executing", testing::is_executing);
   module.def("force_plans", testing::force_plans);
   module.def("withhold_memory", testing::withhold_memory);
+  module.def("set_compiler_available", jit::set_available);
   module.def("may_be_timed", testing::may_be_timed);
   module.def("engines_with_plans", [](const BufferTypes& operands, const BufferTypes& results,
                                       const Attributes& attributes) {

@@ -4,7 +4,7 @@
 #include "conv/backend.h"
 #include "conv/dense/cudnn/graph.h"
 #include "device/cuda/services.h"
-#include "norm/problem.h"
+#include "norm/engine.h"
 #include "pool/problem.h"
 #include "runtime/jit/nvrtc.h"
 

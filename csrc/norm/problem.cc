@@ -1,16 +1,8 @@
-#include "norm/problem.h"
+#include "norm/engine.h"
 
 #include <numeric>
 
 namespace jaxconv::norm {
-
-int64_t Problem::samples_summed_together() const {
-  int64_t run = batch;
-  for (const Parameter& gradient : {dscale, dbias, dinput_bias}) {
-    if (gradient) run = std::gcd(run, gradient.samples_per_instance);
-  }
-  return run;
-}
 
 Problem parse_problem(const Call& call, bool backward) {
   if (backward) {
@@ -68,6 +60,7 @@ Problem parse_problem(const Call& call, bool backward) {
   p.dscale = per_channel("dscale");
   p.dbias = per_channel("dbias");
   p.dinput_bias = per_channel("dinput_bias");
+  call.coefficient_gradients(x.dtype, p.batch, p.channels, p.dcoefficients);
   return p;
 }
 
@@ -81,7 +74,8 @@ std::string reproduction(const Problem& p) {
   if (p.prologue.bias) keywords += ", input_bias=p";
   if (p.epilogue.residual) keywords += ", residual=x";
   if (p.result_dtype != p.dtype) keywords += concat(", dtype='", p.result_dtype, "'");
-  if (p.epilogue.activates()) keywords += concat(", activation='", p.epilogue.activation, "'");
+  if (p.epilogue.program.name != Activation::kNone)
+    keywords += concat(", activation='", p.epilogue.program.name, "'");
   return concat("import jax, jax.numpy as jnp, jaxconv\n",  //
                 "x, p = jnp.ones(", to_tuple(shape), ", '", p.dtype, "'), jnp.ones(", p.channels,
                 ")\n",                                                   //

@@ -1,13 +1,28 @@
 // y = activation(normalise(x + input_bias) * scale + bias + residual), and its gradients.
+// Host and device code.
 //
 // A batch norm is one sample with a group for each channel. Layer and RMS norms have one group and
 // one position.
 #pragma once
 
+#include "device/stages.h"
 #include "norm/statistics.h"
-#include "runtime/target.h"
 
 namespace jaxconv::norm {
+
+// The parameters' gradients.
+enum Gradient {
+  kDscale,
+  kDbias,
+  kDinputBias,
+  kDcoefficient,
+  kGradients = kDcoefficient + kMaxCoefficients
+};
+
+// For each of them, rows of [channel] floats that are yet to be added up. Null if it is not wanted.
+struct GradientSums {
+  float* rows[kGradients];
+};
 
 // Data is [batch][positions][channels], or [batch][channels][positions], with any number of axes of
 // positions.
@@ -34,30 +49,41 @@ struct Problem {
   // The gradient that x gets from its other readers, which is added to dx. It has y's dtype, and
   // never comes with a residual.
   Tensor dskip;
-  Parameter dscale, dbias, dinput_bias;
+  Parameter dscale, dbias, dinput_bias, dcoefficients[kMaxCoefficients];
 
   JAXCONV_INLINE int64_t group_channels() const { return channels / groups; }
   JAXCONV_INLINE int64_t group_size() const { return group_channels() * positions; }
 
-  // How many parameter gradients are wanted.
-  int gradient_count() const { return bool(dscale) + bool(dbias) + bool(dinput_bias); }
+  // The elements that a GPU's thread may move at once: 16 bytes, unless each channel also takes
+  // registers for coefficients and their sums.
+  JAXCONV_INLINE int widest_access() const {
+    const bool is_crowded = channels_last && epilogue.program.coefficients;
+    return is_crowded || size_of(dtype) == 4 || size_of(result_dtype) == 4 ? 4 : 8;
+  }
+
+  JAXCONV_INLINE const Parameter& gradient(int i) const {
+    return i == kDscale       ? dscale
+           : i == kDbias      ? dbias
+           : i == kDinputBias ? dinput_bias
+                              : dcoefficients[i - kDcoefficient];
+  }
+  // A bit for each that is wanted.
+  JAXCONV_INLINE int wanted_gradients() const {
+    int bits = 0;
+    for (int i = 0; i < kGradients; ++i) bits |= bool(gradient(i)) << i;
+    return bits;
+  }
+  JAXCONV_INLINE int gradient_count() const {
+    int count = 0;
+    for (int i = 0; i < kGradients; ++i) count += bool(gradient(i));
+    return count;
+  }
   // The longest run of samples that shares an instance of every parameter gradient.
-  int64_t samples_summed_together() const;
+  JAXCONV_INLINE int64_t samples_summed_together() const {
+    int64_t samples = batch;
+    for (int i = 0; i < kGradients; ++i) samples = gradient(i).shared_by(samples);
+    return samples;
+  }
 };
-
-// Checks all that memory safety depends on.
-Problem parse_problem(const Call& call, bool backward);
-
-// A few lines of JAX that make the same call.
-std::string reproduction(const Problem& problem);
-
-// Each platform has one.
-struct Engine {
-  CallPlan (*plan)(const Problem&);
-  void (*run)(const Problem&, Workspace, const Context&);
-  void (*compile)(const Problem&) = nullptr;  // starts to, if its kernel needs that
-};
-
-extern const Engine kCudaEngine, kCpuEngine;
 
 }  // namespace jaxconv::norm

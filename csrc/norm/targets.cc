@@ -1,20 +1,24 @@
-#include "norm/problem.h"
+#include "norm/engine.h"
 
 namespace jaxconv::norm {
 namespace {
 
-const Engine& engine_for(Platform p) { return p == Platform::kCuda ? kCudaEngine : kCpuEngine; }
+const Engine& engine_for(const Problem& p, Platform platform) {
+  if (platform == Platform::kCuda) return kCudaEngine;
+  return p.epilogue.program.size ? kCpuReferenceEngine : kCpuEngine;
+}
 
 template <bool kIsBackward>
 CallPlan plan(const Call& call, Destination destination) {
-  return engine_for(destination.platform).plan(parse_problem(call, kIsBackward));
+  const Problem problem = parse_problem(call, kIsBackward);
+  return engine_for(problem, destination.platform).plan(problem);
 }
 
 template <bool kIsBackward>
 void run(const Call& call, const Context& context) {
   const Problem problem = parse_problem(call, kIsBackward);
   try {
-    engine_for(context.platform).run(problem, call.workspace(), context);
+    engine_for(problem, context.platform).run(problem, call.workspace(), context);
   } catch (const std::exception& error) {
     fail("the ", kIsBackward ? "backward" : "forward", " pass failed: ", error.what(),
          "\nTo reproduce:\n", reproduction(problem));
@@ -23,8 +27,8 @@ void run(const Call& call, const Context& context) {
 
 template <bool kIsBackward>
 void prepare(const Call& call, const Context& context) {
-  if (const auto compile = engine_for(context.platform).compile)
-    compile(parse_problem(call, kIsBackward));
+  const Problem problem = parse_problem(call, kIsBackward);
+  if (const auto compile = engine_for(problem, context.platform).compile) compile(problem);
 }
 
 }  // namespace

@@ -1,8 +1,19 @@
 #include "runtime/call.h"
 
+#include "runtime/expression.h"
+
 #include <algorithm>
 
 namespace jaxconv {
+namespace {
+
+using EachCoefficient = std::string_view[kMaxCoefficients];
+constexpr EachCoefficient kCoefficientNames{"coefficient0", "coefficient1", "coefficient2",
+                                            "coefficient3"};
+constexpr EachCoefficient kCoefficientGradientNames{"dcoefficient0", "dcoefficient1",
+                                                    "dcoefficient2", "dcoefficient3"};
+
+}  // namespace
 
 std::string to_tuple(const Shape& shape) {
   std::string text = "(";
@@ -19,7 +30,10 @@ int64_t Buffer::elements() const {
 void Call::expect_roles(Names operands, Names results) const {
   for (const Buffer& buffer : signature.buffers) {
     const Names& side = buffer.is_result ? results : operands;
-    const bool known = std::count(side.begin(), side.end(), buffer.name);
+    const auto& more = buffer.is_result ? kCoefficientGradientNames : kCoefficientNames;
+    const bool known = std::count(side.begin(), side.end(), buffer.name) ||
+                       (std::count(std::begin(more), std::end(more), buffer.name) &&
+                        has_attribute("expression") && (!buffer.is_result || find("dy")));
     require(known, "unexpected ", buffer.is_result ? "result '" : "operand '", buffer.name, "'");
     require(find(buffer.name) == &buffer, "'", buffer.name, "' is given twice");
   }
@@ -80,20 +94,43 @@ Prologue Call::prologue(DType dtype, int64_t batch, int64_t channels) const {
 }
 
 Epilogue Call::epilogue(DType dtype, const Buffer& y, int64_t channels) const {
-  const Shape each{channels};
-  const Activation activation = parse_activation(attribute<std::string>("activation"));
+  auto per_channel = [&](std::string_view name) {
+    return parameter(name, dtype, true, y.shape[0], {channels});
+  };
   const bool reads_output = find("dy") && find("y");
+  Epilogue e{per_channel("scale"), per_channel("bias"), tensor("residual", y.dtype, y.shape)};
+  e.preactivation = tensor(reads_output ? "y" : "preactivation", y.dtype, y.shape);
+  e.offset = per_channel("offset");
+  require(!e.offset || e.scale, "'offset' needs a 'scale'");
+  if (has_attribute("expression")) {
+    require(dtype != DType::kFloat64, "'expression' does not take float64");
+    int count = 0;
+    for (int i = 0; i < kMaxCoefficients; ++i) {
+      if ((e.coefficients[i] = per_channel(kCoefficientNames[i]))) count = i + 1;
+    }
+    for (int i = 0; i < count; ++i) get(kCoefficientNames[i]);
+    e.program = parse_expression(attribute<std::string>("expression"), count, find("dy"));
+  } else {
+    e.program.name = parse_activation(attribute<std::string>("activation"));
+    if (e.program.name == Activation::kLeakyRelu) e.slope = attribute<double>("slope");
+  }
   require(!reads_output ||
-              (activation == Activation::kRelu && !find("residual") && !find("preactivation")),
+              (e.program.name == Activation::kRelu && !e.residual && !find("preactivation")),
           "'y' can only replace the input of a ReLU");
-  require(!find("offset") || find("scale"), "'offset' needs a 'scale'");
-  return {parameter("scale", dtype, true, y.shape[0], each),
-          parameter("bias", dtype, true, y.shape[0], each),
-          tensor("residual", y.dtype, y.shape),
-          activation,
-          tensor(reads_output ? "y" : "preactivation", y.dtype, y.shape),
-          activation == Activation::kLeakyRelu ? attribute<double>("slope") : 0,
-          parameter("offset", dtype, true, y.shape[0], each)};
+  return e;
+}
+
+void Call::coefficient_gradients(DType dtype, int64_t batch, int64_t channels,
+                                 Parameter (&gradients)[kMaxCoefficients]) const {
+  for (int i = 0; i < kMaxCoefficients; ++i) {
+    gradients[i] = parameter(kCoefficientGradientNames[i], dtype, true, batch, {channels});
+    if (gradients[i]) get(kCoefficientNames[i]);
+  }
+}
+
+bool Call::has_attribute(std::string_view name) const {
+  return std::any_of(signature.attributes.begin(), signature.attributes.end(),
+                     [&](const auto& entry) { return entry.first == name; });
 }
 
 Workspace Call::workspace() const {

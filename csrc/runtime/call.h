@@ -47,7 +47,8 @@ struct Call {
     return addresses.empty() ? nullptr : addresses[&buffer - signature.buffers.data()];
   }
 
-  // Checks that no buffer is unknown, repeated, or on the wrong side of the call.
+  // Checks that no buffer is unknown, repeated, or on the wrong side of the call. Where there is an
+  // expression, it may also have coefficients, and going backward their gradients.
   void expect_roles(Names operands, Names results) const;
 
   const Buffer* find(std::string_view name) const;
@@ -67,6 +68,10 @@ struct Call {
   // lacks.
   Prologue prologue(DType dtype, int64_t batch, int64_t channels) const;
   Epilogue epilogue(DType dtype, const Buffer& y, int64_t channels) const;
+  void coefficient_gradients(DType dtype, int64_t batch, int64_t channels,
+                             Parameter (&gradients)[kMaxCoefficients]) const;
+
+  bool has_attribute(std::string_view name) const;
 
   template <class T>
   const T& attribute(std::string_view name) const {
@@ -81,10 +86,7 @@ struct Call {
   bool flag(std::string_view name) const { return attribute<int64_t>(name) != 0; }
   // For one that the programs of earlier releases lack.
   bool flag(std::string_view name, bool otherwise) const {
-    for (const auto& entry : signature.attributes) {
-      if (entry.first == name) return flag(name);
-    }
-    return otherwise;
+    return has_attribute(name) ? flag(name) : otherwise;
   }
 };
 

@@ -24,10 +24,10 @@ Loan::Loan(int64_t slot, int64_t bytes, const Context& context) {
     data_ = allocate();
 }
 
-WorkspaceOrLoan::WorkspaceOrLoan(Workspace declared, int64_t bytes, const Context& context)
+WorkspaceOrLoan::WorkspaceOrLoan(Workspace declared, int64_t bytes, const Context& context, int use)
     : workspace(declared) {
   if (bytes > declared.bytes())
-    workspace = {loan_.emplace(kWorkspaceSlot, bytes, context).data(), bytes};
+    workspace = {loan_.emplace(kWorkspaceSlot - use, bytes, context).data(), bytes};
 }
 
 void copy(void* to, const void* from, int64_t bytes, const Context& context) {

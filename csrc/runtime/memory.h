@@ -26,7 +26,8 @@ class Loan {
 // cannot be compiled here.
 class WorkspaceOrLoan {
  public:
-  WorkspaceOrLoan(Workspace declared, int64_t bytes, const Context& context);
+  // Each `use` within a call gets memory of its own.
+  WorkspaceOrLoan(Workspace declared, int64_t bytes, const Context& context, int use = 0);
 
   Workspace workspace;
 

@@ -137,7 +137,7 @@ std::vector<std::string> engines_with_plans(const Call& call) {
   const conv::Problem p = conv::parse_problem(call, call.find("dy"));
   if (const conv::Engine* whole = conv::whole_call_engine(p, Platform::kCuda)) return {whole->name};
   const int64_t workspace = conv::plan_call(p, {Platform::kCuda}).workspace.bytes(p.batch) -
-                            p.batch * conv::dz_bytes_per_sample(p);
+                            p.batch * p.dz_bytes_per_sample();
   std::vector<std::string> names;
   for (const conv::Step& step : conv::separate_steps(p, Platform::kCuda)) {
     auto has_plan = [&](const conv::Engine* engine) {

@@ -17,7 +17,7 @@ from jaxconv._core.arguments import as_array, check_parameter, hashable
 from jaxconv._core.contexts import own_settings
 from jaxconv._core.lowering import refuse
 from jaxconv._core.options import Options, current_options
-from jaxconv._stages.activations import Activation, check_activation
+from jaxconv._stages.activations import Activation, AnyActivation, check_activation
 
 Padding = str | Sequence[tuple[int, int]]
 DimensionNumbers = tuple[str, str, str] | lax.ConvDimensionNumbers | None
@@ -140,17 +140,17 @@ def convolve(
     rhs: Any,
     bias: Any,
     arguments: tuple[Any, ...],
-    activation: Activation,
+    activation: AnyActivation,
     options: Options,
     residual: jax.Array | None = None,
     forks: bool = False,
-    scaling: Arrays | None = None,
+    parameters: Arrays | None = None,
 ) -> Any:
     """`arguments` are those of lax's function that follow the arrays.
 
     A `residual` has the result's type, and needs an input that is not dilated. With `forks`, it
-    returns y and `skip`, which is None if forking gains nothing. `scaling` has the epilogue's
-    scale, and may have its offset.
+    returns y and `skip`, which is None if forking gains nothing. `parameters` has the
+    epilogue's offset, scale and coefficients.
     """
     lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
     params, out = _lax_equation(lambda x, w: lax.conv_general_dilated(x, w, *arguments), lhs, rhs)
@@ -165,7 +165,7 @@ def convolve(
     if activation and not is_float and not (activation == "relu" and out.dtype.kind in "iu"):
         raise TypeError(f"activation={activation!r} needs a float result, got {out.dtype}")
     canonical.check_window(params)
-    per_channel = {**(scaling or {}), **({} if bias is None else {"bias": bias})}
+    per_channel = {**(parameters or {}), **({} if bias is None else {"bias": bias})}
     reason = canonical.refusal(jax.typeof(lhs), jax.typeof(rhs), params, out)
     if reason and options.implementation == "native":
         raise refuse("convolution", reason)

@@ -19,7 +19,7 @@ from jaxconv._core.shards import with_split
 from jaxconv._sharding.split import GROUPS, INPUTS, OUTPUTS, MeshAxes, Split, typed_spec
 from jaxconv._sharding.types import leading_sharding, resharded
 from jaxconv._stages import epilogue
-from jaxconv._stages.activations import Activation, activate
+from jaxconv._stages.activations import AnyActivation, activate
 
 # With more, three TF32 products for each term would leave little gain over XLA.
 _MOST_EXACT_TAPS = 32
@@ -98,7 +98,7 @@ def from_lax(
     residual: jax.Array | None,
     params: Params,
     out: Any,
-    activation: Activation,
+    activation: AnyActivation,
     options: Options,
 ) -> Conv:
     """The same convolution with channels last. `out` is the type of lax's result."""
@@ -187,7 +187,7 @@ def through_lax(
     residual: jax.Array | None,
     params: Params,
     out: Any,
-    activation: Activation,
+    activation: AnyActivation,
 ) -> jax.Array:
     lhs_spec, _, out_spec = params["dimension_numbers"]
     padding = params["padding"]
@@ -209,4 +209,4 @@ def through_lax(
     if residual is not None:
         operands["residual"] = residual
     y = epilogue.preactivation({name: a.astype(y.dtype) for name, a in operands.items()}, y)
-    return activate(activation, y).astype(out.dtype)
+    return activate(activation, y, operands).astype(out.dtype)

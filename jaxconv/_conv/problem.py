@@ -14,7 +14,6 @@ from jaxconv._core import native
 from jaxconv._core.arguments import is_static
 from jaxconv._core.problem import Problem
 from jaxconv._sharding.split import GROUPS, INPUTS, OUTPUTS, Role, Split
-from jaxconv._stages.activations import attributes_of
 from jaxconv._stages.epilogue import saves_output
 
 # Stands in for a symbolic batch: what suits only small calls would cost large ones much more.
@@ -41,6 +40,7 @@ class Form(NamedTuple):
     beats_upsampling: bool = False
     is_matrix_product: bool = False
     beats_adding: bool = False
+    takes_expression: bool = False
     bytes_apart: float = math.inf
 
 
@@ -116,7 +116,8 @@ class ConvProblem(Problem):
     @property
     def linear(self) -> "ConvProblem":
         """The same without the activation."""
-        return dataclasses.replace(self, activation=None)
+        inputs = tuple(pair for pair in self.inputs if pair[0] not in self.coefficients)
+        return dataclasses.replace(self, activation=None, inputs=inputs)
 
     @property
     def bare(self) -> "ConvProblem":
@@ -224,14 +225,16 @@ class ConvProblem(Problem):
                 needed.update(self.input_names)  # Recomputing costs less than a pass over memory.
             else:
                 needed.add("preactivation")
-        return tuple(name for name in ("x", "w", "bias", "y", "preactivation") if name in needed)
+            needed.update(self.coefficients)
+        names = "x", "w", "bias", *self.coefficients, "y", "preactivation"
+        return tuple(name for name in names if name in needed)
 
     def kernel_gradients(self, gradients: Collection[str]) -> tuple[str, ...]:
-        # The bias's gradient alone is a plain sum, unless it takes a convolution to get there.
+        # The epilogue's gradients alone are plain sums, unless it takes a convolution to get there.
         rest = tuple(name for name in gradients if name != "dresidual")
-        return () if rest == ("dbias",) and "w" not in self.saved(rest) else rest
+        return rest if {"x", "w"} & set(self.saved(rest)) else ()
 
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self, is_backward: bool = False) -> dict[str, Any]:
         g = self.geometry
         return {
             "strides": g.each("stride"),
@@ -242,7 +245,7 @@ class ConvProblem(Problem):
             "kernel_layout": self.kernel_layout,
             "channels_last": int(not self.planar),
             "transposed": int(self.transposed),
-            **attributes_of(self.activation),
+            **super().attributes(is_backward),
             "tf32": int(self.tf32),
             "deterministic": int(self.options.deterministic),
             "autotune": int(self.options.autotune),

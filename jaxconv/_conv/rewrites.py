@@ -24,7 +24,9 @@ from jaxconv._core.notes import expected_platform
 class Conv(NamedTuple):
     x: jax.Array
     w: jax.Array  # always the kernel of the problem's geometry
-    per_channel: Arrays  # the epilogue's offset, scale and bias, as far as it has them
+    per_channel: (
+        Arrays  # the epilogue's offset, scale, bias and coefficients, as far as it has them
+    )
     residual: jax.Array | None  # The rewrites of a convolution that has one only reshape y.
     problem: ConvProblem  # It is planar if the caller has channels first.
 
@@ -197,7 +199,9 @@ def _outputs(conv: Conv) -> Arrays:
     x, w, per_channel, residual, asked = _without_negative_padding(conv)
     inputs = {"x": x, "w": w.reshape(1, *w.shape)}
     inputs |= {
-        name: per_channel[name][None] for name in ("offset", "scale", "bias") if name in per_channel
+        name: per_channel[name][None]
+        for name in ("offset", "scale", "bias", *asked.coefficients)
+        if name in per_channel
     }
     if residual is not None:
         y = dataclasses.replace(asked, planar=False).item_shape("y")

@@ -38,18 +38,34 @@ def _widened(problem: ConvProblem, arrays: Arrays) -> Arrays:
 
 
 class _Convolution(Op[ConvProblem]):
-    def _through_activation(
-        self, problem: ConvProblem, arrays: Arrays, value: jax.Array
+    def _output_tangent(
+        self, problem: ConvProblem, arrays: Arrays, dz: jax.Array | None
     ) -> jax.Array:
-        if not problem.activation:
-            return value
+        """From that of the activation's input, and those of the coefficients among `arrays`."""
+        if dz is not None and not problem.activation:
+            return dz
         wide = accumulator(problem.dtype)
-        return epilogue.through_activation(
+        read = [
+            name
+            for name in arrays
+            if name in ("y", "preactivation") or problem.primal(name) in problem.coefficients
+        ]
+        return epilogue.output_tangent(
             problem.activation,
-            _widened(problem, pick(arrays, arrays.keys() & {"y", "preactivation"})),
-            value.astype(wide),
+            _widened(problem, pick(arrays, read)),
+            None if dz is None else dz.astype(wide),
             lambda: self.forward(problem.linear, arrays)["y"].astype(wide),
         ).astype(problem.dtype)
+
+    def _preactivation_tangent(
+        self, problem: ConvProblem, tangents: Arrays, arrays: Arrays, y_type: Any
+    ) -> jax.Array | None:
+        linear = {
+            name: t
+            for name, t in tangents.items()
+            if problem.primal(name) not in problem.coefficients
+        }
+        return self.tangent(problem.linear, linear, arrays, y_type) if linear else None
 
     def plain_form(
         self, problem: ConvProblem, arrays: Arrays, results: Results, platform: str | None
@@ -63,23 +79,33 @@ class _Convolution(Op[ConvProblem]):
     ) -> Arrays:
         operands, wide = _widened(problem, arrays), accumulator(problem.dtype)
 
+        @functools.cache
         def preactivation() -> jax.Array:
             y = core(problem.bare, pick(arrays, problem.core_inputs), Y_ALONE)["y"]
             return epilogue.preactivation(operands, y.astype(wide))
 
         if "dy" not in arrays:
             z = preactivation()
-            outputs = {"y": activate(problem.activation, z), "preactivation": z}
+            outputs = {"y": activate(problem.activation, z, operands), "preactivation": z}
             return {name: outputs[name].astype(problem.dtype) for name, _ in results}
 
         dy = arrays["dy"]
-        dz = epilogue.through_activation(
-            problem.activation, operands, dy.astype(wide), preactivation
+        through = functools.partial(
+            epilogue.through_activation,
+            problem.activation,
+            operands,
+            dy.astype(wide),
+            preactivation,
         )
+        dz = through()
         outputs = {"dresidual": dz.astype(problem.dtype) if problem.activation else dy}
-        if (summed := dict(results).get("dbias")) is not None:
-            total = dz.sum(range(-1 - len(problem.geometry.axes), -1)).sum(summed, keepdims=True)
-            outputs["dbias"] = total.astype(problem.item_dtype("dbias"))
+        for name, summed in results:
+            if name != "dw" and problem.is_parameter(name):
+                terms = dz if name == "dbias" else through(problem.primal(name))
+                total = terms.sum(range(-1 - len(problem.geometry.axes), -1)).sum(
+                    summed, keepdims=True
+                )
+                outputs[name] = total.astype(problem.item_dtype(name))
         if of_core := tuple(result for result in results if result[0] not in outputs):
             saved = pick(arrays, problem.bare.saved(dict(of_core)))
             outputs |= core(problem.bare, {"dy": outputs["dresidual"], **saved}, of_core)
@@ -121,7 +147,9 @@ class _Convolution(Op[ConvProblem]):
         ]
         dcore = functools.reduce(jnp.add, terms) if terms else None
         dz = epilogue.preactivation_tangent(_widened(problem, arrays), dcore)
-        return self._through_activation(problem, arrays, dz.astype(problem.dtype))
+        return self._output_tangent(
+            problem, arrays, None if dz is None else dz.astype(problem.dtype)
+        )
 
     def linear_inputs(self, problem: ConvProblem) -> Collection[str]:
         return () if problem.activation else problem.input_names
@@ -132,8 +160,9 @@ class _Convolution(Op[ConvProblem]):
         y_type = jax.typeof(arrays["y"])
         if "preactivation" not in names:
             return {"y": self.tangent(problem, tangents, arrays, y_type)}
-        dz = self.tangent(problem.linear, tangents, arrays, y_type)
-        return {"y": self._through_activation(problem, arrays, dz), "preactivation": dz}
+        dz = self._preactivation_tangent(problem, tangents, arrays, y_type)
+        dy = self._output_tangent(problem, {**arrays, **tangents}, dz)
+        return {"y": dy} if dz is None else {"y": dy, "preactivation": dz}
 
     def saved_jvp(
         self, problem: ConvProblem, arrays: Arrays, tangents: Arrays, results: Results, y_type: Any
@@ -142,11 +171,10 @@ class _Convolution(Op[ConvProblem]):
 
         def peeled(arrays: Arrays) -> Arrays:
             if is_backward:
-                dz = self._through_activation(problem, arrays, arrays["dy"])
-                return self.backward(problem.linear, dz, arrays, results)
+                return self.around_core(problem, arrays, results, self.call)
             linear = {name: value for name, value in arrays.items() if problem.primal(name) != name}
-            dz = self.tangent(problem.linear, linear, arrays, y_type)
-            return {"dy": self._through_activation(problem, arrays, dz)}
+            dz = self._preactivation_tangent(problem, linear, arrays, y_type)
+            return {"dy": self._output_tangent(problem, arrays, dz)}
 
         if problem.activation:
             return jvp_by_name(peeled, arrays, tangents)

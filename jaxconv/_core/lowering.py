@@ -61,7 +61,7 @@ class KernelCall(NamedTuple):
             self.target + ("" if plan.is_captured else "_uncaptured"),
             {name: folding.fold(name, array) for name, array in arrays.items()},
             types,
-            problem.attributes() | {"shard_axis": len(folding.shard_axis)},
+            problem.attributes("dy" in arrays) | {"shard_axis": len(folding.shard_axis)},
         )
         return {
             name: folding.unfold(name, outputs[name], own) for name, own in self.results.items()
@@ -99,7 +99,7 @@ def plan_call(
         problem.options.in_model,
         [buffer(name, problem.batch_shape(name, array)) for name, array in types.items()],
         [buffer(name, own) for name, own in owns.items()],
-        folding.problem.attributes(),
+        folding.problem.attributes("dy" in types),
     )
     return KernelCall(target, folding, owns, plan)
 

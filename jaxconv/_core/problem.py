@@ -24,7 +24,7 @@ from jaxconv import _stages
 from jaxconv._arrays import Arrays, Results, Shape
 from jaxconv._core.options import Options
 from jaxconv._sharding.split import Role, Split
-from jaxconv._stages.activations import Activation, name_of
+from jaxconv._stages.activations import AnyActivation, attributes_of, coefficients_of, name_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Problem(abc.ABC):
 
     dtype: np.dtype  # of y
     inputs: tuple[tuple[str, np.dtype], ...]  # those that the call has
-    activation: Activation
+    activation: AnyActivation
     options: Options
     forks: bool = dataclasses.field(default=False, kw_only=True)
     # None where at most the batch is split, by the types or along its outermost axis.
@@ -65,8 +65,14 @@ class Problem(abc.ABC):
         return tuple(name for name, _ in self.inputs)
 
     @property
+    def coefficients(self) -> tuple[str, ...]:
+        return coefficients_of(self.activation)
+
+    @property
     def stages(self) -> tuple[str, ...]:
-        names = (name for name in self.input_names if name not in self.core_inputs)
+        names = (
+            name for name in self.input_names if name not in self.core_inputs + self.coefficients
+        )
         return (*names, *filter(None, [name_of(self.activation)]))
 
     def primal(self, name: str) -> str:
@@ -141,6 +147,6 @@ class Problem(abc.ABC):
     def kernel_gradients(self, gradients: Collection[str]) -> tuple[str, ...]:
         """Those of the gradients that are worth a custom call."""
 
-    @abc.abstractmethod
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self, is_backward: bool = False) -> dict[str, Any]:
         """The custom calls' attributes. Exported programs store them, so they never change."""
+        return attributes_of(self.activation, is_backward)

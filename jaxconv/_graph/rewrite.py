@@ -23,7 +23,7 @@ from jaxconv._graph.match.jaxprs import (
     within,
 )
 from jaxconv._graph.match.placement import mesh_of_samples
-from jaxconv._graph.patterns import concatenation, conv, norm, pooling, written_norm
+from jaxconv._graph.patterns import broadcasts, concatenation, conv, norm, pooling, written_norm
 from jaxconv._graph.patterns.fusion import Fusion
 from jaxconv._graph.recording import run_recorded
 from jaxconv._graph.scopes import Scope
@@ -81,6 +81,8 @@ def _fusions(graph: Graph, scope: Scope) -> Iterator[Fusion | None]:
             yield conv.fuse(graph, eqn, scope.of(eqn))
     for eqn in filter(pooling.is_one, graph.eqns):
         yield pooling.fuse(graph, eqn, scope.of(eqn))
+    for eqn in graph.eqns if graph.taken else ():
+        yield broadcasts.fuse(graph, eqn, scope)
 
 
 def _concatenations(graph: Graph, scope: Scope) -> Iterator[Fusion]:

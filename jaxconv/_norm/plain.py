@@ -87,9 +87,9 @@ class _Grouped:
         factor = epilogue.scaled(self.operands, self.moments.inverse_deviation)
         return epilogue.preactivation(self.operands | {"scale": factor}, self.moments.centred)
 
-    def through_activation(self, value: jax.Array) -> jax.Array:
+    def through_activation(self, to: str = "z") -> jax.Array:
         return epilogue.through_activation(
-            self.problem.activation, self.operands, value, self.preactivation
+            self.problem.activation, self.operands, self.operands["dy"], self.preactivation, to
         )
 
     def position_sum(self, value: jax.Array) -> jax.Array:
@@ -122,7 +122,8 @@ def forward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
     z = g.ungrouped(g.preactivation())
     if problem.activation == "relu":  # The result is the same, and XLA then stores no mask.
         z = z.astype(problem.dtype)
-    outputs = {"y": activate(problem.activation, z).astype(problem.dtype)}
+    coefficients = {name: g.ungrouped(g.operands[name]) for name in problem.coefficients}
+    outputs = {"y": activate(problem.activation, z, coefficients).astype(problem.dtype)}
     if "statistics" in dict(results):
         outputs["statistics"] = g.stacked(
             g.moments.mean, g.moments.inverse_deviation, g.moments.rest
@@ -147,18 +148,20 @@ def applied(problem: NormProblem, arrays: Arrays, statistics: jax.Array) -> jax.
     per_channel = statistics.repeat(problem.channels // problem.groups, -2)
     mean, inverse_deviation = (jnp.expand_dims(per_channel[..., i], positions) for i in range(2))
     z = epilogue.preactivation(operands, (prologue.core_input(operands) - mean) * inverse_deviation)
-    return activate(problem.activation, z).astype(problem.dtype)
+    return activate(problem.activation, z, operands).astype(problem.dtype)
 
 
 def backward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
     g = _Grouped(problem, arrays)
-    dz = g.through_activation(g.operands["dy"])
+    dz = g.through_activation()
     # Once for x and the input bias, since XLA does not merge equal exchanges.
     dx = functools.cache(lambda: g.through_normalisation(dz, g.operands.get("scale", 1)))
     outputs = {}
     for name, summed in results:
         if name in prologue.TANGENTS:
             value = dx()
+        elif problem.primal(name) in problem.coefficients:
+            value = g.through_activation(problem.primal(name))
         else:
             value = dz * g.moments.normal if name == "dscale" else dz
         if problem.is_parameter(name):
@@ -176,7 +179,8 @@ def tangent(problem: NormProblem, arrays: Arrays) -> jax.Array:
     dx = prologue.core_input_tangent(g.operands)
     dcore = None if dx is None else g.through_normalisation(dx)
     dz = epilogue.preactivation_tangent(g.operands, dcore, lambda: g.moments.normal)
-    return g.ungrouped(g.through_activation(dz)).astype(problem.dtype)
+    dy = epilogue.output_tangent(problem.activation, g.operands, dz, g.preactivation)
+    return g.ungrouped(dy).astype(problem.dtype)
 
 
 def moments_tangent(problem: NormProblem, arrays: Arrays) -> jax.Array:

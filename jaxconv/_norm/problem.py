@@ -14,7 +14,6 @@ import numpy as np
 from jaxconv._arrays import Arrays, Shape, accumulator
 from jaxconv._core.problem import Problem
 from jaxconv._sharding.split import GROUPS, Role, Split
-from jaxconv._stages.activations import attributes_of
 from jaxconv._stages.epilogue import saves_output
 
 Kind = Literal["group norm", "batch norm", "layer norm", "RMS norm"]
@@ -120,7 +119,7 @@ class NormProblem(Problem):
         # The next layer keeps y anyway, but often not the residual.
         reads_output = saves_output(self.activation) and "residual" in self.input_names
         if self.activation and not reads_output:
-            needed |= {"scale", "bias", "residual"}
+            needed |= {"scale", "bias", "residual", *self.coefficients}
         if "dx" in gradients or "dinput_bias" in gradients:
             needed.add("scale")
         inputs = (name for name in self.input_names if name in needed)
@@ -133,11 +132,11 @@ class NormProblem(Problem):
         rest = tuple(name for name in gradients if name != "dresidual")
         return () if rest == ("dbias",) else rest
 
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self, is_backward: bool = False) -> dict[str, Any]:
         return {
             "groups": self.groups,
             "channels_last": int(self.channels_last),
             "centred": int(self.is_centred),
             "epsilon": self.epsilon,
-            **attributes_of(self.activation),
+            **super().attributes(is_backward),
         }

@@ -64,7 +64,7 @@ class PoolProblem(Problem):
     def kernel_gradients(self, gradients: Collection[str]) -> tuple[str, ...]:
         return tuple(gradients)
 
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self, is_backward: bool = False) -> dict[str, Any]:
         return {
             "reduction": self.reduction,
             "factor": self.factor,

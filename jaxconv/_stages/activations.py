@@ -8,12 +8,15 @@ from typing import Any, Literal
 
 import jax
 
+from jaxconv._arrays import Arrays
 from jaxconv._sharding.types import broadcast_like
+from jaxconv._stages.expression import Expression
 
 _Name = Literal[
     "relu", "silu", "gelu", "gelu_exact", "hard_swish", "relu6", "leaky_relu", "elu", "mish"
 ]
 Activation = _Name | tuple[Literal["leaky_relu"], float] | None
+AnyActivation = Activation | Expression  # Only `accelerate` makes the latter.
 
 _FUNCTIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     None: lambda z: z,
@@ -43,27 +46,45 @@ def check_activation(activation: Any) -> None:
     )
 
 
-def name_of(activation: Activation) -> str | None:
+def name_of(activation: AnyActivation) -> str | None:
+    if isinstance(activation, Expression):
+        return "expression"
     return activation[0] if isinstance(activation, tuple) else activation
 
 
-def attributes_of(activation: Activation) -> dict[str, Any]:
+def coefficients_of(activation: AnyActivation) -> tuple[str, ...]:
+    """The names of its operands besides z."""
+    return activation.coefficients if isinstance(activation, Expression) else ()
+
+
+def attributes_of(activation: AnyActivation, is_backward: bool) -> dict[str, Any]:
     """The custom call's."""
+    if isinstance(activation, Expression):
+        return {"expression": activation.backward_text if is_backward else activation.forward_text}
+    if activation == "leaky_relu":
+        activation = activation, _DEFAULT_SLOPE
     if isinstance(activation, tuple):
         return {"activation": activation[0], "slope": float(activation[1])}
-    if activation == "leaky_relu":
-        return attributes_of((activation, _DEFAULT_SLOPE))
     return {"activation": activation or "none"}
 
 
-def activate(activation: Activation, z: jax.Array) -> jax.Array:
+def activate(activation: AnyActivation, z: jax.Array, operands: Arrays | None = None) -> jax.Array:
+    """`operands` has its coefficients."""
+    if isinstance(activation, Expression):
+        return activation(z, *((operands or {})[name] for name in activation.coefficients))
     if isinstance(activation, tuple):
         return jax.nn.leaky_relu(z, float(activation[1]))
     return _FUNCTIONS[activation](z)
 
 
-def times_derivative(activation: Activation, z: jax.Array, v: jax.Array) -> jax.Array:
-    """`v` times the activation's derivative at `z`, to whose shape `v` broadcasts."""
+def activation_tangent(activation: AnyActivation, operands: Arrays, tangents: Arrays) -> jax.Array:
+    """`operands` has "z" and the coefficients, and `tangents` a tangent for some of those names."""
+    like = jax.typeof(operands["z"])
+
+    def of_moving(moving: Arrays) -> jax.Array:
+        return activate(activation, moving.get("z", operands["z"]), {**operands, **moving})
+
+    primals = {name: broadcast_like(operands[name], like) for name in tangents}
     return jax.jvp(
-        functools.partial(activate, activation), (z,), (broadcast_like(v, jax.typeof(z)),)
+        of_moving, (primals,), ({name: broadcast_like(t, like) for name, t in tangents.items()},)
     )[1]

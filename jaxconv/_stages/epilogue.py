@@ -1,4 +1,4 @@
-"""`activation((core + offset) * scale + bias + residual)`, and its derivatives."""
+"""`activation((core + offset) * scale + bias + residual, *coefficients)`, and its derivatives."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxconv._arrays import Arrays
-from jaxconv._stages.activations import Activation, times_derivative
+from jaxconv._stages.activations import AnyActivation, activation_tangent, coefficients_of
 
 # Computes the core's result, or the activation's input, only where it is needed.
 Lazy = Callable[[], jax.Array]
@@ -31,22 +31,44 @@ def preactivation(operands: Arrays, core: jax.Array) -> jax.Array:
 
 def preactivation_tangent(
     operands: Arrays, dcore: jax.Array | None, core: Lazy | None = None
-) -> jax.Array:
+) -> jax.Array | None:
+    """None if only coefficients have tangents."""
     of_core = None if dcore is None else scaled(operands, dcore)
     of_scale = operands["dscale"] * core() if core and "dscale" in operands else None
-    return total(operands, ("dbias", "dresidual"), of_core, of_scale)
+    terms = of_core, of_scale, operands.get("dbias"), operands.get("dresidual")
+    return total({}, (), *terms) if any(term is not None for term in terms) else None
 
 
-def saves_output(activation: Activation) -> bool:
+def saves_output(activation: AnyActivation) -> bool:
     """Whether y tells the activation's derivative as well as its input does."""
     return activation == "relu"
 
 
-def through_activation(
-    activation: Activation, operands: Arrays, value: jax.Array, recomputed: Lazy
-) -> jax.Array:
-    """`value` times the activation's derivative, at what was saved or else at `recomputed()`."""
-    if not activation:
-        return value
+def _at_input(activation: AnyActivation, operands: Arrays, recomputed: Lazy) -> Arrays:
     z = operands.get("y" if saves_output(activation) else "preactivation")
-    return times_derivative(activation, recomputed() if z is None else z, value)
+    return {**operands, "z": recomputed() if z is None else z}
+
+
+def output_tangent(
+    activation: AnyActivation, operands: Arrays, dz: jax.Array | None, recomputed: Lazy
+) -> jax.Array:
+    """From that of the activation's input, and those of the coefficients among `operands`."""
+    tangents = {
+        name: operands["d" + name] for name in coefficients_of(activation) if "d" + name in operands
+    }
+    tangents |= {} if dz is None else {"z": dz}
+    if not activation:
+        return tangents["z"]
+    return activation_tangent(activation, _at_input(activation, operands, recomputed), tangents)
+
+
+def through_activation(
+    activation: AnyActivation, operands: Arrays, dy: jax.Array, recomputed: Lazy, to: str = "z"
+) -> jax.Array:
+    """`dy` times the activation's derivative, at what was saved or else at `recomputed()`.
+
+    By `to`, that is the gradient of z, or the terms of a coefficient's.
+    """
+    if not activation:
+        return dy
+    return activation_tangent(activation, _at_input(activation, operands, recomputed), {to: dy})

@@ -9,11 +9,10 @@ from helpers.cases import Conv, check_instances
 from helpers.geometries.depthwise import (
     CASES,
     ENGINES,
-    IMPLICIT_GEMM,
     depthwise,
 )
 from helpers.oracle import wide
-from helpers.support import DTYPES, engines_for_cuda, forced, run_ours
+from helpers.support import DTYPES, engines_for_cuda, run_ours
 
 from jaxconv._core import native
 
@@ -28,21 +27,6 @@ def check(case):
 @pytest.mark.parametrize("name", CASES)
 def test_geometries(name, dtype):
     check(dataclasses.replace(CASES[name], dtype=dtype))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("name", [name for name, case in IMPLICIT_GEMM.items() if not case.layout])
-def test_the_tiled_kernel(name, dtype):
-    with forced("depthwise", passes=3):
-        dataclasses.replace(CASES[name], dtype=dtype).check()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["stride-past-the-kernel", "128-taps", "3d-strided"])
-def test_the_tiled_kernel_in_float32(name):
-    with forced("depthwise", passes=3):
-        CASES[name].check()
 
 
 @pytest.mark.parametrize("activation", [None, "relu", "silu"])

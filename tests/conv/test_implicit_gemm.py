@@ -125,7 +125,7 @@ def test_no_drawn_layer_is_left_to_a_slow_plan():
         program = with_jax._program(row, ours=True)
         (record,) = jaxconv.explain(program, "cuda")(types[:1], types[1:2], [types[2:]])
         assert "matrix product" in record.reason or (
-            not record.reason and not {"xla", "reference", "depthwise-tiled"} & {*record.engines}
+            not record.reason and not {"xla", "reference"} & {*record.engines}
         ), row
 
 

@@ -41,6 +41,10 @@ def sources(name, **changes):
         ("norm", {"activation": ("leaky_relu", 0.25), "kind": "rms", "operands": ("scale",)}),
         ("norm", {"activation": "elu", "kind": "batch"}),
         ("norm", {"x": (9, 400, 48), "kind": "batch", "operands": ("scale", "residual")}),
+        ("norm", {"x": (2, 4000, 48)}),
+        ("3x3", {"bias": "float32", "activation": "relu"}),
+        ("3x3", {"activation": "silu"}),
+        ("7x7-small-map", {"activation": "gelu"}),
         ("causal", {"activation": "leaky_relu"}),
         ("causal", {"activation": "relu6", "dtype": "float32"}),
         ("groups-of-3", {"activation": "mish"}),
@@ -211,15 +215,13 @@ def without_nvrtc(code):
 
 
 @pytest.mark.host
-def test_without_nvrtc_there_is_one_warning_and_the_general_kernel():
+def test_without_nvrtc_there_is_one_warning_and_xla():
     done = without_nvrtc("""
 native.gpus = lambda: [types.SimpleNamespace(compute_capability="9.0")]
 native.module.cuda_driver = lambda: native.module.cuda_built
 native.load_cudnn = lambda: 91900
-for name in ("3x3", "5x5", "three-channels", "multiplier"):
-    assert engines_for_cuda(CASES[name]) == [["depthwise-tiled"]] * 2
-assert engines_for_cuda(Norm((9, 4, 48), 2)) == [["norm-cooperative"]] * 2
-assert "needs NVRTC" in plans_for_cuda(Norm((8, 200, 96), 1).as_kind("layer"))[0].reason
+for case in (CASES["3x3"], CASES["three-channels"], Norm((9, 4, 48), 2)):
+    assert all(re.search("needs? NVRTC", plan.reason) for plan in plans_for_cuda(case))
 for slow in (Conv((2, 9, 12), (3, 3, 12)), Conv((2, 9, 128), (3, 128, 128))):
     assert "slow plans" in plans_for_cuda(slow)[0].reason
 """)
@@ -235,7 +237,7 @@ programs = []
 endings = {"stride-2": None, "causal": "silu", "5x5": "relu", "9x9": None}
 half = {"dtype": "bfloat16", "bias": "float32"}
 cases = [dataclasses.replace(CASES[name], activation=endings[name], **half) for name in endings]
-wide_rows = Norm((4, 50, 512), 1).as_kind("layer")  # whose subgrids need more workspace
+wide_rows = Norm((4, 50, 512), 1).as_kind("layer")  # whose reference needs more workspace
 for case in (*cases, Norm((9, 4, 48), 2), wide_rows):
     inputs = case.inputs()
     y, pullback = case.exact(**inputs)
@@ -246,6 +248,6 @@ for lowered, arguments, exact, rounding in programs:
     native.module.launched_kernels()
     assert_accurate(lowered.compile()(*arguments), exact, rounding=rounding)
     symbols = " ".join(native.module.launched_kernels())
-    assert re.search("strip_kernel|cooperative_forward", symbols), symbols
-    assert not re.search("jaxconv_(depthwise|implicit_gemm|norm)", symbols), symbols
+    assert re.search("plain_epilogue|reference_norm", symbols), symbols
+    assert not re.search("jaxconv_(depthwise|implicit_gemm|norm|conv)_", symbols), symbols
 """)

@@ -105,6 +105,48 @@ def test_an_inconsistent_call_is_an_error(operands, change, message):
     assert np.isfinite(call("conv_forward", (X, W), CONV)[0]).all()  # The process is still usable.
 
 
+# x + sin(a * x), and its gradients.
+SINE = "1; mul 2 0; sin 6; add 0 7; return 8"
+DSINE = "1; mul 2 0; cos 6; mul 1 7; mul 8 2; add 1 9; mul 8 0; return 10 11"
+WITH_A = {"operands": "x w coefficient0"}
+
+
+def test_an_expression_keeps_its_meaning():
+    z, a = call("conv_forward", (X, W), CONV)[0], X[:, :1, 0]
+    y, _ = call("conv_forward", (X, W, a), CONV | WITH_A | {"expression": SINE})
+    np.testing.assert_allclose(y, z + np.sin(a * z), atol=1e-4)
+    names = {"operands": "dy x w coefficient0 preactivation", "results": "dcoefficient0 workspace"}
+    da, _ = call("conv_backward", (X, X, W, a, z), CONV | names | {"expression": DSINE}, (a,))
+    np.testing.assert_allclose(da[0, 0], (X * z * np.cos(a * z)).sum((0, 1, 2)), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("expression", "message"),
+    [
+        ("", "must be of version 1"),
+        ("2; sin 0; return 6", "a later release of jaxconv may have written it"),
+        ("1; return 0", "must have 1 to 96 steps, got 0"),
+        ("1" + "; sin 0" * 97 + "; return 6", "must have 1 to 96 steps, got 97"),
+        ("1" + "; constant 0" * 17 + "; return 6", "has over 16 constants"),
+        ("1;" + " " * 9000, "has 9002 bytes"),
+        ("1; sin 6; return 6", "at ' sin 6': there is no value 6"),
+        ("1; sin 1; return 6", "there is no value 1"),
+        ("1; sin 3; return 6", "there is no value 3"),
+        ("1; sin 0 0; return 6", "it must have 1 operands"),
+        ("1; sin -1; return 6", "must be a 32-bit number"),
+        ("1; constant 4294967296; return 6", "must be a 32-bit number"),
+        ('1; asm("trap") 0; return 6', "the operation is unknown"),
+        ("1; größe 0; return 6", r"at ' gr\?+e 0'"),
+        ("1; ; return 0", "it is empty"),
+        ("1; sin 0; sin 6", "it must return 1 values"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_bad_expression_is_refused(expression, message):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"'expression' .*{message}"):
+        call("conv_forward", (X, W, X[:, :1, 0]), CONV | WITH_A | {"expression": expression})
+
+
 BACKWARD = {"results": "dx workspace", "activation": "silu"}
 
 
@@ -148,7 +190,22 @@ def _valid_calls():
     )
     pairs = statistics[:, :, :1]
     pooled, choice = X[:, :, :3], np.full((1, 4, 3, 8), 200, np.uint8)
+    sine, dsine, a = {"expression": SINE}, {"expression": DSINE}, {"coefficient0": bias}
     return [
+        ("conv_forward", CONV | sine, {"x": X, "w": W, **a}, {"y": X, "preactivation": X}),
+        (
+            "conv_backward",
+            depthwise | dsine,
+            {"dy": X, "x": X, "w": taps, **a},
+            {"dx": X, "dcoefficient0": bias},
+        ),
+        ("group_norm_forward", NORM | sine, {"x": X, **a}, {"y": X, "statistics": statistics}),
+        (
+            "group_norm_backward",
+            NORM | dsine,
+            {"dy": X, "x": X, "statistics": statistics, **a},
+            {"dx": X, "dcoefficient0": rows},
+        ),
         ("pool_forward", POOL, {"x": X}, {"y": pooled, "choice": choice}),
         ("pool_backward", POOL, {"dy": pooled, "choice": choice}, {"dx": X}),
         ("pool_backward", POOL | {"reduction": "mean"}, {"dy": pooled}, {"dx": X}),
@@ -198,6 +255,13 @@ def _mutate(rng, attributes, operands, results):
     buffers = pick([side for side in (operands, results) if side])
     name, kind = pick(list(buffers)), rng.integers(6)
     shape, dtype = list(buffers[name].shape), buffers[name].dtype
+    if isinstance(text := attributes.get("expression"), str) and rng.random() < 0.5:
+        words = text.split(" ")
+        words[rng.integers(len(words))] = pick(
+            ["", ";", "0", "1", "5", "9;", "255", "2**9", "not", "select_n 0", "return", "constant"]
+        )
+        attributes["expression"] = " ".join(words)
+        return False
     if kind == 0:
         shape[rng.integers(len(shape))] = pick([0, 1, 2, 3, 5, 16])
     elif kind == 1:
@@ -207,7 +271,23 @@ def _mutate(rng, attributes, operands, results):
     elif kind == 3:
         moved = buffers.pop(name)
         if rng.random() < 0.7 or not results:
-            buffers[pick(["x", "y", "w", "dy", "dx", "bias", "dw", "statistics", "z"])] = moved
+            buffers[
+                pick(
+                    [
+                        "x",
+                        "y",
+                        "w",
+                        "dy",
+                        "dx",
+                        "bias",
+                        "dw",
+                        "statistics",
+                        "z",
+                        "coefficient1",
+                        "dcoefficient3",
+                    ]
+                )
+            ] = moved
         return False
     else:
         key = pick([*attributes, "shard_axis"])

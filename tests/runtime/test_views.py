@@ -23,7 +23,7 @@ ENGINES = {
     ),
     "depthwise": (Conv((2, 12, 12, 16), (3, 3, 1, 16), bias="float32", activation="silu"), None),
     "depthwise-tensor": (Conv((2, 16, 16, 16), (7, 7, 1, 16)), None),
-    "depthwise-tiled": (Conv((2, 9, 10, 5), (3, 2, 1, 5)), None),
+    "depthwise-odd": (Conv((2, 9, 10, 5), (3, 2, 1, 5)), None),
     "banded": (Conv((2, 9, 14, 8), (13, 13, 1, 8)), None),
     "planar": (Conv((2, 12, 16, 8), (3, 3, 1, 8), layout=PLANES), None),
     "gemm": (Conv((2, 16, 16, 16), (3, 3, 16, 16), bias="float32"), "gemm"),

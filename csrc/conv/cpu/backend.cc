@@ -29,7 +29,12 @@ void for_rows(const Problem& p, void* z, char* sums, const Context& context) {
   });
 }
 
+void finish_forward(const Problem& p, void* z, const Context& context) {
+  p.epilogue.program.size ? interpret_epilogue(p, z, context) : for_rows(p, z, nullptr, context);
+}
+
 void start_backward(const Problem& p, void* dz, Workspace workspace, const Context& context) {
+  if (p.epilogue.program.size) return interpret_epilogue(p, dz, context);
   char* sums = workspace.take(p.batch * tasks_per_sample(p) * sum_bytes(p));
   for_rows(p, dz, sums, context);
   if (p.dbias)
@@ -46,7 +51,7 @@ const Backend kCpuBackend{
     &kCpuReferenceEngine,
     [] { return 0; },
     [] { return std::string("cpu"); },
-    [](const Problem& p, void* z, const Context& context) { for_rows(p, z, nullptr, context); },
+    finish_forward,
     start_backward,
     [](const Problem& p) { return WorkspaceSize{0, tasks_per_sample(p) * sum_bytes(p)}; }};
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "conv/problem.h"
+#include "device/context.h"
 #include "device/cpu/isa.h"
 
 namespace jaxconv::conv {
@@ -14,5 +15,8 @@ struct Rows {
 
 template <cpu::Isa>
 void run_epilogue(const Problem& problem, const Rows& rows);
+
+// All rows of an epilogue that has an expression, in either direction, and slowly.
+void interpret_epilogue(const Problem& problem, void* z, const Context& context);
 
 }  // namespace jaxconv::conv

@@ -63,7 +63,7 @@ template <>
 void run_epilogue<cpu::kThisIsa>(const Problem& p, const Rows& rows) {
   cpu::with_dtype(p.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
-    with_activation<cpu::Simd<T>>(p.epilogue.activation, p.epilogue.slope,
+    with_activation<cpu::Simd<T>>(p.epilogue.program.name, p.epilogue.slope,
                                   [&](auto activator) { run<T>(p, rows, activator); });
   });
 }

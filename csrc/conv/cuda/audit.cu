@@ -65,9 +65,7 @@ __global__ void __launch_bounds__(kKernelThreads)
   for (int i = 0; i < blockDim.x; ++i) exact += parts[i];
   exact += cuda::load_parameter<1>(c.epilogue.bias, 0, element % c.channels)[0];
   if (const Tensor& skip = c.epilogue.residual) exact += float(static_cast<T*>(skip.data)[element]);
-  cuda::Floats<1> activated{float(exact)};
-  cuda::activate<float>(c.epilogue.activation, c.epilogue.slope, &activated);
-  exact = activated[0];
+  if (c.epilogue.program.name == Activation::kRelu && exact < 0) exact = 0;  // cuDNN has no other.
   const float result = float(c.results[element]);
   const int64_t group = element / c.channel_pitch % c.channels * c.groups / c.channels;
   // Within its group an infinity may spread, but it must not vanish.

@@ -36,6 +36,7 @@ const Backend kCudaBackend{{&kBandedEngine, &kDepthwiseEngine, &kCudaPlanarEngin
                            finish_forward_on_cuda,
                            start_backward_on_cuda,
                            start_backward_workspace_on_cuda,
+                           epilogue_source,
                            compile,
                            Scratch::fits,
                            time_plans_on_cuda,

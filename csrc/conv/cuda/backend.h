@@ -7,6 +7,7 @@
 
 namespace jaxconv::conv {
 
+jit::Source epilogue_source(const Problem&);
 void finish_forward_on_cuda(const Problem&, void* z, const Context&);
 void start_backward_on_cuda(const Problem&, void* dz, Workspace, const Context&);
 WorkspaceSize start_backward_workspace_on_cuda(const Problem&);

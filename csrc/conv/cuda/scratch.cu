@@ -74,10 +74,12 @@ Scratch::Scratch(const Pass& pass, int64_t workspace_bytes, const Context& conte
   epilogue.residual.data = take(parts.residual);
   epilogue.preactivation.data = take(parts.preactivation);
   void* values = take(parts.bias);  // Only plans without a scale are audited.
-  for (Parameter* one : {&epilogue.offset, &epilogue.scale, &epilogue.bias}) {
-    one->data = values, one->instances = bool(*one);
-    if (*one) cuda::launch(fill_with_noise, kNoiseGrid, context, *one);
-  }
+  auto place = [&](Parameter& one) {
+    one.data = values, one.instances = bool(one);
+    if (one) cuda::launch(fill_with_noise, kNoiseGrid, context, one);
+  };
+  place(epilogue.offset), place(epilogue.scale), place(epilogue.bias);
+  for (Parameter& one : epilogue.coefficients) place(one);
   flag = reinterpret_cast<int*>(take(kWorkspaceAlignment));
   workspace = {data, workspace_bytes};
 }

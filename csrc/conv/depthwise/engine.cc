@@ -2,16 +2,14 @@
 #include <climits>
 #include <map>
 #include <mutex>
-#include <variant>
 
 #include "conv/depthwise/streamed/kernel.h"
-#include "conv/depthwise/tiled/tiling.h"
 
 namespace jaxconv::conv {
 namespace depthwise {
 namespace {
 
-constexpr size_t kMostCachedLayouts = 4096;
+constexpr size_t kMostCachedSchedules = 4096;
 
 Task task_of(const Pass& pass, const Tensors& tensors) {
   const bool forward = pass.writes == Writes::kOutput, gathers = pass.writes != Writes::kKernel;
@@ -37,93 +35,101 @@ Task task_of(const Problem& p) {
   return task;
 }
 
-// How one of the kernels cuts up a task. Its namespace has the function that runs it.
-using Layout = std::variant<streamed::Schedule, tiled::Tiling>;
+using streamed::Schedule;
 
-std::optional<Layout> choose_layout(const Task& task, const cuda::Device& device,
-                                    int64_t workspace) {
-  if (!task.refusal().empty()) return {};
+std::optional<Schedule> first_schedule(const Task& task, const cuda::Device& device,
+                                       int64_t workspace) {
+  if (!task.refusal().empty() || !jit::is_available()) return {};
   for (const streamed::Stencil& stencil : streamed::stencils_for(task)) {
-    if (!jit::is_available()) break;
-    if (const auto schedule = choose_schedule(task, stencil, device, workspace)) return *schedule;
-  }
-  if (tiled::refusal(task).empty()) {
-    if (const auto tiling = tiled::choose_tiling(task, device, workspace)) return *tiling;
+    if (const auto schedule = choose_schedule(task, stencil, device, workspace)) return schedule;
   }
   return {};
 }
 
 // Choosing takes longer than a launch, so it is remembered.
-std::optional<Layout> layout_of(const Task& task, int64_t workspace = INT64_MAX) {
+std::optional<Schedule> schedule_of(const Task& task, int64_t workspace = INT64_MAX) {
   const cuda::Device device = cuda::planning_device();
   static std::mutex mutex;
-  static auto& cache = *new std::map<Shape, std::optional<Layout>>;
+  static auto& cache = *new std::map<Shape, std::optional<Schedule>>;
   Shape key = task.geometry.key();
   key.insert(key.end(),
              {int(task.dtype), task.batch, task.toward_output, task.gathers, task.gated,
-              int(task.epilogue.activation), task.kernel.instances, task.kernel_gradient.instances,
-              task.epilogue.bias.instances, task.bias_gradient.instances, device.multiprocessors,
-              device.shared_bytes, workspace, jit::is_available()});
+              task.differentiates, task.epilogue.stages(), task.samples_per_segment(),
+              task.kernel.instances, task.kernel_gradient.instances, task.bias_gradient.instances,
+              device.multiprocessors, device.shared_bytes, workspace, jit::is_available()});
   const std::lock_guard lock(mutex);
-  if (cache.size() >= kMostCachedLayouts) cache.clear();
+  if (cache.size() >= kMostCachedSchedules) cache.clear();
   const auto [entry, is_new] = cache.try_emplace(std::move(key));
-  if (is_new) entry->second = choose_layout(task, device, workspace);
+  if (is_new) entry->second = first_schedule(task, device, workspace);
   return entry->second;
 }
 
-const char* name_of(const Layout& layout) {
-  const auto* schedule = std::get_if<streamed::Schedule>(&layout);
-  if (!schedule) return "depthwise-tiled";
-  return schedule->stencil.is_tensor() ? "depthwise-tensor" : "depthwise-scalar";
-}
-
-void launch(const Task& task, const Layout& layout, Workspace workspace, const Context& context) {
-  std::visit([&](const auto& chosen) { run(task, chosen, workspace, context); }, layout);
+const char* name_of(const Schedule& schedule) {
+  return schedule.stencil.is_tensor() ? "depthwise-tensor" : "depthwise-scalar";
 }
 
 WorkspaceSize workspace_of(const Task& task) {
-  const int64_t rows =
-      std::visit([](const auto& chosen) { return chosen.rows_of_sums(); }, *layout_of(task));
+  const int64_t rows = schedule_of(task)->rows_of_sums();
   if (task.batch > 1) return {task.partial_sum_bytes(rows), 0};
   // A symbolic batch is sized as one sample, and more may need as many partial sums each.
   return {0, int64_t(rows * sizeof(float) * (task.kernel_gradient.size + task.bias_gradient.size))};
 }
 
-// One task, or one for each gradient if that is faster. None if the kernels cannot do the call.
-std::vector<Task> tasks_of(const Problem& p) {
-  const bool reads_output = p.backward && p.epilogue.activation == Activation::kRelu;
-  if (!p.epilogue.has_only(Epilogue::kBias | Epilogue::kActivation | Epilogue::kPreactivation) ||
-      bool(p.epilogue.preactivation) != reads_output)
-    return {};
-  const Task whole = task_of(p);
+// One task, or one for each gradient. None if the kernels cannot do that.
+std::vector<Task> whole_or_split(const Task& whole) {
+  if (schedule_of(whole)) return {whole};
   Task gather = whole, correlate = whole;
   gather.kernel_gradient = gather.bias_gradient = {};
-  gather.gated = correlate.gathers = false;
+  correlate.gathers = false;
   const bool splits = whole.gathers && (whole.kernel_gradient || whole.bias_gradient) &&
-                      !p.epilogue.activates() && layout_of(gather) && layout_of(correlate);
-  auto streams = [](const Task& task) { return layout_of(task)->index() == 0; };
-  if (splits && (!layout_of(whole) || (streams(correlate) && !streams(whole))))
-    return {gather, correlate};
-  return layout_of(whole) ? std::vector{whole} : std::vector<Task>{};
+                      !whole.recomputes() && schedule_of(gather) && schedule_of(correlate);
+  return splits ? std::vector{gather, correlate} : std::vector<Task>{};
+}
+
+// None if the kernels cannot do the call. If the first differentiates, it writes `dz`.
+std::vector<Task> tasks_of(const Problem& p, void* dz = nullptr) {
+  constexpr int kKnown = Epilogue::kBias | Epilogue::kActivation | Epilogue::kExpression;
+  if (!p.epilogue.has_only(kKnown | p.backward * Epilogue::kPreactivation) ||
+      p.epilogue_gradient_count() > bool(p.dbias))
+    return {};
+  std::vector<Task> tasks = whole_or_split(task_of(p));
+  if (!tasks.empty() || !p.recomputes_activation()) return tasks;
+
+  // Recomputing the activation's input over a window's halo would cost more than writing dz.
+  Problem forward = p, rest = p;
+  forward.backward = false, forward.y = dz, forward.dw = forward.dbias = {};
+  rest.dy = dz, rest.epilogue = {};
+  Task first = task_of(forward);
+  first.differentiates = true, first.dy = p.dy;
+  if (schedule_of(first)) tasks = whole_or_split(task_of(rest));
+  if (!tasks.empty()) tasks.insert(tasks.begin(), first);
+  return tasks;
 }
 
 CallPlan plan_whole(const Problem& p) {
+  const std::vector<Task> tasks = tasks_of(p);
   CallPlan plan;
-  for (const Task& task : tasks_of(p)) {
-    const Layout layout = *layout_of(task);
-    plan.use(name_of(layout), workspace_of(task));
-    if (const auto* s = std::get_if<streamed::Schedule>(&layout))
-      plan.kernels.push_back(source_of(s->stencil));
+  for (const Task& task : tasks) {
+    const Schedule schedule = *schedule_of(task);
+    plan.use(name_of(schedule), workspace_of(task));
+    plan.kernels.push_back(source_of(task, schedule.stencil));
   }
+  if (tasks[0].differentiates)
+    plan.workspace = WorkspaceSize{0, p.dz_bytes_per_sample()} + plan.workspace;
   return plan;
 }
 
 bool run_whole(const Problem& p, Workspace workspace, const Context& context) {
-  const std::vector<Task> tasks = tasks_of(p);
+  std::vector<Task> tasks = tasks_of(p);
+  if (!tasks.empty() && tasks[0].differentiates) {
+    const int64_t bytes = p.batch * p.dz_bytes_per_sample();
+    if (bytes > workspace.bytes()) return false;
+    tasks = tasks_of(p, workspace.take(bytes));
+  }
   for (const Task& task : tasks) {
-    const std::optional<Layout> layout = layout_of(task, workspace.bytes());
-    if (!layout) return false;
-    launch(task, *layout, workspace, context);
+    const std::optional<Schedule> schedule = schedule_of(task, workspace.bytes());
+    if (!schedule) return false;
+    run(task, *schedule, workspace, context);
   }
   return !tasks.empty();
 }
@@ -131,22 +137,17 @@ bool run_whole(const Problem& p, Workspace workspace, const Context& context) {
 std::string refusal(const Pass& pass) {
   const Task task = task_of(pass, {});
   if (std::string reason = task.refusal(); !reason.empty()) return reason;
-  if (layout_of(task)) return "";
-  const std::string reason = tiled::refusal(task);
-  return reason.empty() ? "the taps do not fit in shared memory" : reason;
+  if (!jit::is_available()) return "needs NVRTC";
+  return schedule_of(task) ? "" : "no streamed kernel takes this window on these channels";
 }
 
 // Otherwise the implicit-GEMM engine is faster, since it has the tensor cores and needs no channels
 // to fill its threads with.
 Priority priority(const Pass& pass) {
   constexpr int kLeastPositionBytes = 32, kMostScalarTaps = 49;
-  if (!jit::is_available()) return Priority::kExclusive;
   const Geometry& g = pass.geometry;
-  const std::optional<Layout> layout = layout_of(task_of(pass, {}));
-  const auto* schedule = std::get_if<streamed::Schedule>(&*layout);
-  if (!schedule) return Priority::kBackup;
-  const bool is_heavy =
-      size_of(pass.dtype) == 2 && g.taps() > kMostScalarTaps && !schedule->stencil.is_tensor();
+  const bool is_heavy = size_of(pass.dtype) == 2 && g.taps() > kMostScalarTaps &&
+                        !schedule_of(task_of(pass, {}))->stencil.is_tensor();
   const bool is_thin = g.groups * size_of(pass.dtype) < kLeastPositionBytes;
   return is_heavy || is_thin ? Priority::kBackup : Priority::kExclusive;
 }
@@ -154,11 +155,11 @@ Priority priority(const Pass& pass) {
 WorkspaceSize workspace(const Pass& pass) { return workspace_of(task_of(pass, {})); }
 
 std::vector<Plan> plans(const Pass& pass, int64_t workspace, int) {
-  const auto layout = layout_of(task_of(pass, {}), workspace);
-  if (!layout) return {};
-  return {{name_of(*layout),
-           [pass, layout](const Tensors& tensors, Workspace workspace, const Context& context) {
-             launch(task_of(pass, tensors), *layout, workspace, context);
+  const auto schedule = schedule_of(task_of(pass, {}), workspace);
+  if (!schedule) return {};
+  return {{name_of(*schedule),
+           [pass, schedule](const Tensors& tensors, Workspace workspace, const Context& context) {
+             run(task_of(pass, tensors), *schedule, workspace, context);
            }}};
 }
 

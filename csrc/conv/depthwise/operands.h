@@ -21,8 +21,11 @@ struct Operands {
   Epilogue epilogue;
   Parameter bias_gradient;
   bool gated = false;
+  // If so, the result is dz: the gradient of the activation's input, for its own gradient `dy`.
+  bool differentiates = false;
+  const void* dy = nullptr;
 
-  // ReLU's output is saved. Other activations' inputs come from the partner.
+  // The activation's input comes from the partner, unless it is saved or ReLU's output is.
   JAXCONV_INLINE bool recomputes() const {
     return gated && epilogue.activates() && !epilogue.preactivation;
   }

@@ -29,10 +29,9 @@ std::string Task::refusal() const {
 }
 
 int64_t Task::samples_per_segment() const {
-  int64_t samples = batch;
-  for (const Parameter& p : {kernel, kernel_gradient, epilogue.bias, bias_gradient}) {
-    if (p) samples = std::gcd(samples, p.samples_per_instance);
-  }
+  int64_t samples = epilogue.samples_sharing(batch);
+  for (const Parameter& p : {kernel, kernel_gradient, bias_gradient})
+    samples = p.shared_by(samples);
   return samples;
 }
 

@@ -12,7 +12,7 @@ struct Task : Operands {
   int64_t batch;
   bool toward_output;  // The source is on the geometry's input side.
 
-  // Why neither kernel takes it; empty if one may.
+  // Why no kernel takes it; empty if one may.
   std::string refusal() const;
   // The most samples in a row that share an instance of every parameter.
   int64_t samples_per_segment() const;

@@ -15,7 +15,8 @@ class AnyActivator {
   using V = typename Math::V;
 
  public:
-  JAXCONV_INLINE explicit AnyActivator(const Epilogue& e) : kind_(e.activation), slope_(e.slope) {}
+  JAXCONV_INLINE explicit AnyActivator(const Epilogue& e)
+      : kind_(e.program.name), slope_(e.slope) {}
 
   JAXCONV_INLINE V value(V z) const {
     with_activation<Math>(kind_, slope_, [&](auto f) { z = f.value(z); });

@@ -89,18 +89,4 @@ __device__ __forceinline__ void activate(Activation activation, double slope, Fl
   });
 }
 
-// Turns each z into its gradient, given that of its activation as `dy(index)`.
-template <class T, int kSize, int kCount = 1, class Incoming>
-__device__ __forceinline__ void differentiate(Activation activation, double slope, Floats<kSize>* z,
-                                              Incoming&& dy) {
-  with_activation<Math<T>>(activation, slope, [&](auto f) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const Floats<kSize> incoming = dy(i);
-#pragma unroll
-      for (int c = 0; c < kSize; ++c) z[i][c] = f.gradient(z[i][c], incoming[c]);
-    }
-  });
-}
-
 }  // namespace jaxconv::cuda

@@ -142,6 +142,40 @@ struct PendingElement {
   }
 };
 
+// The same for kSize channels, where both the first and the parameter's size are multiples of that.
+template <int kSize>
+struct PendingVector {
+  alignas(kVectorBytes) uint32_t bits[kSize];
+
+  static __device__ __forceinline__ PendingVector of(const Parameter& from, int sample,
+                                                     int64_t channel) {
+    constexpr int kFloats = lesser(kSize, kVectorBytes / 4);
+    if (from.instances > 1)
+      channel += unsigned(sample) / unsigned(from.samples_per_instance) * from.size;
+    PendingVector pending{};
+    auto copy = [&](auto word, int index, int element_bytes) {
+      using Access = decltype(word);
+      const char* first = static_cast<const char*>(from.data) + channel * element_bytes;
+      reinterpret_cast<Access*>(pending.bits)[index] =
+          reinterpret_cast<const Access*>(first)[index];
+    };
+    if (from.dtype != DType::kFloat32) return copy(Word<2 * kSize>{}, 0, 2), pending;
+#pragma unroll
+    for (int i = 0; i < kSize / kFloats; ++i) copy(Word<4 * kFloats>{}, i, 4);
+    return pending;
+  }
+
+  __device__ __forceinline__ Floats<kSize> values(const Parameter& from) const {
+    Floats<kSize> found;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      const uint32_t own = from.dtype == DType::kFloat32 ? bits[i] : bits[i / 2] >> i % 2 * 16;
+      found[i] = PendingElement{own}.value(from, 0);
+    }
+    return found;
+  }
+};
+
 __device__ __forceinline__ void store_element(const Parameter& to, int64_t index, float value) {
   switch (to.dtype) {
     case DType::kFloat16: static_cast<Float16*>(to.data)[index] = Float16(value); break;

@@ -74,7 +74,7 @@ Job job_of(const PartialSums& sums) {
 
 }  // namespace
 
-void finish_sums(std::initializer_list<PartialSums> sums, const Context& context) {
+void finish_sums(const std::vector<PartialSums>& sums, const Context& context) {
   Jobs jobs{};
   Job* job = jobs.job;
   int64_t blocks = 0;

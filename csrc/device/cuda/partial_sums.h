@@ -1,8 +1,10 @@
 // The last step of every parameter gradient: adding up what blocks summed, in a fixed order.
 #pragma once
 
+#include <vector>
+
 #include "device/context.h"
-#include "device/parameter.h"
+#include "device/stages.h"
 
 namespace jaxconv::cuda {
 
@@ -17,9 +19,9 @@ inline int64_t partial_sum_budget(int64_t input_bytes) {
   return greater(input_bytes / 11, 1 << 20);
 }
 
-inline constexpr int kMaxPartialSums = 3;
+inline constexpr int kMaxPartialSums = 3 + kMaxCoefficients;
 
 // Writes up to kMaxPartialSums gradients with one launch.
-void finish_sums(std::initializer_list<PartialSums> sums, const Context& context);
+void finish_sums(const std::vector<PartialSums>& sums, const Context& context);
 
 }  // namespace jaxconv::cuda

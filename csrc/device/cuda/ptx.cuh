@@ -90,6 +90,28 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
+// Waits for all threads of a cooperative launch, and makes their writes visible. NVRTC has no
+// cooperative groups, so this takes the counter that the driver gives such a launch. All arrivals
+// together add 2^31 to it.
+__device__ __forceinline__ void sync_grid() {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    uint32_t high, low;
+    asm("mov.b32 %0, %%envreg1; mov.b32 %1, %%envreg2;" : "=r"(high), "=r"(low));
+    uint32_t* counter = reinterpret_cast<uint32_t*>(uint64_t(high) << 32 | low) + 1;
+    const uint32_t share = blockIdx.x ? 1 : (1u << 31) - (gridDim.x - 1);
+    uint32_t before, now;
+    asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(counter), "r"(share)
+                 : "memory");
+    do {
+      asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+    } while ((before ^ now) >> 31 == 0);
+  }
+  __syncthreads();
+}
+
 // Left to itself, the compiler may split a vector that was built from parts into narrow stores.
 __device__ __forceinline__ void store_global(void* global, uint4 value) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(value.x), "r"(value.y),

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/cpu/simd.h"
-#include "norm/problem.h"
+#include "norm/engine.h"
 
 namespace jaxconv::norm {
 inline namespace JAXCONV_ISA {

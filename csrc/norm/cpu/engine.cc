@@ -3,7 +3,7 @@
 //
 // If a slab of groups fits a core's own cache, each thread takes slabs through all samples alone.
 // Otherwise all threads share the tiles of a wave of samples, which fits the common cache.
-#include "norm/problem.h"
+#include "norm/engine.h"
 
 #include <algorithm>
 #include <atomic>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/cpu/isa.h"
-#include "norm/problem.h"
+#include "norm/engine.h"
 
 namespace jaxconv::norm::rows {
 

@@ -1,20 +1,28 @@
+// The partial sums of a problem's parameter gradients, on the host.
 #pragma once
 
-#include <array>
+#include <utility>
 
 #include "device/cuda/partial_sums.h"
 #include "norm/problem.h"
 
 namespace jaxconv::norm {
 
-// For the scale, the bias and the input bias: `rows` rows of `memory` each, if it has a gradient.
-inline std::array<cuda::PartialSums, 3> partial_sums(const Problem& p, void* memory, int64_t rows) {
+// Calls `launch(sums)`, whose kernel writes so many rows of `memory` for each wanted gradient, and
+// adds those up.
+template <class Launch>
+void summing(const Problem& p, void* memory, int64_t rows, const Context& context,
+             Launch&& launch) {
   float* unused = static_cast<float*>(memory);
-  auto sums_for = [&](const Parameter& gradient) -> cuda::PartialSums {
-    if (!gradient) return {};
-    return {std::exchange(unused, unused + rows * p.channels), rows, gradient};
-  };
-  return {sums_for(p.dscale), sums_for(p.dbias), sums_for(p.dinput_bias)};
+  GradientSums sums{};
+  std::vector<cuda::PartialSums> all;
+  for (int i = 0; i < kGradients; ++i) {
+    if (!p.gradient(i)) continue;
+    sums.rows[i] = std::exchange(unused, unused + rows * p.channels);
+    all.push_back({sums.rows[i], rows, p.gradient(i)});
+  }
+  launch(sums);
+  cuda::finish_sums(all, context);
 }
 
 }  // namespace jaxconv::norm

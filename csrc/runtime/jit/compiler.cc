@@ -21,6 +21,12 @@ std::vector<std::string> options_for(int architecture) {
           "-default-device"};
 }
 
+std::string define(const char* macro, const std::vector<int>& fields) {
+  std::string line = concat("#define ", macro);
+  for (int field : fields) line += concat(" Field{", field, "},");
+  return line + "\n";
+}
+
 void write(const std::string& path, const std::string& text) {
   require(bool(std::ofstream(path) << text << std::flush), "cannot write ", path);
 }
@@ -45,14 +51,15 @@ std::string check(int architecture) {
 
 bool is_available() { return !has_failed; }
 
+void set_available(bool is_so) { has_failed = !is_so; }
+
 std::string compile(const Source& source, int architecture) {
   const std::vector<std::string> options = options_for(architecture);
-  std::string constants;
-  for (int constant : source.constants) constants += concat(" Field{", constant, "},");
-  std::string key = concat(source.header, constants, " ", nvrtc_version());
+  const std::string text = concat(define("JAXCONV_CONSTANTS", source.constants),
+                                  define("JAXCONV_PROGRAM", source.program), source.definitions,
+                                  "#include \"", source.header, "\"\n");
+  std::string key = text + nvrtc_version();
   for (const std::string& option : options) key += " " + option;
-  const std::string text =
-      concat("#define JAXCONV_CONSTANTS", constants, "\n#include \"", source.header, "\"\n");
   if (dump_path.empty()) {
     if (const auto kept = disk_cache::read(disk_cache::Kind::kKernel, key)) return *kept;
     const std::string machine_code = run_nvrtc(text, options).machine_code;

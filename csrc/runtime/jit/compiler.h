@@ -4,24 +4,37 @@
 #include <cstdint>
 #include <cstring>
 #include <string>
+#include <tuple>
 #include <vector>
+
+#include "device/program.h"
 
 namespace jaxconv::jit {
 
 // A header of csrc that defines kernels. It sees the constants as JAXCONV_CONSTANTS, which
-// initialises a struct of integers and enums.
+// initialises a struct of integers and enums, and the program likewise as JAXCONV_PROGRAM.
 struct Source {
   std::string header;
-  std::vector<int> constants;
+  std::vector<int> constants, program;
+  std::string definitions = {};  // Any other macros. Nothing in them comes from a user.
+
+  auto fields() const { return std::tie(header, constants, program, definitions); }
+  bool operator<(const Source& other) const { return fields() < other.fields(); }
 };
 
 // For a struct whose fields are all as large as an int.
+template <class Struct>
+std::vector<int> fields_of(const Struct& value) {
+  static_assert(std::has_unique_object_representations_v<Struct>);
+  std::vector<int> fields(sizeof(Struct) / sizeof(int));
+  std::memcpy(fields.data(), &value, sizeof(Struct));
+  while (!fields.empty() && !fields.back()) fields.pop_back();  // as an initialiser may
+  return fields;
+}
+
 template <class Constants>
-Source source_of(const char* header, const Constants& constants) {
-  static_assert(std::has_unique_object_representations_v<Constants>);
-  Source source{header, std::vector<int>(sizeof(Constants) / sizeof(int))};
-  std::memcpy(source.constants.data(), &constants, sizeof(Constants));
-  return source;
+Source source_of(const char* header, const Constants& constants, const Program& program = {}) {
+  return {header, fields_of(constants), fields_of(program)};
 }
 
 // From now on, every kernel is compiled afresh, and its source and PTX are written to `folder`.
@@ -32,6 +45,8 @@ std::string check(int architecture);
 
 // True until a check has failed. Without a GPU, a program is planned for a machine that has NVRTC.
 bool is_available();
+// For the tests.
+void set_available(bool is_so);
 
 // Machine code, from the disk cache if it is there.
 std::string compile(const Source& source, int architecture);

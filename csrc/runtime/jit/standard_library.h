@@ -6,6 +6,7 @@ using int64_t = long;
 using uint16_t = unsigned short;
 using uint32_t = unsigned;
 using uint64_t = unsigned long;
+using uintptr_t = unsigned long;
 
 // One of JAXCONV_CONSTANTS.
 struct Field {

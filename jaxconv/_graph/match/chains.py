@@ -16,11 +16,9 @@ from jax.extend.core import Var
 
 from jaxconv._arrays import KERNEL_DTYPES, Shape
 from jaxconv._graph.internals import name_of, params_of
-from jaxconv._graph.match.expressions import activation_of
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Atom, Equation
 from jaxconv._sharding.types import spec_of
-from jaxconv._stages.activations import Activation
 
 
 class View(NamedTuple):
@@ -203,21 +201,14 @@ class Chain:
         for main, other in orders[: 2 if name in ("add", "mul") else 1]:
             if main.aval != result.aval or (onward and main is not chain.var):
                 continue
-            operand = chain._operand(other)
-            varies = operand.op_axes
-            fits = varies == set(chain.view.order) if axes is None else varies <= set(axes)
-            if fits and other.aval.dtype == result.aval.dtype and chain._is_split_like(operand):
+            if other.aval.dtype == result.aval.dtype and (operand := chain.operand(other, axes)):
                 return chain.across(eqn, result if onward else main), operand
         return None
 
-    def past_activation(self) -> tuple["Chain", Activation]:
-        chain = self.past_idle(onward=True)
-        name, eqns = activation_of(self.graph, chain.var, self.graph.users(chain.var))
-        if name is None:
-            return self, None
-        return dataclasses.replace(chain, var=eqns[-1].outvars[0], eqns=(*chain.eqns, *eqns)), name
-
-    def _operand(self, atom: Atom) -> Operand:
+    def operand(self, atom: Atom, axes: Collection[int] | None) -> Operand | None:
+        """If it varies along `axes` at most; for None, along all."""
+        if atom.aval.ndim not in (0, len(self.view.axes)):
+            return None
         positions = tuple(range(atom.aval.ndim))
         while eqn := self.graph.producer(atom):
             if eqn.primitive.name == "broadcast_in_dim":
@@ -229,7 +220,9 @@ class Chain:
             if list(inner) != sorted(inner) or eqn in self.graph.taken:
                 break
             atom, positions = eqn.invars[0], inner
-        return Operand(atom, positions, self.view)
+        found = Operand(atom, positions, self.view)
+        fits = found.op_axes == set(self.view.order) if axes is None else found.op_axes <= set(axes)
+        return found if fits and self._is_split_like(found) else None
 
     def _is_split_like(self, operand: Operand) -> bool:
         aval, spec = operand.atom.aval, spec_of(self.var.aval)

@@ -188,7 +188,7 @@ def fuse(graph: Graph, eqn: Equation, scope: Scope) -> Fusion | None:
         options.note.fused += names
     core = eqn.replace(params=params)
     dilated = eqn.replace(params=upsampled.rewritten(params)) if upsampled else core
-    ending = epilogue.behind(graph, dilated, options.implementation == "native")
+    ending = epilogue.behind(graph, dilated, options)
 
     forks = False
     is_plain = not (refusal(eqn) or upsampled or gated or "scale" in ending.stages)

@@ -13,13 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxconv._arrays import accumulator
-from jaxconv._graph.match import readers
+from jaxconv._conv import canonical
+from jaxconv._core.options import Options
+from jaxconv._graph.match import elementwise, readers
 from jaxconv._graph.match.chains import Chain
 from jaxconv._graph.match.expressions import is_maximum_with_zero
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Equation
 from jaxconv._graph.patterns import scaling
-from jaxconv._stages.activations import Activation
+from jaxconv._graph.patterns.fusion import compiles_expressions
+from jaxconv._stages.activations import AnyActivation, coefficients_of
 
 
 def _channels(eqn: Equation) -> tuple[int, int]:
@@ -35,7 +38,7 @@ def is_depthwise(eqn: Equation) -> bool:
 class Ending(NamedTuple):
     chain: Chain
     steps: Sequence[scaling.Step] = ()
-    activation: Activation = None
+    activation: AnyActivation = None
     is_maximum: bool = False  # ReLU, written with another derivative at 0
 
     @property
@@ -49,14 +52,14 @@ class Ending(NamedTuple):
             if stage == "residual":
                 residual[stage] = operand.to_op(array)
                 continue
-            if "scale" in self.stages:
+            if "scale" in self.stages or (stage != "bias" and array.dtype != self.chain.dtype):
                 array = array.astype(accumulator(self.chain.dtype))
             array = jnp.broadcast_to(array.reshape(-1), _channels(eqn)[1:])
             per_channel.append((stage, primitive, array))
         return {**scaling.combined(per_channel), **residual}
 
 
-def _endings(first: Ending, eqn: Equation) -> list[Ending]:
+def _endings(first: Ending, eqn: Equation, takes_expression: bool) -> list[Ending]:
     """Ever longer ones."""
     dtype, result, wanted = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype, dict[str, Any]()
     if result in (dtype, np.float32) and not first.steps:
@@ -75,10 +78,18 @@ def _endings(first: Ending, eqn: Equation) -> list[Ending]:
     # activate. That must be no worse than the rounding of the convolution's own result.
     endings = [one for one in endings if one.chain.dtype == result or not {"residual"} < one.stages]
     chain, steps = endings[-1][:2]
-    activated, activation = chain.past_activation()
+    axes = _channels(eqn)[:1] if takes_expression else None
+    activated, activation, coefficients = elementwise.behind(chain, axes)
+    names = coefficients_of(activation)
     idle = chain.past_idle(onward=True)
     if activation == "relu" or (activation and (activated.dtype == result or not steps)):
-        endings.append(Ending(activated, steps, activation))
+        endings.append(
+            Ending(
+                activated,
+                [*steps, *((n, "add", c) for n, c in zip(names, coefficients, strict=True))],
+                activation,
+            )
+        )
     elif (step := idle.neighbour(onward=True)) and is_maximum_with_zero(idle.graph, step, idle.var):
         endings.append(Ending(idle.across(step, step.outvars[0]), steps, "relu", True))
     return endings
@@ -96,13 +107,28 @@ def _is_better_left(ending: Ending, eqn: Equation, always: bool) -> bool:
     return (readers.is_summed if is_depthwise(eqn) else readers.xla_absorbs)(graph, var)
 
 
-def behind(graph: Graph, eqn: Equation, always: bool) -> Ending:
-    """The longest that gains. `always` even takes a scale that may not."""
+def _takes_expression(eqn: Equation, options: Options) -> bool:
+    (lhs, rhs), params = (atom.aval for atom in eqn.invars), eqn.params
+    if (
+        options.is_named
+        or not compiles_expressions(options)
+        or canonical.refusal(lhs, rhs, params, eqn.outvars[0].aval)
+    ):
+        return False
+    form = canonical.form_of(lhs.shape, rhs, params)
+    # These compute results that are dropped, and whose derivative need not be finite.
+    drops = max(params["lhs_dilation"]) > 1 and (form.rewrite or max(params["window_strides"]) > 1)
+    return not drops and (form.takes_expression or options.implementation == "native")
+
+
+def behind(graph: Graph, eqn: Equation, options: Options) -> Ending:
+    """The longest that gains. "native" even takes a scale that may not."""
+    always, takes_expression = options.implementation == "native", _takes_expression(eqn, options)
     bare = Chain.start(graph, eqn.outvars[0])
-    endings = _endings(Ending(bare), eqn)
+    endings = _endings(Ending(bare), eqn, takes_expression)
     # No depthwise kernel takes a scale.
     if not is_depthwise(eqn) and (scaled := scaling.behind(bare, eqn)):
-        endings += _endings(Ending(*scaled), eqn)
+        endings += _endings(Ending(*scaled), eqn, takes_expression)
     for ending in reversed(endings):
         chain = ending.chain if ending.chain.dtype == bare.dtype else ending.chain.in_16_bits(True)
         ending = ending._replace(chain=chain)

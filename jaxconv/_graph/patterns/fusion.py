@@ -7,6 +7,8 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Var
 
+from jaxconv._core.notes import expected_platform
+from jaxconv._core.options import Options
 from jaxconv._graph.match.jaxprs import Atom, Equation
 
 Function = Callable[..., Any]
@@ -30,6 +32,11 @@ class Fusion(NamedTuple):
         if any(atom is self.inputs[0] for atom in self.inputs[1:]):
             return self.function(arrays[0].copy(), *arrays[1:])
         return self.function(*arrays)
+
+
+def compiles_expressions(options: Options) -> bool:
+    """Elsewhere they are interpreted, which is for those who insist on the kernels."""
+    return options.implementation == "native" or expected_platform() == "cuda"
 
 
 def unless_differentiated(

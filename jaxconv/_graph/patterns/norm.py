@@ -17,16 +17,16 @@ import jax.numpy as jnp
 
 from jaxconv._arrays import Arrays, accumulator
 from jaxconv._core import derivatives
-from jaxconv._graph.match import readers
+from jaxconv._graph.match import elementwise, readers
 from jaxconv._graph.match.chains import Chain, Operand
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Atom, Equation
 from jaxconv._graph.patterns import gradient_sum
-from jaxconv._graph.patterns.fusion import Fusion
+from jaxconv._graph.patterns.fusion import Fusion, compiles_expressions
 from jaxconv._graph.scopes import Scope
 from jaxconv._norm.problem import NormProblem
 from jaxconv._norm.rules import NORM
-from jaxconv._stages.activations import Activation
+from jaxconv._stages.activations import AnyActivation, coefficients_of
 
 _apply = jax.jit(functools.partial(derivatives.apply, NORM), static_argnums=0)
 
@@ -36,7 +36,7 @@ class _Side(NamedTuple):
 
     chain: Chain
     steps: list[tuple[str, Operand]]  # each names the input that an operand goes into
-    activation: Activation = None
+    activation: AnyActivation = None
 
 
 def _before(chain: Chain, parameter_axes: list[int]) -> _Side:
@@ -63,7 +63,9 @@ def _after(chain: Chain, parameter_axes: list[int], problem: NormProblem) -> _Si
             pass
         take("residual", "add", None)
     if not activation:
-        chain, activation = chain.past_activation()
+        axes = parameter_axes if compiles_expressions(problem.options) else None
+        chain, activation, coefficients = elementwise.behind(chain, axes)
+        steps += zip(coefficients_of(activation), coefficients, strict=True)
     return _Side(chain.in_16_bits(onward=True), steps, activation)
 
 

@@ -15,6 +15,7 @@ import jaxconv
 pytestmark = pytest.mark.host
 
 PER_SAMPLE = normal(4, (4, 8))
+UNNAMED = ("expression",)
 EDGES = [(0, 0), (2, 0), (1, 1), (0, 0)]
 norm = functools.partial(jaxconv.group_norm, num_groups=2)
 
@@ -64,17 +65,20 @@ CONVS = {
         lambda x, w, b: (lambda z: twice(jax.nn.sigmoid(z), lambda s: s * z, abs))(conv(x, w)),
         (),
     ),
-    "maximum-is-no-relu": (lambda x, w, b: jnp.maximum(conv(x, w), 0), ()),
-    "another-rule": (lambda x, w, b: straight_through(conv(x, w)), ()),
+    "maximum-is-no-relu": (lambda x, w, b: jnp.maximum(conv(x, w), 0), UNNAMED),
+    "another-rule": (lambda x, w, b: straight_through(conv(x, w)), UNNAMED),
     "hard-swish": (lambda x, w, b: jax.nn.hard_swish(4 * b + conv(x, w)), ("bias", "hard_swish")),
     "hard-swish-with-clips-rule": (
         lambda x, w, b: (lambda z: z * (jnp.clip(z + 3, 0, 6) / 6))(conv(x, w)),
-        (),
+        UNNAMED,
     ),
-    "learnt-slope": (lambda x, w, b: jax.nn.leaky_relu(conv(x, w), b[0]), ()),
-    "leaky-at-0": (lambda x, w, b: (lambda z: jnp.where(z > 0, z, z / 4))(conv(x, w)), ()),
-    "clip-is-no-relu6": (lambda x, w, b: jnp.clip(conv(x, w), 0, 6), ()),
-    "only-named-silu": (lambda x, w, b: named("silu", lambda z: z * jnp.tanh(z))(conv(x, w)), ()),
+    "learnt-slope": (lambda x, w, b: jax.nn.leaky_relu(conv(x, w), b[0]), UNNAMED),
+    "leaky-at-0": (lambda x, w, b: (lambda z: jnp.where(z > 0, z, z / 4))(conv(x, w)), UNNAMED),
+    "clip-is-no-relu6": (lambda x, w, b: jnp.clip(conv(x, w), 0, 6), UNNAMED),
+    "only-named-silu": (
+        lambda x, w, b: named("silu", lambda z: z * jnp.tanh(z))(conv(x, w)),
+        UNNAMED,
+    ),
 }
 
 
@@ -104,7 +108,7 @@ def test_a_dense_bias_is_left_to_the_add_behind_it():
     assert fused(lambda x, w, b: conv(x, w) + b + x, X, W, BIAS) == [()]
 
 
-@pytest.mark.parametrize("activation", [jax.nn.selu, lambda z: jax.nn.elu(z, 0.5), jax.nn.softplus])
+@pytest.mark.parametrize("activation", [jnp.floor, lambda z: z * jnp.floor(z)])
 def test_a_dense_bias_is_left_to_an_activation_that_is_not_fused(activation):
     assert fused(lambda x, w, b: activation(conv(x, w) + b), X, W, BIAS) == [()]
     assert fused(lambda x, w, b: activation(conv(x, w) + b), X, DEPTHWISE, BIAS) == [("bias",)]
@@ -132,7 +136,7 @@ NORMS = {
         lambda x, b, t: jax.vmap(lambda x, t: relu(norm((x + t)[None], b)[0] * t + x))(x, t),
         ("film", "input_bias", "residual", "relu"),
     ),
-    "maximum-is-no-relu": (lambda x, b, t: jnp.maximum(norm(x), 0), ()),
+    "maximum-is-no-relu": (lambda x, b, t: jnp.maximum(norm(x), 0), UNNAMED),
     "residual-of-a-layer-norm": (lambda x, b, t: jaxconv.layer_norm(x) + x, ("residual",)),
     "modulated-layer-norm": (lambda x, b, t: jaxconv.layer_norm(x) * spread(t), ("film",)),
     "gate": (lambda x, b, t: norm(x) * x, ()),

@@ -199,7 +199,7 @@ def test_it_can_be_transposed():
 
 @pytest.mark.host
 def test_what_is_left_to_xla():
-    assert fused(lambda x, w: jax.nn.relu6(with_linen(conv(x, w))), X, DEPTHWISE) == ()
+    assert "scale" not in fused(lambda x, w: with_linen(conv(x, w)), X, DEPTHWISE)
     # The engines round before the residual, which stock does not do here.
     wide = lambda x, w: (conv(x, w) * GAMMA + x).astype(x.dtype)
     assert fused(wide, X.astype(jnp.bfloat16), W.astype(jnp.bfloat16), tolerance=0.02) == ()
@@ -228,4 +228,4 @@ def test_auto_fuses_only_what_gains():
         types = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes)
         return "scale" in jaxconv.explain(function, "cuda")(*types)[0].fused
 
-    assert fuses(relu) and not fuses(jnp.tanh) and not fuses(relu, 512)
+    assert fuses(relu) and not fuses(jnp.floor) and not fuses(relu, 512)

@@ -41,7 +41,6 @@ TENSOR = {
     "causal-line-of-12": depthwise((2, 701, 16), (12,), padding=((11, 0),)),
     "padded-line-of-32": depthwise((5, 19, 24), (32,), padding=((31, 31),)),
 }
-# The tiled kernel takes these on a machine without NVRTC.
 IMPLICIT_GEMM = {
     "too-many-taps": depthwise((2, 12, 17, 16), (11, 12)),
     "three-channels": depthwise((2, 11, 12, 3), (3, 3)),

@@ -83,7 +83,7 @@ std::string refusal(const Pass& pass) {
 
 bool absorbs(const Pass& pass) {
   const Epilogue& e = pass.epilogue;
-  const int relu = e.activation == Activation::kRelu ? Epilogue::kActivation : 0;
+  const int relu = e.program.name == Activation::kRelu ? Epilogue::kActivation : 0;
   return e && e.has_only(Epilogue::kBias | Epilogue::kResidual | relu) &&
          (!e.bias || e.bias.dtype == pass.dtype) && pass.writes == Writes::kOutput &&
          pass.instances == 1;

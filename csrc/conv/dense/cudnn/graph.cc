@@ -121,7 +121,7 @@ std::shared_ptr<Graph> make_graph(const Pass& pass) {
     using Mode = fe::PointwiseMode_t;
     if (pass.epilogue.residual) z = graph->pointwise(z, operand(kResidual), step(Mode::ADD));
     if (pass.epilogue) z = graph->pointwise(z, operand(kBias), step(Mode::ADD));
-    if (pass.epilogue.activation == Activation::kRelu)
+    if (pass.epilogue.program.name == Activation::kRelu)
       z = graph->pointwise(z, step(Mode::RELU_FWD));
     return z;
   };

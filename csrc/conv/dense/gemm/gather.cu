@@ -37,7 +37,7 @@ struct Stage {
 // Whether results need nothing more once they have left the registers.
 __device__ __forceinline__ bool is_finished(const Gather& g) {
   return g.result == g.target &&
-         (!g.epilogue.activates() || g.epilogue.activation == Activation::kRelu);
+         (!g.epilogue.activates() || g.epilogue.program.name == Activation::kRelu);
 }
 
 // One copy serves all warp tiles, which keeps the build short.
@@ -46,7 +46,7 @@ __device__ __noinline__ void store_by_threads(const Gather& g, char* shared, Sta
   const Box box = g.tiling.target;
   const TileIndex tile = stage.tile(g.tiling);
   const Span channels = g.tiling.target_channels(stage.slab(g.tiling));
-  const Activation activation = g.epilogue.activation;
+  const Activation activation = g.epilogue.program.name;
   T *target = static_cast<T*>(g.target), *finished = static_cast<T*>(g.result);
   const bool whole = has_whole_chunks<T>(box);
   if (whole && is_finished(g)) {
@@ -235,7 +235,7 @@ class Gatherer {
       };
       cuda::apply_parameters(g_.epilogue, g_.epilogue.stages(), sample, channel_of, sums_);
     }
-    if (g_.epilogue.activation == Activation::kRelu && is_finished(g_))
+    if (g_.epilogue.program.name == Activation::kRelu && is_finished(g_))
       cuda::activate<T, 4, kRows * kColumns>(Activation::kRelu, 0,
                                              reinterpret_cast<cuda::Floats<4>*>(sums_));
     const int row = pixel * box.pixel_pitch + first % kUnit * sizeof(T);

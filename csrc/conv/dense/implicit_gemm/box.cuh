@@ -96,6 +96,12 @@ class Mover {
     }
   }
 
+  // Of a channel of the box. Past the tensor's, it gives the last.
+  static __device__ __forceinline__ int channel_in_tensor(const Corner& corner, unsigned channel) {
+    const int group = group_of(channel), own = corner.slice * kSlice + channel - group * kSlice;
+    return lesser((corner.group + group) * kGroupChannels + own, kChannels - 1);
+  }
+
   // Starts to bring the box into L2.
   __device__ __forceinline__ void prefetch(const void* tensor) const {
     if (!is_active_) return;

@@ -67,7 +67,7 @@ int64_t least_packed_bytes(const Pass& pass);
 
 bool absorbs(const Pass& pass);
 
-jit::Source source_of(const Cut& cut);
+jit::Source source_of(const Pass& pass, const Cut& cut);
 
 // It starts to compile the kernel.
 Plan plan_of(const Pass& pass, const Rated<Cut>& cut);

@@ -102,7 +102,7 @@ std::vector<jit::Source> kernels(const Pass& pass, int64_t workspace_bytes) {
   std::vector<jit::Source> sources;
   for (const Rated<Cut>& cut :
        worth_compiling(pass, workspace_bytes, pass.numerics.tunes() ? kPlansToCompile : 1))
-    sources.push_back(source_of(cut.launch));
+    sources.push_back(source_of(pass, cut.launch));
   return sources;
 }
 

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "conv/dense/implicit_gemm/block.cuh"
+#include "device/cuda/activator.cuh"
 #include "device/cuda/epilogue.cuh"
 
 namespace jaxconv::conv::implicit_gemm {
@@ -208,14 +209,20 @@ class Gatherer {
   __device__ __forceinline__ void store(const char* shared) const {
     constexpr int kStages = kLayout.stages;
     const Epilogue& epilogue = launch_.epilogue;
+    const cuda::CompiledActivator<T> activator(epilogue);
     Mover<false>(launch_, corner_).for_each_run(shared, [&](const auto& item, auto run) {
-      if constexpr (kStages &
-                    (Epilogue::kResidual | Epilogue::kActivation | Epilogue::kPreactivation)) {
+      if constexpr (kStages & (Epilogue::kResidual | Epilogue::kActivation | Epilogue::kExpression |
+                               Epilogue::kPreactivation)) {
         auto z = cuda::unpack(run);
         if (kStages & Epilogue::kResidual) z += cuda::unpack(item.load(epilogue.residual.data));
         if (kStages & Epilogue::kPreactivation)
           item.store(epilogue.preactivation.data, cuda::pack<T>(z));
-        cuda::activate<T>(kLayout.activation, epilogue.slope, &z);
+#pragma unroll
+        for (int i = 0; i < kLayout.target.run; ++i) {
+          const int sample = corner_.instance * launch_.samples;
+          const int channel = Mover<false>::channel_in_tensor(corner_, item.channel + i);
+          z[i] = activator.value(z[i], cuda::coefficients_of(epilogue, sample, channel));
+        }
         run = cuda::pack<T>(z);
       }
       item.store(launch_.target, run);

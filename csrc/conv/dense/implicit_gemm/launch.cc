@@ -41,20 +41,16 @@ void correlate(const Pass& pass, const Cut& cut, jit::Module& kernel, Launch lau
 
 }  // namespace
 
-bool absorbs(const Pass& pass) {
-  return pass.epilogue.has_only(Epilogue::kOffset | Epilogue::kScale | Epilogue::kBias |
-                                Epilogue::kResidual | Epilogue::kActivation |
-                                Epilogue::kPreactivation);
-}
+bool absorbs(const Pass& pass) { return pass.epilogue.has_only(Epilogue::kAll); }
 
-jit::Source source_of(const Cut& cut) {
+jit::Source source_of(const Pass& pass, const Cut& cut) {
   return jit::source_of(cut.gathers ? "conv/dense/implicit_gemm/gather.cuh"
                                     : "conv/dense/implicit_gemm/correlate.cuh",
-                        cut.layout);
+                        cut.layout, pass.epilogue.program);
 }
 
 Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
-  auto run = [pass, cut = rated.launch, kernel = jit::Module::of(source_of(rated.launch))](
+  auto run = [pass, cut = rated.launch, kernel = jit::Module::of(source_of(pass, rated.launch))](
                  const Tensors& tensors, Workspace workspace, const Context& context) {
     const bool transposed = cut.layout.transposed;
     const Launch launch{transposed ? tensors.output : tensors.input,

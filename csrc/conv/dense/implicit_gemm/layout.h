@@ -72,11 +72,10 @@ struct Box {
 // Every field is as large as an int.
 struct Layout {
   DType dtype;
-  int is_exact;    // float32 is not rounded to TF32
-  int is_planar;   // channels come first
-  int transposed;  // the kernel's output channels are the source's
-  int stages;      // of the epilogue
-  Activation activation;
+  int is_exact;                                // float32 is not rounded to TF32
+  int is_planar;                               // channels come first
+  int transposed;                              // the kernel's output channels are the source's
+  int stages;                                  // of the epilogue
   int groups, out_pitch, tap_pitch, in_pitch;  // of the kernel
   ProductAxis axes[kAxes];
   Box source, target;

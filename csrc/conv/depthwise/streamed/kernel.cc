@@ -4,14 +4,14 @@
 
 namespace jaxconv::conv::depthwise::streamed {
 
-jit::Source source_of(const Stencil& stencil) {
+jit::Source source_of(const Task& task, const Stencil& stencil) {
   return jit::source_of(stencil.is_tensor() ? "conv/depthwise/streamed/tensor_kernel.cuh"
                                             : "conv/depthwise/streamed/scalar_kernel.cuh",
-                        stencil);
+                        stencil, task.epilogue.program);
 }
 
 void run(const Task& task, const Schedule& schedule, Workspace workspace, const Context& context) {
-  const auto module = jit::Module::of(source_of(schedule.stencil));
+  const auto module = jit::Module::of(source_of(task, schedule.stencil));
   const char* name =
       schedule.stencil.is_tensor() ? "jaxconv_depthwise_tensor" : "jaxconv_depthwise_scalar";
   summing(task, schedule.rows_of_sums(), workspace, context, [&](const SumTargets& sums) {

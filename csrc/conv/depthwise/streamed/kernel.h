@@ -20,7 +20,7 @@ std::optional<Schedule> choose_schedule(const Task& task, const Stencil& stencil
                                         const cuda::Device& device, int64_t workspace_bytes,
                                         const Overrides& overrides = {});
 
-jit::Source source_of(const Stencil& stencil);
+jit::Source source_of(const Task& task, const Stencil& stencil);
 
 // Runs all of a task's kernels.
 void run(const Task& task, const Schedule& schedule, Workspace workspace, const Context& context);

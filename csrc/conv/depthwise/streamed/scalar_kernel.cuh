@@ -23,7 +23,11 @@ class Walker {
 
  public:
   __device__ explicit Walker(const Launch& launch)
-      : launch_(launch), task_(launch.task), s_(launch.schedule), place_(s_, kChannels) {}
+      : launch_(launch),
+        task_(launch.task),
+        s_(launch.schedule),
+        place_(s_, kChannels),
+        activator_(task_.epilogue) {}
 
   __device__ __forceinline__ void run() {
     if (place_.units > 0) walk();
@@ -42,7 +46,9 @@ class Walker {
       queue.request(step + F::kDepth - 1);
       cuda::wait_for_copies<F::kDepth - 1>();
       Word* slot = words() + threadIdx.x + queue.oldest_offset();
-      if constexpr (F::kGates) gate(slot);
+      if constexpr (F::kGate == Gate::kSaved) gate_at_saved(slot);
+      if constexpr (F::kGate == Gate::kRecomputed) gate_at_partner(slot);
+      if (F::kGate == Gate::kResult && step >= F::kAges - 1) request_dy(results);
       if constexpr (F::kCorrelates) {
         if (task_.bias_gradient && step < place_.units) add_to_bias_sum(slot, results);
         shift_partners(slot);
@@ -70,6 +76,10 @@ class Walker {
   __device__ __forceinline__ void load_parameters() {
     bias_ =
         cuda::load_parameter<kChannels>(task_.epilogue.bias, place_.first_sample, place_.channel);
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c)
+      coefficients_[c] =
+          cuda::coefficients_of(task_.epilogue, place_.first_sample, place_.channel + c);
     if (!task_.kernel) return;
     const int step = s_.flipped ? -channels() : channels();
     const T* from = static_cast<const T*>(task_.kernel.data) +
@@ -142,20 +152,46 @@ class Walker {
   __device__ __forceinline__ void write_results(const Results& results) {
 #pragma unroll
     for (int row = 0; row < F::kResultStep; ++row) {
-      if constexpr (!F::kGates)
-        cuda::activate<T, kChannels, F::kResults>(F::kActivation, task_.epilogue.slope,
-                                                  sums_[0][row]);
       const uint32_t inside = results.inside(0, row);
 #pragma unroll
       for (int j = 0; j < F::kResults; ++j) {
         T* to = reinterpret_cast<T*>(results.address(0, row, j));
-        if (inside & 1 << j) cuda::store(to, sums_[0][row][j]);
+        Values z = sums_[0][row][j];
+        if constexpr (F::kGate == Gate::kResult) z = gradient(z, cuda::unpack(dy_[row][j]));
+#pragma unroll
+        for (int c = 0; c < kChannels && F::kGate == Gate::kNone; ++c)
+          z[c] = activator_.value(z[c], coefficients_[c]);
+        if (inside & 1 << j) cuda::store(to, z);
       }
     }
   }
 
-  // Turns a line's dy into dz, in place.
-  __device__ __forceinline__ void gate(Word* slot) const {
+  // For the row of results that this step completes.
+  __device__ __forceinline__ void request_dy(const Results& results) {
+#pragma unroll
+    for (int i = 0; i < F::kResultStep * F::kResults; ++i) {
+      const int row = i / F::kResults, j = i % F::kResults;
+      const T* from = Results::beside(results.address(0, row, j), task_.result, task_.dy);
+      if (results.inside(0, row) & 1 << j) dy_[row][j] = cuda::load_packed<kChannels>(from);
+    }
+  }
+
+  __device__ __forceinline__ Values gradient(Values z, const Values& dy) const {
+    Coefficients unused{};
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c)
+      z[c] = activator_.gradient(z[c], dy[c], coefficients_[c], unused);
+    return z;
+  }
+
+  // These two turn the sources from dy into dz, in place.
+  __device__ __forceinline__ void gate_at_saved(Word* slot) const {
+#pragma unroll
+    for (int j = 0; j < F::kSourceWords; ++j)
+      slot[j * kThreads] = cuda::pack<T>(gradient(read(slot, F::kFirstSaved + j), read(slot, j)));
+  }
+
+  __device__ __forceinline__ void gate_at_partner(Word* slot) const {
     Values x[F::kColumns];
 #pragma unroll
     for (int i = 1; i < F::kColumns; ++i) x[i] = read(slot, F::kSourceWords + i - 1);
@@ -168,9 +204,7 @@ class Walker {
         x[i] = i + 1 < F::kColumns ? x[(i + 1) % F::kColumns] : read(dy, F::kSourceWords + i);
         z.add_product(weights_[F::kColumns - 1 - i], x[i]);
       }
-      cuda::differentiate<T>(F::kActivation, task_.epilogue.slope, &z,
-                             [&](int) { return read(dy, 0); });
-      *dy = cuda::pack<T>(z);
+      *dy = cuda::pack<T>(gradient(z, read(dy, 0)));
     }
   }
 
@@ -222,6 +256,9 @@ class Walker {
   const Operands& task_;
   const Schedule& s_;
   const Place place_;
+  const cuda::CompiledActivator<T> activator_;
+  Coefficients coefficients_[kChannels] = {};
+  Word dy_[F::kResultStep][F::kResults] = {};
   Values weights_[F::kTaps] = {}, bias_{};
   Values tap_sums_[F::kTaps] = {}, bias_sum_{};
   Rows sums_ = {}, partners_ = {};

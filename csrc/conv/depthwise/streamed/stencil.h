@@ -16,6 +16,14 @@ inline constexpr int kMostCursorColumns = 63;
 
 enum class Job { kGather, kCorrelate, kBoth };
 
+// Where a backward task applies the activation's derivative.
+enum class Gate {
+  kNone,
+  kSaved,       // to the source, at a tensor like it
+  kRecomputed,  // to the source, at the partner's convolution. That needs a halo around it.
+  kResult,      // to dy, at the result
+};
+
 // A *unit* is one position on the convolution's output side, along an axis. The stride applies to
 // rows and columns. A *line* is for kernels and tensors with one row. Every field is as large as an
 // int.
@@ -30,9 +38,7 @@ struct Stencil {
   int cuts_line = false;
 
   DType dtype = DType::kFloat32;
-  Activation activation = Activation::kNone;
-  // Whether it recomputes the activation's input, which needs a halo around the partner.
-  int gates = false;
+  Gate gate = Gate::kNone;
   // A dilation leaves so many interleaved maps, and each thread keeps to one. Only for stride 1.
   int row_dilation = 1, column_dilation = 1;
 
@@ -65,7 +71,7 @@ struct Stencil {
 
   // Columns of a strip that a thread copies or writes.
   constexpr int results() const { return strip * result_step() / spacing(); }
-  constexpr int halo() const { return gates ? columns - 1 : 0; }
+  constexpr int halo() const { return gate == Gate::kRecomputed ? columns - 1 : 0; }
   constexpr int partners() const { return results() + 2 * halo(); }
   constexpr int sources() const {
     if (is_tensor()) return kTensorColumns / spacing();
@@ -74,8 +80,9 @@ struct Stencil {
 
   // Words that a thread reads in a step.
   constexpr int source_words() const { return planes * source_step() * sources(); }
+  constexpr int partner_words() const { return correlates() ? result_step() * partners() : 0; }
   constexpr int step_words() const {
-    return source_words() + (correlates() ? result_step() * partners() : 0);
+    return source_words() * (gate == Gate::kSaved ? 2 : 1) + partner_words();
   }
 
   // Words of shared memory between the tensor kernel's words of a slab, and between steps.

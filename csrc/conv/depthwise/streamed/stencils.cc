@@ -61,15 +61,23 @@ bool takes_channels(const Stencil& s, const Task& task) {
   return !s.is_tensor() || (element == 2 && channels >= kLeastTensorChannels);
 }
 
+Gate gate_of(const Task& task) {
+  if (task.differentiates) return Gate::kResult;
+  if (!task.gated || !task.epilogue.activates()) return Gate::kNone;
+  return task.recomputes() ? Gate::kRecomputed : Gate::kSaved;
+}
+
 bool does_job(const Stencil& s, const Task& task) {
   const Axis& depth = task.geometry.axes[0];
   const bool sources_are_deeper =
       task.toward_output ? depth.input > depth.output : depth.output > depth.input;
   if (s.splits_planes() && task.bias_gradient && sources_are_deeper) return false;
   if (task.gathers && !s.gathers()) return false;
-  if ((task.kernel_gradient || task.gated) && !s.correlates()) return false;
-  if (task.gated && task.epilogue.activates())
-    return s.is_line() && s.job == Job::kBoth && task.recomputes() && !task.toward_output;
+  if ((task.kernel_gradient || task.bias_gradient) && !s.correlates()) return false;
+  // They gate the padding too, where an expression's derivative need not be finite.
+  if (task.gated && task.epilogue.program.size) return false;
+  if (gate_of(task) == Gate::kSaved && s.is_tensor()) return false;
+  if (task.recomputes()) return s.is_line() && s.job == Job::kBoth && !task.toward_output;
   return s.stride == 1 || s.spreads() != task.toward_output;
 }
 
@@ -79,7 +87,7 @@ std::optional<Stencil> by_rule(const Task& task, Job job) {
   if (a[2].kernel > kMostColumns || a[2].stride > kMostStride || task.geometry.taps() > kMostValues)
     return {};
   Stencil s{int(a[0].kernel), int(a[1].kernel), int(a[2].kernel), int(a[2].stride), job};
-  s.gates = task.recomputes();
+  s.gate = gate_of(task);
   const int longest = s.is_line() ? kLineStrip : s.stride > 1 ? kStridedStrip : kStrip;
   // Two kernels with long strips beat one with short ones, but with a stride there is no choice.
   const int shortest = job == Job::kBoth && s.stride == 1 ? longest : 2;
@@ -110,7 +118,7 @@ std::vector<Stencil> stencils_for(const Task& task) {
   }
   auto dilation = [](const Axis& a) { return a.kernel > 1 ? int(a.dilation) : 1; };
   for (Stencil& s : all) {
-    s.dtype = task.dtype, s.activation = task.epilogue.activation, s.gates = task.recomputes();
+    s.dtype = task.dtype, s.gate = gate_of(task);
     s.row_dilation = dilation(g.axes[1]), s.column_dilation = dilation(g.axes[2]);
   }
   return all;

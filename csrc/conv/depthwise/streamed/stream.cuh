@@ -5,7 +5,7 @@
 #pragma once
 
 #include "conv/depthwise/streamed/schedule.h"
-#include "device/cuda/epilogue.cuh"
+#include "device/cuda/activator.cuh"
 
 namespace jaxconv::conv::depthwise::streamed {
 
@@ -22,12 +22,13 @@ struct F {
   // Between a thread's words of a step.
   static constexpr int kCopyPitch = s.is_tensor() ? kSpacing : kThreads;
   static constexpr int kDepth = s.depth(), kBlocks = s.blocks;
-  static constexpr bool kIsLine = s.is_line(), kSpreads = s.spreads(), kGates = s.gates;
+  static constexpr bool kIsLine = s.is_line(), kSpreads = s.spreads();
   static constexpr bool kGathers = s.gathers(), kCorrelates = s.correlates();
   static constexpr bool kSplitsPlanes = s.splits_planes();
   static constexpr int kRowDilation = s.row_dilation, kColumnDilation = s.column_dilation;
   static constexpr int kColumnPitch = kSpacing * kColumnDilation;  // between a thread's columns
-  static constexpr Activation kActivation = s.activation;
+  static constexpr Gate kGate = s.gate;
+  static constexpr int kFirstSaved = kSourceWords + s.partner_words();
 };
 
 using T = cuda::Element<F::s.dtype>;
@@ -108,6 +109,12 @@ class Cursor {
                          column * F::kColumnPitch, s_.pixel_bytes);
   }
 
+  // The same place in another tensor of this shape.
+  static __device__ const T* beside(const char* address, const void* own, const void* other) {
+    return reinterpret_cast<const T*>(static_cast<const char*>(other) +
+                                      (address - static_cast<const char*>(own)));
+  }
+
   // Starts to copy the step to `to`, or only zeros. Returns whether anything was inside.
   template <int kPlanes, class Word>
   __device__ bool copy_and_advance(Word* to, bool wanted) {
@@ -147,13 +154,15 @@ class Cursor {
   char* at_;
 };
 
-// A step's slot has its sources, and behind them the partner of the unit that the step begins.
+// A step's slot has its sources, behind them the partner of the unit that the step begins, and last
+// what is saved of the sources' activation.
 template <class Word>
 class Queue {
  public:
   __device__ Queue(const Operands& task, const Schedule& s, const Place& place, Word* own_words)
       : own_words_(own_words),
         sources_(s, s.source, task.source, place, place.tap_plane),
+        saved_(s, s.source, task.epilogue.preactivation.data, place, place.tap_plane),
         partners_(s, s.result, task.partner, place),
         source_steps_(
             place.units > 0 ? min(place.units + F::kAges - 1, s.segment_steps - place.begin) : 0),
@@ -168,6 +177,10 @@ class Queue {
       partners_.template copy_and_advance<1>(slot + F::kSourceWords * F::kCopyPitch,
                                              step < partner_steps_);
     }
+    if constexpr (F::kGate == Gate::kSaved) {
+      saved_.template copy_and_advance<F::kPlanes>(slot + F::kFirstSaved * F::kCopyPitch,
+                                                   step < source_steps_);
+    }
     cuda::commit_copies();
     filled_ = 2 * filled_ + has_sources;
     oldest_ = oldest_ + 1 < F::kDepth ? oldest_ + 1 : 0;
@@ -178,7 +191,7 @@ class Queue {
 
  private:
   Word* const own_words_;
-  Cursor<F::kSourceStep, F::kSources> sources_;
+  Cursor<F::kSourceStep, F::kSources> sources_, saved_;
   Cursor<F::kResultStep, F::kPartners, F::kHalo> partners_;
   const int source_steps_, partner_steps_;
   int oldest_ = 0;

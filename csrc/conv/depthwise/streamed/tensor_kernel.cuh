@@ -81,7 +81,8 @@ class Gatherer : StripBlock {
   using Results = Cursor<1, F::kResults>;
 
  public:
-  __device__ explicit Gatherer(const Launch& launch) : StripBlock(launch) {}
+  __device__ explicit Gatherer(const Launch& launch)
+      : StripBlock(launch), activator_(task_.epilogue) {}
 
   __device__ __forceinline__ void run() {
     Results results(s_, s_.result, task_.result, place_);
@@ -102,6 +103,9 @@ class Gatherer : StripBlock {
  private:
   __device__ __forceinline__ void load_parameters() {
     bias_ = cuda::load_parameter<kChannels>(task_.epilogue.bias, place_.first_sample, channel_);
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c)
+      coefficients_[c] = cuda::coefficients_of(task_.epilogue, place_.first_sample, channel_ + c);
     const T* kernel = static_cast<const T*>(task_.kernel.data) +
                       task_.kernel.offset(place_.first_sample) + channel_;
     // What joins a source's column to the column of this lane's results.
@@ -141,8 +145,10 @@ class Gatherer : StripBlock {
     for (int i = 0; i < 4; ++i) {
       cuda::Floats<kChannels> z = bias_;
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c) z[c] += (&sums_[0][c].x)[i];
-      cuda::activate<T>(F::kActivation, task_.epilogue.slope, &z);
+      for (int c = 0; c < kChannels; ++c) {
+        z[c] += (&sums_[0][c].x)[i];
+        if (F::kGate == Gate::kNone) z[c] = activator_.value(z[c], coefficients_[c]);
+      }
       const auto packed = cuda::pack<T>(z);
       pixel(offset, quad_ + i / 2 * 8, kTensorColumns + pair_ + i % 2) =
           reinterpret_cast<const Pixel&>(packed);
@@ -154,11 +160,32 @@ class Gatherer : StripBlock {
 #pragma unroll
     for (int j = 0; j < F::kResults; ++j) {
       const auto* word = own_words() + offset + kTensorColumns + j * F::kSpacing;
-      if (inside & 1 << j)
-        cuda::store_global(results.address(0, 0, j), *reinterpret_cast<const uint4*>(word));
+      if (!(inside & 1 << j)) continue;
+      char* to = results.address(0, 0, j);
+      if constexpr (F::kGate == Gate::kResult)
+        write_gradient(reinterpret_cast<T*>(to), *word,
+                       Results::beside(to, task_.result, task_.dy));
+      else
+        cuda::store_global(to, *reinterpret_cast<const uint4*>(word));
     }
     results.advance();
   }
+
+  __device__ __forceinline__ void write_gradient(T* to, const Word& parked, const T* dy) const {
+    auto z = cuda::load<kWordChannels>(parked.element);
+    const auto incoming = cuda::load<kWordChannels>(dy);
+    Coefficients unused{};
+#pragma unroll
+    for (int c = 0; c < kWordChannels; ++c) {
+      const auto own =
+          cuda::coefficients_of(task_.epilogue, place_.first_sample, place_.channel + c);
+      z[c] = activator_.gradient(z[c], incoming[c], own, unused);
+    }
+    cuda::store(to, z);
+  }
+
+  const cuda::CompiledActivator<T> activator_;
+  Coefficients coefficients_[kChannels] = {};
 
   Pairs bands_[F::kRows][2] = {};
   cuda::Floats<kChannels> bias_{};

@@ -36,6 +36,10 @@ class Block {
     return threadIdx.x < width_ && first_channel_ + threadIdx.x < launch_.channels;
   }
   __device__ int kept_channel() const { return is_keeper() ? first_channel_ + threadIdx.x : 0; }
+  // The first that this thread streams.
+  __device__ int own_channel() const {
+    return min(first_channel_ + column_ * kVector, launch_.channels - kVector);
+  }
   __device__ bool writes_sums() const { return is_keeper() && part_ == 0; }
 
   // From each keeper to the threads of its column.

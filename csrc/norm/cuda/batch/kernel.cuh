@@ -5,7 +5,7 @@
 // come from DRAM twice. The formulas are those of the cooperative kernels.
 #pragma once
 
-#include "device/cuda/epilogue.cuh"
+#include "device/cuda/activator.cuh"
 #include "norm/cuda/batch/block.cuh"
 #include "norm/shift.h"
 
@@ -24,7 +24,8 @@ using Word = cuda::Word<kVector * sizeof(T)>;
 constexpr int kBytesInFlight = 96, kWordBytes = greater(sizeof(Word<X>), sizeof(Word<Y>));
 // A ReLU's dresidual is dy without any rounding, or 0. So the way back reads it in place of both dy
 // and y.
-constexpr bool kReadsDresidual = kShape.wants_dresidual && kShape.activation == Activation::kRelu;
+constexpr bool kReadsDresidual =
+    kShape.wants_dresidual && cuda::kActivationName == Activation::kRelu;
 
 struct Row {
   Word<X> x;
@@ -82,11 +83,19 @@ __device__ __forceinline__ auto pipeline(int begin, int end, Load load) {
 class Pass {
  public:
   __device__ __forceinline__ explicit Pass(const Launch& launch)
-      : l_(launch), block_(launch), channel_(block_.kept_channel()) {}
+      : l_(launch),
+        p_(launch.problem),
+        activator_(p_.epilogue),
+        block_(launch),
+        channel_(block_.kept_channel()) {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i)
+      coefficients_[i] = cuda::coefficients_of(p_.epilogue, 0, block_.own_channel() + i);
+  }
 
   __device__ __forceinline__ void forward() {
     auto there =
-        pipeline<1, false>(0, block_.steps(), [&](int step) { return Row{load<X>(l_.x, step)}; });
+        pipeline<1, false>(0, block_.steps(), [&](int step) { return Row{load<X>(p_.x, step)}; });
     float shift = first_shift();
     const Kept kept = kept_parameters();
     block_.share({shift}, affine_);
@@ -99,8 +108,8 @@ class Pass {
     };
     there.run([&](int step, const Row& row) { hold(step, row), add_moments(row); });
 
-    const void* residual = l_.epilogue.residual.data;
-    auto back = way_back<kShape.has_residual>(l_.y, nullptr, residual);
+    const void* residual = p_.epilogue.residual.data;
+    auto back = way_back<kShape.has_residual>(p_.y, nullptr, residual);
     float2 total = block_.total(moments);
     // All parts of a slab have the same totals, so they agree on this.
     if (__syncthreads_or(block_.is_keeper() && is_far_off<float>(total.x, total.y, l_.positions))) {
@@ -109,33 +118,33 @@ class Pass {
 #pragma unroll
       for (float2& sums : moments) sums = {0, 0};
 #pragma unroll 4
-      for (int step = 0; step < block_.steps(); ++step) add_moments(Row{load<X>(l_.x, step)});
+      for (int step = 0; step < block_.steps(); ++step) add_moments(Row{load<X>(p_.x, step)});
       total = block_.total(moments, 1);
     }
     const float rest = total.x / l_.positions, spread = fmaf(-rest, rest, total.y / l_.positions);
     const float variance = spread < 0 ? 0 : spread,
                 inverse_deviation = rsqrtf(variance + l_.epsilon);
     const auto mean = Rounded<float>::sum(shift, rest).plus(kept.input_bias);
-    if (block_.writes_sums()) l_.statistics.store<float>(channel_, {mean, inverse_deviation});
-    if (block_.writes_sums() && l_.moments)
-      static_cast<float2*>(l_.moments)[channel_] = {mean.value, variance};
+    if (block_.writes_sums()) p_.statistics.store<float>(channel_, {mean, inverse_deviation});
+    if (block_.writes_sums() && p_.moments)
+      static_cast<float2*>(p_.moments)[channel_] = {mean.value, variance};
 
     share_affine(shift + rest, inverse_deviation, kept);
-    finish<kShape.has_residual>(back, l_.y, residual, [&](int step, const Row& row) {
+    finish<kShape.has_residual>(back, p_.y, residual, [&](int step, const Row& row) {
       Values z = preactivation(row, centred(row));
 #pragma unroll
-      for (int i = 0; i < kVector; ++i) z[i] = activator().value(z[i]);
-      store<Y>(l_.y, step, z);
+      for (int i = 0; i < kVector; ++i) z[i] = activator_.value(z[i], coefficients_[i]);
+      store<Y>(p_.y, step, z);
     });
   }
 
   __device__ __forceinline__ void backward() {
     auto there = pipeline<2 + kShape.has_residual, false>(0, block_.steps(), [&](int step) {
-      Row row{load<X>(l_.x, step), load<Y>(l_.dy, step)};
-      if (kShape.has_residual) row.added = load<Y>(l_.epilogue.residual.data, step);
+      Row row{load<X>(p_.x, step), load<Y>(p_.dy, step)};
+      if (kShape.has_residual) row.added = load<Y>(p_.epilogue.residual.data, step);
       return row;
     });
-    const auto [mean, inverse_deviation] = l_.statistics.load<float>(channel_);
+    const auto [mean, inverse_deviation] = p_.statistics.load<float>(channel_);
     const Kept kept = kept_parameters();
     const Rounded<float> centre = mean.plus(-kept.input_bias);
     share_affine(centre.value, inverse_deviation, kept);
@@ -148,33 +157,34 @@ class Pass {
       if (kShape.wants_dresidual) {
         const auto rounded = cuda::pack<Y>(dz);
         const Word<Y> word = reinterpret_cast<const Word<Y>&>(rounded);
-        cuda::store_global(static_cast<Y*>(l_.dresidual) + block_.offset(step), word);
+        cuda::store_global(static_cast<Y*>(p_.dresidual.data) + block_.offset(step), word);
         if (kReadsDresidual) row.dy = word;
       }
       hold(step, row);
     });
 
     constexpr bool kAdds = kShape.has_dskip || (kShape.has_residual && !kReadsDresidual);
-    const void* added = kShape.has_dskip ? l_.dskip : l_.epilogue.residual.data;
-    auto back = way_back<kAdds>(l_.dx, kReadsDresidual ? l_.dresidual : l_.dy, added);
+    const void* added = kShape.has_dskip ? p_.dskip.data : p_.epilogue.residual.data;
+    auto back = way_back<kAdds>(p_.dx.data, kReadsDresidual ? p_.dresidual.data : p_.dy, added);
     const float2 total = block_.total(products);
     const float dbias = total.x,
                 dscale = fmaf(-centre.remainder, dbias, total.y) * inverse_deviation;
-    if (block_.writes_sums() && l_.dbias) cuda::store_element(l_.dbias, channel_, dbias);
-    if (block_.writes_sums() && l_.dscale) cuda::store_element(l_.dscale, channel_, dscale);
+    if (block_.writes_sums() && p_.dbias) cuda::store_element(p_.dbias, channel_, dbias);
+    if (block_.writes_sums() && p_.dscale) cuda::store_element(p_.dscale, channel_, dscale);
 
+    write_coefficient_gradients();
     const float weight = -inverse_deviation * kept.scale / l_.positions;
     float4 line[kVector];
     const float slope = weight * dscale * inverse_deviation;
     block_.share({slope, fmaf(-centre.remainder, slope, weight * dbias)}, line);
-    finish<kAdds>(back, l_.dx, added, [&](int step, const Row& row) {
+    finish<kAdds>(back, p_.dx.data, added, [&](int step, const Row& row) {
       const Values d = centred(row);
       Values dx = kReadsDresidual ? unpack<Y>(row.dy) : through_activation(row, d);
 #pragma unroll
       for (int i = 0; i < kVector; ++i)
         dx[i] = fmaf(dx[i], affine_[i].y, fmaf(d[i], line[i].x, line[i].y));
       if (kShape.has_dskip) dx += unpack<Y>(row.added);
-      store<X>(l_.dx, step, dx);
+      store<X>(p_.dx.data, step, dx);
     });
   }
 
@@ -185,17 +195,17 @@ class Pass {
 
   __device__ __forceinline__ Kept kept_parameters() const {
     auto of = [&](const Parameter& from) { return cuda::PendingElement::of(from, 0, channel_); };
-    const auto scale = of(l_.epilogue.scale), bias = of(l_.epilogue.bias),
-               input_bias = of(l_.prologue.bias);
-    return {scale.value(l_.epilogue.scale, 1), bias.value(l_.epilogue.bias, 0),
-            input_bias.value(l_.prologue.bias, 0)};
+    const auto scale = of(p_.epilogue.scale), bias = of(p_.epilogue.bias),
+               input_bias = of(p_.prologue.bias);
+    return {scale.value(p_.epilogue.scale, 1), bias.value(p_.epilogue.bias, 0),
+            input_bias.value(p_.prologue.bias, 0)};
   }
 
   // For the kept channel.
   __device__ __forceinline__ float first_shift() const {
     auto at = [&](int64_t sevenths) {
       const int64_t row = l_.positions * sevenths / 7;
-      return float(static_cast<const X*>(l_.x)[row * l_.channels + channel_]);
+      return float(static_cast<const X*>(p_.x)[row * l_.channels + channel_]);
     };
     return median_of(at(1), at(3), at(6));
   }
@@ -206,7 +216,7 @@ class Pass {
                                            const void* added) const {
     const int end = result ? block_.steps() : 0;
     return pipeline<1 + kShape.is_backward + kAdds, true>(l_.layout.held, end, [=](int step) {
-      return Row{load<X>(l_.x, step), kShape.is_backward ? load<Y>(dy, step) : Word<Y>{},
+      return Row{load<X>(p_.x, step), kShape.is_backward ? load<Y>(dy, step) : Word<Y>{},
                  kAdds ? load<Y>(added, step) : Word<Y>{}};
     });
   }
@@ -248,10 +258,6 @@ class Pass {
     if (kShape.is_backward) slot<Y>(step, true) = row.dy;
   }
 
-  __device__ __forceinline__ Activator<kShape.activation, cuda::Math<Finer>> activator() const {
-    return activator_of<kShape.activation, cuda::Math<Finer>>(l_.epilogue.slope);
-  }
-
   __device__ __forceinline__ void share_affine(float centre, float inverse_deviation, Kept kept) {
     block_.share({centre, inverse_deviation * kept.scale, kept.bias}, affine_);
   }
@@ -271,18 +277,36 @@ class Pass {
     return d;
   }
 
-  // The gradient of z.
-  __device__ __forceinline__ Values through_activation(const Row& row, const Values& d) const {
+  __device__ __forceinline__ void write_coefficient_gradients() const {
+#pragma unroll
+    for (int pair = 0; pair < kShape.summed_pairs; ++pair) {
+      float2 sums[kVector];
+#pragma unroll
+      for (int i = 0; i < kVector; ++i)
+        sums[i] = {coefficient_sums_[i].value[2 * pair], coefficient_sums_[i].value[2 * pair + 1]};
+      const float2 total = block_.total(sums, 1 + pair);
+      const Parameter* to = p_.dcoefficients + 2 * pair;
+      if (block_.writes_sums() && to[0]) cuda::store_element(to[0], channel_, total.x);
+      if (block_.writes_sums() && to[1]) cuda::store_element(to[1], channel_, total.y);
+    }
+  }
+
+  // The gradient of z. It adds to the coefficients' sums.
+  __device__ __forceinline__ Values through_activation(const Row& row, const Values& d) {
     Values dz = unpack<Y>(row.dy);
     const Values z = preactivation(row, d);
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) dz[i] = activator().gradient(z[i], dz[i]);
+    for (int i = 0; i < kVector; ++i)
+      dz[i] = activator_.gradient(z[i], dz[i], coefficients_[i], coefficient_sums_[i]);
     return dz;
   }
 
   const Launch& l_;
+  const Problem& p_;
+  const cuda::CompiledActivator<Finer> activator_;
   const Block<kVector> block_;
-  const int channel_;       // that this thread keeps
+  const int channel_;  // that this thread keeps
+  Coefficients coefficients_[kVector], coefficient_sums_[kVector] = {};
   float4 affine_[kVector];  // each channel's centre, and the gain and the bias of z
 };
 

@@ -9,7 +9,7 @@ namespace jaxconv::norm::batch {
 namespace {
 
 // Narrower accesses would need too many registers to keep DRAM busy.
-constexpr int kAccessBytes = 16, kLeastAccessBytes = 4;
+constexpr int kLeastAccessBytes = 4;
 // With fewer rows for each thread, more parts only lengthen the exchange.
 constexpr int kLeastSteps = 4;
 // The cost model, on an H100: DRAM, one multiprocessor's path to it, and its path to L2.
@@ -22,9 +22,9 @@ double edge_bytes(int64_t alignment) {
 }
 
 Shape shape_of(const Problem& p) {
-  const int widest = kAccessBytes / greater(size_of(p.dtype), size_of(p.result_dtype));
-  Shape s{p.dtype, p.result_dtype, p.backward, int(std::gcd(widest, p.channels))};
-  s.activation = p.epilogue.activation;
+  Shape s{p.dtype, p.result_dtype, p.backward, int(std::gcd(p.widest_access(), p.channels))};
+  if (p.wanted_gradients() >> kDcoefficient)
+    s.summed_pairs = ceil_div(p.epilogue.program.coefficients, 2);
   s.has_residual = bool(p.epilogue.residual), s.residual_is_y = p.affine_weight == 0;
   s.has_dskip = bool(p.dskip), s.wants_dresidual = bool(p.dresidual);
   return s;
@@ -72,12 +72,11 @@ std::optional<Config> choose_config(const Problem& p, const cuda::Device& device
 void run(const Problem& p, const Config& config, Workspace workspace, const Context& context) {
   const auto& [s, l, mailbox_bytes] = config;
   void* mailbox = workspace.take(mailbox_bytes);
-  const Launch launch{Arrays::of(p),    p.dscale,         p.dbias,         mailbox,
-                      float(p.epsilon), int(p.positions), int(p.channels), l};
+  const Launch launch{p, mailbox, float(p.epsilon), int(p.positions), int(p.channels), l};
   if (mailbox_bytes) fill(mailbox, 0xff, mailbox_bytes, context);
   const cuda::Grid grid{l.slabs * l.parts, kThreads, s.table_bytes() + l.held * s.step_bytes(),
                         l.parts > 1};
-  jit::Module::of(config.source())->launch("jaxconv_norm_batch", grid, context, &launch);
+  jit::Module::of(config.source(p))->launch("jaxconv_norm_batch", grid, context, &launch);
 }
 
 }  // namespace jaxconv::norm::batch

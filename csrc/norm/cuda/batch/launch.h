@@ -5,7 +5,7 @@
 
 #include "device/cuda/device.h"
 #include "norm/cuda/batch/shape.h"
-#include "norm/problem.h"
+#include "norm/engine.h"
 
 namespace jaxconv::norm::batch {
 
@@ -14,7 +14,9 @@ struct Config {
   Layout layout;
   int64_t workspace_bytes;
 
-  jit::Source source() const { return jit::source_of("norm/cuda/batch/kernel.cuh", shape); }
+  jit::Source source(const Problem& p) const {
+    return jit::source_of("norm/cuda/batch/kernel.cuh", shape, p.epilogue.program);
+  }
 };
 
 // Empty unless the problem is a batch norm: one sample, with a group for each channel. A sweep may

@@ -2,7 +2,7 @@
 // code.
 #pragma once
 
-#include "norm/cuda/arrays.h"
+#include "norm/problem.h"
 
 namespace jaxconv::norm::batch {
 
@@ -13,11 +13,11 @@ struct Shape {
   DType dtype, result_dtype;
   int is_backward;
   int vector;  // channels of an access
-  Activation activation;
   int has_residual, residual_is_y, has_dskip, wants_dresidual;
+  int summed_pairs;  // of the coefficients
 
   // Of exchanging sums. The forward pass may need a second; see norm/shift.h.
-  JAXCONV_INLINE constexpr int rounds() const { return is_backward ? 1 : 2; }
+  JAXCONV_INLINE constexpr int rounds() const { return is_backward ? 1 + summed_pairs : 2; }
   // A pair of sums for each channel of each thread, or a keeper's four coefficients.
   JAXCONV_INLINE constexpr int table_bytes() const { return kThreads * greater(vector, 2) * 8; }
   JAXCONV_INLINE constexpr int x_bytes() const { return vector * size_of(dtype); }
@@ -37,8 +37,8 @@ struct Layout {
   int held;            // of those, the first so many stay in shared memory
 };
 
-struct Launch : Arrays {
-  Parameter dscale, dbias;
+struct Launch {
+  Problem problem;
   void* mailbox;  // [round][part][channel] pairs of floats, with all bits set until posted
   float epsilon;
   int positions, channels;

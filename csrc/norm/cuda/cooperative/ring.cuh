@@ -8,7 +8,7 @@
 // is needed, since a thread reads only what it copied itself.
 #pragma once
 
-#include "device/cuda/epilogue.cuh"
+#include "device/cuda/activator.cuh"
 #include "norm/cuda/cooperative/tiling.h"
 
 namespace jaxconv::norm {
@@ -139,22 +139,19 @@ class Ring {
     }
   }
 
-  // `visit` gets the loop over the chunk's rows, so that it can choose an activation outside it.
   template <class Visit>
   __device__ void visit_chunk(int64_t origin, int chunk, Visit& visit) const {
     int left = rows_of(chunk);
     if (left <= 0) return;
     const char* slot = head();
     Row row = read(slot, origin + chunk * chunk_stride_);
-    visit([&](auto&& body) {
 #pragma unroll 1
-      do {  // The next row is on its way while this one is worked on.
-        const Row current = row;
-        if (--left > 0) slot += row_pitch_;
-        row = read(slot, current.offset + stride_);
-        body(current);
-      } while (left > 0);
-    });
+    do {  // The next row is on its way while this one is worked on.
+      const Row current = row;
+      if (--left > 0) slot += row_pitch_;
+      row = read(slot, current.offset + stride_);
+      visit(current);
+    } while (left > 0);
   }
 
   __device__ Row read(const char* slot, int64_t offset) const {

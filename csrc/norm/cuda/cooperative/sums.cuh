@@ -5,13 +5,10 @@
 // Unlike a cluster, a subgrid can span the whole GPU, and needs nothing newer than sm_80.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include "norm/cuda/cooperative/tile.cuh"
 
 namespace jaxconv::norm {
 
-template <int kVector, int kChannels>
 class Sums {
   // A thread polls this many entries at once.
   static constexpr int kPolls = 4;
@@ -19,7 +16,7 @@ class Sums {
   static constexpr int64_t kEmpty = -1;
 
  public:
-  __device__ Sums(const Tile<kVector, kChannels>& tile, double2* mailbox)
+  __device__ Sums(const Tile& tile, double2* mailbox)
       : tile_(tile), t_(tile.t), mailbox_(mailbox) {}
 
   // Empties the tables and the mailbox. It is best called while the first loads are in flight.
@@ -34,12 +31,12 @@ class Sums {
     for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < entries; i += gridDim.x * kThreads) {
       mailbox_[i] = {empty, empty};
     }
-    cooperative_groups::this_grid().sync();
+    cuda::sync_grid();
   }
 
   // Adds up the threads of each column. Keepers get their channel's sums.
   __device__ float2 by_channel(float2 (&sums)[kChannels]) const {
-    const bool interleaved = tile_.p.channels_last;
+    const bool interleaved = kShape.channels_last;
     const int lane = threadIdx.x % cuda::kWarp, stride = interleaved ? t_.columns : 1;
     // The threads from this one to the warp's end that may be in its column.
     const int reach = min(cuda::kWarp - lane, interleaved ? cuda::kWarp : t_.lanes - tile_.lane);
@@ -72,8 +69,8 @@ class Sums {
   // Adds up the keepers' `terms` over each group and the whole subgrid. Keepers get their group's
   // sums.
   __device__ double2 by_group(const Unit& unit, double2 terms) const {
-    double2* channel_sums = tile_.template table<double2>(tile_.layout.channel_sums);
-    double2* group_sums = tile_.template table<double2>(tile_.layout.group_sums);
+    double2* channel_sums = tile_.table<double2>(tile_.layout.channel_sums);
+    double2* group_sums = tile_.table<double2>(tile_.layout.group_sums);
     if (tile_.is_keeper()) channel_sums[threadIdx.x] = terms;
     __syncthreads();
 
@@ -168,11 +165,9 @@ class Sums {
   }
 
   // [warp][channel]. Entries of columns that a warp does not have stay zero.
-  __device__ float2* warp_sums() const {
-    return tile_.template table<float2>(tile_.layout.warp_sums);
-  }
+  __device__ float2* warp_sums() const { return tile_.table<float2>(tile_.layout.warp_sums); }
 
-  const Tile<kVector, kChannels>& tile_;
+  const Tile& tile_;
   const Tiling& t_;
   double2* const mailbox_;
 };

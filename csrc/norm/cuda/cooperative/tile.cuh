@@ -10,6 +10,13 @@
 
 namespace jaxconv::norm {
 
+constexpr CooperativeShape kShape{JAXCONV_CONSTANTS};
+// Of x and dx, and of the other tensors.
+using X = cuda::Element<kShape.dtype>;
+using Y = cuda::Element<kShape.result_dtype>;
+// A thread's access has kVector elements, which span kChannels channels.
+constexpr int kVector = kShape.vector, kChannels = kShape.channels_last ? kVector : 1;
+
 struct Unit {
   int run, turn;  // the sample is number `turn` of its run
   int sample, slab;
@@ -21,7 +28,6 @@ struct KeptParameters {
   cuda::PendingElement scale, bias, input_bias;
 };
 
-template <int kVector, int kChannels>
 struct Tile {
   const Problem& p;
   const Tiling& t;
@@ -41,13 +47,13 @@ struct Tile {
     channels = min(t.tile_channels, t.slab_channels() - first_channel);
     first_row = row_part * t.tile_rows;
     rows = min(t.tile_rows, t.rows - first_row);
-    const unsigned inner = p.channels_last ? t.columns : t.lanes;
-    column = p.channels_last ? threadIdx.x % inner : threadIdx.x / inner;
-    lane = p.channels_last ? threadIdx.x / inner : threadIdx.x % inner;
+    const unsigned inner = kShape.channels_last ? t.columns : t.lanes;
+    column = kShape.channels_last ? threadIdx.x % inner : threadIdx.x / inner;
+    lane = kShape.channels_last ? threadIdx.x / inner : threadIdx.x % inner;
     kept_group = is_keeper() ? (first_channel + threadIdx.x) / t.group_channels : 0;
   }
 
-  template <class X, class Y, int kTensors>
+  template <int kTensors>
   __device__ Ring<X, Y, kVector, kTensors> ring(const void* const (&sources)[kTensors]) const {
     return {sources,
             t,
@@ -90,7 +96,7 @@ struct Tile {
 
   // Of a channel and a row of the tile.
   __device__ int64_t offset(const Unit& u, int channel, int row) const {
-    const int64_t channel_stride = p.channels_last ? 1 : p.positions;
+    const int64_t channel_stride = kShape.channels_last ? 1 : p.positions;
     return u.sample * (p.positions * p.channels) +
            (u.slab * t.slab_channels() + first_channel + channel) * channel_stride +
            (first_row + row) * row_stride();
@@ -108,13 +114,22 @@ struct Tile {
     };
     return {of(p.epilogue.scale), of(p.epilogue.bias), of(p.prologue.bias)};
   }
+  // Those of this thread's column.
+  __device__ void load_coefficients(const Unit& u, Coefficients (&own)[kChannels]) const {
+    const int first =
+        u.slab * t.slab_channels() + first_channel + min(column * kChannels, channels - kChannels);
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i)
+      own[i] = cuda::coefficients_of(p.epilogue, u.sample, first + i);
+  }
+
   // An index into the statistics.
   __device__ int64_t first_group(const Unit& u) const {
     return u.sample * p.groups + u.slab * t.slab_groups;
   }
 
  private:
-  __device__ int64_t row_stride() const { return p.channels_last ? p.channels : kVector; }
+  __device__ int64_t row_stride() const { return kShape.channels_last ? p.channels : kVector; }
 
   __device__ Unit located(Unit u) const {
     int runs = u.slab;

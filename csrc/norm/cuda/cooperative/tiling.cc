@@ -1,8 +1,9 @@
-#include "norm/cuda/cooperative/tiling.h"
-
+// Chooses how the cooperative kernels cut up a problem.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+
+#include "norm/cuda/cooperative/launch.h"
 
 namespace jaxconv::norm {
 namespace {
@@ -31,14 +32,6 @@ constexpr double kHalfSpeedPiece = 22, kHalfSpeedPieceInCompany = 15.5, kDriftPe
 // Rows shorter than a cache line lose this share more.
 constexpr double kShortRowWaste = 0.05;
 constexpr int kSectorBytes = 32, kBurstBytes = 64, kLineBytes = 128;
-
-int vector_size(const Problem& p) {
-  const int full = kAccessBytes / std::max(size_of(p.dtype), size_of(p.result_dtype));
-  const int64_t length = p.channels_last ? p.channels : p.positions;
-  if (has_short_vectors(size_of(p.dtype), size_of(p.result_dtype)))
-    return int(std::gcd(length, full));
-  return length % full == 0 ? full : 1;
-}
 
 // The tensors that are read besides x.
 int other_reads(const Problem& p) { return p.backward + (p.epilogue.residual || p.dskip); }
@@ -189,6 +182,10 @@ class Planner {
 };
 
 }  // namespace
+
+int vector_size(const Problem& p) {
+  return int(std::gcd(p.channels_last ? p.channels : p.positions, p.widest_access()));
+}
 
 std::optional<Tiling> choose_tiling(const Problem& problem, const cuda::Device& device,
                                     int64_t workspace_bytes, const Overrides& overrides) {

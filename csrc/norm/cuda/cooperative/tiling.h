@@ -1,4 +1,4 @@
-// How a group norm is cut up for the GPU. Host code: it needs no device.
+// How a group norm is cut up for the GPU. Host and device code.
 //
 // A *unit* is one sample's *slab* of whole groups. A *subgrid* of blocks holds a unit in shared
 // memory, one *tile* of channels and rows per block, and works through its share of the units. A
@@ -6,9 +6,6 @@
 // positions.
 #pragma once
 
-#include <optional>
-
-#include "device/cuda/device.h"
 #include "device/divisor.h"
 #include "norm/problem.h"
 
@@ -19,8 +16,12 @@ inline constexpr int kThreads = 256;
 inline constexpr int kResidentThreads = 512;
 inline constexpr int kRingChunks = 4;
 
-// Besides whole vectors and single elements. Each further kernel lengthens the build.
-constexpr bool has_short_vectors(int x_bytes, int y_bytes) { return x_bytes == 2 && y_bytes == 2; }
+// What a kernel is compiled for. Every field is as large as an int.
+struct CooperativeShape {
+  DType dtype, result_dtype;
+  int channels_last, vector;
+  int has_residual, has_dskip, wants_dx, wants_dresidual, wanted_gradients;
+};
 
 struct Tiling {
   int vector;  // elements per access
@@ -54,36 +55,11 @@ struct SharedLayout {
   }
 };
 
-// Choices that a caller may force. Zero leaves each to the rules.
-struct Overrides {
-  int blocks_per_multiprocessor = 0, slab_groups = 0, subgrid_quarters = 0;
-  bool is_alone = false;  // A subgrid is one block, so the launch is not cooperative.
-};
-
-// Empty if a group has too many channels for the device, or the workspace is too small.
-std::optional<Tiling> choose_tiling(const Problem& problem, const cuda::Device& device,
-                                    int64_t workspace_bytes, const Overrides& overrides = {});
-
-cuda::Grid grid_of(const Problem& problem, const Tiling& tiling);
-
-// Entries of the mailbox through which subgrids add up their sums.
-int64_t mailbox_entries(const Problem& problem, const Tiling& tiling);
-// Rows of partial sums for each parameter gradient.
-int64_t partial_rows(const Problem& problem, const Tiling& tiling);
-int64_t workspace_bytes(const Problem& problem, const Tiling& tiling);
-
 struct Launch {
   Problem problem;
   Tiling tiling;
   double2* mailbox;
-  float *scale_sums, *bias_sums, *input_bias_sums;  // [partial_rows][channels], or null
+  GradientSums sums;
 };
-
-void launch_forward(const Launch& launch, const Context& context);
-void launch_backward(const Launch& launch, const Context& context);
-
-// Runs all of a problem's kernels with the given tiling.
-void run_tiled(const Problem& problem, const Tiling& tiling, Workspace workspace,
-               const Context& context);
 
 }  // namespace jaxconv::norm

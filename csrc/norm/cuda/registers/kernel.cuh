@@ -6,7 +6,7 @@
 // accesses long.
 #pragma once
 
-#include "device/cuda/epilogue.cuh"
+#include "device/cuda/activator.cuh"
 #include "norm/cuda/registers/shape.h"
 
 namespace jaxconv::norm::registers {
@@ -23,6 +23,7 @@ constexpr int kVectorPositions = kShape.vector_positions();
 constexpr int kChannelSlots = kShape.channel_slots(), kPositionSlots = kShape.position_slots();
 constexpr int kSlots = kChannelSlots * kPositionSlots,
               kOwnChannels = kChannelSlots * kVectorChannels;
+constexpr int kWanted = kShape.wanted_gradients;
 constexpr int kLanes = kShape.lanes(), kChannels = kShape.groups * kShape.group_channels;
 constexpr float kInverseSize = 1.0 / (kShape.positions * kShape.group_channels);
 
@@ -66,7 +67,8 @@ __device__ __forceinline__ float2 subblock_mean(float2 terms) {
 
 class Member {
  public:
-  __device__ __forceinline__ explicit Member(const Launch& launch) : l_(launch) {
+  __device__ __forceinline__ explicit Member(const Launch& launch)
+      : l_(launch), p_(launch.problem), activator_(p_.epilogue) {
     const unsigned thread = threadIdx.x;
     position_ = (thread & kPositionBits) / kPositionPitch * kVectorPositions;
     channel_ = (thread & kChannelBits) / kChannelPitch * kVectorChannels;
@@ -78,9 +80,16 @@ class Member {
     part_ = row_ % l_.parts;
     has_subblock_ = row_ / l_.parts < l_.segments;
     first_sample_ = has_subblock_ * (row_ / l_.parts) * l_.segment_samples;
-    scale_ = parameter<kShape.scale>(l_.epilogue.scale, 1);
-    bias_ = parameter<kShape.bias>(l_.epilogue.bias, 0);
-    input_bias_ = parameter<kShape.input_bias>(l_.prologue.bias, 0);
+    scale_ = parameter<kShape.scale>(p_.epilogue.scale, 1);
+    bias_ = parameter<kShape.bias>(p_.epilogue.bias, 0);
+    input_bias_ = parameter<kShape.input_bias>(p_.prologue.bias, 0);
+#pragma unroll
+    for (int i = 0; i < kOwnChannels; ++i) {
+      const int own = lesser(channel_ + channel_step(i / kVectorChannels) + i % kVectorChannels,
+                             kShape.group_channels - 1);
+      coefficients_[i] =
+          cuda::coefficients_of(p_.epilogue, first_sample_, group_ * kShape.group_channels + own);
+    }
   }
 
   __device__ __forceinline__ void run() {
@@ -95,9 +104,10 @@ class Member {
       if (!kShape.has_residual && !kShape.has_dskip) prefetch(first + part_);
       kShape.is_backward ? backward(group) : forward(group);
     }
-    if (kShape.wants_dscale) write_sums(dscale_, l_.scale_sums);
-    if (kShape.wants_dbias) write_sums(dbias_, l_.bias_sums);
-    if (kShape.wants_dinput_bias) write_sums(dinput_bias_, l_.input_bias_sums);
+#pragma unroll
+    for (int i = 0; i < kGradients; ++i) {
+      if (kWanted >> i & 1) write_sums(sums_[i], l_.sums.rows[i]);
+    }
   }
 
  private:
@@ -174,8 +184,8 @@ class Member {
     for (int slot = 0; slot < kSlots; ++slot) {
       if (!has(slot)) continue;
       const int64_t at = next + element(channel_step(slot), position_step(slot));
-      cuda::prefetch_to_l2(static_cast<const X*>(l_.x) + at);
-      if (kShape.is_backward) cuda::prefetch_to_l2(static_cast<const Y*>(l_.dy) + at);
+      cuda::prefetch_to_l2(static_cast<const X*>(p_.x) + at);
+      if (kShape.is_backward) cuda::prefetch_to_l2(static_cast<const Y*>(p_.dy) + at);
     }
   }
 
@@ -191,16 +201,12 @@ class Member {
   }
 
   __device__ __forceinline__ Values residual() const {
-    return kShape.has_residual ? load<Y>(l_.epilogue.residual.data) : Values{};
-  }
-
-  __device__ __forceinline__ auto activator() const {
-    return activator_of<kShape.activation, cuda::Math<Finer>>(l_.epilogue.slope);
+    return kShape.has_residual ? load<Y>(p_.epilogue.residual.data) : Values{};
   }
 
   // The mean is found twice, the second time about the first, so a large one costs no accuracy.
   __device__ __forceinline__ void forward(int64_t group) const {
-    Values x = load<X>(l_.x);
+    Values x = load<X>(p_.x);
     const Values skip = residual();
     float sum = 0;
     for_each([&](int i, int c) { sum += x[i] + input_bias_[c]; });
@@ -216,41 +222,46 @@ class Member {
     const float inverse_deviation = rsqrtf(variance + l_.epsilon);
     for_each([&](int i, int c) {
       const float normal = (x[i] - moments.x) * inverse_deviation;
-      x[i] = activator().value(fmaf(normal, scale_[c], bias_[c]) + skip[i]);
+      x[i] = activator_.value(fmaf(normal, scale_[c], bias_[c]) + skip[i], coefficients_[c]);
     });
-    if (l_.y) store<Y>(l_.y, x);
+    if (p_.y) store<Y>(p_.y, x);
     if (!is_active_ || channel_ != 0 || position_ != 0) return;
     const auto mean = Rounded<float>::sum(shift, moments.x);
-    l_.statistics.store<float>(group, {mean, inverse_deviation});
-    if (l_.moments) static_cast<float2*>(l_.moments)[group] = {mean.value, variance};
+    p_.statistics.store<float>(group, {mean, inverse_deviation});
+    if (p_.moments) static_cast<float2*>(p_.moments)[group] = {mean.value, variance};
   }
 
   __device__ __forceinline__ void backward(int64_t group) {
-    Values normal = load<X>(l_.x), dz = load<Y>(l_.dy);
+    Values normal = load<X>(p_.x), dz = load<Y>(p_.dy);
     const Values skip = residual();
-    const Values dskip = kShape.has_dskip ? load<X>(l_.dskip) : Values{};
-    const auto found = is_active_ ? l_.statistics.load<float>(group) : Statistics<float>{};
+    const Values dskip = kShape.has_dskip ? load<X>(p_.dskip.data) : Values{};
+    const auto found = is_active_ ? p_.statistics.load<float>(group) : Statistics<float>{};
     const float inverse_deviation = found.inverse_deviation,
                 excess = found.mean.remainder * inverse_deviation;
     float2 means{0, 0};  // of the gradient of `normal`, and of its product with `normal`
     for_each([&](int i, int c) {
       normal[i] = fmaf(normal[i] - (found.mean.value - input_bias_[c]), inverse_deviation, -excess);
       const float affine = kShape.residual_is_y ? 0 : fmaf(normal[i], scale_[c], bias_[c]);
-      dz[i] = activator().gradient(affine + skip[i], dz[i]);
+      Coefficients terms{};
+      dz[i] = activator_.gradient(affine + skip[i], dz[i], coefficients_[c], terms);
+      // An idle round has zeros for dy, which an expression's derivative may turn into NaN.
+      if (cuda::kHasSteps && !is_active_) dz[i] = 0, terms = {};
+#pragma unroll
+      for (int k = 0; k < cuda::kCoefficients; ++k) sums_[kDcoefficient + k][c] += terms.value[k];
       const float product = dz[i] * normal[i];
-      dbias_[c] += dz[i], dscale_[c] += product;
+      sums_[kDbias][c] += dz[i], sums_[kDscale][c] += product;
       means = {fmaf(dz[i], scale_[c], means.x), fmaf(product, scale_[c], means.y)};
     });
-    if (kShape.wants_dresidual) store<Y>(l_.dresidual, dz);
-    if (!kShape.wants_dx && !kShape.wants_dinput_bias) return;
+    if (kShape.wants_dresidual) store<Y>(p_.dresidual.data, dz);
+    if (!kShape.wants_dx && !(kWanted >> kDinputBias & 1)) return;
     means = subblock_mean(means);
     if (kShape.takes_no_mean) means.x = 0;
     for_each([&](int i, int c) {
       dz[i] = inverse_deviation * (dz[i] * scale_[c] - fmaf(normal[i], means.y, means.x));
-      dinput_bias_[c] += dz[i];
+      sums_[kDinputBias][c] += dz[i];
     });
     if (kShape.has_dskip) dz += dskip;
-    if (kShape.wants_dx) store<X>(l_.dx, dz);
+    if (kShape.wants_dx) store<X>(p_.dx.data, dz);
   }
 
   __device__ __forceinline__ void write_sums(const PerChannel& sums, float* rows) const {
@@ -276,11 +287,14 @@ class Member {
   }
 
   const Launch& l_;
+  const Problem& p_;
+  const cuda::CompiledActivator<Finer> activator_;
   int position_, channel_;  // the thread's first, within the group
   int group_, row_, part_, first_sample_;
   bool has_subblock_, is_active_;
   int64_t offset_;  // of the thread's first element in this round
-  PerChannel scale_, bias_, input_bias_, dscale_{}, dbias_{}, dinput_bias_{};
+  PerChannel scale_, bias_, input_bias_, sums_[kGradients] = {};
+  Coefficients coefficients_[kOwnChannels];
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads)

@@ -10,7 +10,7 @@
 namespace jaxconv::norm::registers {
 namespace {
 
-constexpr int kWarp = 32, kAccessBytes = 16, kSectorBytes = 32;
+constexpr int kWarp = 32, kSectorBytes = 32;
 // In a thread, of x and dy together. Fewer leave too few loads in flight, and more too few threads.
 constexpr int kBestValues = 32;
 constexpr int kMostValues = 64, kMostOwnChannels = 32;  // of each tensor
@@ -27,14 +27,13 @@ Shape shape_of(const Problem& p) {
   Shape s{p.dtype, p.result_dtype, p.backward, p.channels_last, p.takes_no_mean};
   s.positions = int(p.positions), s.group_channels = int(p.group_channels()),
   s.groups = int(p.groups);
-  const int widest = kAccessBytes / greater(size_of(p.dtype), size_of(p.result_dtype));
-  s.vector = std::gcd(widest, p.channels_last ? s.group_channels : s.positions);
-  s.activation = p.epilogue.activation, s.input_bias = dtype_of(p.prologue.bias);
+  s.vector = std::gcd(p.widest_access(), p.channels_last ? s.group_channels : s.positions);
+  s.input_bias = dtype_of(p.prologue.bias);
   s.scale = dtype_of(p.epilogue.scale), s.bias = dtype_of(p.epilogue.bias);
   s.has_residual = bool(p.epilogue.residual), s.residual_is_y = p.affine_weight == 0;
   s.has_dskip = bool(p.dskip);
-  s.wants_dx = bool(p.dx), s.wants_dresidual = bool(p.dresidual), s.wants_dscale = bool(p.dscale);
-  s.wants_dbias = bool(p.dbias), s.wants_dinput_bias = bool(p.dinput_bias);
+  s.wants_dx = bool(p.dx), s.wants_dresidual = bool(p.dresidual),
+  s.wanted_gradients = p.wanted_gradients();
   return s;
 }
 
@@ -78,10 +77,8 @@ std::optional<Config> choose_config(const Problem& p, const cuda::Device& device
   }
   if (least == INFINITY) return {};
 
-  int64_t samples = p.samples_summed_together();
-  for (const Parameter& one : {p.epilogue.scale, p.epilogue.bias, p.prologue.bias}) {
-    if (one) samples = std::gcd(samples, one.samples_per_instance);
-  }
+  const int64_t samples =
+      p.epilogue.samples_sharing(p.prologue.bias.shared_by(p.samples_summed_together()));
   config.segments = int(p.batch / samples);
   const int64_t row_bytes = config.segments * p.gradient_count() * p.channels * sizeof(float);
   // Where a block has several whole samples, their sums need only one row.
@@ -113,22 +110,14 @@ bool beats_cooperative(const Problem& p) {
 void run(const Problem& p, const Config& config, Workspace workspace, const Context& context) {
   const int together = config.shape.parts_per_row;
   const int64_t parts = int64_t(config.segments) * config.parts, rows = parts / together;
-  const auto [scale, bias, input_bias] =
-      partial_sums(p, workspace.take(config.workspace_bytes), rows);
-  const Launch launch{Arrays::of(p),
-                      scale.data,
-                      bias.data,
-                      input_bias.data,
-                      float(p.epsilon),
-                      config.segments,
-                      int(p.batch / config.segments),
-                      config.parts};
   const int64_t blocks = ceil_div(parts * p.groups * config.shape.lanes(), kThreads);
   const int floats = greater(2 * kThreads / kWarp, together > 1 ? together * p.channels : 0);
-  jit::Module::of(config.source())
-      ->launch("jaxconv_norm_registers", {blocks, kThreads, floats * int(sizeof(float))}, context,
-               &launch);
-  cuda::finish_sums({scale, bias, input_bias}, context);
+  const cuda::Grid grid{blocks, kThreads, floats * int(sizeof(float))};
+  summing(p, workspace.take(config.workspace_bytes), rows, context, [&](const GradientSums& sums) {
+    const Launch launch{
+        p, sums, float(p.epsilon), config.segments, int(p.batch / config.segments), config.parts};
+    jit::Module::of(config.source(p))->launch("jaxconv_norm_registers", grid, context, &launch);
+  });
 }
 
 }  // namespace jaxconv::norm::registers

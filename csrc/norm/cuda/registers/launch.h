@@ -5,7 +5,7 @@
 
 #include "device/cuda/device.h"
 #include "norm/cuda/registers/shape.h"
-#include "norm/problem.h"
+#include "norm/engine.h"
 
 namespace jaxconv::norm::registers {
 
@@ -14,7 +14,9 @@ struct Config {
   int segments, parts;
   int64_t workspace_bytes;
 
-  jit::Source source() const { return jit::source_of("norm/cuda/registers/kernel.cuh", shape); }
+  jit::Source source(const Problem& p) const {
+    return jit::source_of("norm/cuda/registers/kernel.cuh", shape, p.epilogue.program);
+  }
 };
 
 // Choices that a sweep may force. Zero leaves each to the rules.

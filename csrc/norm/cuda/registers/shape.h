@@ -2,7 +2,7 @@
 // code.
 #pragma once
 
-#include "norm/cuda/arrays.h"
+#include "norm/problem.h"
 
 namespace jaxconv::norm::registers {
 
@@ -15,10 +15,9 @@ struct Shape {
   int positions, group_channels, groups;
   int vector;                         // elements of an access, along the innermost axis
   int position_lanes, channel_lanes;  // of a subblock; powers of two
-  Activation activation;
-  DType scale, bias, input_bias;  // kByte for one that is absent
+  DType scale, bias, input_bias;      // kByte for one that is absent
   int has_residual, residual_is_y, has_dskip;
-  int wants_dx, wants_dresidual, wants_dscale, wants_dbias, wants_dinput_bias;
+  int wants_dx, wants_dresidual, wanted_gradients;
   int parts_per_row;  // whose gradients' sums a block adds up
 
   JAXCONV_INLINE constexpr int lanes() const { return position_lanes * channel_lanes; }
@@ -34,8 +33,9 @@ struct Shape {
 };
 
 // The samples of a *segment* share all parameters and gradients. Its parts take turns at them.
-struct Launch : Arrays {
-  float *scale_sums, *bias_sums, *input_bias_sums;  // [segment][part / parts_per_row][channel]
+struct Launch {
+  Problem problem;
+  GradientSums sums;  // [segment][part / parts_per_row][channel]
   float epsilon;
   int segments, segment_samples, parts;
 };

@@ -17,7 +17,7 @@ namespace {
 // That no plan or call holds. Each takes up to 0.1 MB of the host, and comes back from the disk.
 constexpr size_t kIdleModules = 1024;
 
-using Key = std::tuple<std::string, std::vector<int>, int>;
+using Key = std::pair<Source, int>;
 
 struct Registry {
   std::mutex mutex;
@@ -74,7 +74,7 @@ std::shared_ptr<void> load(const std::string& machine_code) {
 std::shared_ptr<Module> Module::of(const Source& source) {
   const int architecture = cuda::planning_device().architecture;
   const std::lock_guard lock(registry().mutex);
-  return registry().modules.get({source.header, source.constants, architecture}, [&] {
+  return registry().modules.get({source, architecture}, [&] {
     return std::make_shared<Module>(enqueue(source, architecture));
   });
 }

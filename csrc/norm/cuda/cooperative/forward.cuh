@@ -1,32 +1,27 @@
 // Group norm, forward. Bound by memory: x is read once where a unit fits on the chip.
 //
-// A subgrid of blocks holds a unit in shared memory (tiling.z). Each thread keeps its column's
+// A subgrid of blocks holds a unit in shared memory (tiling.h). Each thread keeps its column's
 // sums, and later its coefficients, in registers. Sums are float32 about a shift (norm/shift.h);
 // they are widened to float64 before shifts are undone, so a large mean costs no accuracy.
-#include "norm/cuda/cooperative/dispatch.cuh"
-#include "norm/cuda/cooperative/loops.cuh"
 #include "norm/cuda/cooperative/sums.cuh"
 #include "norm/shift.h"
 
 namespace jaxconv::norm {
-namespace {
 
 enum Tensor { kX, kResidual };
 
 // What a keeper needs of a unit.
-template <class T>
 struct Kept {
   KeptParameters parameters;
-  T values[3];
+  X values[3];
 
-  template <class TileType>
-  __device__ void load(const TileType& tile, const Unit& unit) {
+  __device__ void load(const Tile& tile, const Unit& unit) {
     if (!tile.is_keeper() || unit.origin == kNoUnit) return;
     parameters = tile.kept_parameters(unit);
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
       values[i] =
-          static_cast<const T*>(tile.p.x)[tile.offset(unit, threadIdx.x, (tile.rows - 1) * i / 2)];
+          static_cast<const X*>(tile.p.x)[tile.offset(unit, threadIdx.x, (tile.rows - 1) * i / 2)];
     }
   }
 
@@ -36,12 +31,11 @@ struct Kept {
 };
 
 // A thread's sums of (x - shift) and of its square, for the shifts that the keepers have shared.
-template <int kVector, int kChannels>
 struct Moments {
   float4 shifts[kChannels];
   float2 sums[kChannels] = {};
 
-  __device__ __forceinline__ explicit Moments(const Tile<kVector, kChannels>& tile) {
+  __device__ __forceinline__ explicit Moments(const Tile& tile) {
     tile.read_column(tile.layout.before, shifts);
   }
 
@@ -55,17 +49,17 @@ struct Moments {
   }
 };
 
-template <class X, class Y, int kVector, int kChannels>
-__global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
-    cooperative_forward(const __grid_constant__ Launch launch) {
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
+    jaxconv_norm_cooperative_forward(const __grid_constant__ Launch launch) {
   const Problem& p = launch.problem;
   const Tiling& t = launch.tiling;
-  const Tile<kVector, kChannels> tile(p, t);
+  const Tile tile(p, t);
   const Sums sums(tile, launch.mailbox);
-  auto ring = tile.template ring<X, Y>({p.x, p.epilogue.residual.data});
+  const cuda::CompiledActivator<Y> activator(p.epilogue);
+  auto ring = tile.ring({p.x, kShape.has_residual ? p.epilogue.residual.data : nullptr});
 
   Unit unit = tile.first_unit();
-  Kept<X> kept{};
+  Kept kept{};
   kept.load(tile, unit);
   ring.fill(unit.origin);
   sums.clear();
@@ -80,8 +74,7 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     kept.load(tile, next);
 
     Moments moments(tile);
-    auto add_moments = [&](const auto& row) { moments.add(row[kX]); };
-    ring.first_visit(unit.origin, next.origin, [&](auto&& for_rows) { for_rows(add_moments); });
+    ring.first_visit(unit.origin, next.origin, [&](const auto& row) { moments.add(row[kX]); });
     float2 about_shift = sums.by_channel(moments.sums);
     // Each block has shifts of its own, so the rest of the subgrid need not know of this.
     if (__syncthreads_or(is_far_off<float>(about_shift.x, about_shift.y, tile.positions()))) {
@@ -96,6 +89,8 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
       about_shift = sums.by_channel(again.sums);
     }
 
+    Coefficients coefficients[kChannels];
+    tile.load_coefficients(unit, coefficients);
     const double k = double(shift) + input_bias, count = tile.positions();
     const double2 total = sums.by_group(
         unit, {about_shift.x + count * k, about_shift.y + k * (2.0 * about_shift.x + count * k)});
@@ -123,34 +118,20 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     // y = activation((x - centre) * gain + bias + residual).
     float4 affine[kChannels];
     tile.read_column(tile.layout.after, affine);
-    auto write_output = [&](const auto& row, auto activator, int has) {
+    ring.second_visit(unit.origin, next.origin, [&](const auto& row) {
       auto z = row[kX];
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
         const float4 c = affine[i % kChannels];
         z[i] = fmaf(z[i] - c.x, c.y, c.z);
       }
-      if (has & kHasResidual) z += row[kResidual];
+      if (kShape.has_residual) z += row[kResidual];
 #pragma unroll
-      for (int i = 0; i < kVector; ++i) z[i] = activator.value(z[i]);
+      for (int i = 0; i < kVector; ++i) z[i] = activator.value(z[i], coefficients[i % kChannels]);
       cuda::store(static_cast<Y*>(p.y) + row.offset, z);
-    };
-    ring.second_visit(unit.origin, next.origin,
-                      loop_of<Y, kIsUsual<X, Y, kVector>, Usual<kSilu, 0>, Usual<kRelu, 0>,
-                              Usual<kRelu, kHasResidual>, Usual<kNone, 0>>(
-                          p.epilogue, kHasResidual * bool(p.epilogue.residual), write_output));
+    });
     unit = next;
   }
-}
-
-}  // namespace
-
-void launch_forward(const Launch& launch, const Context& context) {
-  with_access(launch, [&](auto access) {
-    using A = decltype(access);
-    cuda::launch(cooperative_forward<typename A::X, typename A::Y, A::kVector, A::kChannels>,
-                 grid_of(launch.problem, launch.tiling), context, launch);
-  });
 }
 
 }  // namespace jaxconv::norm

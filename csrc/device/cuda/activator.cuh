@@ -1,0 +1,82 @@
+// The activation that a kernel is compiled for, with its steps unrolled. Only for NVRTC.
+#pragma once
+
+#include "device/cuda/epilogue.cuh"
+
+namespace jaxconv::cuda {
+
+inline constexpr Program kProgram{JAXCONV_PROGRAM};
+inline constexpr int kCoefficients = kProgram.coefficients;
+inline constexpr bool kHasSteps = kProgram.size > 0;
+inline constexpr Activation kActivationName = kProgram.name;
+
+// For results of type T. What a kernel does not use of the coefficients and their sums costs it
+// nothing.
+template <class T>
+class CompiledActivator {
+ public:
+  __device__ __forceinline__ explicit CompiledActivator(const Epilogue& epilogue)
+      : named_(activator_of<kActivationName, Math<T>>(epilogue.slope)) {}
+
+  __device__ __forceinline__ float value(float z, const Coefficients& coefficients) const {
+    Coefficients unused{};
+    return kHasSteps ? run(z, 0, coefficients, unused) : named_.value(z);
+  }
+
+  // The gradient of z. It adds a term to the sums of each coefficient's.
+  __device__ __forceinline__ float gradient(float z, float dy, const Coefficients& coefficients,
+                                            Coefficients& sums) const {
+    return kHasSteps ? run(z, dy, coefficients, sums) : named_.gradient(z, dy);
+  }
+
+ private:
+  template <int kIndex = 0>
+  static __device__ __forceinline__ void run_steps(float* values) {
+    if constexpr (kIndex < kProgram.size) {
+      constexpr ProgramStep kStep = kProgram.steps[kIndex];
+      constexpr int kA = kStep.operand(0), kB = kStep.operand(1), kC = kStep.operand(2);
+      if constexpr (kStep.operation() == Operation::kConstant) {
+        constexpr int kBits = kProgram.constants[kA];
+        values[kFirstStep + kIndex] = __int_as_float(kBits);
+      } else {
+        values[kFirstStep + kIndex] =
+            operate<kStep.operation()>(values[kA], values[kB], values[kC]);
+      }
+      run_steps<kIndex + 1>(values);
+    }
+  }
+
+  template <int kIndex = 0>
+  static __device__ __forceinline__ void add_terms(const float* values, Coefficients& sums) {
+    if constexpr (kIndex < kCoefficients) {
+      constexpr int kTerm = kProgram.results[1 + kIndex];
+      sums.value[kIndex] += values[kTerm];
+      add_terms<kIndex + 1>(values, sums);
+    }
+  }
+
+  static __device__ __forceinline__ float run(float z, float dy, const Coefficients& coefficients,
+                                              Coefficients& sums) {
+    constexpr int kResult = kProgram.results[0];
+    float values[kFirstStep + kProgram.size] = {z, dy};
+#pragma unroll
+    for (int i = 0; i < kCoefficients; ++i) values[kFirstCoefficient + i] = coefficients.value[i];
+    run_steps(values);
+    add_terms(values, sums);
+    return values[kResult];
+  }
+
+  const Activator<kActivationName, Math<T>> named_;
+};
+
+// Those of one channel.
+__device__ __forceinline__ Coefficients coefficients_of(const Epilogue& epilogue, int sample,
+                                                        int64_t channel) {
+  Coefficients found{};
+#pragma unroll
+  for (int i = 0; i < kCoefficients; ++i)
+    found.value[i] = load_parameter<1>(epilogue.coefficients[i], sample, channel)[0];
+  return found;
+}
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,105 @@
+// An activation as data: the name of a built-in one, or steps of float32 arithmetic. Host and
+// device code. device/cuda/activator.cuh compiles the steps into a kernel, and `interpret` runs
+// them as they are.
+#pragma once
+
+#ifndef __CUDACC_RTC__
+#include <math.h>
+#endif
+
+#include "device/activation.h"
+
+// Each has a name, its number of operands, and its value for the operands a, b and c. A truth value
+// is 0 or 1. Exported programs store the names.
+// clang-format off
+#define JAXCONV_OPERATIONS(ROW)                            \
+  ROW(kConstant, "constant", 0, a)                         \
+  ROW(kAdd,      "add",      2, a + b)                     \
+  ROW(kSub,      "sub",      2, a - b)                     \
+  ROW(kMul,      "mul",      2, a * b)                     \
+  ROW(kDiv,      "div",      2, divide(a, b))              \
+  ROW(kPow,      "pow",      2, powf(a, b))                \
+  ROW(kMax,      "max",      2, a > b || a != a ? a : b)   \
+  ROW(kMin,      "min",      2, a < b || a != a ? a : b)   \
+  ROW(kNeg,      "neg",      1, -a)                        \
+  ROW(kAbs,      "abs",      1, fabsf(a))                  \
+  ROW(kSign,     "sign",     1, a > 0 ? 1 : a < 0 ? -1 : a) \
+  ROW(kSqrt,     "sqrt",     1, sqrtf(a))                  \
+  ROW(kRsqrt,    "rsqrt",    1, divide(1, sqrtf(a)))       \
+  ROW(kExp,      "exp",      1, expf(a))                   \
+  ROW(kExp2,     "exp2",     1, exp2f(a))                  \
+  ROW(kExpm1,    "expm1",    1, expm1f(a))                 \
+  ROW(kLog,      "log",      1, logf(a))                   \
+  ROW(kLog1p,    "log1p",    1, log1pf(a))                 \
+  ROW(kLogistic, "logistic", 1, divide(1, 1 + expf(-a)))   \
+  ROW(kTanh,     "tanh",     1, tanhf(a))                  \
+  ROW(kSin,      "sin",      1, sinf(a))                   \
+  ROW(kCos,      "cos",      1, cosf(a))                   \
+  ROW(kAtan,     "atan",     1, atanf(a))                  \
+  ROW(kErf,      "erf",      1, erff(a))                   \
+  ROW(kErfc,     "erfc",     1, erfcf(a))                  \
+  ROW(kEq,       "eq",       2, a == b)                    \
+  ROW(kNe,       "ne",       2, a != b)                    \
+  ROW(kLt,       "lt",       2, a < b)                     \
+  ROW(kLe,       "le",       2, a <= b)                    \
+  ROW(kGt,       "gt",       2, a > b)                     \
+  ROW(kGe,       "ge",       2, a >= b)                    \
+  ROW(kAnd,      "and",      2, a != 0 && b != 0)          \
+  ROW(kOr,       "or",       2, a != 0 || b != 0)          \
+  ROW(kNot,      "not",      1, a == 0)                    \
+  ROW(kSelect,   "select_n", 3, a != 0 ? c : b)
+// clang-format on
+
+namespace jaxconv {
+
+#define JAXCONV_ROW(kind, ...) kind,
+enum class Operation { JAXCONV_OPERATIONS(JAXCONV_ROW) };
+#undef JAXCONV_ROW
+
+inline constexpr int kMaxCoefficients = 4, kMaxSteps = 96, kMaxConstants = 16;
+
+// Values are numbered: the inputs, and then one for each step.
+enum Input { kZ, kDy, kFirstCoefficient, kFirstStep = kFirstCoefficient + kMaxCoefficients };
+
+// A byte each for the operation and its operands' numbers. A constant has its index instead.
+struct ProgramStep {
+  int bytes;
+
+  JAXCONV_INLINE constexpr Operation operation() const { return Operation(bytes & 0xff); }
+  JAXCONV_INLINE constexpr int operand(int i) const { return bytes >> 8 * (i + 1) & 0xff; }
+};
+
+// A forward call's gives the activation of z. A backward call's gives, for the gradient dy of that,
+// the gradient of z and a term of each coefficient's. Every field is as large as an int.
+struct Program {
+  Activation name;  // kNone if it has steps
+  int size, coefficients;
+  int results[1 + kMaxCoefficients];
+  int constants[kMaxConstants];  // the bits of floats
+  ProgramStep steps[kMaxSteps];
+};
+
+// One channel's values of a program's parameters, or the sums that make their gradients.
+struct Coefficients {
+  float value[kMaxCoefficients];
+};
+
+// As XLA divides: on a GPU within two units in the last place, and with no slow path.
+JAXCONV_KERNEL_INLINE float divide(float a, float b) {
+#ifdef __CUDA_ARCH__
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a / b;
+#endif
+}
+
+template <Operation kOperation>
+JAXCONV_KERNEL_INLINE float operate(float a, [[maybe_unused]] float b, [[maybe_unused]] float c) {
+#define JAXCONV_ROW(kind, name, operands, value) \
+  if constexpr (kOperation == Operation::kind) return value;
+  JAXCONV_OPERATIONS(JAXCONV_ROW)
+#undef JAXCONV_ROW
+}
+
+}  // namespace jaxconv
