@@ -63,7 +63,7 @@ if(JAXCONV_CUDA)
   include(cmake/Cuda.cmake)
   target_sources(_native PRIVATE ${cuda_sources})
   use_cuda(_native)
-  generate_code_for(_native NEWER_THAN_SM80 "gemm/")
+  generate_code_for(_native)
   # cudnn-frontend is large, and none of it is on a hot path.
   set_source_files_properties(csrc/conv/dense/cudnn/graph.cc PROPERTIES
                               COMPILE_OPTIONS -O1)
@@ -73,8 +73,8 @@ install(TARGETS _native LIBRARY DESTINATION jaxconv)
 
 option(JAXCONV_SWEEPS "Build the programs that time bare CUDA kernels" OFF)
 if(JAXCONV_SWEEPS)
-  set(kernels "device/cuda|runtime/(call|expression|disk_cache|jit|memory)|headers|norm/(cuda|problem|reference/cuda)|depthwise/(streamed|task)|gemm|implicit_gemm")
-  foreach(sweep sweep_depthwise sweep_group_norm sweep_gemm sweep_implicit_gemm)
+  set(kernels "device/cuda|runtime/(call|expression|disk_cache|jit|memory)|headers|norm/(cuda|problem|reference/cuda)|depthwise/(streamed|task)|wgmma|implicit_gemm|conv/costs")
+  foreach(sweep sweep_depthwise sweep_group_norm sweep_dense)
     add_executable(${sweep} benchmarks/${sweep}.cc
                    "$<FILTER:$<TARGET_OBJECTS:_native>,INCLUDE,${kernels}>")
     target_include_directories(${sweep} PRIVATE csrc)

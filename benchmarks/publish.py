@@ -31,7 +31,7 @@ XLA_FLAGS = {
     "h100_xla_nhwc": "--xla_gpu_force_conv_nhwc=true",
     "h100_xla_fusion": "--xla_gpu_experimental_enable_conv_fusion=true",
 }
-ROWS_PER_JOB = 16  # A process takes seconds to start, and keeps the GPU memory that it has used.
+ROWS_PER_JOB = 8  # A process takes seconds to start, and keeps the GPU memory that it has used.
 ATTEMPTS = 2  # The other jobs may have held the GPU's memory.
 MOST_GRADIENTS = 2**24  # to estimate the gap from
 MOST_SLOWDOWN = 1.3  # Beside another process's work, times are about 2.2 times as long.
@@ -64,8 +64,10 @@ def every_figure(seed: int) -> Iterator[Figure]:
         ("h100", [*steps.MODELS, *listed], everyone),
         ("h100_drawn", drawn, ours),
         ("h100_drawn", drawn[::3], everyone[1:]),
+        ("h100_lopsided", draw.draw(seed, 60, "lopsided"), ("jaxconv", "torch")),
         ("h100_drawn_norms", draw.draw(seed, 48, "norms"), IN_JAX),
         *(other(name, IN_JAX) for name in ("more_narrow", "more_depthwise")),
+        other("wide", ("jaxconv", "torch")),
         *(other(name, ours) for name in ("awkward", "video_shards", "tenfold")),
         *((file, ["resnet-50-batch-norm", "convnext-t", *sample], ["xla"]) for file in XLA_FLAGS),
     ):

@@ -50,23 +50,13 @@ cmake_path(GET frontend_header PARENT_PATH frontend_include)
 find_in_python_packages(nvrtc_header nvidia/cu13/include/nvrtc.h nvidia-cuda-nvrtc)
 cmake_path(GET nvrtc_header PARENT_PATH nvrtc_include)
 
-# One pass of the front end serves every GPU, except in the sources that match NEWER_THAN_SM80.
+# One pass of the front end serves every GPU.
 function(generate_code_for target)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" NEWER_THAN_SM80 "")
-  get_target_property(sources ${target} SOURCES)
-  list(FILTER sources INCLUDE REGEX "\\.cu$")
-  foreach(source IN LISTS sources)
-    set(options --generate-code=arch=compute_80,code=compute_80)
-    foreach(architecture IN LISTS architectures)
-      set(virtual 80)
-      if(architecture STREQUAL 90 AND source MATCHES "${arg_NEWER_THAN_SM80}")
-        set(virtual 90a)
-        set(architecture 90a)
-      endif()
-      list(APPEND options --generate-code=arch=compute_${virtual},code=sm_${architecture})
-    endforeach()
-    set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${options}")
+  set(options --generate-code=arch=compute_80,code=compute_80)
+  foreach(architecture IN LISTS architectures)
+    list(APPEND options --generate-code=arch=compute_80,code=sm_${architecture})
   endforeach()
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${options}>")
 endfunction()
 
 function(use_cuda target)
@@ -75,8 +65,7 @@ function(use_cuda target)
   target_include_directories(${target} SYSTEM PRIVATE
     ${cudnn_include} ${frontend_include} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${nvrtc_include})
   target_compile_definitions(${target} PRIVATE
-    NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING CUDNN_FRONTEND_SKIP_JSON_LIB
-    "JAXCONV_HAS_SM90=$<IN_LIST:90,${architectures}>")
+    NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING CUDNN_FRONTEND_SKIP_JSON_LIB)
   target_link_libraries(${target} PRIVATE ${CMAKE_DL_LIBS})
   # Keeps the static CUDA runtime private, since JAX loads a copy of its own.
   target_link_options(${target} PRIVATE LINKER:--exclude-libs,ALL)

@@ -28,18 +28,14 @@ def plan(
     """The fields of `native.CallPlan`, for one shard. Buffers are (name, dtype, shape)."""
 
 def conv_form(
-    geometry: Any,
-    dtype: str,
-    tf32: bool,
-    transposed: bool,
-    planar: bool,
-    batch: int,
-    instances: int,
-    platform: str,
-    in_model: bool,
-) -> tuple[str, list[int], int, str, bool, bool, bool, bool, bool, float]:
+    forward: tuple[Any, ...], platform: str, in_model: bool
+) -> tuple[str, list[int], int, str, bool, bool, bool, bool]:
     """The fields of `Form` in `_conv/problem.py`."""
 
+def conv_cost(forward: tuple[Any, ...], adds_residual: bool) -> float:
+    """This and the next give microseconds; see csrc/conv/costs.h."""
+
+def cost_of_moving(size: float) -> float: ...
 def load_cudnn(paths: Sequence[str]) -> int:
     """Loads the first path that works, and returns cuDNN's version or 0."""
 

@@ -39,7 +39,8 @@ from jaxconv._core import native
 
 DRAWS = [
     *[problems.draw_conv, problems.draw_depthwise] * 2,
-    *[problems.draw_gemm] * 3,
+    *[problems.draw_dense] * 2,
+    *[problems.draw_wide] * 3,
     *[problems.draw_norm] * 2,
     problems.draw_epilogue,
     problems.draw_long_norm,
@@ -152,15 +153,14 @@ def check(seed):
     def plan_call(*call, real=native.plan):
         plan = real(*call)
         features.update(
-            e for e in plan.engines if e not in ("gemm", "implicit-gemm", "cudnn", "reference")
+            e for e in plan.engines if e not in ("wgmma", "implicit-gemm", "cudnn", "reference")
         )
         return plan
 
     known = native.module.conv_plan_count()
     shares = {
         "implicit-gemm": 7,
-        "gemm": 6,
-        "gemm wgmma": 2,
+        "wgmma": 8,
         "depthwise": 2,
         "cudnn": 2,
         "reference": 1,
@@ -173,12 +173,12 @@ def check(seed):
     with (
         displaced(displacement),
         mock.patch.object(native, "plan", plan_call),
-        forced(str(prefix), int(rng.integers(10 if prefix.startswith("gemm") else 3)), 0),
+        forced(str(prefix), int(rng.integers(3)), 0),
     ):
         ours = run(case.ours, run_native)
     for _, plan, _, rejected in native.module.conv_plans(known):
         features.update(["with a rejected plan"] * bool(rejected))
-        features.add(" ".join(plan.split()[: 1 + plan.startswith(("gemm", "cudnn fused"))]))
+        features.add(" ".join(plan.split()[: 1 + plan.startswith("cudnn fused")]))
     assert set(ours) == {"y", *wanted}
 
     def compare(plain):

@@ -17,7 +17,7 @@ if __name__ == "__main__":
 import jax
 import numpy as np
 from helpers.cases import Case, Conv, Forked, Norm, OneShard
-from helpers.geometries import depthwise, gemm, implicit_gemm, pooling
+from helpers.geometries import depthwise, implicit_gemm, pooling, wgmma
 from helpers.support import forced, with_gradients
 
 import jaxconv
@@ -30,18 +30,11 @@ DEPTHWISE_KERNELS = {
     "depthwise-scalar": "jaxconv_depthwise_scalar",
     "depthwise-tensor": "jaxconv_depthwise_tensor",
     "implicit-gemm": IMPLICIT_GEMM,
-    "depthwise-banded": "banded_kernel",
-    "depthwise-planar": "walk_down_columns",
 }
-GEMM, COOPERATIVE = (
-    "pack_weights gather correlate",
-    "jaxconv_norm_cooperative_forward jaxconv_norm_cooperative_backward sum_rows",
-)
+WGMMA = "jaxconv_wgmma_pack jaxconv_wgmma_gather jaxconv_wgmma_correlate"
+COOPERATIVE = "jaxconv_norm_cooperative_forward jaxconv_norm_cooperative_backward sum_rows"
 REGISTERS, BATCH = "jaxconv_norm_registers sum_rows", "jaxconv_norm_batch"
 EPILOGUE = "jaxconv_conv_epilogue"
-WIDE_AND_DILATED = [
-    dataclasses.replace(case, dtype="bfloat16") for case in gemm.WIDE_AND_DILATED.values()
-]
 
 
 class Problem(NamedTuple):
@@ -51,6 +44,7 @@ class Problem(NamedTuple):
     rank: int = 0
     autotune: bool = False
     has_nvrtc: bool = True
+    is_hostile: bool = False  # with values too far apart for float16
 
 
 def problems():
@@ -67,16 +61,11 @@ def problems():
         yield Problem(IMPLICIT_GEMM, case, "implicit-gemm")
     for case in depthwise.MIXED.values():
         yield Problem("", dataclasses.replace(case, dtype="bfloat16"))
-    for index, name in enumerate(gemm.CASES):
+    for index, name in enumerate(wgmma.CASES):
         fused = {"bias": "float32", "activation": "gelu"} if index % 4 == 0 else {}
-        if name != "stem":  # XLA reads its dx, and initcheck does not see TMA write it.
-            yield Problem(GEMM, gemm.case_of(name, **fused), "gemm", index % 10)
-    for case in gemm.BY_WARP_GROUPS.values():
-        case = dataclasses.replace(case, x=(4, *case.x[1:]), dtype="bfloat16")
-        yield Problem("gather", case, "gemm wgmma")
-    yield Problem("correlate", gemm.case_of("odd-channels", "float32"), "gemm")
-    for case in WIDE_AND_DILATED:
-        yield from (Problem("correlate", case, "gemm", rank) for rank in (0, 4))
+        case = wgmma.case_of(name, ["bfloat16", "float32"][index % 2], **fused)
+        yield Problem(WGMMA + " jaxconv_wgmma_add_parts" * (name == "many-tiles"), case, "wgmma")
+    yield Problem(WGMMA, wgmma.case_of("3x3", "float32", residual=True), "wgmma", is_hostile=True)
 
     case = Conv((2, 9, 12), (3, 12, 5), bias="float32", activation="relu")
     yield Problem(f"reference_pass {EPILOGUE}", case, "reference")
@@ -126,23 +115,21 @@ def problems():
             yield Problem("pool_windows", case.reduced_by(reduction))
 
 
-def passes_of(case, plans):
-    """Some of cuDNN's kernels fail under the tools, so a case that has them runs only our pass."""
-    if plans == "gemm" and (case.dtype == "float32" or case in WIDE_AND_DILATED):
-        return lambda *arguments: with_gradients(case.ours, ("w",))(*arguments)["w"]
-    return with_gradients(case.ours, tuple(case.inputs()))
-
-
 def run(problem):
-    kernels, case, plans, rank, autotune, has_nvrtc = problem
+    kernels, case, plans, rank, autotune, has_nvrtc, is_hostile = problem
+    if plans == "wgmma" and not wgmma.ON_HOPPER:
+        return
     inputs = case.inputs()
+    if is_hostile:
+        inputs["x"][..., 0] *= 1e20
     y = jax.eval_shape(case.plain, **inputs)
     native.module.launched_kernels()
     options = jaxconv.options(implementation="native", autotune=autotune)
     with options, forced(plans, rank, 0), contextlib.ExitStack() as at_end:
         at_end.callback(native.module.set_compiler_available, True)
         native.module.set_compiler_available(has_nvrtc)
-        jax.block_until_ready(jax.jit(passes_of(case, plans))(inputs, np.ones(y.shape, y.dtype)))
+        step = jax.jit(with_gradients(case.ours, tuple(inputs)))
+        jax.block_until_ready(step(inputs, np.ones(y.shape, y.dtype)))
     symbols = " ".join(native.module.launched_kernels())
     # A mangled name follows its length.
     missing = [k for k in kernels.split() if not re.search(rf"\b{k}\b|{len(k)}{k}", symbols)]

@@ -27,6 +27,16 @@ struct Pass {
 
   JAXCONV_INLINE int64_t samples_per_instance() const { return batch / instances; }
 
+  // All that tells one pass from another, for caches.
+  Shape key() const {
+    Shape key = geometry.key();
+    key.insert(key.end(),
+               {int(writes), int(dtype), batch, instances, numerics.tf32, numerics.deterministic,
+                numerics.autotune, epilogue.stages(), int(epilogue.bias.dtype)});
+    for (int field : jit::fields_of(epilogue.program)) key.push_back(field);
+    return key;
+  }
+
   // The kernel, or its gradient, at `data`.
   Parameter kernel(void* data) const {
     return {data, dtype, instances, samples_per_instance(), geometry.kernel_size()};
@@ -67,15 +77,6 @@ struct WholeCalls {
   bool (*run)(const Problem&, Workspace, const Context&);
 };
 
-// What an engine expects of itself, for a pass that it takes.
-enum class Priority {
-  kExclusive,  // The engines after it are not worth timing.
-  kLeads,      // With no timing to go by, it comes before those that only rival.
-  kRivals,
-  kBackup,  // It is worth timing only if the others disappoint, but is never far off.
-  kSlow,    // It is far off the hardware's limits.
-};
-
 enum class Channels { kLast, kFirst, kEither };
 
 struct Engine {
@@ -90,20 +91,22 @@ struct Engine {
                                    const std::string&) = nullptr;
   // Whether its plans do the pass's epilogue.
   bool (*absorbs)(const Pass&) = [](const Pass&) { return false; };
-  Priority (*priority)(const Pass&) = [](const Pass&) { return Priority::kExclusive; };
+  // The microseconds that it expects of its best plan, which are infinite if that is far off the
+  // hardware's limits. If it has no estimate, or that is `least_cost`, later engines are not asked.
+  double (*estimate)(const Pass&) = nullptr;
   // What `plans` would compile.
   std::vector<jit::Source> (*kernels)(const Pass&, int64_t workspace_bytes) = nullptr;
-  // The microseconds that it expects of its best plan; infinite if it has none.
-  double (*estimate)(const Pass&, int64_t workspace_bytes) = nullptr;
   Channels channels = Channels::kLast;
   // It is as fast on a "kio" kernel, which most callers have, as on an "oki" one.
   bool takes_kio = false;
-  // It fills its tiles however few channels there are, so strides need not be folded into them.
+  // It is as fast with strides, so they need not be folded into the channels.
   bool folds = false;
   const WholeCalls* whole_calls = nullptr;
-  // Set if only the device can tell what plans it has, so that its priority is a hope: whether that
+  // Set if only the device can tell what plans it has, so that its estimate is a hope: whether that
   // hope is mostly met for such a pass.
   bool (*is_usual)(const Pass&) = nullptr;
+
+  bool is_opaque() const { return is_usual; }
 
   bool has_layout(const Pass& pass) const {
     return channels != (pass.geometry.planar ? Channels::kLast : Channels::kFirst);

@@ -66,12 +66,8 @@ Cache& cache() {
 }
 
 Key key_of(const Pass& pass, int64_t workspace_bytes) {
-  Key key = pass.geometry.key();
-  const Epilogue& e = pass.epilogue;
-  key.insert(key.end(), {workspace_bytes, int(pass.writes), int(pass.dtype), pass.batch,
-                         pass.instances, pass.numerics.tf32, pass.numerics.deterministic,
-                         pass.numerics.autotune, e.stages(), int(e.bias.dtype)});
-  for (int field : jit::fields_of(e.program)) key.push_back(field);
+  Key key = pass.key();
+  key.push_back(workspace_bytes);
   return key;
 }
 

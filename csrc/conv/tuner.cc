@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "conv/backend.h"
+#include "conv/costs.h"
 #include "conv/planner.h"
 
 namespace jaxconv::conv {
@@ -90,9 +91,7 @@ class Chooser {
     if (plans.size() < 2 && !fallback) return std::nullopt;
     const std::optional<Plan> best = first_sound(fastest_first(plans));
     if (!fallback || is_provisional_) return best;
-    if (best &&
-        microseconds_of(*best) < kDisappointment * fallback->estimate(pass_, workspace_bytes_))
-      return best;
+    if (best && microseconds_of(*best) < kDisappointment * cost_on(*fallback, pass_)) return best;
     plans = plans_of(fallback, kPlansToTime);
     if (best) plans.insert(plans.begin(), *best);
     const std::optional<Plan> better = first_sound(fastest_first(plans));

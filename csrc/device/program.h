@@ -33,8 +33,8 @@
   ROW(kLog1p,    "log1p",    1, log1pf(a))                 \
   ROW(kLogistic, "logistic", 1, divide(1, 1 + expf(-a)))   \
   ROW(kTanh,     "tanh",     1, tanhf(a))                  \
-  ROW(kSin,      "sin",      1, sinf(a))                   \
-  ROW(kCos,      "cos",      1, cosf(a))                   \
+  ROW(kSin,      "sin",      1, sine<false>(a))            \
+  ROW(kCos,      "cos",      1, sine<true>(a))             \
   ROW(kAtan,     "atan",     1, atanf(a))                  \
   ROW(kErf,      "erf",      1, erff(a))                   \
   ROW(kErfc,     "erfc",     1, erfcf(a))                  \
@@ -91,6 +91,26 @@ JAXCONV_KERNEL_INLINE float divide(float a, float b) {
   return a;
 #else
   return a / b;
+#endif
+}
+
+// The GPU's own has a slow path that would be unrolled with every use. It is for arguments so large
+// that the rounding of the step before has moved them by much more than this loses.
+template <bool kIsCosine>
+JAXCONV_KERNEL_INLINE float sine(float a) {
+#ifdef __CUDA_ARCH__
+  constexpr float kRounder = 0x1.8p23f, kLimit = 1.6f;
+  const float rounded = fmaf(a, 0.318309886f, kIsCosine ? 0.5f : kRounder) + kIsCosine * kRounder;
+  const float half_turns = rounded - kRounder - kIsCosine * 0.5f;
+  float r = a;
+  r = fmaf(half_turns, -3.14159274f, r), r = fmaf(half_turns, 8.74227766e-8f, r);
+  r = fmaf(half_turns, 3.43019883e-15f, r), r = fabsf(r) > kLimit ? copysignf(kLimit, r) : r;
+  const float s = r * r;
+  const float tail =
+      fmaf(fmaf(fmaf(2.59966464e-6f, s, -1.98068883e-4f), s, 8.33303016e-3f), s, -0.166666582f);
+  return __uint_as_float(__float_as_uint(fmaf(tail * s, r, r)) ^ __float_as_uint(rounded) << 31);
+#else
+  return kIsCosine ? cosf(a) : sinf(a);
 #endif
 }
 

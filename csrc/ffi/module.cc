@@ -8,7 +8,9 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "conv/costs.h"
 #include "conv/dense/cudnn/graph.h"
+#include "conv/form.h"
 #include "conv/plan_cache.h"
 #include "conv/planner.h"
 #include "device/cpu/isa.h"
@@ -87,9 +89,10 @@ auto plan(const std::string& target, const std::string& platform, bool in_model,
 
 using GeometryFields = std::tuple<std::vector<Shape>, int64_t, int64_t, int64_t>;
 
-auto conv_form(const GeometryFields& fields, const std::string& dtype, bool tf32, bool transposed,
-               bool planar, int64_t batch, int64_t instances, const std::string& platform,
-               bool in_model) {
+using PassFields = std::tuple<GeometryFields, std::string, bool, bool, bool, int64_t, int64_t>;
+
+conv::Pass pass_of(const PassFields& pass) {
+  const auto& [fields, dtype, tf32, transposed, planar, batch, instances] = pass;
   const auto& [axes, in_channels, out_channels, groups] = fields;
   conv::Geometry g{int(axes.size()), {}, in_channels, out_channels, groups, {}, planar};
   require(1 <= g.rank && g.rank <= conv::kMaxRank, "there must be 1 to 3 axes, got ", g.rank);
@@ -99,12 +102,20 @@ auto conv_form(const GeometryFields& fields, const std::string& dtype, bool tf32
     axis->output = axis->windows(), ++axis;
   }
   const conv::Writes writes = transposed ? conv::Writes::kInput : conv::Writes::kOutput;
-  const conv::Form f = conv::form_for({writes, g, parse_dtype(dtype), batch, instances, {tf32}},
-                                      destination_of(platform, in_model));
+  return {writes, g, parse_dtype(dtype), batch, instances, {tf32}};
+}
+
+auto conv_form(const PassFields& pass, const std::string& platform, bool in_model) {
+  const conv::Form f = conv::form_for(pass_of(pass), destination_of(platform, in_model));
   return std::tuple(f.rewrite, f.blocks, f.spare_channels,
                     f.layout == conv::KernelLayout::kKio ? "kio" : "oki", f.planar,
-                    f.beats_upsampling, f.is_matrix_product, f.beats_adding, f.takes_expression,
-                    f.bytes_apart);
+                    f.is_matrix_product, f.beats_adding, f.takes_expression);
+}
+
+double conv_cost(const PassFields& fields, bool adds_residual) {
+  conv::Pass pass = pass_of(fields);
+  pass.epilogue.residual.exists = adds_residual;
+  return conv::cost(pass);
 }
 
 nb::list conv_plans(int64_t start) {
@@ -130,6 +141,8 @@ NB_MODULE(_native, module) {
   module.def("handler_state", handler_state);
   module.def("plan", plan);
   module.def("conv_form", conv_form);
+  module.def("conv_cost", conv_cost);
+  module.def("cost_of_moving", conv::cost_of_moving);
   module.def("load_cudnn", conv::load_cudnn);
   module.def("dump_kernels_to", [](nb::bytes folder) { jit::dump_to(folder.c_str()); });
   module.def("use_cache_folder", [](nb::bytes folder) { disk_cache::use_folder(folder.c_str()); });

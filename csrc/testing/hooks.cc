@@ -141,7 +141,7 @@ std::vector<std::string> engines_with_plans(const Call& call) {
   std::vector<std::string> names;
   for (const conv::Step& step : conv::separate_steps(p, Platform::kCuda)) {
     auto has_plan = [&](const conv::Engine* engine) {
-      if (engine->is_usual) return false;
+      if (engine->is_opaque()) return false;
       return engine->kernels ? !engine->kernels(step.pass, workspace).empty()
                              : !engine->plans(step.pass, workspace, 1).empty();
     };

@@ -53,7 +53,7 @@ def _is_exact(dtype: np.dtype, geometry: Geometry) -> bool:
     return dtype == np.float32 and geometry.in_channels == 1 and is_small
 
 
-def _described(lhs: Shape, rhs: Any, params: Params) -> ConvProblem:
+def described(lhs: Shape, rhs: Any, params: Params) -> ConvProblem:
     """As far as the planner and a split depend on it. `rhs` is the kernel's type."""
     precision = params["precision"] or (lax.Precision.DEFAULT,) * 2
     geometry, options = Geometry.of_lax(lhs, rhs.shape, params), Options(in_model=True)
@@ -67,7 +67,7 @@ def _typed_split(lhs: Any, rhs: Any, params: Params, out: Any) -> Split | None:
     if not any(any(typed_spec(aval)) for aval in (lhs, rhs, out)) or 0 in lhs.shape + out.shape:
         return None
     problem, (lhs_spec, (o, i, *taps), out_spec) = (
-        _described(lhs.shape, rhs, params),
+        described(lhs.shape, rhs, params),
         params["dimension_numbers"],
     )
     # The kernel has a batch axis, which is never split.
@@ -142,7 +142,7 @@ def from_lax(
 def form_of(lhs: Shape, rhs: Any, params: Params) -> Form:
     """The planner's, for a model's convolution. `rhs` is the kernel's type."""
     batch = lhs[params["dimension_numbers"].lhs_spec[0]]
-    return _described(lhs, rhs, params).form(expected_platform(), batch)
+    return described(lhs, rhs, params).form(expected_platform(), batch)
 
 
 def _along_last_axes(array: jax.Array, *spec: MeshAxes) -> jax.Array:

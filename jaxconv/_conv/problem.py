@@ -22,6 +22,10 @@ _ASSUMED_BATCH = 64
 _LEAST_REUSED_BYTES = 128 << 20
 
 
+def assumed(size: Any) -> int:
+    return size if isinstance(size, int) else _ASSUMED_BATCH
+
+
 def move_axis(array: jax.Array, source: int, destination: int) -> jax.Array:
     """`jnp.moveaxis` without its `jit`, which takes as long to trace as a convolution."""
     order = list(range(array.ndim))
@@ -30,18 +34,16 @@ def move_axis(array: jax.Array, source: int, destination: int) -> jax.Array:
 
 
 class Form(NamedTuple):
-    """The planner's rewrite and layouts; see csrc/conv/planner.h. The defaults suit plain JAX."""
+    """The planner's rewrite and layouts; see csrc/conv/form.h. The defaults suit plain JAX."""
 
     rewrite: str = ""
     blocks: Sequence[int] = ()
     spare_channels: int = 0
     kernel_layout: str = "kio"
     planar: bool = False
-    beats_upsampling: bool = False
     is_matrix_product: bool = False
     beats_adding: bool = False
     takes_expression: bool = False
-    bytes_apart: float = math.inf
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,10 +64,23 @@ class ConvProblem(Problem):
     def form(self, platform: str, batch: Any = 1, instances: int = 1) -> Form:
         if native.module is None:
             return Form()
-        call = self.geometry, self.dtype.name, self.tf32, self.transposed
-        sizes = batch if isinstance(batch, int) else _ASSUMED_BATCH, instances
         planar, where = self.planar and not self.stages, (platform, self.options.in_model)
-        return Form(*native.module.conv_form(*call, planar, *sizes, *where))
+        return Form(*native.module.conv_form(self._as_pass(batch, instances, planar), *where))
+
+    def cost(self, batch: Any, instances: int = 1, adds: bool = False) -> float:
+        """A GPU's microseconds for the forward pass, which `adds` a residual or not."""
+        return native.module.conv_cost(self._as_pass(batch, instances, False), adds)
+
+    def _as_pass(self, batch: Any, instances: int, planar: bool) -> tuple[Any, ...]:
+        return (
+            self.geometry,
+            self.dtype.name,
+            self.tf32,
+            self.transposed,
+            planar,
+            assumed(batch),
+            instances,
+        )
 
     def lowered_for(self, platform: str | None, batch: Shape, results: Results) -> "ConvProblem":
         instances = math.prod(own_batch(batch, dict(results)["dw"])) if "dw" in dict(results) else 1

@@ -23,7 +23,8 @@ from jaxconv._graph.differentiated import is_backward
 from jaxconv._graph.internals import name_of, params_of
 from jaxconv._graph.match import norms
 from jaxconv._graph.match.jaxprs import Equation, is_entered, opened
-from jaxconv._graph.patterns import conv, written_norm
+from jaxconv._graph.nodes import conv
+from jaxconv._graph.passes import written_norm
 
 _PLATFORMS = {"cuda": "cuda", "gpu": "cuda", "cpu": "cpu", "rocm": "rocm", "tpu": "tpu"}
 _PASSES_OF_A_NORM, _PASSES_OF_ITS_GRADIENT = 3, 5  # over its input, in XLA

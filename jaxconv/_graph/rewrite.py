@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,20 +11,15 @@ from jaxconv import checkpoint_policies
 from jaxconv._core.contexts import has_remat3
 from jaxconv._core.options import resumed
 from jaxconv._graph import internals
+from jaxconv._graph.compiler import compile_jaxpr
 from jaxconv._graph.internals import name_of, params_of, with_params, with_rules, without_objects
-from jaxconv._graph.match import norms
-from jaxconv._graph.match.graph import Builder, Graph
 from jaxconv._graph.match.jaxprs import (
     Equation,
     is_entered,
-    trace,
     with_bodies,
-    with_equations,
     within,
 )
 from jaxconv._graph.match.placement import mesh_of_samples
-from jaxconv._graph.patterns import broadcasts, concatenation, conv, norm, pooling, written_norm
-from jaxconv._graph.patterns.fusion import Fusion
 from jaxconv._graph.recording import run_recorded
 from jaxconv._graph.scopes import Scope
 from jaxconv._graph.splitting import split_calls
@@ -72,61 +67,8 @@ def _traced_for(scope: Scope, function: Callable[[], Any]) -> Any:
         return function()
 
 
-def _fusions(graph: Graph, scope: Scope) -> Iterator[Fusion | None]:
-    # Norms choose first: a bias between a convolution and a norm is free in the norm.
-    yield from (norm.fuse(graph, eqn, scope.of(eqn)) for eqn in filter(norm.is_call, graph.eqns))
-    # Last to first, so that each sees which of its readers have been fused.
-    for eqn in reversed(graph.eqns):
-        if eqn.primitive is jax.lax.conv_general_dilated_p and eqn not in graph.taken:
-            yield conv.fuse(graph, eqn, scope.of(eqn))
-    for eqn in filter(pooling.is_one, graph.eqns):
-        yield pooling.fuse(graph, eqn, scope.of(eqn))
-    for eqn in graph.eqns if graph.taken else ():
-        yield broadcasts.fuse(graph, eqn, scope)
-
-
-def _concatenations(graph: Graph, scope: Scope) -> Iterator[Fusion]:
-    for eqn in graph.eqns:
-        if eqn.primitive is jax.lax.concatenate_p and eqn not in graph.taken:
-            yield from concatenation.fuse(graph, eqn, scope)
-
-
-def _substituted(
-    jaxpr: Any,
-    graph: Graph,
-    fusions: Iterable[Fusion | None],
-    other: Callable[[Equation], Equation] | None = None,
-) -> Any:
-    """Each fusion runs where its last equation stood. It is the same object if nothing changes."""
-    by_last = {}
-    for fusion in filter(None, fusions):
-        graph.taken.update(fusion.eqns, fusion.held)
-        by_last[max(fusion.eqns, key=graph.position.__getitem__)] = fusion
-    if not by_last and other is None:
-        return jaxpr
-    builder, changed = Builder(), bool(by_last)
-    for eqn in graph.eqns:
-        if found := by_last.get(eqn):
-            body = trace(found.__call__, found.inputs, found.op)
-            builder.inline(body, found.inputs, found.outputs, found.op)
-            for reader in found.held:
-                builder.add(reader)
-        elif eqn not in graph.taken:
-            new = other(eqn) if other else eqn
-            changed |= new is not eqn
-            builder.add(new)
-    return with_equations(jaxpr, builder.eqns, builder.read(graph.outvars)) if changed else jaxpr
-
-
 def _rewrite(jaxpr: Any, scope: Scope, eagerly: bool = False) -> Any:
-    """The same object if there is nothing to change."""
-    graph = Graph(jaxpr, eagerly)
-    if found := list(norms.find(graph)):
-        jaxpr = _substituted(jaxpr, graph, (written_norm.fuse(graph, one, scope) for one in found))
-        graph = Graph(jaxpr, eagerly)
-    if (split := _substituted(jaxpr, graph, _concatenations(graph, scope))) is not jaxpr:
-        jaxpr, graph = split, Graph(split, eagerly)
-    return _substituted(jaxpr, graph, _fusions(graph, scope), lambda eqn: _enter(eqn, scope))
+    return compile_jaxpr(jaxpr, scope, eagerly, lambda eqn: _enter(eqn, scope))
 
 
 def _rewrite_once(jaxpr: Any, scope: Scope, call: Equation | None = None) -> Any:

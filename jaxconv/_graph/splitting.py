@@ -1,7 +1,7 @@
 """Gives jaxconv's calls the splits that their arrays have on an auto mesh.
 
 It is the last round of `accelerate`. No type changes, only each call's problem, so it serves calls
-that patterns made and direct ones alike.
+that passes made and direct ones alike.
 """
 
 import functools

@@ -111,12 +111,11 @@ def test_bias_over_many_rows_and_channels():
 
 
 @pytest.mark.parametrize("activation", [None, "relu"])
-@pytest.mark.parametrize("plans", ["reference", pytest.param("gemm", marks=pytest.mark.gpu)])
-def test_a_residual_in_a_kernel_of_its_own(plans, activation):
+def test_a_residual_in_a_kernel_of_its_own(activation):
     case = Conv((2, 9, 16), (3, 16, 16), dtype="bfloat16", bias="float32", residual=True)
     case = dataclasses.replace(case, activation=activation)
     y, _ = case.exact(**case.inputs())
-    with jaxconv.options(implementation="native"), forced(plans):
+    with jaxconv.options(implementation="native"), forced("reference"):
         ours = jax.jit(case.ours)(**case.inputs())
     assert_accurate({"y": ours}, {"y": y})
 

@@ -57,7 +57,9 @@ def test_it_takes_over_from_a_last_resort(case, terms):
     finally:
         native.module.withhold_memory(False)
     chosen = {record[0].split()[0]: record[1] for record in native.module.conv_plans(known)}
-    assert chosen["input" if case is CODEC else "kernel"].startswith("implicit-gemm"), chosen
+    assert chosen["input" if case is CODEC else "kernel"].startswith(("wgmma", "implicit-gemm")), (
+        chosen
+    )
 
 
 @pytest.mark.gpu
@@ -67,6 +69,15 @@ def test_cudnn_takes_a_pointwise_layer_with_channels_first(dtype):
     assert "transpose(%arg0" not in lower_for_cuda(case.ours, *case.inputs().values()).as_text()
     with forced("cudnn", passes=3):
         case.check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_cudnn_reads_a_pointwise_kernel_as_it_lies(dtype):
+    native.module.launched_kernels()
+    with forced("cudnn", passes=3):
+        Conv((4, 8, 12, 128), (1, 1, 128, 96), dtype=dtype, precision=None).check()
+    assert "transpose" not in " ".join(native.module.launched_kernels())
 
 
 HEAVY = {

@@ -38,8 +38,8 @@ def geometry(size, kernel, inputs, outputs, groups=1, stride=1, dilation=1, rank
         (geometry(56, 3, 64, 64), "", [1, 1], 0),
         (geometry(56, 3, 64, 128, stride=2), "", [1, 1], 0),
         (geometry(224, 7, 3, 64, stride=2), "space to depth", [2, 2], 4),
-        (geometry(56, 4, 96, 192, stride=4), "space to depth", [4, 4], 0),
-        (geometry(56, 2, 96, 192, stride=2), "space to depth", [1, 2], 0),
+        (geometry(56, 4, 96, 192, stride=4), "", [1, 1], 0),
+        (geometry(56, 2, 96, 192, stride=2), "", [1, 1], 0),
         (geometry(512, 21, 256, 320, stride=2, rank=1), "space to depth", [2], 0),
         (geometry(511, 21, 256, 320, stride=2, rank=1), "", [1], 0),
         (geometry(224, 7, 4, 64, stride=2), "", [1, 1], 0),
@@ -48,7 +48,7 @@ def geometry(size, kernel, inputs, outputs, groups=1, stride=1, dilation=1, rank
         (geometry(56, 4, 96, 96, 96, stride=4), "", [1, 1], 0),
         (geometry(512, 3, 64, 64, 64, dilation=8, rank=1), "to columns", [1], 0),
         (geometry(64, 3, 64, 64, 64, dilation=8, rank=1), "", [1], 0),
-        (geometry(512, 3, 256, 256, dilation=2, rank=1), "to columns", [1], 0),
+        (geometry(512, 3, 256, 256, dilation=2, rank=1), "", [1], 0),
         (geometry(512, 3, 32, 32, dilation=2, rank=1), "", [1], 0),
         (geometry(512, 3, 32, 32, dilation=16, rank=1), "to columns", [1], 0),
         (geometry(511, 3, 256, 256, dilation=2, rank=1), "", [1], 0),
@@ -76,9 +76,9 @@ def test_a_long_filter_on_one_channel_is_left_to_xla_on_a_cpu():
     [
         (geometry(56, 3, 64, 64), BFLOAT16, 1, "kio"),
         (geometry(56, 3, 32, 256), BFLOAT16, 1, "kio"),
-        (geometry(56, 3, 128, 128), BFLOAT16, 1, "oki"),
-        (geometry(56, 1, 64, 64), BFLOAT16, 1, "oki"),
-        (geometry(56, 3, 64, 64), FLOAT32, 1, "oki"),
+        (geometry(56, 3, 128, 128), BFLOAT16, 1, "kio"),
+        (geometry(56, 3, 500, 500), FLOAT32, 1, "oki"),
+        (geometry(56, 3, 64, 64), FLOAT32, 1, "kio"),
         (geometry(56, 3, 128, 128), FLOAT32, 8, "kio"),
         (geometry(56, 3, 128, 128, 32), BFLOAT16, 1, "kio"),
         (geometry(56, 3, 96, 96, 32), BFLOAT16, 1, "kio"),
@@ -93,9 +93,9 @@ def test_kernel_layouts(call, dtype, instances, layout):
 @pytest.mark.parametrize(
     ("call", "platform", "in_model", "is_planar"),
     [
-        (geometry(56, 3, 8, 8, 8), "cuda", False, True),
-        (geometry(56, 3, 8, 8, 8), "cuda", True, False),
-        (geometry(56, 7, 8, 8, 8), "cuda", False, True),
+        (geometry(448, 3, 64, 64, 64), "cuda", False, True),
+        (geometry(448, 3, 64, 64, 64), "cuda", True, False),
+        (geometry(448, 7, 64, 64, 64), "cuda", False, True),
         (geometry(56, 3, 3, 32, stride=2), "cuda", False, True),
         (geometry(14, 3, 128, 128), "cuda", False, True),
         (geometry(112, 3, 128, 128), "cuda", False, False),
@@ -114,6 +114,7 @@ def test_a_wide_layer_is_transposed_unless_its_batch_is_known_to_be_small(batch)
 
 
 WIDE = Conv((2, 8, 8, 128), (3, 3, 128, 128), dtype="bfloat16", bias="bfloat16")
+EXACT = Conv((8, 32, 32, 512), (3, 3, 512, 512), bias="float32")
 THIN = dataclasses.replace(WIDE, x=(2, 8, 8, 32), w=(3, 3, 32, 32))
 DEPTHWISE = dataclasses.replace(THIN, w=(3, 3, 1, 32))
 
@@ -122,8 +123,8 @@ DEPTHWISE = dataclasses.replace(THIN, w=(3, 3, 1, 32))
     ("case", "changes", "is_absorbed"),
     [
         (WIDE, {"activation": "relu", "residual": True}, True),
-        (WIDE, {"activation": "silu"}, False),
-        (WIDE, {"bias": "float32"}, False),
+        (WIDE, {"activation": "silu", "bias": "float32"}, True),
+        (EXACT, {"activation": "silu"}, False),
         (THIN, {"activation": "silu", "bias": "float32"}, True),
         (DEPTHWISE, {"activation": "gelu"}, True),
         (DEPTHWISE, {"residual": True}, False),
@@ -144,7 +145,7 @@ def test_a_refusal_has_each_engines_reason():
     plan = plans_for_cuda(Conv((1, 2**16, 2**16, 8), (3, 3, 8, 8)), abstract=True)[0]
     assert not plan.engines
     assert [part.split(":")[0] for part in plan.reason.split("; ")] == [
-        *("depthwise-banded", "depthwise", "gemm", "implicit-gemm", "cudnn", "reference")
+        *("depthwise", "wgmma", "implicit-gemm", "cudnn", "reference")
     ]
 
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from helpers.cases import Conv, Norm
+from helpers.geometries.wgmma import ON_HOPPER
 from helpers.support import custom_calls, lower_for_cuda, normal, run_ours, with_gradients
 
 import jaxconv
@@ -50,6 +51,7 @@ def test_more_elements_than_32_bits_index():
     for case in (
         Conv(x.shape, (3, 3, 1, 128), **HALF),
         Conv(x.shape, (3, 3, 8, 128), **HALF),
+        *[Conv(x.shape, (3, 3, 128, 128), **HALF)] * ON_HOPPER,
         Norm(x.shape, 32, **HALF),
     ):
         inputs = case.inputs()
@@ -68,7 +70,7 @@ def test_more_elements_than_32_bits_index():
 @pytest.mark.host
 @pytest.mark.cuda_build
 def test_what_is_too_large_goes_to_xla_or_is_refused():
-    case = Conv((2**14, 32, 32, 128), (3, 3, 128, 128), **HALF)
+    case = Conv((2**14, 32, 32, 128), (3, 3, 128, 128))  # in true float32
     x, w = (jax.ShapeDtypeStruct(shape, case.dtype) for shape in (case.x, case.w))
     assert not custom_calls(lower_for_cuda(case.ours, x, w))
     with (

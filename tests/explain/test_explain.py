@@ -35,7 +35,7 @@ def test_what_a_gpu_would_run():
     frozen = {"stem": trained.pop("stem")}
     records = explain(jax.jit(jax.grad(accelerate(loss))), "gpu")(trained, frozen, X)
     assert [(r.name, r.engines, r.fused, r.gradients, r.skipped) for r in records] == [
-        ("Net/stem", ("implicit-gemm", "cudnn"), ("bias", "relu"), (), ("x", "w", "bias")),
+        ("Net/stem", ("implicit-gemm",), ("bias", "relu"), (), ("x", "w", "bias")),
         ("Net/norm", ("norm-registers",), ("silu",), ("scale", "bias"), ("x",)),
         ("Net/spatial", ("depthwise-tensor",), ("bias",), ("x", "w", "bias"), ()),
     ]
@@ -94,7 +94,8 @@ def test_the_totals():
 
     def function(x):
         y = accelerate(loss)(parameters, {}, x)
-        wide = conv(jax.numpy.tile(x, 16), jax.numpy.ones((3, 3, 128, 128)), module=jaxconv).sum()
+        large = jax.numpy.tile(x, (16, 4, 4, 32))
+        wide = conv(large, jax.numpy.ones((3, 3, 256, 256)), module=jaxconv).sum()
         return y + wide + conv(x.astype("int32"), W.astype("int32"))
 
     assert str(explain(function, "cuda")(X)).splitlines()[-2:] == [

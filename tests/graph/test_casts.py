@@ -51,7 +51,7 @@ def test_a_norm_without_a_dtype_between_bfloat16_convs(name):
 
 
 @pytest.mark.cuda_build
-@pytest.mark.parametrize("tail", [jax.nn.softplus, lambda y: y * jnp.tanh(y + 1)])
+@pytest.mark.parametrize("tail", [lambda y: y * jnp.floor(y), lambda y: y * y.mean()])
 def test_auto_leaves_a_norm_whose_float32_result_xla_need_not_store(tail):
     function = accelerate(lambda x, w: conv(tail(norm(conv(x, w))).astype(BF), w))
     record = jaxconv.explain(function, "cuda")(*HALVES[:2])[1]
@@ -127,9 +127,12 @@ AFTER_A_BIAS = {
     "a-residual": (lambda z, x, w: z + x, ["bias", "residual"]),
     "a-residual-and-relu": (lambda z, x, w: relu(x + z), ["bias", "residual"]),
     "maximum": (lambda z, x, w: jnp.maximum(z, 0), ["bias"]),
-    "a-frozen-batch-norm": (lambda z, x, w: relu((z - w[0, 0, 0]) * w[0, 0, 1]), []),
+    "a-frozen-batch-norm": (
+        lambda z, x, w: relu((z - w[0, 0, 0]) * w[0, 0, 1]),
+        ["offset", "scale"],
+    ),
     "pooling": (lambda z, x, w: nn.max_pool(z, (2, 2)), []),
-    "what-cudnn-cannot-fuse": (lambda z, x, w: silu(z), []),
+    "what-cudnn-cannot-fuse": (lambda z, x, w: silu(z), ["bias"]),
     "a-group-norm": (lambda z, x, w: jaxconv.group_norm(z, num_groups=4), []),
 }
 

@@ -61,7 +61,6 @@ def test_our_layers_have_the_stock_gradients():
 
 # Each has its kernel in another layout than the engine that runs it.
 STORED_KERNELS = {
-    "flax-wide": ("HWIO", (3, 5, 128, 96), 1),
     "equinox-wide": ("OIHW", (96, 128, 3, 5), 1),
     "equinox-narrow": ("OIHW", (48, 32, 3, 5), 4),
     "equinox-depthwise": ("OIHW", (128, 1, 3, 5), 128),

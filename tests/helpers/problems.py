@@ -112,7 +112,7 @@ def draw_depthwise(rng):
     )
 
 
-def draw_gemm(rng):
+def draw_dense(rng):
     pick = lambda options: options[rng.integers(len(options))]
     kernel = pick([(1,), (7,), (20,), (1, 1), (3, 3), (3, 3), (3, 3), (4, 4), (2, 5), (3, 3, 3)])
     sizes = {1: range(1, 400), 2: [*range(1, 30), *[8, 16, 24, 32] * 6], 3: range(1, 10)}
@@ -132,6 +132,15 @@ def draw_gemm(rng):
         precision=None,
         **window,
     )
+
+
+def draw_wide(rng):
+    """What the wgmma engine takes."""
+    case, pick = draw_implicit_gemm(rng), lambda options: options[rng.integers(len(options))]
+    groups, widths = pick([1, 1, 1, 2]), [32, 40, 64, 96, 128, 200]
+    inputs, outputs = pick(widths), groups * pick(widths)
+    shapes = {"x": (*case.x[:-1], groups * inputs), "w": (*case.w[:-2], inputs, outputs)}
+    return dataclasses.replace(case, **shapes, layout=None, precision=None)
 
 
 def draw_implicit_gemm(rng):
@@ -170,7 +179,7 @@ def draw_small_norm(rng):
 
 def draw_epilogue(rng):
     """A dense convolution with what `accelerate` puts into its epilogue."""
-    case = draw_gemm(rng)
+    case = draw_dense(rng)
     return dataclasses.replace(
         case,
         activation=[None, "relu"][rng.integers(2)],

@@ -188,10 +188,11 @@ def test_processes_at_once(source, digest, tmp_path):
 
 @pytest.mark.host
 def test_an_untuned_pass_compiles_nothing_for_engines_that_it_does_not_choose():
-    case = Conv((1, 200, 72), (3, 4, 72), dtype="bfloat16")
-    assert all(plan.kernels and plan.engines[0] == "gemm" for plan in plans_for_cuda(case))
+    case = Conv((32, 64, 64, 64), (1, 1, 64, 64), dtype="bfloat16")
+    folders = lambda: {source[0].split("/")[2] for source in plans_for_cuda(case)[0].kernels}
+    assert folders() == {"wgmma", "implicit_gemm"}
     with jaxconv.options(autotune=False):
-        assert not any(plan.kernels for plan in plans_for_cuda(case))
+        assert len(folders()) == 1
 
 
 _WITHOUT_NVRTC = """

@@ -36,7 +36,7 @@ def test_a_slice_of_the_campaign():
 def test_the_paths_of_older_gpus(capability):
     arguments = ("--first", capability + "000", "--count", 24)
     output = output_of(FOLDER / "campaign.py", *arguments, JAXCONV_GPU_CAPABILITY=capability)
-    assert "gemm mma" in output and "wgmma" not in output
+    assert "implicit-gemm" in output and "wgmma" not in output
 
 
 @pytest.mark.host
@@ -87,7 +87,7 @@ from jaxconv._core import native
 
 def crowd(first):  # Nothing launches these, so they need not compile.
     for constant in range(first, first + 1100):
-        native.module.start_compiling(("missing.h", [constant]))
+        native.module.start_compiling(("missing.h", [constant], [], ""))
     return native.module.kernel_module_count()
 """
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers.cases import Conv, Norm
+from helpers.geometries.wgmma import ON_HOPPER
 from helpers.support import ON_GPU, displaced, forced, run_ours
 from jax import lax
 
@@ -24,9 +25,9 @@ ENGINES = {
     "depthwise": (Conv((2, 12, 12, 16), (3, 3, 1, 16), bias="float32", activation="silu"), None),
     "depthwise-tensor": (Conv((2, 16, 16, 16), (7, 7, 1, 16)), None),
     "depthwise-odd": (Conv((2, 9, 10, 5), (3, 2, 1, 5)), None),
-    "banded": (Conv((2, 9, 14, 8), (13, 13, 1, 8)), None),
     "planar": (Conv((2, 12, 16, 8), (3, 3, 1, 8), layout=PLANES), None),
-    "gemm": (Conv((2, 16, 16, 16), (3, 3, 16, 16), bias="float32"), "gemm"),
+    "implicit-gemm": (Conv((2, 16, 16, 16), (3, 3, 16, 16), bias="float32"), "implicit-gemm"),
+    "wgmma": (Conv((2, 8, 8, 64), (3, 3, 64, 64), bias="float32"), "wgmma" * ON_HOPPER),
     "cudnn": (Conv((2, 8, 8, 72), (3, 3, 72, 72), bias="bfloat16", residual=True), "cudnn"),
 }
 

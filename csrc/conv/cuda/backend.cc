@@ -9,8 +9,8 @@
 
 namespace jaxconv::conv {
 
-extern const Engine kBandedEngine, kDepthwiseEngine, kCudaPlanarEngine, kGemmEngine,
-    kImplicitGemmEngine, kCudnnEngine, kCudnnWithoutTensorCores, kCudaReferenceEngine;
+extern const Engine kDepthwiseEngine, kWgmmaEngine, kImplicitGemmEngine, kCudnnEngine,
+    kCudnnWithoutTensorCores, kCudaReferenceEngine;
 
 static void compile(const Problem& problem) {
   jit::check(cuda::current_device().architecture);
@@ -28,8 +28,8 @@ static std::string setting() {
                 jit::is_available() ? jit::nvrtc_version() : "none");
 }
 
-const Backend kCudaBackend{{&kBandedEngine, &kDepthwiseEngine, &kCudaPlanarEngine, &kGemmEngine,
-                            &kImplicitGemmEngine, &kCudnnEngine, &kCudnnWithoutTensorCores},
+const Backend kCudaBackend{{&kDepthwiseEngine, &kWgmmaEngine, &kImplicitGemmEngine, &kCudnnEngine,
+                            &kCudnnWithoutTensorCores},
                            &kCudaReferenceEngine,
                            cuda::current_ordinal,
                            setting,

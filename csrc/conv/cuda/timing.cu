@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 
+#include "conv/costs.h"
 #include "conv/cuda/backend.h"
 #include "device/cuda/device.h"
 
@@ -23,9 +24,6 @@ constexpr float kMicrosecondsPerRound = 600;
 constexpr int kMaxLaunchesPerRound = 8;
 // The host needs about this long to issue a launch.
 constexpr int kNanosecondsPerLaunch = 30000;
-
-// What a separate kernel for the epilogue adds to a plan that does not absorb it.
-constexpr float kFinishMicroseconds = 2, kFinishBytesPerMicrosecond = 2.8e6;
 
 // Holds the stream while the host queues what follows, so that the events see no gaps.
 __global__ void hold_stream(int launches) {
@@ -68,10 +66,7 @@ std::vector<float> time_plans_on_cuda(const Pass& pass, const std::vector<Plan>&
                                       int64_t workspace_bytes, const Context& context) {
   const Scratch scratch(pass, workspace_bytes, context);
   if (!scratch) return {};
-  const int tensors = 2 + bool(pass.epilogue.residual) + bool(pass.epilogue.preactivation);
-  const float finish =
-      bool(pass.epilogue) *
-      (kFinishMicroseconds + tensors * scratch.written_bytes / kFinishBytesPerMicrosecond);
+  const float finish = float(cost_of_epilogue(pass));
 
   const Stopwatch stopwatch(context);
   std::chrono::duration<float, std::micro> issuing{};  // the host's time for the latest launch

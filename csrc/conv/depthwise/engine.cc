@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include "conv/costs.h"
 #include "conv/depthwise/streamed/kernel.h"
 
 namespace jaxconv::conv {
@@ -141,15 +142,16 @@ std::string refusal(const Pass& pass) {
   return schedule_of(task) ? "" : "no streamed kernel takes this window on these channels";
 }
 
-// Otherwise the implicit-GEMM engine is faster, since it has the tensor cores and needs no channels
-// to fill its threads with.
-Priority priority(const Pass& pass) {
-  constexpr int kLeastPositionBytes = 32, kMostScalarTaps = 49;
+// Memory bounds it, unless it has too many taps to do without tensor cores, or too few channels to
+// fill its threads with.
+double estimate(const Pass& pass) {
+  constexpr int kLeastPositionBytes = 32, kMostScalarTaps = 49, kSlowdown = 8;
   const Geometry& g = pass.geometry;
   const bool is_heavy = size_of(pass.dtype) == 2 && g.taps() > kMostScalarTaps &&
                         !schedule_of(task_of(pass, {}))->stencil.is_tensor();
   const bool is_thin = g.groups * size_of(pass.dtype) < kLeastPositionBytes;
-  return is_heavy || is_thin ? Priority::kBackup : Priority::kExclusive;
+  return is_heavy || is_thin ? kSlowdown * (least_cost(pass) + kLaunchMicroseconds)
+                             : least_cost(pass);
 }
 
 WorkspaceSize workspace(const Pass& pass) { return workspace_of(task_of(pass, {})); }
@@ -173,7 +175,7 @@ extern const Engine kDepthwiseEngine{.name = "depthwise",
                                      .refusal = depthwise::refusal,
                                      .workspace = depthwise::workspace,
                                      .plans = depthwise::plans,
-                                     .priority = depthwise::priority,
+                                     .estimate = depthwise::estimate,
                                      .whole_calls = &depthwise::kWholeCalls};
 
 }  // namespace jaxconv::conv

@@ -96,8 +96,6 @@ static Device describe(int ordinal) {
                     attribute(cudaDevAttrComputeCapabilityMinor)};
   device.architecture = device.capability;
   device.has_mps = attribute(cudaDevAttrMpsEnabled);
-  // Without machine code for it, Hopper runs the PTX for sm_80.
-  if (!JAXCONV_HAS_SM90 && device.capability == 90) device.capability = 80;
   return limited(device);
 }
 

@@ -167,6 +167,14 @@ class Chain:
             axes = tuple(axes[i] for i in (permutation if onward else np.argsort(permutation)))
         return self.across(eqn, to, View.of(to.aval.shape, View(axes, 0).order, self.view.op_rank))
 
+    def past_casts(self, dtype: np.dtype) -> "Chain":
+        """Back past what commutes with padding and repeating, and ends in the op's `dtype`."""
+        chain = self.past_idle(onward=False)
+        eqn = chain.neighbour(onward=False)
+        if eqn and name_of(eqn) == "convert_element_type" and chain.dtype == self.dtype == dtype:
+            return chain.across(eqn, eqn.invars[0]).past_idle(onward=False)
+        return chain
+
     def in_16_bits(self, onward: bool) -> "Chain":
         """Up to where the value has 16 bits, if that takes no arithmetic."""
         if self.dtype.itemsize != 4 or not self.may_cast:

@@ -100,7 +100,7 @@ class Graph:
             builder.add(eqn, lambda eqn: _body_to_inline(eqn, is_eager))
         self.eqns, self.outvars = builder.eqns, builder.read(opened(jaxpr).outvars)
         self.position = {eqn: index for index, eqn in enumerate(self.eqns)}
-        self.taken: set[Equation] = set()  # by a fusion
+        self.taken: set[Equation] = set()  # by a node; only program.py adds to it
         self._producers = {var: eqn for eqn in self.eqns for var in eqn.outvars}
         self._users: dict[Var, list[Equation | None]] = collections.defaultdict(list)
         for user, atoms in [*((eqn, eqn.invars) for eqn in self.eqns), (None, self.outvars)]:

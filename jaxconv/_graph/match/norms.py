@@ -271,7 +271,10 @@ def _at(graph: Graph, root: Equation) -> Norm | Miss | None:
     return None if applied is None else Miss(root, x, _reason(Formula(graph, x), root, applied))
 
 
+def at(graph: Graph, eqn: Equation) -> Norm | Miss | None:
+    is_root = eqn.primitive.name in _ROOTS and PLAIN_NORM not in str(eqn.source_info.name_stack)
+    return _at(graph, eqn) if is_root else None
+
+
 def find(graph: Graph) -> Iterator[Norm | Miss]:
-    for eqn in graph.eqns:
-        if eqn.primitive.name in _ROOTS and PLAIN_NORM not in str(eqn.source_info.name_stack):
-            yield from filter(None, [_at(graph, eqn)])
+    return filter(None, (at(graph, eqn) for eqn in graph.eqns))

@@ -64,7 +64,7 @@ ONLY_IMPLICIT_GEMM = {
     "9x9": depthwise((2, 12, 17, 40), (9, 9)),
     "two-channels": depthwise((2, 19, 33, 2), (3, 3)),
 }
-BANDED = {
+LARGE = {
     "larger-than-the-map": depthwise((2, 9, 14, 16), (13, 31)),
     "large-over-several-tiles": depthwise((2, 37, 41, 8), (14, 19)),
     "large-unpadded": depthwise((3, 34, 33, 16), (32, 32), padding=((0, 1), (2, 0))),
@@ -77,9 +77,7 @@ PLANAR = {
 ENGINES = {
     "depthwise-scalar": SCALAR,
     "depthwise-tensor": TENSOR,
-    "implicit-gemm": IMPLICIT_GEMM | ONLY_IMPLICIT_GEMM,
-    "depthwise-banded": BANDED,
-    "depthwise-planar": PLANAR,
+    "implicit-gemm": IMPLICIT_GEMM | ONLY_IMPLICIT_GEMM | LARGE | PLANAR,
 }
 # Their passes may run on different kernels.
 MIXED = {
@@ -88,4 +86,4 @@ MIXED = {
     "planar-3d": depthwise((2, 4, 5, 3, 2), (2, 3, 5), layout=("NCDHW", "OIDHW", "NCDHW")),
     "transposed-3x3": depthwise((2, 7, 9, 16), (3, 3), lhs_dilation=2, padding=((1, 2),) * 2),
 }
-CASES = SCALAR | TENSOR | IMPLICIT_GEMM | ONLY_IMPLICIT_GEMM | BANDED | PLANAR | MIXED
+CASES = SCALAR | TENSOR | IMPLICIT_GEMM | ONLY_IMPLICIT_GEMM | LARGE | PLANAR | MIXED

@@ -20,6 +20,15 @@ CASES = {
     "image-filter": Conv((2, 50, 90, 1), (30, 30, 1, 1), padding="VALID"),
     "video": Conv((2, 5, 20, 37, 3), (2, 3, 3, 3, 3), padding="VALID"),
     "long-filter": Conv((2, 7000, 1), (5001, 1, 2)),
+    "stem": Conv((2, 37, 40, 3), (7, 7, 3, 64), stride=2),
+    "rgb-out": Conv((2, 18, 23, 128), (3, 3, 128, 3)),
+    "odd-channels": Conv((2, 13, 9, 13), (2, 4, 13, 21)),
+    "stride-past-the-kernel": Conv((2, 11, 12, 24), (1, 2, 24, 8), stride=(2, 3)),
+    "3d-strided": Conv((1, 8, 7, 9, 8), (3, 3, 3, 8, 16), stride=2),
+    "groups-of-2": Conv((2, 12, 13, 22), (3, 3, 2, 22)),
+    "groups-of-4": Conv((2, 14, 14, 128), (3, 3, 4, 128)),
+    "groups-of-8-strided": Conv((2, 15, 14, 72), (3, 3, 8, 72), stride=2),
+    "groups-of-24-to-8": Conv((2, 9, 8, 72), (3, 3, 24, 24)),
     "stride-33": Conv((2, 700, 6), (40, 3, 4), stride=33),
 }
 

@@ -1,6 +1,8 @@
 // Fits a pass to what cuDNN runs well: one instance at a time, with an "oki" kernel.
 #include <climits>
+#include <cmath>
 
+#include "conv/costs.h"
 #include "conv/dense/cudnn/graph.h"
 #include "conv/dense/cudnn/transpose.h"
 #include "device/cuda/device.h"
@@ -21,21 +23,26 @@ constexpr int kBarePlansBesideFused = 3;
 constexpr int kChannelAlignment = 8;
 constexpr int kMostSlowGroupChannels = 16;
 constexpr int kUsualChannels = 64, kLeastUsualPositions = 2048, kMostUsualStride = 2;
-constexpr int kMostInstances = 16;  // Each takes launches of its own.
+// Fitted to its best plans on an H100.
+constexpr int kTileColumns = 128;
+constexpr double kSlowdown = 1.15, kUnusualSlowdown = 1.2, kExactSlowdown = 10,
+                 kStartMicroseconds = 5;
 
 bool is_exact(const Pass& pass) { return pass.dtype == DType::kFloat32 && !pass.numerics.tf32; }
 
 int64_t kernel_bytes(const Pass& pass) { return pass.geometry.kernel_size() * size_of(pass.dtype); }
 
-bool transposes_kernel(const Pass& pass) { return pass.geometry.layout == KernelLayout::kKio; }
+bool is_pointwise(const Geometry& g) {
+  return g.groups == 1 && g.taps() * g.strides() == 1 &&
+         g.input_positions() == g.output_positions() &&
+         std::all_of(g.axes, g.axes + kMaxRank, [](const Axis& a) { return a.pad_low == 0; });
+}
 
 // With channels first, cuDNN transposes the tensors of any other pass, which XLA does sooner.
 bool is_matrix_product(const Pass& pass) {
   const Geometry& g = pass.geometry;
-  return g.groups == 1 && g.taps() * g.strides() == 1 && g.is_aligned(pass.dtype) &&
-         g.input_positions() == g.output_positions() &&
-         g.input_positions() % kChannelAlignment == 0 &&
-         std::all_of(g.axes, g.axes + kMaxRank, [](const Axis& a) { return a.pad_low == 0; });
+  return is_pointwise(g) && g.is_aligned(pass.dtype) &&
+         g.input_positions() % kChannelAlignment == 0;
 }
 
 // Whether the first plan of cuDNN's heuristics is to be trusted for its speed. Of other layers, it
@@ -89,6 +96,24 @@ bool absorbs(const Pass& pass) {
          pass.instances == 1;
 }
 
+// A pointwise layer's "kio" kernel is the "oki" one of the layer that runs the other way.
+bool is_mirrored(const Pass& pass) {
+  return pass.geometry.layout == KernelLayout::kKio && is_pointwise(pass.geometry) &&
+         !absorbs(pass);
+}
+
+Pass mirrored(Pass pass) {
+  std::swap(pass.geometry.in_channels, pass.geometry.out_channels);
+  if (pass.writes != Writes::kKernel)
+    pass.writes = pass.writes == Writes::kInput ? Writes::kOutput : Writes::kInput;
+  pass.geometry.layout = KernelLayout::kOki, pass.epilogue = {};
+  return pass;
+}
+
+bool transposes_kernel(const Pass& pass) {
+  return pass.geometry.layout == KernelLayout::kKio && !is_mirrored(pass);
+}
+
 // A fused plan always adds a bias, which is zeros if the call has none.
 int64_t zeros_bytes(const Pass& pass) {
   if (!absorbs(pass) || pass.epilogue.bias) return 0;
@@ -98,6 +123,7 @@ int64_t zeros_bytes(const Pass& pass) {
 // Where its kernels for Hopper do not apply, as under long strides, cuDNN's others want room for a
 // copy of the kernel and of the data. They get none, since the fallback is faster than those.
 WorkspaceSize workspace(const Pass& pass) {
+  if (is_mirrored(pass)) return workspace(mirrored(pass));
   const Geometry& g = pass.geometry;
   auto padded_copy = [&](int64_t positions, int64_t channels) -> int64_t {
     if (channels % kChannelAlignment == 0 && !(g.planar && pass.writes == Writes::kKernel))
@@ -156,18 +182,45 @@ Trust trust_in(const Pass& pass, bool activates) {
 }
 
 // It has no fast plans for narrow groups, and pads few channels to many times their size.
-Priority priority(const Pass& pass) {
+bool is_slow(const Pass& pass) {
   const Geometry& g = pass.geometry;
   const bool has_slow_groups = g.groups > 1 && (g.narrower_side() <= kMostSlowGroupChannels ||
                                                 !g.is_aligned(pass.dtype) || is_exact(pass));
-  if (has_slow_groups || g.narrower_side() < kChannelAlignment) return Priority::kSlow;
-  return pass.instances > kMostInstances ? Priority::kBackup : Priority::kLeads;
+  return has_slow_groups || g.narrower_side() < kChannelAlignment;
+}
+
+double estimate(const Pass& pass) {
+  if (is_slow(pass)) return INFINITY;
+  const Geometry& g = pass.geometry;
+  const int64_t columns = pass.writes == Writes::kInput ? g.group_inputs() : g.group_outputs();
+  // wgmma cannot transpose TF32, as a kernel's gradient needs.
+  const double tf32 = pass.writes == Writes::kKernel ? 4 : 2;
+  const double per_product = size_of(pass.dtype) == 2 ? 1 : is_exact(pass) ? kExactSlowdown : tf32;
+  const double products =
+      products_of(pass) * per_product * round_up(columns, kTileColumns) / columns;
+  const double busy = greater(bytes_of(pass) / kBytesPerMicrosecond,
+                              kSlowdown * products / kProductsPerMicrosecond);
+  const double copies =
+      !g.is_aligned(pass.dtype) * cost_of_moving(2 * bytes_of(pass)) +
+      transposes_kernel(pass) * pass.instances * cost_of_moving(2.0 * kernel_bytes(pass));
+  return busy * (is_usual(pass) ? 1 : kUnusualSlowdown) + copies +
+         pass.instances * kStartMicroseconds;
 }
 
 // Where tensor cores may be used, the plans without them are last resorts. They include the
 // "grouped direct" kernels, which can take a thousand times as long as the hardware needs.
 std::vector<Plan> build(const Pass& pass, int64_t workspace_bytes, int limit, bool is_last_resort,
                         const std::string& name = "") {
+  if (is_mirrored(pass)) {
+    std::vector<Plan> plans = build(mirrored(pass), workspace_bytes, limit, is_last_resort, name);
+    for (Plan& plan : plans) {
+      plan.launch = [launch = plan.launch](const Tensors& t, Workspace workspace,
+                                           const Context& context) {
+        launch({t.output, t.kernel, t.input}, workspace, context);
+      };
+    }
+    return plans;
+  }
   const bool on_tensor_cores = !is_last_resort && !is_exact(pass);
   if (transposes_kernel(pass)) workspace_bytes -= round_up(kernel_bytes(pass), kWorkspaceAlignment);
   Pass bare = one_instance(pass);
@@ -209,7 +262,7 @@ extern const Engine kCudnnEngine{.name = "cudnn",
                                  .plans = plans<false>,
                                  .plans_named = plans_named<false>,
                                  .absorbs = absorbs,
-                                 .priority = priority,
+                                 .estimate = estimate,
                                  .channels = Channels::kEither,
                                  .is_usual = is_usual};
 extern const Engine kCudnnWithoutTensorCores{
@@ -219,7 +272,7 @@ extern const Engine kCudnnWithoutTensorCores{
     .plans = plans<true>,
     .plans_named = plans_named<true>,
     .absorbs = absorbs,
-    .priority = [](const Pass&) { return Priority::kSlow; },
+    .estimate = [](const Pass&) -> double { return INFINITY; },
     .is_usual = is_usual};
 
 }  // namespace jaxconv::conv

@@ -1,6 +1,7 @@
 // Implicit GEMM that is compiled for the layer at hand, and so takes any geometry in either layout.
 #include <climits>
 
+#include "conv/costs.h"
 #include "conv/dense/implicit_gemm/cut.h"
 
 namespace jaxconv::conv {
@@ -14,49 +15,8 @@ constexpr int kPackingSlack = 3, kLeastSlackBytes = 1 << 20, kMostSlackBytes = 1
 // Each costs most of a second to compile. The best estimate is 5% off the fastest on average, and
 // the better of two that differ enough 2%. For a pass of 10 µs, that is not worth having.
 constexpr int kPlansToCompile = 2, kPlanDistance = 4, kLeastTimedCycles = 18000;
-// With more on both sides of a group, Hopper's larger instructions, which cuDNN has, are faster.
+// A wide layer that is too large for cuDNN is left to XLA, which has Hopper's larger instructions.
 constexpr int kWideChannels = 64;
-// But memory bounds a layer with no more products than this for each element of its tensors.
-constexpr int kLightProducts = 100;
-// With more for each result, it gains more than a pass over the result costs.
-constexpr int kMostScaledProducts = 1200;
-constexpr double kCyclesPerMicrosecond = 1755;
-// Up to this many, cuDNN gains less than it costs to transpose channels-first tensors for it.
-constexpr double kMostPlanarProducts = 1e9;
-
-// Few results of long sums leave most of the GPU idle under cuDNN's large tiles.
-bool has_few_long_sums(const Pass& pass) {
-  constexpr int kMostResults = 8 * 128 * 128, kLeastTerms = 4096;
-  const Geometry& g = pass.geometry;
-  const bool is_forward = pass.writes == Writes::kOutput;
-  const int64_t results = pass.batch * (is_forward ? g.output_size() : g.input_size());
-  const int64_t terms = g.taps() * (is_forward ? g.group_inputs() : g.group_outputs());
-  return pass.writes != Writes::kKernel && results <= kMostResults && terms >= kLeastTerms;
-}
-
-Priority priority(const Pass& pass) {
-  const Geometry& g = pass.geometry;
-  const bool is_aligned = g.is_aligned(pass.dtype);
-  const bool is_plain =
-      is_aligned && g.groups == 1 && g.strides() == 1 && g.narrower_side() >= kWideChannels;
-  // cuDNN takes one instance at a time, and the gemm engine TF32 only for a kernel's gradient.
-  if (pass.instances > 1) {
-    const bool has_gemm =
-        size_of(pass.dtype) == 2 || (pass.numerics.tf32 && pass.writes == Writes::kKernel);
-    return is_plain && has_gemm ? Priority::kBackup : Priority::kLeads;
-  }
-  if (g.narrower_side() <= kWideChannels && !is_plain) return Priority::kLeads;
-  const bool fills_tiles =
-      g.group_inputs() % kWideChannels == 0 && g.group_outputs() % kWideChannels == 0;
-  const double products = double(g.kernel_size()) * g.output_positions();  // of a sample
-  if (!fills_tiles && products <= kLightProducts * (g.input_size() + g.output_size()))
-    return Priority::kLeads;
-  if (g.planar && pass.batch * products <= kMostPlanarProducts) return Priority::kLeads;
-  // cuDNN's kernels take no scale, which then costs a pass over the result.
-  if (pass.epilogue.scale && products <= kMostScaledProducts * g.output_size())
-    return Priority::kRivals;
-  return is_aligned && !has_few_long_sums(pass) ? Priority::kBackup : Priority::kRivals;
-}
 
 std::string refusal(const Pass& pass) {
   const Geometry& g = pass.geometry;
@@ -72,8 +32,7 @@ std::string refusal(const Pass& pass) {
   const int64_t positions = pass.batch * greater(g.input_positions(), g.output_positions());
   if (std::max({padded, maps, positions, pass.instances * g.kernel_size()}) > INT_MAX / 2)
     return "the tensors are too large";
-  // There cuDNN refuses too, and XLA is the better backup.
-  if (priority(pass) == Priority::kBackup &&
+  if (g.narrower_side() > kWideChannels &&
       pass.batch * greater(g.input_size(), g.output_size()) > INT_MAX)
     return "leaves wide layers of this size to XLA";
   return window_fits(pass) ? "" : "the window does not fit in shared memory";
@@ -106,8 +65,8 @@ std::vector<jit::Source> kernels(const Pass& pass, int64_t workspace_bytes) {
   return sources;
 }
 
-double estimate(const Pass& pass, int64_t workspace_bytes) {
-  const auto cuts = worth_compiling(pass, workspace_bytes, 1);
+double estimate(const Pass& pass) {
+  const auto cuts = worth_compiling(pass, workspace(pass).fixed, 1);
   return cuts.empty() ? INFINITY : cuts[0].cycles / kCyclesPerMicrosecond;
 }
 
@@ -126,9 +85,8 @@ extern const Engine kImplicitGemmEngine{.name = "implicit-gemm",
                                         .workspace = implicit_gemm::workspace,
                                         .plans = implicit_gemm::plans,
                                         .absorbs = implicit_gemm::absorbs,
-                                        .priority = implicit_gemm::priority,
-                                        .kernels = implicit_gemm::kernels,
                                         .estimate = implicit_gemm::estimate,
+                                        .kernels = implicit_gemm::kernels,
                                         .channels = Channels::kEither,
                                         .takes_kio = true,
                                         .folds = true};

@@ -1,4 +1,7 @@
 // The depthwise engines on the CPU, which spread a pass's stretches, or its planes, over threads.
+#include <cmath>
+
+#include "conv/costs.h"
 #include "conv/depthwise/cpu/kernels.h"
 
 #include <algorithm>
@@ -120,14 +123,14 @@ std::string refusal(const Pass& pass) {
 
 // One channel leaves the vectors all but empty. XLA fills its own with the taps of a long filter
 // along one axis, though not for a strided one's gradients.
-Priority priority(const Pass& pass) {
+double estimate(const Pass& pass) {
   constexpr int kMostTaps = 32;
   const Geometry& g = pass.geometry;
   const bool is_line =
       std::any_of(g.axes, g.axes + kMaxRank, [&](const Axis& a) { return a.kernel == g.taps(); });
   const bool is_dense = pass.writes == Writes::kOutput || g.strides() == 1;
-  return g.in_channels == 1 && is_line && g.taps() > kMostTaps && is_dense ? Priority::kSlow
-                                                                           : Priority::kExclusive;
+  return g.in_channels == 1 && is_line && g.taps() > kMostTaps && is_dense ? INFINITY
+                                                                           : least_cost(pass);
 }
 
 WorkspaceSize workspace(const Pass& pass) {
@@ -158,7 +161,7 @@ extern const Engine kCpuDepthwiseEngine{.name = "depthwise",
                                         .refusal = refusal,
                                         .workspace = workspace,
                                         .plans = plans,
-                                        .priority = priority};
+                                        .estimate = estimate};
 extern const Engine kCpuPlanarEngine{.name = "depthwise-planar",
                                      .refusal = planar_refusal,
                                      .plans = planar_plans,

@@ -1,0 +1,61 @@
+#include "conv/costs.h"
+
+#include <mutex>
+
+#include "runtime/lru_cache.h"
+
+namespace jaxconv::conv {
+namespace {
+
+// An estimate may take a millisecond's search, and the planner asks again and again.
+double remembered_estimate(const Engine& engine, const Pass& pass) {
+  constexpr size_t kMostKept = 8192;
+  static std::mutex mutex;
+  static auto& kept = *new LruCache<std::pair<const Engine*, Shape>, double>;
+  const std::lock_guard lock(mutex);
+  if (kept.size() >= kMostKept) (void)kept.evict(kMostKept / 2);
+  return *kept.get({&engine, pass.key()},
+                   [&] { return std::make_shared<double>(engine.estimate(pass)); });
+}
+
+double result_bytes(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  return double(pass.batch) * (pass.writes == Writes::kInput ? g.input_size() : g.output_size()) *
+         size_of(pass.dtype);
+}
+
+int epilogue_tensors(const Pass& pass) {
+  return bool(pass.epilogue.residual) + bool(pass.epilogue.preactivation);
+}
+
+}  // namespace
+
+double bytes_of(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  const double elements = double(pass.batch) * (g.input_size() + g.output_size()) +
+                          double(pass.instances) * g.kernel_size();
+  return elements * size_of(pass.dtype) + epilogue_tensors(pass) * result_bytes(pass);
+}
+
+double products_of(const Pass& pass) {
+  return double(pass.batch) * pass.geometry.kernel_size() * pass.geometry.output_positions();
+}
+
+double least_cost(const Pass& pass) {
+  return greater(bytes_of(pass) / kBytesPerMicrosecond,
+                 products_of(pass) / kProductsPerMicrosecond);
+}
+
+double cost_of_epilogue(const Pass& pass) {
+  return pass.epilogue ? cost_of_moving((2 + epilogue_tensors(pass)) * result_bytes(pass)) : 0;
+}
+
+double cost_on(const Engine& engine, const Pass& pass) {
+  if (!engine.estimate) return least_cost(pass);
+  if (engine.absorbs(pass)) return remembered_estimate(engine, pass);
+  Pass bare = pass;
+  bare.epilogue = {};
+  return remembered_estimate(engine, bare) + (engine.whole_calls ? 0 : cost_of_epilogue(pass));
+}
+
+}  // namespace jaxconv::conv

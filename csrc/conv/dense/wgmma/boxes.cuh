@@ -1,0 +1,115 @@
+// A *chunk*: the boxes of one slot, as the producer's threads see them in global memory.
+//
+// Eight threads share a row, with a piece each, so a warpgroup moves 16 rows in a step. Each of the
+// eight works out the pixels of every eighth step, and shuffles pass those on.
+#pragma once
+
+#include "conv/dense/wgmma/stream.cuh"
+
+namespace jaxconv::conv::wgmma {
+
+inline constexpr int kRowThreads = kWarpgroup / kStepRows;
+
+__device__ __forceinline__ int own_piece() { return threadIdx.x % kRowThreads; }
+__device__ __forceinline__ int own_row() { return threadIdx.x % kWarpgroup / kRowThreads; }
+
+// Where a step's row lies, for the one of its threads that is its `owner`.
+struct Row {
+  const char* first;  // of the box's channels
+  int pixel, owner;
+  int pixel_bytes, width;
+  int channels;  // that the tensor has of the box's
+
+  // Every thread of the warp must ask.
+  __device__ __forceinline__ const char* address(int channel, bool& is_inside) const {
+    const int shared = __shfl_sync(cuda::kAllLanes, pixel, owner, kRowThreads);
+    is_inside = shared >= 0;
+    return cuda::opaque(first + channel * sizeof(T)) + uint64_t(uint32_t(shared)) * pixel_bytes;
+  }
+};
+
+template <bool kIsSource>
+class Box {
+  static constexpr int kRows = kIsSource ? kLayout.source_rows() : kLayout.tile_columns();
+  static constexpr int kChannels = kIsSource ? kSourceChannels : kTargetChannels;
+  static constexpr int kWidth = kIsSource ? kSlice : kBand;
+  static constexpr int kPixelBytes = kGroups * kChannels * sizeof(T);
+
+ public:
+  static constexpr int kSteps = ceil_div(kRows, kStepRows);
+
+  // Of the group's `index`th slice or band. Unless it `exists`, it is all zeros.
+  __device__ __forceinline__ void place(const void* tensor, int instance, int tile, int group,
+                                        int index, const int (&origin)[kAxes], bool exists = true) {
+    constexpr int kTilePitch = kLayout.tile_pitch();
+    first_ = static_cast<const char*>(tensor) + (group * kChannels + index * kWidth) * sizeof(T);
+    channels_ = lesser(kChannels - index * kWidth, kWidth);
+#pragma unroll
+    for (int i = 0; i < kOwnPixels; ++i) {
+      const int row = (i * kRowThreads + own_piece()) * kStepRows + own_row();
+      const int position = tile * kTilePitch + (kIsSource ? row : position_of_column(row));
+      pixels_[i] = exists && channels_ > 0 && row < kRows
+                       ? pixel_at<kIsSource>(instance, position, origin)
+                       : -1;
+    }
+  }
+
+  // A step need not be a constant. The selections then keep the pixels in registers.
+  __device__ __forceinline__ Row row(int step) const {
+    int pixel = pixels_[0];
+#pragma unroll
+    for (int i = 1; i < kOwnPixels; ++i) pixel = step >= i * kRowThreads ? pixels_[i] : pixel;
+    return {first_,      pixel,  step & kRowThreads - 1,
+            kPixelBytes, kWidth, kChannels % kWidth ? channels_ : kWidth};
+  }
+
+ private:
+  static constexpr int kOwnPixels = ceil_div(kSteps, kRowThreads);
+
+  const char* first_;
+  int channels_;  // that the tensor has of it
+  int pixels_[kOwnPixels];
+};
+
+// Its steps are numbered through all its boxes, as they lie in the slot.
+struct Chunk {
+  static constexpr int kSources = kLayout.source_boxes(), kTargets = kLayout.target_boxes();
+  static constexpr int kSourceSteps = kSources * Box<true>::kSteps;
+  static constexpr int kSteps = kSourceSteps + kTargets * Box<false>::kSteps;
+
+  Box<true> sources[kSources];
+  Box<false> targets[greater(kTargets, 1)];
+  bool starts_sums;
+  int band, slice;  // of the packed weights that it meets, if any
+
+  __device__ __forceinline__ Row row(int step) const {
+    Row found = sources[0].row(step);
+#pragma unroll
+    for (int i = 1; i < kSources + kTargets; ++i) {
+      const int own = step - (i < kSources ? i * Box<true>::kSteps
+                                           : kSourceSteps + (i - kSources) * Box<false>::kSteps);
+      if (own >= 0) found = i < kSources ? sources[i].row(own) : targets[i - kSources].row(own);
+    }
+    return found;
+  }
+
+  static __device__ __forceinline__ uint4* in_slot(char* slot, int step) {
+    return reinterpret_cast<uint4*>(slot + swizzled(own_row(), own_piece()) +
+                                    step * kStepRows * kRowBytes);
+  }
+
+  // Starts to copy 16-bit data.
+  __device__ __forceinline__ void copy_to(char* slot) const {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      bool is_inside;
+      const Row own = row(step);
+      const int channel = own_piece() * kPieceChannels;
+      const char* from = own.address(channel, is_inside);
+      cuda::copy_async_or_clear<16, true>(in_slot(slot, step), from,
+                                          is_inside && channel < own.channels);
+    }
+  }
+};
+
+}  // namespace jaxconv::conv::wgmma

@@ -1,0 +1,136 @@
+// Lists the ways in which the wgmma kernels can run a pass.
+#include <algorithm>
+#include <map>
+
+#include "conv/dense/wgmma/cut.h"
+
+namespace jaxconv::conv::wgmma {
+namespace {
+
+constexpr int kLeastGroups = 4, kMostGroups = kMostColumns / kGroupColumns;
+constexpr int kMostSourceBoxes = 8;
+// The producer's code is unrolled over a slot's rows.
+constexpr int kMostSlotBytes = 80 << 10;
+
+// The columns of sums that fit a consumer's registers, beside so many other warpgroups.
+constexpr int most_columns(int consumers) { return consumers == 2 ? kMostColumns : 192; }
+
+class Search {
+ public:
+  Search(const Pass& pass, const cuda::Device& device, int64_t workspace_bytes)
+      : pass_(pass), device_(device), workspace_bytes_(workspace_bytes) {
+    for (Stream& stream : streams_for(pass)) {
+      stream_ = std::make_shared<Stream>(std::move(stream)), ++streams_;
+      Layout l = stream_->layout;
+      int least_padded = INT_MAX;
+      for (int slice : {64, 48, 32, 16}) {
+        if (round_up(l.source.channels, slice) >= least_padded) continue;
+        least_padded = round_up(l.source.channels, l.slice = slice);
+        pass.writes == Writes::kKernel ? try_correlations(l) : try_gathers(l);
+      }
+    }
+  }
+
+  std::vector<Rated<Cut>> best(int limit) const {
+    std::vector<Rated<Cut>> cuts;
+    for (const auto& entry : best_) cuts.push_back(entry.second);
+    std::stable_sort(cuts.begin(), cuts.end(),
+                     [](auto& a, auto& b) { return a.cycles < b.cycles; });
+    cuts.resize(lesser(limit, int(cuts.size())));
+    for (Rated<Cut>& cut : cuts) cut.name = name_of(cut.launch.layout);
+    return cuts;
+  }
+
+ private:
+  static std::string name_of(const Layout& l) {
+    const std::string name =
+        concat("wgmma strip=", l.strip_columns, "/", l.columns, " views=", l.views,
+               " tile=", l.tile_groups, "x", l.group_rows, " slice=", l.slice, " bands=", l.bands);
+    if (l.gathers()) return name;
+    return concat(name, " job=", l.job_slices, "x", l.job_taps, " atoms=", l.consumers, "x",
+                  l.atoms, " parts=", l.parts);
+  }
+
+  bool set_tile(Layout& l, int groups) const {
+    l.tile_groups = groups, l.tiles = int(ceil_div(stream_->length, l.tile_pitch()));
+    const int room = device_.shared_bytes_per_block(1) - kControlBytes - l.weight_ring_bytes();
+    const int least_ring = 2 * l.slot_bytes();
+    l.staged_batches = l.is_scaled() * std::clamp((room - least_ring) / kStagedBytes,
+                                                  kLeastStagedBatches, kMostStagedBatches);
+    l.slots = lesser((room - l.staged_batches * kStagedBytes) / l.slot_bytes(), kMostSlots);
+    return l.slots >= 2 && l.slot_bytes() <= kMostSlotBytes;
+  }
+
+  void try_gathers(Layout l) {
+    l.consumers = 2;
+    for (l.bands = 1; l.bands <= lesser(l.consumers, ceil_div(l.target.channels, kBand));
+         ++l.bands) {
+      for (int groups = kLeastGroups; groups <= kMostGroups && set_tile(l, groups); ++groups)
+        add(l);
+    }
+  }
+
+  void try_correlations(Layout l) {
+    for (const auto& [consumers, bands] : {std::pair{3, 1}, {2, 1}, {2, 2}, {3, 3}}) {
+      if (bands > ceil_div(l.target.channels, kBand)) continue;
+      l.consumers = consumers, l.bands = bands;
+      const int team = consumers / bands, room = team * (most_columns(consumers) / l.slice);
+      for (int slices = 1; slices <= lesser(room, l.slices()); ++slices) {
+        l.job_slices = slices, l.job_taps = ceil_div(l.taps, ceil_div(l.taps, room / slices));
+        l.atoms = ceil_div(slices * l.job_taps, team), l.job_views = most_views(l.job_taps);
+        if (l.source_boxes() > kMostSourceBoxes) continue;
+        for (int groups = kLeastGroups; groups <= kMostGroups && set_tile(l, groups);
+             groups += kLeastGroups)
+          try_parts(l);
+      }
+    }
+  }
+
+  int most_views(int job_taps) const {
+    const std::vector<Tap>& taps = stream_->taps;
+    int most = 0;
+    for (size_t first = 0; first < taps.size(); first += job_taps)
+      most = greater(most,
+                     taps[lesser(first + job_taps, taps.size()) - 1].view - taps[first].view + 1);
+    return most;
+  }
+
+  // The jobs behind the last full wave may be split, over one wave or two.
+  void try_parts(Layout l) {
+    const int blocks = device_.multiprocessors, rest = l.jobs() % blocks;
+    l.whole_jobs = l.jobs(), l.parts = 1;
+    add(l);
+    for (int waves = 1; waves <= 2 && rest; ++waves) {
+      const int64_t affordable = workspace_bytes_ / (int64_t(rest) * l.job_vectors() * 16);
+      l.whole_jobs = l.jobs() - rest,
+      l.parts = int(lesser(lesser(waves * blocks / rest, l.tiles), affordable));
+      if (l.parts > 1) add(l);
+    }
+  }
+
+  // Of those that differ only in their sizes, it keeps the best.
+  void add(const Layout& l) {
+    const Cut cut{stream_, l};
+    if (cut.workspace_bytes() > workspace_bytes_ || l.items() > INT_MAX / 2) return;
+    const double cycles = cycles_of(pass_, cut, device_);
+    const auto [kept, is_new] =
+        best_.try_emplace({streams_, l.slice, l.consumers, l.bands}, Rated<Cut>{cut, cycles});
+    if (cycles < kept->second.cycles) kept->second = {cut, cycles};
+  }
+
+  const Pass& pass_;
+  const cuda::Device& device_;
+  const int64_t workspace_bytes_;
+  std::shared_ptr<const Stream> stream_;
+  int streams_ = 0;
+  std::map<std::array<int, 4>, Rated<Cut>> best_;
+};
+
+}  // namespace
+
+std::vector<Rated<Cut>> cuts_for(const Pass& pass, const cuda::Device& device,
+                                 int64_t workspace_bytes, int limit) {
+  return Search(pass, device, workspace_bytes).best(limit);
+}
+
+}  // namespace jaxconv::conv::wgmma

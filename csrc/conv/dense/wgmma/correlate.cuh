@@ -1,0 +1,238 @@
+// gradient[target channel, tap, source channel] = sum over columns of target * source[column +
+// tap].
+//
+// A block holds a job in registers, and walks over its part of the tiles. One warpgroup fills the
+// ring with each tile's boxes. Each of the others loads its band of the target to registers once,
+// and multiplies it by the source for each of its atoms. The tensor cores bound it, or in float32
+// the producer. A second kernel adds up the parts of the jobs that are split.
+#include "conv/dense/wgmma/producer.cuh"
+
+namespace jaxconv::conv::wgmma {
+
+inline constexpr int kAtoms = kLayout.atoms, kJobTaps = kLayout.job_taps,
+                     kJobViews = kLayout.job_views;
+inline constexpr int kJobSlices = kLayout.job_slices, kTapCount = kLayout.taps;
+inline constexpr int kWholeJobs = kLayout.whole_jobs, kSplitJobs = kLayout.split_jobs(),
+                     kParts = kLayout.parts;
+inline constexpr int kJobVectors = kLayout.job_vectors(),
+                     kAtomVectors = kSlice / kGroupColumns;  // of a lane
+
+struct Job {
+  int instance, group, first_band, first_slice, first_tap;
+
+  __device__ __forceinline__ explicit Job(unsigned number) {
+    first_tap = take<kLayout.tap_sets()>(number) * kJobTaps;
+    first_slice = take<kLayout.slice_sets()>(number) * kJobSlices;
+    first_band = take<kBandSets>(number) * kBands;
+    group = take<kGroups>(number), instance = number;
+  }
+};
+
+// Neighbouring blocks take the same part of different jobs, so L2 serves most of their reads.
+struct Item {
+  int job, begin = 0, end = kTiles;
+
+  __device__ __forceinline__ explicit Item(int number) : job(number) {
+    if (number < kWholeJobs) return;
+    unsigned part = number - kWholeJobs;
+    job = kWholeJobs + take<greater(kSplitJobs, 1)>(part);
+    begin = int64_t(kTiles) * part / kParts, end = int64_t(kTiles) * (part + 1) / kParts;
+  }
+};
+
+// One of a consumer's. Its band and slice count from the job's first.
+struct Atom {
+  int band, slice, tap;
+  bool exists;
+
+  __device__ __forceinline__ Atom(const Job& job, unsigned consumer, int index) {
+    unsigned number = take<kConsumers / kBands>(consumer) * kAtoms + index;
+    tap = job.first_tap + take<kJobTaps>(number), slice = number, band = consumer;
+    exists = slice < kJobSlices && tap < kTapCount;
+  }
+
+  // Where it starts in a slot.
+  __device__ __forceinline__ int offset(const Job& job) const {
+    constexpr int kBoxBytes = kLayout.source_box_bytes();
+    if (!exists) return 0;
+    return (slice * kJobViews + kTaps[tap].view - kTaps[job.first_tap].view) * kBoxBytes +
+           kTaps[tap].offset * kRowBytes;
+  }
+
+  // Writes one vector of its sums, as `thread` of its consumer holds that.
+  __device__ __forceinline__ void store(void* gradient, const Job& job, int thread, int vector,
+                                        float4 sums) const {
+    constexpr int kSize = kLayout.kernel_size, kGroupPitch = kLayout.group_pitch,
+                  kTapPitch = kLayout.tap_pitch;
+    constexpr int kSourcePitch = kLayout.source_pitch, kTargetPitch = kLayout.target_pitch;
+    const int target = (job.first_band + band) * kBand +
+                       channel_at(thread / kWarp * 16 + thread % kWarp / 4, kBand);
+    const int lower = channel_at(8, kBand);  // from there to its other row
+    const int source = (job.first_slice + slice) * kSlice +
+                       channel_at(vector * kGroupColumns + thread % 4 * 2, kSlice);
+    if (!exists || source >= kSourceChannels) return;
+    T* to = static_cast<T*>(gradient) + int64_t(job.instance) * kSize + job.group * kGroupPitch +
+            kTaps[tap].index * kTapPitch + source * kSourcePitch + target * kTargetPitch;
+    if (target < kTargetChannels) to[0] = T(sums.x), to[kSourcePitch] = T(sums.y);
+    to += lower * kTargetPitch;
+    if (target + lower < kTargetChannels) to[0] = T(sums.z), to[kSourcePitch] = T(sums.w);
+  }
+};
+
+class Chunks {
+ public:
+  __device__ __forceinline__ explicit Chunks(const Launch& launch) : launch_(launch) {}
+
+  __device__ __forceinline__ bool next(Chunk& chunk) {
+    if ((chunk.starts_sums = item_.begin == item_.end)) {
+      if ((number_ += gridDim.x) >= kItems) return false;
+      item_ = Item(number_), job_ = Job(item_.job);
+    }
+    const int tile = item_.begin++,
+              last_view = kTaps[lesser(job_.first_tap + kJobTaps, kTapCount) - 1].view;
+#pragma unroll
+    for (int i = 0; i < Chunk::kSources; ++i) {
+      const int view = kTaps[job_.first_tap].view + i % kJobViews;
+      chunk.sources[i].place(launch_.source, job_.instance, tile, job_.group,
+                             job_.first_slice + i / kJobViews,
+                             kViews[lesser(view, last_view)].origin, view <= last_view);
+    }
+#pragma unroll
+    for (int i = 0; i < kBands; ++i)
+      chunk.targets[i].place(launch_.target, job_.instance, tile, job_.group, job_.first_band + i,
+                             {});
+    return true;
+  }
+
+ private:
+  const Launch& launch_;
+  int number_ = blockIdx.x;
+  Item item_{number_};
+  Job job_{unsigned(item_.job)};
+};
+
+class Consumer {
+ public:
+  __device__ __forceinline__ Consumer(const Launch& launch, int warp)
+      : launch_(launch), consumer_(warp / 4) {}
+
+  __device__ __forceinline__ void run() {
+#pragma unroll 1
+    for (int number = blockIdx.x; number < kItems; number += gridDim.x) {
+      const Item item(number);
+      const Job job(item.job);
+#pragma unroll
+      for (int i = 0; i < kAtoms; ++i)
+        clear(sums_[i]), offsets_[i] = Atom(job, consumer_, i).offset(job);
+      int held = 0;  // the exponent of the sums
+      auto convert_sums = [&](int exponent) {
+#pragma unroll
+        for (int i = 0; i < kAtoms && exponent != held; ++i)
+          rescale(sums_[i], exponent - held, exponent - held);
+        held = exponent;
+      };
+#pragma unroll 1
+      for (int left = item.end - item.begin; left;) {
+        const Format format = ring_.await_data();
+        convert_sums(format.exponent);
+        format.round == kScaled ? multiply<Half>() : multiply<cuda::BFloat16>();
+        ring_.release();
+        left -= format.round == kScaled || format.round == kRounds - 1;
+      }
+      convert_sums(0);
+      if (number + gridDim.x >= kItems) cuda::let_next_kernel_start();
+      write(number);
+    }
+  }
+
+ private:
+  // While one consumer waits here, the others' products run.
+  template <class Element>
+  __device__ __forceinline__ void multiply() {
+    constexpr int kSteps = kLayout.tile_columns() / kStepDepth, kBatch = 2;
+    constexpr int kFirstTarget = Chunk::kSources * kLayout.source_box_bytes(),
+                  kTargetBytes = kLayout.target_box_bytes();
+    constexpr int kGroupRows = kLayout.group_rows, kStepBytes = 2 * kGroupRows * kRowBytes;
+    const int lane = threadIdx.x % kWarp,
+              piece = threadIdx.x % kWarpgroup / kWarp * 2 + lane / 8 % 2;
+    const char* target = ring_.data() + kFirstTarget +
+                         consumer_ / (kConsumers / kBands) * kTargetBytes +
+                         swizzled(lane / 16 * 8 + lane % 8, piece);
+    const Matrix sources(ring_.data(), kGroupRows);
+    static_assert(kSteps % kBatch == 0);
+#pragma unroll 1
+    for (int first = 0; first < kSteps; first += kBatch) {
+      uint4 a[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        a[i] = cuda::load_transposed_matrix(target + (first + i) * kStepDepth * kRowBytes);
+      begin_products();
+#pragma unroll
+      for (int i = 0; i < kBatch * kAtoms; ++i)
+        add_transposed_product<Element>(
+            sums_[i % kAtoms], a[i / kAtoms],
+            sources + offsets_[i % kAtoms] + (first + i / kAtoms) * kStepBytes);
+      end_products<0>();
+    }
+#pragma unroll
+    for (Sums& sums : sums_) await(sums);
+  }
+
+  // A part's sums are [part][split job][consumer][atom][vector][thread].
+  __device__ __forceinline__ void write(int number) const {
+    const int thread = threadIdx.x % kWarpgroup;
+    if (kSplitJobs == 0 || number < kWholeJobs) {
+      const Job job(number);
+#pragma unroll
+      for (int i = 0; i < kAtoms * kAtomVectors; ++i)
+        Atom(job, consumer_, i / kAtomVectors)
+            .store(launch_.kernel, job, thread, i % kAtomVectors,
+                   sums_[i / kAtomVectors][i % kAtomVectors]);
+      return;
+    }
+    float4* to = static_cast<float4*>(launch_.workspace) +
+                 int64_t(number - kWholeJobs) * kJobVectors +
+                 consumer_ * (kJobVectors / kConsumers) + thread;
+#pragma unroll
+    for (int i = 0; i < kAtoms * kAtomVectors; ++i)
+      to[i * kWarpgroup] = sums_[i / kAtomVectors][i % kAtomVectors];
+  }
+
+  const Launch& launch_;
+  const int consumer_;
+  Ring ring_;
+  int offsets_[kAtoms];
+  Sums sums_[kAtoms];
+};
+
+extern "C" __global__ void __launch_bounds__(kLayout.threads(), 1)
+    jaxconv_wgmma_correlate(const __grid_constant__ Launch launch) {
+  take_roles<Consumer, Chunks>(launch, kConsumerWarps);
+}
+
+// A block's threads are [turn][vector]. They add up in a fixed order.
+extern "C" __global__ void __launch_bounds__(kSumThreads)
+    jaxconv_wgmma_add_parts(const __grid_constant__ Launch launch) {
+  constexpr int kTurns = kLayout.turns(), kVectors = kSumThreads / kTurns,
+                kAll = kSplitJobs * kJobVectors;
+  const int turn = threadIdx.x / kVectors;
+  unsigned index = blockIdx.x * kVectors + threadIdx.x % kVectors;
+  float4 total{};
+  auto add = [&](float4 term) {
+    total = {total.x + term.x, total.y + term.y, total.z + term.z, total.w + term.w};
+  };
+  cuda::wait_for_previous_kernel();
+#pragma unroll 8
+  for (int part = turn; part < kParts; part += kTurns)
+    add(__ldcg(static_cast<const float4*>(launch.workspace) + int64_t(part) * kAll + index));
+  float4* table = reinterpret_cast<float4*>(cuda::dynamic_shared_memory());
+  if (kTurns > 1) table[threadIdx.x] = total, __syncthreads();
+  if (turn) return;
+  for (int other = 1; other < kTurns; ++other) add(table[other * kVectors + threadIdx.x]);
+  const int thread = take<kWarpgroup>(index), vector = take<kAtomVectors>(index),
+            atom = take<kAtoms>(index), consumer = take<kConsumers>(index);
+  const Job job(kWholeJobs + index);
+  Atom(job, consumer, atom).store(launch.kernel, job, thread, vector, total);
+}
+
+}  // namespace jaxconv::conv::wgmma

@@ -1,0 +1,95 @@
+// Hopper's implicit GEMM for wide layers: warp-specialised, persistent, and compiled for the layer.
+#include <algorithm>
+
+#include "conv/costs.h"
+#include "conv/dense/wgmma/cut.h"
+
+namespace jaxconv::conv {
+namespace wgmma {
+namespace {
+
+// With fewer on a side of a group, most of its products would be of zeros.
+constexpr int kLeastChannels = 32;
+// Taps and phases are listed in the kernel's constant memory.
+constexpr int kMostTaps = 1024, kMostPhases = 64, kMostReach = 1 << 20;
+constexpr int64_t kMostPartialSumBytes = 24 << 20;
+// Each costs a second to compile. The second is timed if its estimate is this close.
+constexpr int kPlansToCompile = 2;
+constexpr double kSlowestWorthTiming = 1.03;
+
+std::vector<Rated<Cut>> worth_compiling(const Pass& pass, int64_t workspace_bytes, int limit) {
+  if (pass.writes == Writes::kKernel)
+    workspace_bytes = lesser(workspace_bytes, kMostPartialSumBytes);
+  auto cuts = cuts_for(pass, cuda::planning_device(), workspace_bytes,
+                       pass.numerics.tunes() ? lesser(limit, kPlansToCompile) : 1);
+  while (!cuts.empty() && cuts.back().cycles > kSlowestWorthTiming * cuts[0].cycles)
+    cuts.pop_back();
+  return cuts;
+}
+
+std::string refusal(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  if (cuda::planning_device().capability != 90) return "needs Hopper";
+  if (size_of(pass.dtype) != 2 && (pass.dtype != DType::kFloat32 || !pass.numerics.tf32))
+    return "takes 16-bit floats, and float32 at TF32's precision";
+  if (g.narrower_side() < kLeastChannels || g.group_inputs() % kPieceChannels ||
+      g.group_outputs() % kPieceChannels)
+    return concat("takes groups of at least ", kLeastChannels, " channels, in multiples of ",
+                  kPieceChannels);
+  if (!jit::is_available()) return "needs NVRTC";
+  int64_t padded = pass.batch;
+  for (const Axis& a : g.axes) {
+    if (std::max({a.reach(), a.pad_low, a.stride}) > kMostReach) return "the window is too large";
+    padded = lesser(padded * lesser(a.pad_low + a.input + a.pad_high + a.stride, INT_MAX), INT_MAX);
+  }
+  if (g.taps() > kMostTaps || g.strides() > kMostPhases)
+    return concat("takes up to ", kMostTaps, " taps, and strides whose product is at most ",
+                  kMostPhases);
+  const bool fits = std::max(padded, pass.instances * g.kernel_size()) < INT_MAX / 4 &&
+                    g.wider_side() * g.groups < kMostReach;
+  return fits ? "" : "the tensors are too large";
+}
+
+WorkspaceSize workspace(const Pass& pass) {
+  // A symbolic batch is planned as one sample, and more would be split into more parts.
+  if (pass.writes == Writes::kKernel && pass.batch == 1) return {kMostPartialSumBytes, 0};
+  int64_t bytes = 0;
+  for (const Rated<Cut>& cut : worth_compiling(pass, INT64_MAX, kPlansToCompile))
+    bytes = greater(bytes, cut.launch.workspace_bytes());
+  return {bytes, 0};
+}
+
+double estimate(const Pass& pass) {
+  const auto cuts = worth_compiling(pass, INT64_MAX, 1);
+  return cuts.empty() ? INFINITY : cuts[0].cycles / kCyclesPerMicrosecond;
+}
+
+std::vector<jit::Source> kernels(const Pass& pass, int64_t workspace_bytes) {
+  std::vector<jit::Source> sources;
+  for (const Rated<Cut>& cut : worth_compiling(pass, workspace_bytes, kPlansToCompile))
+    sources.push_back(source_of(pass, cut.launch));
+  return sources;
+}
+
+std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
+  std::vector<Plan> plans;
+  for (const Rated<Cut>& cut : worth_compiling(pass, workspace_bytes, limit))
+    plans.push_back(plan_of(pass, cut));
+  return plans;
+}
+
+}  // namespace
+}  // namespace wgmma
+
+extern const Engine kWgmmaEngine{
+    .name = "wgmma",
+    .refusal = wgmma::refusal,
+    .workspace = wgmma::workspace,
+    .plans = wgmma::plans,
+    .absorbs = [](const Pass& pass) { return pass.epilogue.has_only(Epilogue::kAll); },
+    .estimate = wgmma::estimate,
+    .kernels = wgmma::kernels,
+    .takes_kio = true,
+    .folds = true};
+
+}  // namespace jaxconv::conv

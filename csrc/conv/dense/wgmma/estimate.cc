@@ -1,0 +1,93 @@
+// What a cut costs. The figures are an H100's, per multiprocessor and in cycles. Those that no
+// manual gives are fitted to the times from benchmarks/sweep_dense.cc.
+#include "conv/dense/wgmma/cut.h"
+
+namespace jaxconv::conv::wgmma {
+namespace {
+
+constexpr double kProductsPerCycle = 2048, kSharedBytesPerCycle = 128;
+constexpr double kL2BytesPerCycle = 32, kDramBytesPerCycle = 12.5;
+// The producer's, for a chunk and for each step of it: copying, and converting.
+constexpr double kCyclesPerCopy = 300, kCyclesPerCopiedStep = 14, kCyclesPerConversion = 900,
+                 kCyclesPerConvertedStep = 100;
+// The tensor cores idle this long: between chunks, for each byte of an element between items, and
+// for each product of a kernel's gradient. Those also take this share of the producer's time.
+constexpr double kCyclesBetweenChunks = 200, kCyclesBetweenItems = 500, kCyclesBetweenProducts = 5,
+                 kShareOfIssue = 0.5;
+// A ring of two slots hides less of a chunk's latency.
+constexpr double kLatency = 1500;
+// A consumer's epilogue, for a column and for each step of an expression on it.
+constexpr double kCyclesPerColumn = 12, kCyclesPerProgramStep = 2.5;
+constexpr double kCyclesToStart = 6500, kCyclesOfSecondKernel = 4000;
+
+// The busiest resource bounds the time, and the others delay it the more the closer they come.
+double together(std::initializer_list<double> cycles) {
+  double sum = 0;
+  for (double each : cycles) sum += each * each * each * each * each * each;
+  return std::cbrt(std::sqrt(sum));
+}
+
+// For so many instructions of so many columns, which read `more` bytes of weights or of the target.
+double chunk_cycles(const Layout& l, double instructions, int columns, double more,
+                    double weight_bytes) {
+  const double steps = l.slot_bytes() / (kStepRows * kRowBytes), element = size_of(l.dtype);
+  const double loaded = weight_bytes + element * (l.source_boxes() * l.source_rows() * l.slice +
+                                                  l.target_boxes() * l.tile_columns() * kBand);
+  const double tensor_cores = instructions * (kBand * columns * kStepDepth / kProductsPerCycle +
+                                              !l.gathers() * kCyclesBetweenProducts) +
+                              kCyclesBetweenChunks;
+  const double shared = (instructions * columns * kStepDepth * 2 + more + loaded +
+                         l.is_scaled() * 3 * l.slot_bytes()) /
+                        kSharedBytesPerCycle;
+  const double producer = l.is_scaled() ? kCyclesPerConversion + steps * kCyclesPerConvertedStep +
+                                              !l.gathers() * kShareOfIssue * tensor_cores
+                                        : kCyclesPerCopy + steps * kCyclesPerCopiedStep;
+  const double l2 = loaded / kL2BytesPerCycle;
+  return together(
+      {tensor_cores, 0.8 * shared, producer, l2, !l.is_scaled() * (kLatency + l2) / (l.slots - 1)});
+}
+
+double gather_cycles(const Layout& l, const Program& program, int blocks) {
+  const double taps = double(l.bands) * l.taps / l.views,
+               instructions = taps * l.slice / kStepDepth;
+  const double chunk = chunk_cycles(l, instructions, l.tile_columns(),
+                                    instructions * kBand * kStepDepth * 2, taps * kWeightBytes);
+  const double epilogue =
+                   (kCyclesPerColumn + kCyclesPerProgramStep * program.size) * l.tile_columns(),
+               products = chunk * l.slices() * l.views / l.phases;
+  // A consumer's products and its epilogue take turns.
+  const double item = greater(products, (products / l.bands + epilogue) * l.bands / l.consumers);
+  return ceil_div(l.items(), blocks) *
+             (item + kCyclesBetweenItems * size_of(l.dtype) * l.tile_columns() / kMostColumns) +
+         epilogue + chunk / 4 + kCyclesOfSecondKernel;
+}
+
+double correlation_cycles(const Cut& cut, int blocks) {
+  const Layout& l = cut.layout;
+  const double steps = l.consumers * l.tile_columns() / kStepDepth;
+  const double chunk = chunk_cycles(l, steps * l.atoms, l.slice, steps * kBand * kStepDepth * 2, 0);
+  const double leaving = l.job_vectors() * 16 / kL2BytesPerCycle;
+  double cycles = ceil_div(l.whole_jobs, blocks) * (l.tiles * chunk + leaving) + chunk / 2;
+  if (l.parts == 1) return cycles;
+  cycles +=
+      ceil_div(l.split_jobs() * l.parts, blocks) * (ceil_div(l.tiles, l.parts) * chunk + leaving);
+  return cycles + kCyclesOfSecondKernel + cut.workspace_bytes() / (blocks * kL2BytesPerCycle);
+}
+
+}  // namespace
+
+double cycles_of(const Pass& pass, const Cut& cut, const cuda::Device& device) {
+  const Geometry& g = pass.geometry;
+  const int blocks = device.multiprocessors;
+  const double per_element = size_of(pass.dtype) / (blocks * kDramBytesPerCycle);
+  const int results = 1 + bool(pass.epilogue.residual) + bool(pass.epilogue.preactivation);
+  const double tensors =
+      double(pass.batch) * (g.input_size() + results * g.output_size()) * per_element;
+  const double own = cut.layout.gathers() ? gather_cycles(cut.layout, pass.epilogue.program, blocks)
+                                          : correlation_cycles(cut, blocks);
+  return together({own, tensors}) + kCyclesToStart +
+         (1 + cut.layout.gathers() * (1 + cut.layout.is_scaled())) * pass.instances *
+             g.kernel_size() * per_element;
+}
+
+}  // namespace jaxconv::conv::wgmma

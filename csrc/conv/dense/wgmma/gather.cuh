@@ -1,0 +1,258 @@
+// target[channel, column] = sum over taps and source channels of weight * source[column + tap].
+//
+// Persistent blocks take turns at the tiles. One warpgroup fills the ring with a box for each slice
+// and view. Two others multiply, each with a band of a tile in registers: two bands of one tile, or
+// one band of alternate tiles. They run out of step, so that one's epilogue hides behind the
+// other's products. Each warp fetches its own 16 rows of the weights. The tensor cores bound it, or
+// for a window of few taps L2.
+#include "conv/dense/wgmma/epilogue.cuh"
+#include "conv/dense/wgmma/pack.cuh"
+#include "conv/dense/wgmma/producer.cuh"
+
+namespace jaxconv::conv::wgmma {
+
+inline constexpr int kPhaseCount = kLayout.phases, kTapCount = kLayout.taps,
+                     kViewCount = kLayout.views;
+inline constexpr bool kAlternates = kBands == 1;
+inline constexpr int kSteps = kSlice / kStepDepth, kStepBytes = kStepDepth * sizeof(Half);
+
+// Its band is the first of the block's.
+__device__ __forceinline__ Patch patch_of(unsigned item) {
+  Patch p;
+  p.band = take<kBandSets>(item) * kBands, p.group = take<kGroups>(item);
+  const int turn = take<kPhaseCount>(item);
+  // Phases differ in their taps, so a block gets another one in each wave.
+  p.phase = (turn + item / max(gridDim.x / (kBandSets * kGroups * kPhaseCount), 1u)) % kPhaseCount;
+  p.tile = take<kTiles>(item), p.instance = item;
+  return p;
+}
+
+__device__ __forceinline__ int band_among_all(const Patch& p) {
+  return (p.instance * kGroups + p.group) * kBandSets * kBands + p.band;
+}
+
+class Chunks {
+ public:
+  __device__ __forceinline__ explicit Chunks(const Launch& launch) : launch_(launch) {}
+
+  __device__ __forceinline__ bool next(Chunk& chunk) {
+    if (item_ >= kItems) return false;
+    const Patch p = patch_of(item_);
+    const Phase& phase = kPhases[p.phase];
+    chunk.sources[0].place(launch_.source, p.instance, p.tile, p.group, slice_,
+                           kViews[kViewCount == 1 ? 0 : phase.first_view + view_].origin);
+    chunk.starts_sums = slice_ == 0 && view_ == 0;
+    chunk.band = band_among_all(p), chunk.slice = slice_;
+    if (++view_ == phase.views) view_ = 0, ++slice_;
+    if (slice_ == kSlices) slice_ = 0, item_ += gridDim.x;
+    return true;
+  }
+
+ private:
+  const Launch& launch_;
+  int item_ = blockIdx.x, slice_ = 0, view_ = 0;
+};
+
+// A consumer's items, and the band that it has of each.
+struct Turns {
+  int consumer;
+
+  __device__ __forceinline__ int first() const {
+    return blockIdx.x + kAlternates * consumer * gridDim.x;
+  }
+  __device__ __forceinline__ int step() const { return (kAlternates ? kConsumers : 1) * gridDim.x; }
+  __device__ __forceinline__ Patch patch(int item) const {
+    Patch p = patch_of(item);
+    p.band += !kAlternates * consumer;
+    return p;
+  }
+};
+
+// A consumer's ring of packed weights. It runs ahead, from one item into the next.
+class Weights {
+  static constexpr int kWarpBytes = kWeightBytes * kWarp / kWarpgroup;
+
+ public:
+  __device__ __forceinline__ Weights(const Launch& launch, Turns turns, int warp)
+      : launch_(launch), turns_(turns), warp_(warp), item_(turns.first() - turns.step()) {
+    cuda::wait_for_previous_kernel();
+#pragma unroll 1
+    for (int i = 0; i < kWeightSlots; ++i) refill();
+  }
+
+  // The next tap's.
+  __device__ __forceinline__ Matrix await() {
+    control().weights[warp_][read_.slot()].wait(read_.parity());
+    const Matrix found(data(read_.slot()), kGroupColumns);
+    read_.advance();
+    return found;
+  }
+
+  // Of the oldest slot, whose products must have ended.
+  __device__ __forceinline__ void refill() {
+    if (left_ == 0) {
+      if (item_ + turns_.step() >= kItems) return;
+      const Patch p = turns_.patch(item_ += turns_.step());
+      next_ = (band_among_all(p) * kTapCount + kPhases[p.phase].first_tap) * kSlices,
+      left_ = kPhases[p.phase].taps * kSlices;
+    }
+    const int own = warp_ % 4 * kWarpBytes;
+    if (threadIdx.x % kWarp == 0) {
+      const char* from =
+          static_cast<const char*>(launch_.workspace) + int64_t(next_) * kWeightBytes + own;
+      control().weights[warp_][written_.slot()].arrive_with_copy(data(written_.slot()) + own, from,
+                                                                 kWarpBytes);
+    }
+    __syncwarp();
+    written_.advance(), ++next_, --left_;
+  }
+
+ private:
+  __device__ __forceinline__ char* data(int slot) const {
+    return cuda::dynamic_shared_memory() + kSlots * kSlotBytes +
+           (turns_.consumer * kWeightSlots + slot) * kWeightBytes;
+  }
+
+  const Launch& launch_;
+  const Turns turns_;
+  const int warp_;
+  int item_, next_ = 0, left_ = 0;
+  Place<kWeightSlots> read_, written_;
+};
+
+class Consumer {
+ public:
+  __device__ __forceinline__ Consumer(const Launch& launch, int warp)
+      : launch_(launch), turns_{warp / 4}, weights_(launch, turns_, warp) {}
+
+  __device__ __forceinline__ void run() {
+    if (!kAlternates && turns_.consumer) turn_of(1).sync();
+#pragma unroll 1
+    for (int item = turns_.first(); item < kItems; item += turns_.step()) {
+      const Patch patch = turns_.patch(item);
+      Finisher(launch_, patch).prefetch();
+      if (kAlternates && item != blockIdx.x)
+        turn_of(turns_.consumer).sync(),
+            ring_.count = __shfl_sync(cuda::kAllLanes, control().handed_over, 0);
+      multiply(item, patch);
+      Finisher(launch_, patch).run(sums_);
+    }
+  }
+
+ private:
+  static __device__ __forceinline__ cuda::NamedBarrier turn_of(int consumer) {
+    return {kFirstTurnBarrier + consumer, 2 * kWarpgroup};
+  }
+
+  __device__ __forceinline__ void multiply(int item, const Patch& patch) {
+    const Phase& phase = kPhases[patch.phase];
+    const int chunks = kSlices * phase.views;
+    int2 of_weights{};  // the exponents of this lane's channels
+    if (kIsScaled) {
+      const int row = threadIdx.x % kWarpgroup / 4 * 2;
+      const RowScales& scales = launch_.scales[(band_among_all(patch) * kBand + row) / kScaledRows];
+      of_weights = __ldcg(reinterpret_cast<const int2*>(scales.exponents + row % kScaledRows));
+    }
+    Format held{};  // of the sums
+    auto convert_sums = [&](Format to) {
+      const int weights = (to.round == kScaled) - (held.round == kScaled),
+                rest = to.exponent - held.exponent;
+      if (kIsScaled && (weights | rest))
+        rescale(sums_, rest + weights * of_weights.x, rest + weights * of_weights.y);
+      held = to;
+    };
+    clear(sums_);
+#pragma unroll 1
+    for (int chunk = 0, slice = 0, index = 0; chunk < chunks;) {
+      const Format format = ring_.await_data();
+      const bool ends_chunk = format.round == kScaled || format.round == kRounds - 1;
+      if (kAlternates && ends_chunk && chunk + 1 == chunks && item + gridDim.x < kItems)
+        hand_over();
+      if (chunk == 0) held = format;
+      convert_sums(format);
+      const View& view = kViews[kViewCount == 1 ? 0 : phase.first_view + index];
+      constexpr int kGroupRows = kLayout.group_rows;
+      const Matrix box(ring_.data(), kGroupRows);
+      format.round == kScaled ? multiply_halves(view, box)
+                              : multiply_tf32(view, box, patch, slice, format.round);
+      ring_.release();
+      if (!ends_chunk) continue;
+      if (!kAlternates && !turns_.consumer && chunk == 0 && item == blockIdx.x) turn_of(1).arrive();
+      ++chunk;
+      if (++index == phase.views) index = 0, ++slice;
+    }
+    convert_sums({});
+  }
+
+  // The other consumer may now wait for the slot behind this one.
+  __device__ __forceinline__ void hand_over() const {
+    Ring next = ring_;
+    next.advance();
+    if (threadIdx.x % kWarpgroup == 0) control().handed_over = next.count;
+    turn_of(!turns_.consumer).arrive();
+  }
+
+  __device__ __forceinline__ void multiply_halves(const View& view, Matrix box) {
+#pragma unroll 1
+    for (int tap = 0; tap < view.taps; ++tap) {
+      const Matrix b = box + kTaps[view.first_tap + tap].offset * kRowBytes, a = weights_.await();
+      begin_products();
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step)
+        add_product<Half>(sums_, a + step * kStepBytes, b + step * kStepBytes);
+      end_products<1>();
+      if (tap) weights_.refill();
+    }
+    await(sums_);
+    weights_.refill();
+  }
+
+  // The weights come from the kernel itself, and the packed ones are passed over.
+  __device__ __forceinline__ void multiply_tf32(const View& view, Matrix box, const Patch& patch,
+                                                int slice, int round) {
+    if constexpr (kIsScaled) {
+      const int row = threadIdx.x % kWarpgroup / 4 * 2, first = round * 4 + threadIdx.x % 4;
+      const WeightRow upper(launch_.kernel, band_among_all(patch), row),
+          lower(launch_.kernel, band_among_all(patch), row + 1);
+      const int end = view.first_tap + view.taps;
+      float coming[4 * kSteps];
+      auto load = [&](int tap) {
+#pragma unroll
+        for (int i = 0; i < 4 * kSteps; ++i)
+          coming[i] =
+              float((i % 2 ? lower : upper)
+                        .load<1>(tap, slice, channel_at(i / 2 * kPieceChannels + first, kSlice))
+                        .element[0]);
+      };
+      load(view.first_tap);
+#pragma unroll 1
+      for (int tap = view.first_tap; tap < end; ++tap) {
+        uint4 a[kSteps];
+#pragma unroll
+        for (int i = 0; i < 4 * kSteps; ++i) (&a[i / 4].x)[i % 4] = cuda::to_tf32(coming[i]);
+        load(lesser(tap + 1, end - 1));
+        const Matrix b = box + kTaps[tap].offset * kRowBytes;
+        begin_products();
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step)
+          add_tf32_product(sums_, a[step], b + step * kStepBytes);
+        end_products<0>();
+        await(sums_);
+        if (round == 0) weights_.await(), weights_.refill();
+      }
+    }
+  }
+
+  const Launch& launch_;
+  const Turns turns_;
+  Weights weights_;
+  Ring ring_;
+  Sums sums_;
+};
+
+extern "C" __global__ void __launch_bounds__(kLayout.threads(), 1)
+    jaxconv_wgmma_gather(const __grid_constant__ Launch launch) {
+  take_roles<Consumer, Chunks>(launch, kAlternates ? kWarpgroup / kWarp : kConsumerWarps);
+}
+
+}  // namespace jaxconv::conv::wgmma

@@ -1,0 +1,97 @@
+#include "conv/dense/wgmma/cut.h"
+#include "runtime/jit/cuda/module.h"
+
+namespace jaxconv::conv::wgmma {
+namespace {
+
+template <class Row>
+std::string define_table(const char* macro, const std::vector<Row>& rows) {
+  std::string text = concat("#define ", macro);
+  for (const Row& row : rows) {
+    text += " {";
+    for (int field : jit::fields_of(row)) text += concat(field, ",");
+    text += "},";
+  }
+  return text + "\n";
+}
+
+// Inline PTX names each register, so products.cuh cannot take the number of columns as a constant.
+std::string define_products(int columns) {
+  const int sums = columns / 2;
+  auto registers = [](int first, int count) {
+    std::string list;
+    for (int i = 0; i < count; ++i) list += concat(i ? ", %" : "%", first + i);
+    return list;
+  };
+  std::string operands;
+  for (int i = 0; i < sums; ++i)
+    operands += concat(i ? ", " : "", "\"+f\"(c[", i / 4, "].", "xyzw"[i % 4], ")");
+  return concat(
+      "#define JAXCONV_COLUMNS ", columns, "\n#define JAXCONV_SHAPE \"m64n", columns, "\"",  //
+      "\n#define JAXCONV_SUMS \"{", registers(0, sums), "}\"",                               //
+      "\n#define JAXCONV_SUM_OPERANDS ", operands,                                           //
+      "\n#define JAXCONV_MATRICES \"", registers(sums, 2), "\"",                             //
+      "\n#define JAXCONV_REGISTERS_AND_MATRIX \"{", registers(sums, 4), "}, %", sums + 4, "\"\n");
+}
+
+cuda::Grid persistent_grid(const Layout& l) {
+  return {lesser(l.items(), cuda::current_device().multiprocessors), l.threads(), l.shared_bytes()};
+}
+
+void gather(const Cut& cut, jit::Module& kernels, Launch launch, const Context& context) {
+  const Layout& l = cut.layout;
+  launch.scales =
+      reinterpret_cast<RowScales*>(static_cast<char*>(launch.workspace) + l.packed_bytes());
+  const int band_blocks = l.is_scaled()
+                              ? kBand / kScaledRows
+                              : kBand / kPackedRows * ceil_div(l.taps * l.slices(), kPackedUnits);
+  kernels.launch("jaxconv_wgmma_pack",
+                 {int64_t(l.all_bands()) * band_blocks, kPackThreads, kControlBytes}, context,
+                 &launch);
+  cuda::Grid grid = persistent_grid(l);
+  grid.overlaps = true;
+  kernels.launch("jaxconv_wgmma_gather", grid, context, &launch);
+}
+
+void correlate(const Layout& l, jit::Module& kernels, const Launch& launch,
+               const Context& context) {
+  kernels.launch("jaxconv_wgmma_correlate", persistent_grid(l), context, &launch);
+  if (!l.split_jobs()) return;
+  cuda::Grid grid{int64_t(l.split_jobs()) * l.job_vectors() * l.turns() / kSumThreads, kSumThreads,
+                  kSumThreads * 16};
+  grid.overlaps = true;
+  kernels.launch("jaxconv_wgmma_add_parts", grid, context, &launch);
+}
+
+}  // namespace
+
+jit::Source source_of(const Pass& pass, const Cut& cut) {
+  const Layout& l = cut.layout;
+  jit::Source source =
+      jit::source_of(l.gathers() ? "conv/dense/wgmma/gather.cuh" : "conv/dense/wgmma/correlate.cuh",
+                     l, pass.epilogue.program);
+  source.definitions = define_table("JAXCONV_PHASES", cut.stream->phases) +
+                       define_table("JAXCONV_VIEWS", cut.stream->views) +
+                       define_table("JAXCONV_TAPS", cut.stream->taps) +
+                       define_products(l.gathers() ? l.tile_columns() : l.slice);
+  source.definitions += experiment();
+  return source;
+}
+
+Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
+  auto run = [transposed = pass.writes == Writes::kInput, cut = rated.launch,
+              kernels = jit::Module::of(source_of(pass, rated.launch))](
+                 const Tensors& tensors, Workspace workspace, const Context& context) {
+    const Launch launch{transposed ? tensors.output : tensors.input,
+                        transposed ? tensors.input : tensors.output,
+                        tensors.kernel,
+                        workspace.take(cut.workspace_bytes()),
+                        nullptr,
+                        tensors.epilogue};
+    cut.layout.gathers() ? gather(cut, *kernels, launch, context)
+                         : correlate(cut.layout, *kernels, launch, context);
+  };
+  return {rated.name, run, true};
+}
+
+}  // namespace jaxconv::conv::wgmma

@@ -1,0 +1,175 @@
+// All that a wgmma kernel is compiled for. Host and device code.
+//
+// A pass multiplies a *source* tensor, and has a *target* tensor on its other side. The positions
+// of an instance's target lie in one *stream*, as [sample][plane][strip][line][column], with just
+// enough idle lines and columns between them to serve as padding. A *box* holds a stretch of the
+// stream for a slice of one tensor's channels, as 16-bit values, with a 128-byte row for each
+// position. So a tap is an offset of whole rows, which wgmma's swizzle allows.
+//
+// A *tile* has groups of 8 consecutive columns. They follow one another directly, or if a strip is
+// 8 columns wide they are its lines, and then no column is idle.
+//
+// Strides and planes disappear into *views*. Each is a regular part of the source, with the taps
+// that read it. The target of a strided input gradient has *phases*, each with its own views.
+#pragma once
+
+#include "device/dtype.h"
+#include "device/stages.h"
+
+namespace jaxconv::conv::wgmma {
+
+inline constexpr int kAxes = 3;
+inline constexpr int kWarpgroup = 128;  // threads
+inline constexpr int kRowBytes = 128;
+inline constexpr int kBand = 64;  // target channels: the rows of a wgmma
+inline constexpr int kGroupColumns = 8;
+inline constexpr int kMostColumns = 256;                // of a wgmma
+inline constexpr int kPieceChannels = 8;                // of a row, that a thread moves
+inline constexpr int kStepRows = 16;                    // that a warpgroup moves at once
+inline constexpr int kStepDepth = 16;                   // of a wgmma
+inline constexpr int kWeightBytes = kBand * kRowBytes;  // of a tap, for a band and a slice
+inline constexpr int kWeightSlots = 4;                  // of each warpgroup
+inline constexpr int kMostSlots = 6;
+// float32 is staged in batches of so many steps.
+inline constexpr int kStagedSteps = 4, kStagedBytes = kStagedSteps * kStepRows * 2 * kRowBytes;
+inline constexpr int kLeastStagedBatches = 2, kMostStagedBatches = 4;
+inline constexpr int kControlBytes = 1024;
+inline constexpr int kScaledRows = 8;  // of float32 weights, which one block packs
+
+// Stream position i of an axis lies at origin + i * step in a tensor.
+struct Side {
+  int steps[kAxes], extents[kAxes];
+  int channels;  // of a group
+};
+
+struct Phase {
+  int origin[kAxes];  // in the target
+  int first_view, views, first_tap, taps;
+};
+
+struct View {
+  int origin[kAxes];  // in the source
+  int first_tap, taps;
+};
+
+struct Tap {
+  int phase, view;
+  int offset;  // in rows
+  int index;   // in the kernel. A phase that no tap reaches has one with -1, and zeros for weights.
+};
+
+// Every field is as large as an int.
+struct Layout {
+  DType dtype;
+  int stages;  // of the epilogue
+  int instances, samples, groups;
+  Side source, target;
+  // Of the kernel, in elements: from one group, tap, source or target channel to the next.
+  int group_pitch, tap_pitch, source_pitch, target_pitch, kernel_size;
+  int phases, views, taps;
+
+  // The stream, and its tiles.
+  int planes, strips, lines, columns;
+  int strip_columns;  // of those, the ones that are not idle
+  int tile_groups, group_rows, halo_rows, tiles;
+
+  int slice;  // source channels of a box
+  int slots;  // in the ring of boxes
+  int staged_batches;
+  int bands;  // that a block works on at once
+  int consumers;
+
+  // Only for a kernel's gradient. A *job* is the part of it that a block holds in registers. Each
+  // consumer has `atoms` pairs of a slice and a tap, in one band.
+  int job_slices, job_taps, job_views, atoms;
+  int whole_jobs, parts;  // The jobs behind the whole ones are split into parts.
+
+  JAXCONV_INLINE constexpr bool is_scaled() const { return dtype == DType::kFloat32; }
+  JAXCONV_INLINE constexpr bool gathers() const { return !atoms; }
+  JAXCONV_INLINE constexpr int threads() const { return (consumers + 1) * kWarpgroup; }
+  JAXCONV_INLINE constexpr int slices() const { return ceil_div(source.channels, slice); }
+  JAXCONV_INLINE constexpr int band_sets() const {
+    return ceil_div(target.channels, bands * kBand);
+  }
+
+  JAXCONV_INLINE constexpr int tile_columns() const { return tile_groups * kGroupColumns; }
+  JAXCONV_INLINE constexpr int tile_pitch() const { return tile_groups * group_rows; }
+  JAXCONV_INLINE constexpr int source_rows() const {
+    return tile_pitch() - group_rows + kGroupColumns + halo_rows;
+  }
+  JAXCONV_INLINE constexpr int source_boxes() const {
+    return gathers() ? 1 : job_slices * job_views;
+  }
+  JAXCONV_INLINE constexpr int target_boxes() const { return gathers() ? 0 : bands; }
+  JAXCONV_INLINE constexpr int source_box_bytes() const {
+    return round_up(source_rows(), kStepRows) * kRowBytes;
+  }
+  JAXCONV_INLINE constexpr int target_box_bytes() const {
+    return round_up(tile_columns(), kStepRows) * kRowBytes;
+  }
+
+  // Shared memory has the ring, any weights, any staging area, and then the barriers.
+  JAXCONV_INLINE constexpr int slot_bytes() const {
+    return source_boxes() * source_box_bytes() + target_boxes() * target_box_bytes();
+  }
+  JAXCONV_INLINE constexpr int weight_ring_bytes() const {
+    return gathers() * consumers * kWeightSlots * kWeightBytes;
+  }
+  JAXCONV_INLINE constexpr int staging_start() const {
+    return slots * slot_bytes() + weight_ring_bytes();
+  }
+  JAXCONV_INLINE constexpr int shared_bytes() const {
+    return staging_start() + staged_batches * kStagedBytes + kControlBytes;
+  }
+
+  // Packed weights are [instance][group][band][phase][slice][tap] of kWeightBytes.
+  JAXCONV_INLINE constexpr int all_bands() const {
+    return instances * groups * band_sets() * bands;
+  }
+  JAXCONV_INLINE constexpr int64_t packed_bytes() const {
+    return int64_t(all_bands()) * slices() * taps * kWeightBytes;
+  }
+
+  JAXCONV_INLINE constexpr int slice_sets() const { return ceil_div(slices(), job_slices); }
+  JAXCONV_INLINE constexpr int tap_sets() const { return ceil_div(taps, job_taps); }
+  JAXCONV_INLINE constexpr int jobs() const {
+    return instances * groups * band_sets() * slice_sets() * tap_sets();
+  }
+  JAXCONV_INLINE constexpr int split_jobs() const { return jobs() - whole_jobs; }
+  JAXCONV_INLINE constexpr int job_vectors() const {
+    return consumers * atoms * slice * kBand / 4;
+  }  // float4
+  // So many threads take turns at the parts of one of those.
+  JAXCONV_INLINE constexpr int turns() const {
+    return parts > 32 ? 8 : parts > 16 ? 4 : parts > 8 ? 2 : 1;
+  }
+
+  // Blocks take turns at these.
+  JAXCONV_INLINE constexpr int64_t items() const {
+    return gathers() ? int64_t(instances) * tiles * phases * groups * band_sets()
+                     : whole_jobs + int64_t(split_jobs()) * parts;
+  }
+};
+
+// What scaling a float32 kernel has found of kScaledRows target channels.
+struct RowScales {
+  int exponents[kScaledRows];  // each was multiplied by two to this power
+  int bottom;                  // of their least nonzero weight, once scaled
+  uint32_t lossy_slices;       // A bit for those, modulo 32, in which float16 does not hold one.
+};
+
+// What is left for run time.
+struct Launch {
+  const void* source;
+  void *target, *kernel;  // A kernel's gradient reads the former, and writes the latter.
+  void* workspace;        // the packed weights, or the parts' sums
+  RowScales* scales;
+  Epilogue epilogue;
+};
+
+// Of the kernels that pack the weights and add up parts.
+inline constexpr int kPackThreads = 1024, kSumThreads = 256;
+// A block that packs 16-bit weights takes so many target channels, and pairs of a tap and a slice.
+inline constexpr int kPackedRows = 16, kPackedUnits = 16;
+
+}  // namespace jaxconv::conv::wgmma

@@ -1,0 +1,153 @@
+// Packs the weights as wgmma reads them, from any layout. Latency bounds it.
+//
+// A block owns a few target channels. Of float32 weights it takes all taps and slices, since it
+// first finds each channel's power of two. A thread keeps to one channel, and one piece of a row.
+#pragma once
+
+#include "conv/dense/wgmma/scaling.cuh"
+
+namespace jaxconv::conv::wgmma {
+
+// A warp's 16 rows of sums hold its channels in this order, so that a lane has two neighbours.
+__device__ __forceinline__ int row_of_channel(int channel) {
+  return channel / 16 * 16 + channel % 2 * 8 + channel % 16 / 2;
+}
+
+// The weights of one target channel. `band` counts through all instances and groups.
+class WeightRow {
+ public:
+  __device__ __forceinline__ WeightRow(const void* kernel, unsigned band, int row) {
+    constexpr int kGroupPitch = kLayout.group_pitch, kTargetPitch = kLayout.target_pitch,
+                  kSize = kLayout.kernel_size;
+    const int channel = take<kBandSets * kBands>(band) * kBand + row, group = take<kGroups>(band);
+    exists_ = channel < kTargetChannels;
+    first_ = static_cast<const T*>(kernel) + int64_t(band) * kSize + group * kGroupPitch +
+             channel * kTargetPitch;
+  }
+
+  // kCount source channels of a slice, from `first` on. What the kernel lacks is zero.
+  template <int kCount>
+  __device__ __forceinline__ cuda::Packed<T, kCount> load(int tap, int slice, int first) const {
+    constexpr int kTapPitch = kLayout.tap_pitch, kSourcePitch = kLayout.source_pitch;
+    const int index = kTaps[tap].index, channel = slice * kSlice + first;
+    const T* from = first_ + index * kTapPitch + channel * kSourcePitch;
+    cuda::Packed<T, kCount> found{};
+    if (!exists_ || index < 0 || first >= kSlice || channel >= kSourceChannels) return found;
+    if constexpr (kSourcePitch == 1) return cuda::load_packed<kCount>(from);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) found.element[i] = from[i * kSourcePitch];
+    return found;
+  }
+
+ private:
+  bool exists_;
+  const T* first_;
+};
+
+class Packer {
+  static constexpr int kRows = kIsScaled ? kScaledRows : kPackedRows, kPieces = kRowBytes / 16;
+  // A *unit* is a tap and a slice.
+  static constexpr int kUnits = kLayout.taps * kSlices,
+                       kUnitsAtOnce = kPackThreads / (kRows * kPieces);
+  static constexpr int kBlockUnits = kIsScaled ? kUnits : kPackedUnits;
+  static constexpr bool kAreRowsAdjacent = kLayout.target_pitch == 1;
+
+ public:
+  __device__ __forceinline__ explicit Packer(const Launch& launch) : launch_(launch) {
+    unsigned thread = threadIdx.x, block = blockIdx.x;
+    if (kAreRowsAdjacent)
+      row_ = take<kRows>(thread), piece_ = take<kPieces>(thread);
+    else
+      piece_ = take<kPieces>(thread), row_ = take<kRows>(thread);
+    row_ += take<kBand / kRows>(block) * kRows;
+    begin_ = take<ceil_div(kUnits, kBlockUnits)>(block) * kBlockUnits;
+    end_ = lesser(begin_ + kBlockUnits, kUnits), begin_ += thread, band_ = block;
+  }
+
+  __device__ __forceinline__ void run() const {
+    const WeightRow weights(launch_.kernel, band_, row_);
+    if constexpr (kIsScaled) {
+      pack_scaled(weights);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kBlockUnits; i += kUnitsAtOnce) {
+        if (const int unit = begin_ + i; unit < end_) {
+          const auto piece =
+              weights.load<kPieceChannels>(unit / kSlices, unit % kSlices, piece_ * kPieceChannels);
+          store(unit, reinterpret_cast<const uint4&>(piece));
+        }
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void store(int unit, uint4 piece) const {
+    const int tap = unit / kSlices;
+    const Phase& phase = kPhases[kTaps[tap].phase];
+    const int64_t index = int64_t(band_) * kUnits + phase.first_tap * kSlices +
+                          unit % kSlices * phase.taps + tap - phase.first_tap;
+    cuda::store_global(static_cast<char*>(launch_.workspace) + index * kWeightBytes +
+                           swizzled(row_of_channel(row_), piece_),
+                       piece);
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void for_pieces(const WeightRow& weights, Body&& body) const {
+    constexpr int kAtOnce = 4;
+    for (int first = begin_; first < end_; first += kAtOnce * kUnitsAtOnce) {
+      cuda::Floats<4> pieces[kAtOnce][2];
+#pragma unroll
+      for (int i = 0; i < 2 * kAtOnce; ++i) {
+        const int unit = lesser(first + i / 2 * kUnitsAtOnce, end_ - 1);
+        pieces[i / 2][i % 2] =
+            cuda::unpack(weights.load<4>(unit / kSlices, unit % kSlices,
+                                         channel_at(piece_ * kPieceChannels + i % 2 * 4, kSlice)));
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i * kUnitsAtOnce < end_)
+          body(first + i * kUnitsAtOnce, reinterpret_cast<Piece&>(pieces[i]));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void pack_scaled(const WeightRow& weights) const {
+    struct Shared {
+      Extremes rows[kRows];
+      RowScales scales;
+    }& shared = *reinterpret_cast<Shared*>(cuda::dynamic_shared_memory());
+    if (threadIdx.x == 0) shared = {};
+    Extremes own;
+    for_pieces(weights, [&](int, const auto& values) { own.add(values); });
+    __syncthreads();
+    Extremes& all = shared.rows[row_ % kRows];
+    if (own.most > all.most) atomicMax(&all.most, own.most);
+    if (own.least < all.least) atomicMin(&all.least, own.least);
+    __syncthreads();
+    const Range range = all.range();
+    const int exponent = range.is_empty() ? 0 : range.exponent_for(kHalfSafeTop);
+    const bool is_finite = range.top < Range::kBeyond;
+    shared.scales.exponents[row_ % kRows] = exponent;
+    for_pieces(weights, [&](int unit, const auto& values) {
+      Halver halver(exponent);
+      store(unit, halver(values));
+      if (is_finite && halver.was_lossless()) return;
+      atomicOr(&shared.scales.lossy_slices, 1u << unit % kSlices % 32);
+      atomicMin(&shared.scales.bottom,
+                is_finite ? min(range.bottom + exponent, kHalfBottom) : -Range::kBeyond);
+    });
+    __syncthreads();
+    if (threadIdx.x == 0) launch_.scales[blockIdx.x] = shared.scales;
+  }
+
+  const Launch& launch_;
+  int band_, row_, piece_, begin_, end_;
+};
+
+extern "C" __global__ void __launch_bounds__(kPackThreads)
+    jaxconv_wgmma_pack(const __grid_constant__ Launch launch) {
+  cuda::let_next_kernel_start();
+  Packer(launch).run();
+}
+
+}  // namespace jaxconv::conv::wgmma

@@ -1,0 +1,47 @@
+// The warpgroup that fills the ring. 16-bit data is copied, and float32 passes through registers.
+//
+// `Chunks` lists a block's chunks: `next(chunk)` describes one, or returns false after the last.
+#pragma once
+
+#include "conv/dense/wgmma/converter.cuh"
+
+namespace jaxconv::conv::wgmma {
+
+template <class Chunks>
+__device__ __forceinline__ void produce(const Launch& launch) {
+  Chunks chunks(launch);
+  Ring ring;
+  Chunk chunk;
+  if constexpr (kIsScaled) {
+    chunks.next(chunk);
+    Converter converter(launch, chunk);
+    for (bool has_next = true; has_next;) {
+      Chunk next = chunk;
+      has_next = chunks.next(next);
+      converter.stage(chunk, next, ring);
+      chunk = next;
+    }
+  } else {
+    while (chunks.next(chunk)) ring.await_room(), chunk.copy_to(ring.data()), ring.publish_copies();
+  }
+  cuda::commit_copies(), cuda::wait_for_copies<0>();
+}
+
+// The body of a kernel. So many warps read each slot.
+template <class Consumer, class Chunks>
+__device__ __forceinline__ void take_roles(const Launch& launch, int readers) {
+  // The consumers take registers from the producer, which needs many only to convert float32.
+  constexpr int kShare = kConsumers == 2 ? 168 : 128, kMore = !kIsScaled        ? 24
+                                                              : kConsumers == 2 ? 16
+                                                                                : 8;
+  set_up_ring(readers);
+  if (const int warp = cuda::warp_index(); warp < kConsumerWarps) {
+    cuda::set_registers<kShare, kShare + kMore>();
+    Consumer(launch, warp).run();
+  } else {
+    cuda::set_registers<kShare, kShare - kConsumers * kMore>();
+    produce<Chunks>(launch);
+  }
+}
+
+}  // namespace jaxconv::conv::wgmma

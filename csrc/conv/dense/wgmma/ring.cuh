@@ -1,0 +1,91 @@
+// The ring of slots in shared memory, through which the producer hands boxes to the consumers.
+#pragma once
+
+#include "conv/dense/wgmma/stream.cuh"
+
+namespace jaxconv::conv::wgmma {
+
+inline constexpr int kSlots = kLayout.slots, kSlotBytes = kLayout.slot_bytes();
+inline constexpr int kConsumers = kLayout.consumers;
+inline constexpr int kConsumerWarps = kConsumers * kWarpgroup / kWarp;
+
+// Hardware barriers: the producer's, and one for each consumer that waits for its turn.
+inline constexpr int kProducerBarrier = 1, kFirstTurnBarrier = 2;
+
+// How a slot holds float32 data; see scaling.cuh.
+struct Format {
+  int exponent;  // Its products are too large by two to this power.
+  int round;     // kScaled, or which of the rounds that its chunk takes in place of that
+};
+inline constexpr int kScaled = -1;
+
+struct Control {
+  cuda::Barrier full[kSlots], empty[kSlots];
+  cuda::Barrier weights[kConsumerWarps][kWeightSlots];
+  Format formats[kSlots];
+  int handed_over;  // a place in the ring, from one consumer to the next
+  uint32_t extremes[2][kWarpgroup / kWarp][2];  // of the producer's warps
+};
+static_assert(sizeof(Control) <= kControlBytes);
+
+__device__ __forceinline__ Control& control() {
+  constexpr int kStart = kLayout.shared_bytes() - kControlBytes;
+  return *reinterpret_cast<Control*>(cuda::dynamic_shared_memory() + kStart);
+}
+
+// So many warps read each slot.
+__device__ __forceinline__ void set_up_ring(int readers) {
+  if (threadIdx.x < kSlots) {
+    control().full[threadIdx.x].initialise(kWarpgroup);
+    control().empty[threadIdx.x].initialise(readers);
+  }
+  if (threadIdx.x < kConsumerWarps * kWeightSlots) control().weights[0][threadIdx.x].initialise(1);
+  cuda::fence_async_proxy();
+  __syncthreads();
+}
+
+// A place in a ring: the slot, and the parity of the lap.
+template <int kSize>
+struct Place {
+  int count = 0;  // modulo two laps
+
+  __device__ __forceinline__ int slot() const { return count - parity() * kSize; }
+  __device__ __forceinline__ int parity() const { return count >= kSize; }
+  __device__ __forceinline__ void advance() { count = count + 1 == 2 * kSize ? 0 : count + 1; }
+};
+
+struct Ring : Place<kSlots> {
+  __device__ __forceinline__ char* data() const {
+    return cuda::dynamic_shared_memory() + slot() * kSlotBytes;
+  }
+
+  // The producer's side.
+  __device__ __forceinline__ void await_room() const { control().empty[slot()].wait(!parity()); }
+
+  __device__ __forceinline__ void publish_copies() {
+    control().full[slot()].arrive_after_copies(), advance();
+  }
+
+  __device__ __forceinline__ void publish(Format format) {
+    if (threadIdx.x % kWarpgroup == 0) control().formats[slot()] = format;
+    cuda::fence_async_proxy();
+    control().full[slot()].arrive(), advance();
+  }
+
+  // A consumer's.
+  __device__ __forceinline__ Format await_data() const {
+    control().full[slot()].wait(parity());
+    if (!kIsScaled) return cuda::fence_async_proxy(), Format{0, kScaled};
+    const Format own = control().formats[slot()];  // The shuffles tell the compiler that all agree.
+    return {__shfl_sync(cuda::kAllLanes, own.exponent, 0),
+            __shfl_sync(cuda::kAllLanes, own.round, 0)};
+  }
+
+  __device__ __forceinline__ void release() {
+    __syncwarp();
+    if (threadIdx.x % kWarp == 0) control().empty[slot()].arrive();
+    advance();
+  }
+};
+
+}  // namespace jaxconv::conv::wgmma

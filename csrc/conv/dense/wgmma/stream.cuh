@@ -1,0 +1,77 @@
+// The layout that this compilation is for, and where its stream's positions lie in the tensors.
+#pragma once
+
+#include "conv/dense/wgmma/layout.h"
+#include "device/cuda/sm90.cuh"
+
+namespace jaxconv::conv::wgmma {
+
+using cuda::kWarp;
+
+inline constexpr Layout kLayout{JAXCONV_CONSTANTS};
+__constant__ const Phase kPhases[]{JAXCONV_PHASES};
+__constant__ const View kViews[]{JAXCONV_VIEWS};
+__constant__ const Tap kTaps[]{JAXCONV_TAPS};
+
+using T = cuda::Element<kLayout.dtype>;
+inline constexpr bool kIsScaled = kLayout.is_scaled();
+// What the tensor cores multiply, as a rule.
+using Half = std::conditional_t<kIsScaled, cuda::Float16, T>;
+
+inline constexpr int kSlice = kLayout.slice, kSlices = kLayout.slices(), kBands = kLayout.bands;
+inline constexpr int kSourceChannels = kLayout.source.channels,
+                     kTargetChannels = kLayout.target.channels;
+inline constexpr int kGroups = kLayout.groups, kBandSets = kLayout.band_sets(),
+                     kTiles = kLayout.tiles;
+inline constexpr int kItems = int(kLayout.items());
+
+// Returns n % kCount, and leaves n / kCount.
+template <int kCount>
+__device__ __forceinline__ int take(unsigned& n) {
+  const int rest = n % kCount;
+  n /= kCount;
+  return rest;
+}
+
+// The stream position of one of a tile's columns, from the tile's first.
+__device__ __forceinline__ int position_of_column(unsigned column) {
+  constexpr int kGroupRows = kLayout.group_rows;
+  return column / kGroupColumns * kGroupRows + column % kGroupColumns;
+}
+
+template <bool kIsSource, int kAxis>
+__device__ __forceinline__ void move_along(int index, const int (&origin)[kAxes], int& pixel,
+                                           bool& is_inside) {
+  constexpr Side kSide = kIsSource ? kLayout.source : kLayout.target;
+  constexpr int kStep = kSide.steps[kAxis], kExtent = kSide.extents[kAxis];
+  const int at = index * kStep + origin[kAxis];
+  is_inside &= unsigned(at) < kExtent, pixel = pixel * kExtent + at;
+}
+
+// A *pixel* is a position in a whole tensor, across its samples. It is -1 outside.
+template <bool kIsSource>
+__device__ __forceinline__ int pixel_at(int instance, unsigned position,
+                                        const int (&origin)[kAxes]) {
+  constexpr int kSamples = kLayout.samples, kStripColumns = kLayout.strip_columns;
+  const int column = take<kLayout.columns>(position), line = take<kLayout.lines>(position);
+  const int strip = take<kLayout.strips>(position), plane = take<kLayout.planes>(position);
+  bool is_inside = position < kSamples && (kIsSource || column < kStripColumns);
+  int pixel = instance * kSamples + position;
+  move_along<kIsSource, 0>(plane, origin, pixel, is_inside);
+  move_along<kIsSource, 1>(line, origin, pixel, is_inside);
+  move_along<kIsSource, 2>(strip * kStripColumns + column, origin, pixel, is_inside);
+  return is_inside ? pixel : -1;
+}
+
+// The channel at a place in a row. A piece of float32 comes from both halves of the channels, so
+// that each load of a warp takes whole sectors.
+__device__ __forceinline__ int channel_at(int place, int width) {
+  return kIsScaled ? place / 8 * 4 + place % 4 + place / 4 % 2 * (width / 2) : place;
+}
+
+// Where 16 bytes of a row lie, under wgmma's 128-byte swizzle.
+__device__ __forceinline__ int swizzled(int row, int piece) {
+  return row * kRowBytes + (piece ^ row % 8) * 16;
+}
+
+}  // namespace jaxconv::conv::wgmma

@@ -1,0 +1,206 @@
+#include "conv/form.h"
+
+#include "conv/candidates.h"
+#include "conv/costs.h"
+
+namespace jaxconv::conv {
+namespace {
+
+// Tensor cores take channels in multiples of this. Fewer leave them mostly idle.
+constexpr int kChannelTile = 8;
+// From this many positions per stride, cuDNN's strided kernels lose to a copy and a dense one.
+constexpr int kLargeStride = 16;
+// Smaller strides are folded in only where the kernel grows by no more than this.
+constexpr double kMostTapGrowth = 1.15;
+// With this many channels once strides are folded in, and this many outputs, a plain product
+// may be worth the copy.
+constexpr int kLargeDepth = 128, kLargeColumns = 256;
+// The depthwise kernels take this many positions of a line at once.
+constexpr int kLeastLine = 16;
+// Below this, a dilated line's halo is a small part of the implicit-GEMM engine's tiles.
+constexpr int kLargeDilation = 16;
+// Moving the kernel once more is worth a pass over a result that is this many times as large.
+constexpr int kLeastOutputsPerWeight = 2;
+// A kernel of this many bytes bounds a pass that has this many output channels for each window. XLA
+// copies the windows tap by tap, up to so many along an axis.
+constexpr int kLeastBindingBytes = 4 << 20, kLeastOutputsPerWindow = 2, kMostCopiedTaps = 64;
+
+// XLA transposes this much more slowly than it copies.
+constexpr double kTransposingSlowdown = 1.5;
+
+constexpr Writes kPasses[] = {Writes::kOutput, Writes::kInput, Writes::kKernel};
+
+// Python crops x instead.
+Pass without_negative_padding(Pass pass) {
+  for (Axis& a : pass.geometry.axes) {
+    a.input = greater(a.input + lesser(a.pad_low, 0) + lesser(a.pad_high, 0), 1);
+    a.pad_low = greater(a.pad_low, 0), a.pad_high = greater(a.pad_high, 0),
+    a.output = greater(a.output, 1);
+  }
+  return pass;
+}
+
+Candidates candidates_of(Pass pass, Writes writes, Platform platform = Platform::kCuda) {
+  pass.writes = writes, pass.instances = writes == Writes::kKernel ? pass.instances : 1;
+  return candidates_for(without_negative_padding(pass), platform);
+}
+
+double cost_of_all_passes(const Pass& pass, Platform platform = Platform::kCuda) {
+  double total = 0;
+  for (Writes writes : kPasses) total += candidates_of(pass, writes, platform).cost;
+  return total;
+}
+
+// Of copying a tensor with so many elements in each sample, and its gradient.
+double cost_of_copies(const Pass& pass, int64_t elements) {
+  return 2 * cost_of_moving(2 * kTransposingSlowdown * pass.batch * elements * size_of(pass.dtype));
+}
+
+bool takes_kio(const Pass& pass) {
+  const auto tuned = candidates_of(pass, pass.instances > 1 ? Writes::kKernel : pass.writes).tuned;
+  return std::any_of(tuned.begin(), tuned.end(), [](const Engine* e) { return e->takes_kio; });
+}
+
+bool folds(const Pass& pass) {
+  return std::all_of(std::begin(kPasses), std::end(kPasses), [&](Writes writes) {
+    const Engine* engine = candidates_of(pass, writes).cheapest();
+    return engine && engine->folds;
+  });
+}
+
+bool stays_planar(Pass pass, Platform platform) {
+  const double planar = cost_of_all_passes(pass, platform);
+  if (!std::isfinite(planar) || platform != Platform::kCuda) return std::isfinite(planar);
+  Geometry& g = pass.geometry;
+  g.planar = false;
+  return planar < cost_of_all_passes(pass) + cost_of_copies(pass, g.input_size()) +
+                      cost_of_copies(pass, g.output_size());
+}
+
+bool absorbs(Pass pass, const Epilogue& epilogue) {
+  pass.epilogue = epilogue;
+  return is_absorbed(pass, candidates_of(pass, pass.writes));
+}
+
+const char* rewrite_of_dilation(const Pass& pass, bool is_depthwise) {
+  const Axis& a = pass.geometry.axes[kMaxRank - 1];
+  bool applies = pass.writes == Writes::kOutput && pass.geometry.rank == 1 && a.stride == 1;
+  for (int64_t n : {a.input, a.pad_low, a.pad_high}) applies &= n >= 0 && n % a.dilation == 0;
+  if (!applies || a.dilation == 1) return "";
+  if (is_depthwise && a.input < kLeastLine * a.dilation) return "";
+  // As channels, the phases each get a kernel gradient, which 16 bits would round before their sum.
+  if (is_depthwise) return size_of(pass.dtype) == 2 ? "to columns" : "to channels";
+  // cuDNN's kernels for Hopper take only small dilations.
+  const bool pays = a.dilation >= kLargeDilation || !takes_kio(pass);
+  return pays ? "to columns" : "";
+}
+
+Shape blocks_of(const Geometry& g) {
+  Shape blocks;
+  int64_t positions = 1;
+  for (int i = kMaxRank - g.rank; i < kMaxRank; ++i) {
+    const Axis& a = g.axes[i];
+    const bool folds = g.groups == 1 && a.dilation == 1 && a.kernel >= a.stride;
+    positions *= blocks.emplace_back(folds ? a.stride : 1);
+  }
+  if (g.in_channels < kChannelTile || positions >= kLargeStride) return blocks;
+  // Whole strides along the last axis are channels already, so that much costs no copy. It does
+  // cost the zero taps that align the windows with them.
+  const Axis& a = g.axes[kMaxRank - 1];
+  const int64_t taps = round_up(a.kernel, a.stride);
+  const int64_t shift = (a.stride - a.pad_low % a.stride) % a.stride;
+  const bool is_free =
+      a.input % a.stride == 0 && shift + a.kernel <= taps && taps <= kMostTapGrowth * a.kernel;
+  std::fill(blocks.begin(), blocks.end() - is_free, 1);
+  return blocks;
+}
+
+bool gains_by_depth(const Pass& pass, const Shape& blocks, int64_t channels) {
+  Pass deep = without_negative_padding(pass);
+  Geometry& g = deep.geometry;
+  g.in_channels = round_up(channels, kChannelTile);
+  for (int i = 0; i < g.rank; ++i) {
+    Axis& a = g.axes[kMaxRank - g.rank + i];
+    const int64_t taps = ceil_div(a.kernel, blocks[i]);
+    if (blocks[i] > 1) a = {a.output + taps - 1, a.output, taps};
+  }
+  const bool is_free =
+      channels == blocks.back() * pass.geometry.in_channels && blocks.back() < kLargeStride;
+  return cost_of_all_passes(deep) + !is_free * cost_of_copies(pass, g.input_size()) <
+         cost_of_all_passes(pass);
+}
+
+// Rewrites are chosen for a GPU, since a traced program may be lowered for any platform.
+void choose_rewrite(Form& form, const Pass& pass, bool on_gpu) {
+  const Geometry& g = pass.geometry;
+  auto is_folded = [&] { return (on_gpu && form.planar && g.groups == 1) || folds(pass); };
+  form.rewrite = rewrite_of_dilation(pass, g.is_depthwise() && g.groups > 1);
+  const int64_t x_channels = pass.writes == Writes::kInput ? g.out_channels : g.in_channels;
+  if (1 < g.groups && g.groups == x_channels && !g.is_depthwise() && !(on_gpu && is_folded()))
+    form.rewrite = "repeat channels";
+
+  form.blocks = blocks_of(g);
+  int64_t channels = g.in_channels;
+  for (int64_t block : form.blocks) channels *= block;
+  if (channels == g.in_channels) return;
+  const bool is_large_product = channels >= kLargeDepth && g.out_channels >= kLargeColumns;
+  // A lone 16-bit element cannot be copied to shared memory without passing through a register.
+  const bool is_odd = !form.planar && g.in_channels * size_of(pass.dtype) % 4;
+  if (!is_odd && is_folded() && !(is_large_product && gains_by_depth(pass, form.blocks, channels)))
+    return form.blocks.assign(g.rank, 1);
+  form.rewrite = "space to depth",
+  form.spare_channels = round_up(channels, kChannelTile) - channels;
+}
+
+}  // namespace
+
+// Copying x's windows then moves less than transposing the kernel and its gradient for cuDNN. In a
+// model, XLA merges those transpositions with the kernel's casts.
+bool is_bound_by_kernel(const Pass& pass, Destination to) {
+  const Geometry& g = pass.geometry;
+  const int64_t bytes = g.kernel_size() * size_of(pass.dtype);
+  auto is_short = [](const Axis& a) { return a.kernel <= kMostCopiedTaps; };
+  return to.platform == Platform::kCuda && !to.in_model && g.groups == 1 &&
+         bytes >= kLeastBindingBytes &&
+         kLeastOutputsPerWindow * pass.samples_per_instance() * g.output_positions() <=
+             g.out_channels &&
+         std::all_of(g.axes, g.axes + kMaxRank, is_short);
+}
+
+double cost(Pass pass) {
+  pass.geometry.layout = KernelLayout::kKio;
+  return candidates_for(without_negative_padding(pass), Platform::kCuda).cost;
+}
+
+Form form_for(Pass pass, Destination to) {
+  Geometry& g = pass.geometry;
+  g.layout = KernelLayout::kKio;
+  const bool on_gpu = to.platform == Platform::kCuda;
+  Form form{};
+  if (pass.writes == Writes::kOutput && is_bound_by_kernel(pass, to)) {
+    form.layout = KernelLayout::kKio, form.is_matrix_product = true;
+    return form;
+  }
+  // In a model, the layers around it run channels last on a GPU, and XLA cancels the transposes.
+  form.planar =
+      g.planar && (on_gpu ? !to.in_model : g.groups > 1) && stays_planar(pass, to.platform);
+  g.planar = false;
+  choose_rewrite(form, pass, on_gpu);
+  if (form.planar && on_gpu && form.rewrite != "space to depth") form.rewrite = "";
+
+  // cuDNN wants a kernel's output channels first, which costs transposing it and its gradient.
+  const bool is_kio = !on_gpu || (g.is_depthwise() && g.groups > 1) || takes_kio(pass);
+  g.layout = form.layout = is_kio ? KernelLayout::kKio : KernelLayout::kOki;
+
+  const int64_t y = pass.writes == Writes::kInput ? g.input_size() : g.output_size();
+  const bool outweighs_kernel = pass.batch * y >= kLeastOutputsPerWeight * g.kernel_size();
+  if (!on_gpu || pass.instances > 1) return form;
+  Epilogue expression, residual;
+  expression.program.size = 1, residual.residual.exists = true;
+  form.takes_expression = g.is_depthwise() || absorbs(pass, expression);
+  form.beats_adding = pass.writes == Writes::kOutput && outweighs_kernel && form.rewrite.empty() &&
+                      absorbs(pass, residual);
+  return form;
+}
+
+}  // namespace jaxconv::conv

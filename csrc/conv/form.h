@@ -1,0 +1,31 @@
+// What the planner decides while a call is traced, since JAX has to differentiate a rewrite and
+// save its result. It needs no device.
+#pragma once
+
+#include "conv/engine.h"
+
+namespace jaxconv::conv {
+
+struct Form {
+  std::string rewrite;     // its name in jaxconv/_conv/rewrites.py, or empty
+  Shape blocks;            // for space to depth: the positions of each axis that become channels,
+  int64_t spare_channels;  // and the zeros behind them
+  // If there is no rewrite:
+  KernelLayout layout;
+  bool planar;
+  bool is_matrix_product;  // It is left to XLA as one, which reads the kernel as it lies.
+  bool beats_adding;       // It adds a residual sooner than a pass would, even if w must be copied.
+  bool takes_expression;   // An engine that is likely to get it can run one in its own kernel.
+};
+
+// `pass` is the forward one, with the instances of the kernel's gradient. Its padding may be
+// negative. Its geometry is planar if the caller has channels first and no epilogue.
+Form form_for(Pass pass, Destination destination);
+
+// Of such a pass on a GPU, on the engine that is cheapest.
+double cost(Pass pass);
+
+// If so, the call is left to XLA as a matrix product.
+bool is_bound_by_kernel(const Pass& pass, Destination destination);
+
+}  // namespace jaxconv::conv

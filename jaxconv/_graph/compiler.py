@@ -1,0 +1,60 @@
+"""Rewrites one jaxpr: lift, passes, fuse, emit."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxconv._graph.fuse import conv as fuse_conv
+from jaxconv._graph.fuse import norm as fuse_norm
+from jaxconv._graph.match.jaxprs import Equation
+from jaxconv._graph.nodes import conv, norm
+from jaxconv._graph.nodes.conv import Conv
+from jaxconv._graph.nodes.norm import Norm
+from jaxconv._graph.passes import (
+    broadcasts,
+    concatenation,
+    gate,
+    gradient_sum,
+    kernel_gradient,
+    padding,
+    pooling,
+    upsampling,
+    written_norm,
+)
+from jaxconv._graph.program import Program
+from jaxconv._graph.scopes import Scope
+
+# Each group leaves a jaxpr for the next to read.
+_NORMALISING = ((written_norm.lift, written_norm.mark), (concatenation.take_apart,))
+_LIFTS = (norm.lift, kernel_gradient.lift, conv.lift)
+# An elementwise step goes to the first that takes it, so they come in the order of what it costs.
+_PASSES: tuple[tuple[type, Any], ...] = (
+    (Norm, fuse_norm.prologue),  # Memory bounds a norm, so its steps are free.
+    (Norm, fuse_norm.epilogue),
+    (Conv, padding.absorb),
+    (Conv, upsampling.fold),
+    (Conv, gate.fold),
+    (Conv, fuse_conv.epilogue),
+    (Conv, fuse_conv.epilogue),  # for steps that XLA would have merged with what is now taken
+    (Norm, gradient_sum.fork_norm),
+    (Conv, gradient_sum.fork_conv),
+)
+# Whether these gain depends on what is left to XLA.
+_LATE_LIFTS = (pooling.lift, broadcasts.widen)
+
+
+def compile_jaxpr(
+    jaxpr: Any, scope: Scope, is_eager: bool, other: Callable[[Equation], Equation]
+) -> Any:
+    """The same object if there is nothing to change. `other` replaces what no node stands for."""
+    program = Program(jaxpr, scope, is_eager)
+    for group in _NORMALISING:
+        for find in group:
+            program.lift(find)
+        program = program.written_out()
+    for find in _LIFTS:
+        program.lift(find)
+    for kind, step in _PASSES:
+        program.grow(kind, step)
+    for find in _LATE_LIFTS:
+        program.lift(find)
+    return program.emit(other)

@@ -1,0 +1,1 @@
+"""Gives each op the elementwise steps around it."""

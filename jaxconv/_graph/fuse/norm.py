@@ -1,0 +1,37 @@
+"""A norm with what surrounds it, through any casts:
+
+    h = group_norm(x + conv_bias + embedding)  # jaxconv's, or one that was written out
+    y = silu(h * (1 + gain) + shift + skip).astype(bfloat16)
+
+becomes
+
+    group_norm(x, scale, bias, input_bias=..., residual=skip, activation="silu", dtype=bfloat16)
+"""
+
+import dataclasses
+
+from jaxconv._graph.match import norm_stages, readers
+from jaxconv._graph.match.chains import Chain
+from jaxconv._graph.match.graph import Graph
+from jaxconv._graph.nodes.fusion import compiles_expressions
+from jaxconv._graph.nodes.norm import Norm
+
+
+def prologue(graph: Graph, norm: Norm) -> Norm:
+    return dataclasses.replace(norm, before=norm_stages.before(norm.source, norm.parameter_axes))
+
+
+def epilogue(graph: Graph, norm: Norm) -> Norm:
+    def find(chain: Chain) -> norm_stages.Side:
+        takes_expression = compiles_expressions(norm.problem.options)
+        return norm_stages.after(chain, norm.parameter_axes, norm.problem, takes_expression)
+
+    after = find(norm.result)
+    if after.chain.skips_a_rounding:
+        after = find(dataclasses.replace(norm.result, may_cast=False))
+        after = after._replace(
+            chain=dataclasses.replace(after.chain, may_cast=True).in_16_bits(True)
+        )
+    operands = [operand.atom for _, operand in after.steps]
+    held = readers.held_back(graph, norm.moments, [norm.eqn, *after.chain.eqns], operands)
+    return norm if held is None else dataclasses.replace(norm, after=after, held=held)

@@ -1,0 +1,1 @@
+"""Each file rewrites one thing that models do, and shows the stock code in its docstring."""

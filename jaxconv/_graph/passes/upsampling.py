@@ -1,0 +1,63 @@
+"""Nearest-neighbour upsampling by whole factors before a convolution:
+
+    y = conv(jax.image.resize(x, (n, 2 * h, 2 * w, c), "nearest"), kernel)
+
+becomes a transposed convolution of x itself. Taps that would read copies of one element are summed,
+so 3×3 taps for each output become 2×2, and the upsampled tensor never exists. They are summed
+before any cast to 16 bits. A kernel that is stored in 16 bits is left alone: its sums need more.
+
+Where that is not done, a sample that may be split over devices is upsampled by a broadcast.
+XLA cannot split `jax.image.resize`, so every device would hold all of its result.
+"""
+
+import dataclasses
+import math
+
+from jaxconv._graph import costs
+from jaxconv._graph.match.chains import Chain
+from jaxconv._graph.match.graph import Graph
+from jaxconv._graph.match.repeats import repeats_in
+from jaxconv._graph.nodes.conv import Conv
+from jaxconv._graph.nodes.conv_stages import Upsampling
+from jaxconv._sharding.types import spec_of
+
+
+def _pays(found: Upsampling, chain: Chain, conv: Conv) -> bool:
+    """The one way moves the large input, and the other the summed kernel."""
+    (large, kernel), params = (atom.aval for atom in conv.eqn.invars), conv.params
+    sizes = dict(zip(chain.view.axes, found.shape, strict=True))
+    small = tuple(sizes.get(axis, 1) for axis in range(kernel.ndim))
+    more_taps = dict(zip(params["dimension_numbers"].rhs_spec[2:], found.factors, strict=True))
+    summed = kernel.update(
+        shape=tuple(n + more_taps.get(i, 1) - 1 for i, n in enumerate(kernel.shape))
+    )
+    folded = costs.of_conv(small, summed, found.rewritten(params)) + costs.of_moving(kernel, summed)
+    return folded < costs.of_conv(large.shape, kernel, params) + costs.of_moving(
+        found.source.var.aval, large
+    )
+
+
+def _before(conv: Conv) -> Upsampling | None:
+    (lhs, kernel), params, options = conv.eqn.invars, conv.params, conv.scope.options
+    chain = conv.source.past_casts(lhs.aval.dtype)
+    steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
+    own = Chain.start(chain.graph, kernel)
+    unrounded = own.in_full_precision() if max(steps) == 1 else None
+    can_fold = unrounded is not None
+    if not (can_fold or options.may_be_split) or params["batch_group_count"] > 1:
+        return None
+    source, shape, factors = repeats_in(chain)
+    along = dict(zip(chain.view.axes, factors, strict=True))
+    spatial = tuple(along.get(axis, 1) for axis in params["dimension_numbers"].lhs_spec[2:])
+    is_split = any(f > 1 and s for f, s in zip(factors, spec_of(chain.var.aval), strict=True))
+    if not 1 < math.prod(spatial) == math.prod(factors) or is_split:
+        return None
+    found = Upsampling(source, shape, spatial, unrounded or own)
+    if can_fold and (options.implementation == "native" or _pays(found, chain, conv)):
+        return found
+    return Upsampling(source, shape, spatial, own, False) if options.may_be_split else None
+
+
+def fold(graph: Graph, conv: Conv) -> Conv:
+    found = _before(conv)
+    return dataclasses.replace(conv, source=found.source, upsampled=found) if found else conv

@@ -1,1 +1,0 @@
-"""What `accelerate` recognises, and the calls that replace it."""

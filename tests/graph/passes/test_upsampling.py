@@ -1,0 +1,117 @@
+"""Nearest upsampling before a convolution becomes one transposed convolution."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers.accelerated import BIAS, DEPTHWISE, W, X, check, conv
+from helpers.support import lower_for_cuda, normal
+from jax import lax
+
+import jaxconv
+
+pytestmark = pytest.mark.optimised
+
+
+def resize(x, *sizes, method="nearest"):
+    return jax.image.resize(x, (len(x), *sizes, x.shape[-1]), method)
+
+
+def spread(x, *shape):
+    return jnp.broadcast_to(x[:, :, None, :, None], shape)
+
+
+def keras_layer(x):
+    return pytest.importorskip("keras").layers.UpSampling2D((2, 3))(x)
+
+
+UPSAMPLINGS = {
+    "resize": lambda x: resize(x, 12, 12),
+    "resize-unevenly": lambda x: resize(x, 6, 18),
+    "resize-twice": lambda x: resize(resize(x, 12, 6), 24, 12),
+    "repeat": lambda x: x.repeat(2, 1).repeat(3, 2),
+    "broadcast": lambda x: spread(x, 4, 6, 2, 6, 2, 8).reshape(4, 12, 12, 8),
+    "tile": lambda x: jnp.tile(x[:, :, None], (1, 1, 2, 1, 1)).reshape(4, 12, 6, 8),
+    "keras": keras_layer,
+    "one-position": lambda x: resize(x[:, :1, :1], 2, 2),
+    "channels-first": lambda x: x.transpose(0, 3, 1, 2).repeat(2, 2).transpose(0, 2, 3, 1),
+    "then-a-pad": lambda x: jnp.pad(resize(x, 12, 12), [(0, 0), (2, 0), (0, 1), (0, 0)]),
+    "mapped": jax.vmap(lambda x: jax.image.resize(x, (12, 12, 8), "nearest")),
+}
+NEAR_MISSES = {
+    "bilinear": lambda x: resize(x, 12, 12, method="bilinear"),
+    "fractional": lambda x: resize(x, 9, 9),
+    "smaller": lambda x: resize(x, 3, 3),
+    "whole-copies": lambda x: jnp.broadcast_to(x[:, None], (4, 2, 6, 6, 8)).reshape(4, 12, 6, 8),
+    "tiled": lambda x: jnp.tile(x, (1, 2, 1, 1)),
+    "of-the-batch": lambda x: x.repeat(2, 0),
+    "of-the-channels": lambda x: x[..., :4].repeat(2, 3),
+    "copies-in-other-rows": lambda x: spread(x, 4, 6, 2, 6, 1, 8).reshape(4, 6, 12, 8),
+    "shifted-indices": lambda x: x[:, jnp.floor((jnp.arange(10.0) + 1) / 2).astype(int)],
+    "reflected": lambda x: jnp.pad(resize(x, 12, 12), [(0, 0), (1, 1), (1, 1), (0, 0)], "reflect"),
+    "rounded": lambda x: resize(x, 12, 12).astype("bfloat16").astype("float32"),
+}
+
+
+def is_fused(function, *args, **keywords):
+    (record,) = check(function, *args, **keywords)
+    return "upsampling" in record.fused
+
+
+@pytest.mark.parametrize("name", UPSAMPLINGS | NEAR_MISSES)
+def test_spellings(name):
+    upsample = (UPSAMPLINGS | NEAR_MISSES)[name]
+    function = lambda x, w, b: jax.nn.silu(conv(upsample(x), w) + b)
+    tolerance = 0.01 if name == "rounded" else 3e-5
+    assert is_fused(function, X, W, BIAS, tolerance=tolerance) == (name in UPSAMPLINGS)
+
+
+@pytest.mark.parametrize("padding", ["VALID", ((0, 2), (1, 0))], ids=str)
+@pytest.mark.parametrize("w", [W[:1, :1], W[:2], DEPTHWISE], ids=["1x1", "2x3", "depthwise"])
+def test_windows(w, padding):
+    assert is_fused(lambda x, w: conv(resize(x, 12, 18), w, padding), X, w)
+
+
+@pytest.mark.parametrize("rank", [1, 3])
+def test_other_ranks(rank):
+    def function(x, w):
+        large = jax.image.resize(x, (2, 4, *[6] * rank), "nearest")
+        return lax.conv(large, w, (1,) * rank, "SAME", "highest")
+
+    assert is_fused(function, normal(0, (2, 4, *[3] * rank)), normal(1, (5, 4, *[3] * rank)))
+
+
+@pytest.mark.parametrize("stored", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_taps_are_summed_only_before_any_rounding(dtype, stored):
+    function = lambda x, w: conv(resize(x, 12, 12), w.astype(dtype))
+    x, w = X.astype(jnp.dtype(dtype)), W.astype(jnp.dtype(stored))
+    assert is_fused(lambda x: function(x, jnp.asarray(w)), x, tolerance=0.02) == (
+        stored == "float32"
+    )
+    # Nor are their gradients rounded before they are added up again.
+    assert is_fused(function, x, w, tolerance=0.02) == (stored == dtype == "float32")
+
+
+def test_a_second_use_and_a_dilated_window_keep_the_large_tensor():
+    assert not is_fused(lambda x, w: (lambda u: conv(u, w) * u)(resize(x, 12, 12)), X, W)
+    assert not is_fused(lambda x, w: conv(resize(x, 12, 12), w, rhs_dilation=(2, 2)), X, W)
+
+
+@pytest.mark.cuda_build
+def test_auto_rewrites_only_what_gains():
+    def fused(size, platform):
+        x, w = normal(0, (1, size, size, 512), "bfloat16"), jnp.ones((3, 3, 512, 512))
+        function = jaxconv.accelerate(
+            lambda x, w: conv(resize(x, 2 * size, 2 * size), w.astype(x.dtype))
+        )
+        return jaxconv.explain(function, platform)(x, w)[0].fused
+
+    assert [fused(64, "cuda"), fused(2, "cuda"), fused(64, "cpu")] == [("upsampling",), (), ()]
+
+
+@pytest.mark.cuda_build
+def test_the_large_tensor_never_exists():
+    loss = jaxconv.accelerate(lambda x, w: jnp.sin(conv(resize(x, 12, 12), w[..., :5])).sum())
+    with jaxconv.options(implementation="native"):
+        text = lower_for_cuda(jax.grad(loss, (0, 1)), X, W).as_text()
+    assert "4x12x12x5xf32" in text and "4x12x12x8xf32" not in text
