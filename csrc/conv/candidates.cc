@@ -11,7 +11,7 @@ Candidates candidates_for(const Pass& pass, Platform platform) {
   constexpr double kSlowestWorthTiming = 1.25;  // Estimates are seldom further off.
   Candidates candidates;
   auto is_taken_by = [&](const Engine* engine) {
-    if (!engine->has_layout(pass)) return false;
+    if (!engine->reads(pass)) return false;
     const std::string refusal = engine->refusal(pass), entry = concat(engine->name, ": ", refusal);
     if (!refusal.empty() && candidates.refusals.find(entry) == std::string::npos)
       candidates.refusals += (candidates.refusals.empty() ? "" : "; ") + entry;

@@ -32,7 +32,10 @@ int epilogue_tensors(const Pass& pass) {
 
 double bytes_of(const Pass& pass) {
   const Geometry& g = pass.geometry;
-  const double elements = double(pass.batch) * (g.input_size() + g.output_size()) +
+  double read = 1;  // A stride may pass over some of the input.
+  for (const Axis& a : g.axes)
+    read *= pass.writes == Writes::kInput ? 1 : lesser(double(a.kernel) / a.stride, 1);
+  const double elements = pass.batch * (read * g.input_size() + g.output_size()) +
                           double(pass.instances) * g.kernel_size();
   return elements * size_of(pass.dtype) + epilogue_tensors(pass) * result_bytes(pass);
 }

@@ -24,22 +24,25 @@ struct Pass {
   // Of a forward call. Its parameters have one instance or the kernel's. Its addresses are in
   // Tensors.
   Epilogue epilogue = {};
+  // Beside 16-bit data, the kernel is float32 and is rounded as it is read. Its gradient is not.
+  bool has_wide_kernel = false;
 
+  JAXCONV_INLINE DType kernel_dtype() const { return has_wide_kernel ? DType::kFloat32 : dtype; }
   JAXCONV_INLINE int64_t samples_per_instance() const { return batch / instances; }
 
   // All that tells one pass from another, for caches.
   Shape key() const {
     Shape key = geometry.key();
-    key.insert(key.end(),
-               {int(writes), int(dtype), batch, instances, numerics.tf32, numerics.deterministic,
-                numerics.autotune, epilogue.stages(), int(epilogue.bias.dtype)});
+    key.insert(key.end(), {int(writes), int(dtype), has_wide_kernel, batch, instances,
+                           numerics.tf32, numerics.deterministic, numerics.autotune,
+                           epilogue.stages(), int(epilogue.bias.dtype)});
     for (int field : jit::fields_of(epilogue.program)) key.push_back(field);
     return key;
   }
 
   // The kernel, or its gradient, at `data`.
   Parameter kernel(void* data) const {
-    return {data, dtype, instances, samples_per_instance(), geometry.kernel_size()};
+    return {data, kernel_dtype(), instances, samples_per_instance(), geometry.kernel_size()};
   }
 };
 
@@ -99,6 +102,7 @@ struct Engine {
   Channels channels = Channels::kLast;
   // It is as fast on a "kio" kernel, which most callers have, as on an "oki" one.
   bool takes_kio = false;
+  bool takes_wide_kernel = false;
   // It is as fast with strides, so they need not be folded into the channels.
   bool folds = false;
   const WholeCalls* whole_calls = nullptr;
@@ -108,8 +112,9 @@ struct Engine {
 
   bool is_opaque() const { return is_usual; }
 
-  bool has_layout(const Pass& pass) const {
-    return channels != (pass.geometry.planar ? Channels::kLast : Channels::kFirst);
+  bool reads(const Pass& pass) const {
+    return channels != (pass.geometry.planar ? Channels::kLast : Channels::kFirst) &&
+           (takes_wide_kernel || !pass.has_wide_kernel);
   }
 };
 

@@ -16,7 +16,7 @@ constexpr double kLeastUncapturedMicroseconds = 45;
 constexpr int kWorkPerCallInModel = 4;
 
 bool takes(const Engine* engine, const Pass& pass) {
-  return engine->has_layout(pass) && engine->refusal(pass).empty();
+  return engine->reads(pass) && engine->refusal(pass).empty();
 }
 
 bool is_opaque(const Engine* engine) { return engine->is_opaque(); }
@@ -141,8 +141,9 @@ std::vector<Step> steps_of(const Problem& p, const void* z) {
   auto add = [&](const char* name, Writes writes, const void* x, const Parameter& kernel) {
     Tensors tensors{const_cast<void*>(x), kernel.data, const_cast<void*>(z)};
     if (p.transposed) std::swap(tensors.input, tensors.output);
-    steps.push_back(
-        {name, {writes, p.geometry, p.dtype, p.batch, kernel.instances, p.numerics}, tensors});
+    const Pass pass{writes,           p.geometry, p.dtype, p.batch,
+                    kernel.instances, p.numerics, {},      kernel.dtype != p.dtype};
+    steps.push_back({name, pass, tensors});
   };
   if (!p.backward || p.recomputes_activation())
     add("forward", p.transposed ? Writes::kInput : Writes::kOutput, p.x, p.w);

@@ -90,8 +90,8 @@ Problem parse_problem(const Call& call, bool backward) {
   p.dx = call.tensor("dx", p.dtype, x_shape);
   p.dy = call.data("dy", p.dtype, y_shape);
   if (!backward) p.y = call.data("y", p.dtype, y_shape);
-  p.w = call.parameter("w", p.dtype, false, p.batch, kernel_shape(g));
-  p.dw = call.parameter("dw", p.dtype, false, p.batch, kernel_shape(g));
+  p.w = call.parameter("w", p.dtype, size_of(p.dtype) == 2, p.batch, kernel_shape(g));
+  p.dw = call.parameter("dw", p.dtype, size_of(p.dtype) == 2, p.batch, kernel_shape(g));
   p.epilogue = call.epilogue(p.dtype, y, p.y_channels());
   p.dbias = call.parameter("dbias", p.dtype, true, p.batch, {p.y_channels()});
   call.coefficient_gradients(p.dtype, p.batch, p.y_channels(), p.dcoefficients);

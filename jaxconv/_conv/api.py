@@ -153,6 +153,7 @@ def convolve(
     epilogue's offset, scale and coefficients.
     """
     lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
+    stored, rhs = rhs, rhs.astype(lhs.dtype) if options.wide_kernel else rhs
     params, out = _lax_equation(lambda x, w: lax.conv_general_dilated(x, w, *arguments), lhs, rhs)
     if options.note:
         options.note.shapes = lhs.shape, rhs.shape, out.shape
@@ -173,7 +174,9 @@ def convolve(
         if reason or options.implementation == "xla" or 0 in lhs.shape + rhs.shape + out.shape:
             y = canonical.through_lax(lhs, rhs, per_channel, residual, params, out, activation)
             return (y, None) if forks else y
-        call = canonical.from_lax(lhs, rhs, per_channel, residual, params, out, activation, options)
+        call = canonical.from_lax(
+            lhs, stored, per_channel, residual, params, out, activation, options
+        )
         dilation = tuple(map(int, params["lhs_dilation"]))
         if forks and rewrites.may_fork(call, dilation):
             outputs = rewrites.forked(call)

@@ -108,7 +108,8 @@ def from_lax(
     if out.dtype != dtype and out.dtype.itemsize >= dtype.itemsize:
         dtype = accumulator(out.dtype)
     x = lhs.transpose(channels_last(lhs_spec)).astype(dtype)
-    w = rhs.transpose(*rhs_spec[2:], rhs_spec[1], rhs_spec[0]).astype(dtype)
+    w = rhs.transpose(*rhs_spec[2:], rhs_spec[1], rhs_spec[0])
+    w = w if options.wide_kernel else w.astype(dtype)
     if residual is not None:
         residual = residual.transpose(channels_last(out_spec)).astype(dtype)
     split = _typed_split(jax.typeof(lhs), jax.typeof(rhs), params, out)
@@ -133,7 +134,7 @@ def from_lax(
         precision=params["precision"] or (lax.Precision.DEFAULT,) * 2,
         is_exact=_is_exact(lhs.dtype, geometry),
         planar=lhs_spec == out_spec == tuple(range(lhs.ndim)),
-        stored_layout=_kernel_layout(rhs_spec),
+        stored_layout=kernel_layout(rhs_spec),
         split=split,
     )
     return Conv(x, w, per_channel, residual, problem)
@@ -166,7 +167,7 @@ def channels_last(spec: tuple[int, ...]) -> tuple[int, ...]:
     return spec[0], *spec[2:], spec[1]
 
 
-def _kernel_layout(spec: tuple[int, ...]) -> str | None:
+def kernel_layout(spec: tuple[int, ...]) -> str | None:
     """Flax's or Equinox's."""
     rank = len(spec) - 2
     return {(rank + 1, rank, *range(rank)): "kio", tuple(range(rank + 2)): "oik"}.get(tuple(spec))

@@ -43,6 +43,7 @@ class Form(NamedTuple):
     planar: bool = False
     is_matrix_product: bool = False
     beats_adding: bool = False
+    rounds_kernel: bool = False
     takes_expression: bool = False
 
 
@@ -86,11 +87,26 @@ class ConvProblem(Problem):
         instances = math.prod(own_batch(batch, dict(results)["dw"])) if "dw" in dict(results) else 1
         instances = instances if isinstance(instances, int) else 2
         form = self.form(platform, math.prod(batch), instances) if platform else Form()
-        return dataclasses.replace(self, planar=form.planar, kernel_layout=form.kernel_layout)
+        laid_out = dataclasses.replace(self, planar=form.planar, kernel_layout=form.kernel_layout)
+        if self.options.wide_kernel and results and (platform is None or instances > 1):
+            return laid_out._in_one_dtype(platform)
+        return laid_out
+
+    def _in_one_dtype(self, platform: str | None) -> "ConvProblem":
+        """XLA takes only one, and per-example gradients would be twice as large in float32."""
+        if self.options.wide_kernel == "allowed":
+            return dataclasses.replace(
+                self, inputs=tuple((dict(self.inputs) | {"w": self.dtype}).items())
+            )
+        wide = self.item_dtype("w")
+        inputs = tuple((name, wide) for name in self.input_names)
+        return self if platform else dataclasses.replace(self, dtype=wide, inputs=inputs)
 
     def converted(self, arrays: Arrays, to: "ConvProblem") -> Arrays:
         rank, converted = len(self.geometry.axes), dict(arrays)
         for name, array in arrays.items():
+            if self.item_dtype(name) != to.item_dtype(name):
+                converted[name] = array = array.astype(to.item_dtype(name))
             if self.primal(name) == "w" and self.kernel_layout != to.kernel_layout:
                 converted[name] = self._rearranged(array, self.kernel_layout, to.kernel_layout)
             elif not self.is_parameter(name) and self.planar != to.planar:

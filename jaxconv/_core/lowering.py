@@ -88,7 +88,7 @@ def plan_call(
 
     def buffer(name: str, own: Shape) -> tuple[str, str, Shape]:
         count, *item = folding.shape(name, own)[len(folding.shard_axis) :]
-        return name, problem.item_dtype(name).name, (1 if is_symbolic else count, *item)
+        return name, folding.problem.item_dtype(name).name, (1 if is_symbolic else count, *item)
 
     owns = {name: own_batch(batch, summed) for name, summed in results}
     if reason := problem.refusal_on(devices):

@@ -14,6 +14,7 @@ from jaxconv._graph.passes import (
     concatenation,
     gate,
     gradient_sum,
+    kernel_cast,
     kernel_gradient,
     padding,
     pooling,
@@ -33,6 +34,7 @@ _PASSES: tuple[tuple[type, Any], ...] = (
     (Conv, padding.absorb),
     (Conv, upsampling.fold),
     (Conv, gate.fold),
+    (Conv, kernel_cast.absorb),
     (Conv, fuse_conv.epilogue),
     (Conv, fuse_conv.epilogue),  # for steps that XLA would have merged with what is now taken
     (Norm, gradient_sum.fork_norm),

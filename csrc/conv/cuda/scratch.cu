@@ -17,7 +17,8 @@ __global__ void fill_with_noise(Parameter array) {
   }
 }
 
-// The bytes of each part, in their order in memory. Those before the bias have the pass's dtype.
+// The bytes of each part, in their order in memory. Those before the bias get noise of the pass's
+// dtype.
 struct Parts {
   int64_t input, kernel, output, written, residual, preactivation, bias;
 
@@ -27,7 +28,7 @@ struct Parts {
       return round_up(size * size_of(dtype), kWorkspaceAlignment);
     };
     input = bytes(pass.batch * g.input_size(), pass.dtype);
-    kernel = bytes(pass.instances * g.kernel_size(), pass.dtype);
+    kernel = bytes(pass.instances * g.kernel_size(), pass.kernel_dtype());
     output = bytes(pass.batch * g.output_size(), pass.dtype);
     written = pass.writes == Writes::kInput    ? input
               : pass.writes == Writes::kKernel ? kernel

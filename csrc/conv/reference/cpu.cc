@@ -20,6 +20,6 @@ std::vector<Plan> plans(const Pass& pass, int64_t, int) {
 }  // namespace
 
 extern const Engine kCpuReferenceEngine{
-    .name = "reference", .plans = plans, .channels = Channels::kEither};
+    .name = "reference", .plans = plans, .channels = Channels::kEither, .takes_wide_kernel = true};
 
 }  // namespace jaxconv::conv

@@ -45,7 +45,10 @@ std::string refusal(const Pass& pass) {
 
 }  // namespace
 
-extern const Engine kCudaReferenceEngine{
-    .name = "reference", .refusal = refusal, .plans = plans, .channels = Channels::kEither};
+extern const Engine kCudaReferenceEngine{.name = "reference",
+                                         .refusal = refusal,
+                                         .plans = plans,
+                                         .channels = Channels::kEither,
+                                         .takes_wide_kernel = true};
 
 }  // namespace jaxconv::conv

@@ -14,7 +14,7 @@ class Reference {
   Reference(const Pass& pass, const Tensors& tensors)
       : pass_(pass),
         input_(static_cast<T*>(tensors.input)),
-        kernel_(static_cast<T*>(tensors.kernel)),
+        kernel_(tensors.kernel),
         output_(static_cast<T*>(tensors.output)) {}
 
   JAXCONV_INLINE bool writes_kernel() const { return pass_.writes == Writes::kKernel; }
@@ -31,8 +31,13 @@ class Reference {
   }
 
   JAXCONV_KERNEL_INLINE void store(int64_t element, double sum) const {
-    T* result = writes_kernel() ? kernel_ : pass_.writes == Writes::kInput ? input_ : output_;
-    result[element] = T(Real(sum));
+    T* result = writes_kernel()                  ? static_cast<T*>(kernel_)
+                : pass_.writes == Writes::kInput ? input_
+                                                 : output_;
+    if (writes_kernel() && pass_.has_wide_kernel)
+      static_cast<float*>(kernel_)[element] = float(sum);
+    else
+      result[element] = T(Real(sum));
   }
 
  private:
@@ -102,8 +107,13 @@ class Reference {
     return {sample, rest / channels, rest % channels};
   }
 
-  JAXCONV_KERNEL_INLINE const T* kernel_of(int64_t sample) const {
-    return kernel_ + sample / pass_.samples_per_instance() * g().kernel_size();
+  JAXCONV_KERNEL_INLINE int64_t kernel_of(int64_t sample) const {
+    return sample / pass_.samples_per_instance() * g().kernel_size();
+  }
+
+  JAXCONV_KERNEL_INLINE T weight_at(int64_t index) const {
+    return pass_.has_wide_kernel ? T(static_cast<float*>(kernel_)[index])
+                                 : static_cast<T*>(kernel_)[index];
   }
 
   JAXCONV_KERNEL_INLINE double output_element(int64_t element) const {
@@ -112,12 +122,13 @@ class Reference {
     const int64_t inputs = g().group_inputs();
     const Point at = unravel(position, &Axis::output);
     const int64_t first = out / g().group_outputs() * inputs;
-    const T* w = kernel_of(sample);
+    const int64_t w = kernel_of(sample);
     double sum = 0;
     for (int64_t tap = 0; tap < g().taps(); ++tap) {
       const int64_t from = source(at, unravel(tap, &Axis::kernel));
       for (int64_t in = 0; from >= 0 && in < inputs; ++in) {
-        sum += product(input_at(sample, from, first + in), w[kernel_index(out, tap, in, inputs)]);
+        sum += product(input_at(sample, from, first + in),
+                       weight_at(w + kernel_index(out, tap, in, inputs)));
       }
     }
     return sum;
@@ -129,12 +140,13 @@ class Reference {
     const int64_t inputs = g().group_inputs(), outputs = g().group_outputs();
     const int64_t in = channel % inputs, first = channel / inputs * outputs;
     const Point at = unravel(position, &Axis::input);
-    const T* w = kernel_of(sample);
+    const int64_t w = kernel_of(sample);
     double sum = 0;
     for (int64_t tap = 0; tap < g().taps(); ++tap) {
       const int64_t from = reader(at, unravel(tap, &Axis::kernel));
       for (int64_t out = first; from >= 0 && out < first + outputs; ++out) {
-        sum += product(output_at(sample, from, out), w[kernel_index(out, tap, in, inputs)]);
+        sum += product(output_at(sample, from, out),
+                       weight_at(w + kernel_index(out, tap, in, inputs)));
       }
     }
     return sum;
@@ -160,7 +172,9 @@ class Reference {
   }
 
   Pass pass_;
-  T *input_, *kernel_, *output_;
+  T* input_;
+  void* kernel_;
+  T* output_;
 };
 
 }  // namespace jaxconv::conv

@@ -3,9 +3,6 @@
 
 #include "device/cuda/numeric.cuh"
 
-#ifndef JAXCONV_HINT
-#define JAXCONV_HINT ""
-#endif
 namespace jaxconv::cuda {
 
 // An mbarrier, in shared memory. Each *phase* ends once it has had its arrivals and their bytes.
@@ -26,22 +23,23 @@ class Barrier {
                  : "memory");
   }
 
-  // Arrives, and has the TMA copy bytes that the phase then waits for.
+  // A whole warp arrives once, and has the TMA copy bytes that the phase then waits for.
   __device__ __forceinline__ void arrive_with_copy(void* shared, const void* global, int bytes) {
     asm volatile(
-        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;"
-        " cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, "
-        "[%0];" ::"r"(address()),
+        "{ .reg .pred one; elect.sync _|one, 0xffffffff;"
+        " @one mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;"
+        " @one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%1], [%2], %3, [%0]; }" ::"r"(address()),
         "r"(shared_address(shared)), "l"(global), "r"(bytes)
         : "memory");
   }
 
   // Until the end of the phase with that parity. A new barrier counts as having ended an odd one.
+  // With a time limit, in nanoseconds, the warp sleeps instead of spinning.
   __device__ __forceinline__ void wait(int parity) {
     asm volatile(
         "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], "
-        "%1" JAXCONV_HINT
-        ";"
+        "%1, 10000000;"
         " @!done bra again; }" ::"r"(address()),
         "r"(parity)
         : "memory");

@@ -55,6 +55,7 @@ class Conv:
     scope: Scope
     params: Mapping[str, Any]  # the equation's, with any padding that it has taken in
     source: Chain
+    kernel: Chain  # back to what the call reads. Others may read that too, so it claims nothing.
     ending: Ending
     has_pad: bool = False
     upsampled: Upsampling | None = None
@@ -72,14 +73,18 @@ class Conv:
     @property
     def inputs(self) -> list[Atom]:
         operands = [*(operand for *_, operand in self.ending.steps), *filter(None, [self.gate])]
-        kernel = self.upsampled.kernel.var if self.upsampled else self.eqn.invars[1]
-        return [self.source.var, kernel, *(operand.atom for operand in operands)]
+        return [self.source.var, self.kernel.var, *(operand.atom for operand in operands)]
 
     def fusions(self) -> Sequence[Fusion]:
         options = self.scope.for_call()._replace(has_pad=self.has_pad)
+        is_folded = self.upsampled and self.upsampled.is_folded
+        if self.kernel.dtype != self.eqn.invars[1].aval.dtype:
+            # Summed taps' gradients are added up again, and may cancel.
+            options = options._replace(wide_kernel="needed" if is_folded else "allowed")
         if options.note:
-            options.note.fused += ("gate",) * bool(self.gate) + ("pad",) * self.has_pad
-        function = _differentiable(_Call(self, options))
+            taken = {"upsampling": is_folded, "gate": self.gate, "pad": self.has_pad}
+            options.note.fused += tuple(filter(taken.get, taken))
+        function = _activating(_Call(self, options))
         fusion = Fusion(self.eqn, self.claims, self.inputs, [self.result.var], function)
         return [forking(fusion) if self.forks else fusion]
 
@@ -93,7 +98,8 @@ def lift(graph: Graph, eqn: Equation, scope: Scope) -> Conv | None:
         return None
     if refusal(eqn) and (implementation != "native" or is_empty):
         return None
-    return Conv(eqn, scope, eqn.params, Chain.start(graph, lhs), Ending(Chain.start(graph, out)))
+    source, kernel, result = (Chain.start(graph, atom) for atom in (*eqn.invars, out))
+    return Conv(eqn, scope, eqn.params, source, kernel, Ending(result))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +112,7 @@ class _Call:
 
     def __call__(self, x: jax.Array, w: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
         conv, ending, result = self.conv, self.conv.ending, self.conv.result
+        w = conv.kernel.view.to_op(w)
         if conv.gate:
             w = gated_kernels(conv.gate.to_op(arrays[-1]), w, conv.params["dimension_numbers"])
         y, skip = self._convolve(x, w, ending.operands(conv.eqn, arrays[: len(ending.steps)]))
@@ -130,7 +137,9 @@ class _Call:
 
         def call(lhs: jax.Array, w: jax.Array, residual: jax.Array | None) -> Any:
             rest = activation, self.options, residual, conv.forks, operands
-            return api.convolve(lhs, w.astype(dtype), bias, arguments, *rest)
+            return api.convolve(
+                lhs, w if self.options.wide_kernel else w.astype(dtype), bias, arguments, *rest
+            )
 
         whole = for_each_sample(call, conv.eqn, self.options) if conv.gate else call
         found = whole(lhs, w, residual)
@@ -150,19 +159,3 @@ def _activating(call: _Call) -> Function:
     if ending.is_maximum or (saves_unnamed and ending.chain.has_names):
         return unless_differentiated(call, dataclasses.replace(call, activates=False))
     return call
-
-
-def _differentiable(call: _Call) -> Function:
-    """In 16 bits, the summed taps' gradients would be rounded before they are added up again."""
-    upsampled, options = call.conv.upsampled, call.options
-    if upsampled and upsampled.is_folded and call.conv.eqn.invars[1].aval.dtype.itemsize == 2:
-        plain = dataclasses.replace(call.conv, upsampled=upsampled._replace(is_folded=False))
-        apart = _Call(plain, options.copied())
-        function = unless_differentiated(
-            _activating(call), _activating(apart), lambda live: 1 in live
-        )
-    else:
-        function = _activating(call)
-    if options.note and upsampled and upsampled.is_folded:
-        options.note.fused = ("upsampling", *options.note.fused)
-    return function

@@ -69,7 +69,6 @@ class Upsampling(NamedTuple):
     source: Chain
     shape: Shape  # to give the source, for the chain's view to hold
     factors: Shape  # of the spatial axes
-    kernel: Chain  # from the convolution's back to the one whose taps are summed
     is_folded: bool = True  # into the convolution
 
     def rewritten(self, params: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,7 +81,6 @@ class Upsampling(NamedTuple):
 
     def operands(self, x: jax.Array, kernel: jax.Array, numbers: Any) -> tuple[jax.Array, ...]:
         """Those of the rewritten convolution. `x` is the small input."""
-        kernel = self.kernel.view.to_op(kernel)
         if self.is_folded:
             return x, self._summed_taps(kernel, numbers.rhs_spec[2:])
         for axis, factor in zip(numbers.lhs_spec[2:], self.factors, strict=True):

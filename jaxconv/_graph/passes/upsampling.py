@@ -37,27 +37,22 @@ def _pays(found: Upsampling, chain: Chain, conv: Conv) -> bool:
     )
 
 
-def _before(conv: Conv) -> Upsampling | None:
-    (lhs, kernel), params, options = conv.eqn.invars, conv.params, conv.scope.options
+def fold(graph: Graph, conv: Conv) -> Conv:
+    lhs, params, options = conv.eqn.invars[0], conv.params, conv.scope.options
     chain = conv.source.past_casts(lhs.aval.dtype)
     steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
-    own = Chain.start(chain.graph, kernel)
-    unrounded = own.in_full_precision() if max(steps) == 1 else None
-    can_fold = unrounded is not None
-    if not (can_fold or options.may_be_split) or params["batch_group_count"] > 1:
-        return None
+    unrounded = conv.kernel.in_full_precision() if max(steps) == 1 else None
+    if not (unrounded or options.may_be_split) or params["batch_group_count"] > 1:
+        return conv
     source, shape, factors = repeats_in(chain)
     along = dict(zip(chain.view.axes, factors, strict=True))
     spatial = tuple(along.get(axis, 1) for axis in params["dimension_numbers"].lhs_spec[2:])
     is_split = any(f > 1 and s for f, s in zip(factors, spec_of(chain.var.aval), strict=True))
     if not 1 < math.prod(spatial) == math.prod(factors) or is_split:
-        return None
-    found = Upsampling(source, shape, spatial, unrounded or own)
-    if can_fold and (options.implementation == "native" or _pays(found, chain, conv)):
-        return found
-    return Upsampling(source, shape, spatial, own, False) if options.may_be_split else None
-
-
-def fold(graph: Graph, conv: Conv) -> Conv:
-    found = _before(conv)
-    return dataclasses.replace(conv, source=found.source, upsampled=found) if found else conv
+        return conv
+    found = Upsampling(source, shape, spatial)
+    if unrounded and (options.implementation == "native" or _pays(found, chain, conv)):
+        return dataclasses.replace(conv, source=source, kernel=unrounded, upsampled=found)
+    if options.may_be_split:
+        return dataclasses.replace(conv, source=source, upsampled=found._replace(is_folded=False))
+    return conv

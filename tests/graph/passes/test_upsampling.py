@@ -2,12 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from helpers.accelerated import BIAS, DEPTHWISE, W, X, check, conv
+from helpers.accelerated import BIAS, DEPTHWISE, W, X, assert_close, check, conv
 from helpers.support import lower_for_cuda, normal
 from jax import lax
 
 import jaxconv
+from jaxconv._graph.passes import upsampling
 
 pytestmark = pytest.mark.optimised
 
@@ -88,8 +90,19 @@ def test_taps_are_summed_only_before_any_rounding(dtype, stored):
     assert is_fused(lambda x: function(x, jnp.asarray(w)), x, tolerance=0.02) == (
         stored == "float32"
     )
-    # Nor are their gradients rounded before they are added up again.
-    assert is_fused(function, x, w, tolerance=0.02) == (stored == dtype == "float32")
+    assert is_fused(function, x, w, tolerance=0.02) == (stored == "float32")
+
+
+@pytest.mark.parametrize("implementation", ["native", "auto"])
+def test_the_summed_taps_gradient_is_not_rounded(implementation, monkeypatch):
+    """Under "auto", a CPU has no engine for it."""
+    monkeypatch.setattr(upsampling, "_pays", lambda *_: True)
+    x, dy = X.astype(jnp.bfloat16), normal(7, (4, 12, 12, 8), "bfloat16")
+    function = lambda x, w: conv(resize(x, 12, 12), w.astype(x.dtype))
+    gradient = jax.jit(lambda f, x, dy: jax.vjp(lambda w: f(x, w), W)[1](dy), static_argnums=0)
+    with jaxconv.options(implementation=implementation):
+        ours = gradient(jaxconv.accelerate(function), x, dy)
+    assert_close(ours, gradient(function, np.float32(x), np.float32(dy)))
 
 
 def test_a_second_use_and_a_dilated_window_keep_the_large_tensor():

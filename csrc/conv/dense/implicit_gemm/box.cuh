@@ -12,6 +12,7 @@ namespace jaxconv::conv::implicit_gemm {
 // The layout that this compilation is for.
 __device__ constexpr Layout kLayout{JAXCONV_CONSTANTS};
 using T = cuda::Element<kLayout.dtype>;
+using Weight = cuda::Element<kLayout.kernel_dtype>;
 
 // Returns n % count, and leaves n / count.
 __device__ __forceinline__ int take(unsigned& n, unsigned count) {

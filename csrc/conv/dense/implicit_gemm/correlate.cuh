@@ -158,7 +158,7 @@ class Correlator {
       if (launch_.parts.value > 1)
         static_cast<float*>(launch_.kernel)[at] = sum;
       else
-        static_cast<T*>(launch_.kernel)[at] = T(sum);
+        static_cast<Weight*>(launch_.kernel)[at] = Weight(sum);
     }
   }
 

@@ -89,6 +89,7 @@ extern const Engine kImplicitGemmEngine{.name = "implicit-gemm",
                                         .kernels = implicit_gemm::kernels,
                                         .channels = Channels::kEither,
                                         .takes_kio = true,
+                                        .takes_wide_kernel = true,
                                         .folds = true};
 
 }  // namespace jaxconv::conv

@@ -31,7 +31,8 @@ extern "C" __global__ void jaxconv_implicit_gemm_pack(const __grid_constant__ La
   const int target = take(rest, l.target.slices()) * l.target.slice + phases.channel;
   const int group = take(rest, l.groups);
   if (rest >= launch.instances) return;
-  const T* kernel = static_cast<const T*>(launch.kernel) + int64_t(rest) * l.kernel_size();
+  const Weight* kernel =
+      static_cast<const Weight*>(launch.kernel) + int64_t(rest) * l.kernel_size();
 
   constexpr int kPerWord = 4 / sizeof(T);
   cuda::Packed<T, 2 * kPerWord> weights;
@@ -47,7 +48,7 @@ extern "C" __global__ void jaxconv_implicit_gemm_pack(const __grid_constant__ La
                         source < l.source.group_channels && target < l.target.group_channels;
     const int in = l.transposed ? target : source;
     weights.element[i] =
-        exists ? kernel[out * l.out_pitch + tap * l.tap_pitch + in * l.in_pitch] : T{};
+        exists ? T(kernel[out * l.out_pitch + tap * l.tap_pitch + in * l.in_pitch]) : T{};
   }
   static_cast<uint2*>(launch.weights)[thread] = reinterpret_cast<const uint2&>(weights);
 }

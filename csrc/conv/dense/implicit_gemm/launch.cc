@@ -29,7 +29,7 @@ bool has_dead_taps(const Geometry& g) {
 void correlate(const Pass& pass, const Cut& cut, jit::Module& kernel, Launch launch,
                Workspace workspace, const Context& context) {
   const Parameter gradient = pass.kernel(launch.kernel);
-  int64_t bytes = gradient.instances * gradient.size * size_of(pass.dtype);
+  int64_t bytes = gradient.instances * gradient.size * size_of(gradient.dtype);
   if (cut.parts > 1) launch.kernel = workspace.take(bytes = cut.workspace_bytes);
   if (has_dead_taps(pass.geometry)) fill(launch.kernel, 0, bytes, context);
   kernel.launch("jaxconv_implicit_gemm_correlate",

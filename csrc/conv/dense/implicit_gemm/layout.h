@@ -71,7 +71,7 @@ struct Box {
 
 // Every field is as large as an int.
 struct Layout {
-  DType dtype;
+  DType dtype, kernel_dtype;
   int is_exact;                                // float32 is not rounded to TF32
   int is_planar;                               // channels come first
   int transposed;                              // the kernel's output channels are the source's

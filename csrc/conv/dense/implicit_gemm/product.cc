@@ -130,7 +130,7 @@ Layout layout_of(const Pass& pass, const Product& p) {
   const Geometry& g = pass.geometry;
   const int inputs = int(g.group_inputs()), outputs = int(g.out_channels);
   const bool oki = g.layout == KernelLayout::kOki;
-  Layout l{pass.dtype};
+  Layout l{pass.dtype, pass.kernel_dtype()};
   // Depthwise convolutions are true float32 on every engine.
   l.is_exact = pass.dtype == DType::kFloat32 &&
                (!pass.numerics.tf32 || (g.narrower_side() == 1 && g.groups > 1));

@@ -47,8 +47,8 @@ class Search {
         concat("wgmma strip=", l.strip_columns, "/", l.columns, " views=", l.views,
                " tile=", l.tile_groups, "x", l.group_rows, " slice=", l.slice, " bands=", l.bands);
     if (l.gathers()) return name;
-    return concat(name, " job=", l.job_slices, "x", l.job_taps, " atoms=", l.consumers, "x",
-                  l.atoms, " parts=", l.parts);
+    return concat(name, " job=", l.job_slices, "x", l.job_taps, " atoms=", l.consumers,
+                  l.joins_atoms ? "x" : "+", l.atoms, " parts=", l.parts);
   }
 
   bool set_tile(Layout& l, int groups) const {
@@ -95,10 +95,30 @@ class Search {
     return most;
   }
 
+  // The columns of a transposed operand come in blocks of a whole row, which may lie any distance
+  // apart. Those of atoms that a job lacks must be in the slot too.
+  bool are_evenly_spaced(const Layout& l) const {
+    for (int first_tap = 0; first_tap < l.taps; first_tap += l.job_taps) {
+      for (int first = 0; first < l.consumers / l.bands * l.atoms; first += l.atoms) {
+        auto offset = [&](int atom) {
+          return l.atom_offset(stream_->taps.data(), first_tap, first + atom);
+        };
+        const int start = greater(offset(0), 0), pitch = greater(offset(1) - start, 0);
+        for (int atom = 1; atom < l.atoms; ++atom) {
+          const int even = start + atom * pitch;
+          if (offset(atom) < 0 ? even + l.tile_pitch() * kRowBytes > l.slot_bytes()
+                               : offset(atom) != even)
+            return false;
+        }
+      }
+    }
+    return l.slice == kBand;
+  }
+
   // The jobs behind the last full wave may be split, over one wave or two.
   void try_parts(Layout l) {
     const int blocks = device_.multiprocessors, rest = l.jobs() % blocks;
-    l.whole_jobs = l.jobs(), l.parts = 1;
+    l.joins_atoms = are_evenly_spaced(l), l.whole_jobs = l.jobs(), l.parts = 1;
     add(l);
     for (int waves = 1; waves <= 2 && rest; ++waves) {
       const int64_t affordable = workspace_bytes_ / (int64_t(rest) * l.job_vectors() * 16);

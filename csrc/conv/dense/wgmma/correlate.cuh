@@ -1,5 +1,4 @@
-// gradient[target channel, tap, source channel] = sum over columns of target * source[column +
-// tap].
+// dw[target channel, tap, source channel] = sum over columns of target * source[column + tap].
 //
 // A block holds a job in registers, and walks over its part of the tiles. One warpgroup fills the
 // ring with each tile's boxes. Each of the others loads its band of the target to registers once,
@@ -16,6 +15,9 @@ inline constexpr int kWholeJobs = kLayout.whole_jobs, kSplitJobs = kLayout.split
                      kParts = kLayout.parts;
 inline constexpr int kJobVectors = kLayout.job_vectors(),
                      kAtomVectors = kSlice / kGroupColumns;  // of a lane
+
+inline constexpr int kProducts = kLayout.joins_atoms ? 1 : kAtoms,
+                     kProductVectors = kLayout.product_columns() / kGroupColumns;
 
 struct Job {
   int instance, group, first_band, first_slice, first_tap;
@@ -51,14 +53,6 @@ struct Atom {
     exists = slice < kJobSlices && tap < kTapCount;
   }
 
-  // Where it starts in a slot.
-  __device__ __forceinline__ int offset(const Job& job) const {
-    constexpr int kBoxBytes = kLayout.source_box_bytes();
-    if (!exists) return 0;
-    return (slice * kJobViews + kTaps[tap].view - kTaps[job.first_tap].view) * kBoxBytes +
-           kTaps[tap].offset * kRowBytes;
-  }
-
   // Writes one vector of its sums, as `thread` of its consumer holds that.
   __device__ __forceinline__ void store(void* gradient, const Job& job, int thread, int vector,
                                         float4 sums) const {
@@ -71,11 +65,12 @@ struct Atom {
     const int source = (job.first_slice + slice) * kSlice +
                        channel_at(vector * kGroupColumns + thread % 4 * 2, kSlice);
     if (!exists || source >= kSourceChannels) return;
-    T* to = static_cast<T*>(gradient) + int64_t(job.instance) * kSize + job.group * kGroupPitch +
-            kTaps[tap].index * kTapPitch + source * kSourcePitch + target * kTargetPitch;
-    if (target < kTargetChannels) to[0] = T(sums.x), to[kSourcePitch] = T(sums.y);
+    Weight* to = static_cast<Weight*>(gradient) + int64_t(job.instance) * kSize +
+                 job.group * kGroupPitch + kTaps[tap].index * kTapPitch + source * kSourcePitch +
+                 target * kTargetPitch;
+    if (target < kTargetChannels) to[0] = Weight(sums.x), to[kSourcePitch] = Weight(sums.y);
     to += lower * kTargetPitch;
-    if (target + lower < kTargetChannels) to[0] = T(sums.z), to[kSourcePitch] = T(sums.w);
+    if (target + lower < kTargetChannels) to[0] = Weight(sums.z), to[kSourcePitch] = Weight(sums.w);
   }
 };
 
@@ -121,13 +116,19 @@ class Consumer {
     for (int number = blockIdx.x; number < kItems; number += gridDim.x) {
       const Item item(number);
       const Job job(item.job);
+      auto offset = [&](int atom) {
+        constexpr Layout l = kLayout;
+        return max(
+            l.atom_offset(kTaps, job.first_tap, consumer_ % (kConsumers / kBands) * kAtoms + atom),
+            0);
+      };
 #pragma unroll
-      for (int i = 0; i < kAtoms; ++i)
-        clear(sums_[i]), offsets_[i] = Atom(job, consumer_, i).offset(job);
+      for (int i = 0; i < kProducts; ++i) clear(sums_[i]), offsets_[i] = offset(i);
+      if (kProducts < kAtoms) pitch_ = max(offset(1) - offset(0), 0);
       int held = 0;  // the exponent of the sums
       auto convert_sums = [&](int exponent) {
 #pragma unroll
-        for (int i = 0; i < kAtoms && exponent != held; ++i)
+        for (int i = 0; i < kProducts && exponent != held; ++i)
           rescale(sums_[i], exponent - held, exponent - held);
         held = exponent;
       };
@@ -158,7 +159,7 @@ class Consumer {
     const char* target = ring_.data() + kFirstTarget +
                          consumer_ / (kConsumers / kBands) * kTargetBytes +
                          swizzled(lane / 16 * 8 + lane % 8, piece);
-    const Matrix sources(ring_.data(), kGroupRows);
+    const Matrix sources(ring_.data(), kGroupRows, pitch_);
     static_assert(kSteps % kBatch == 0);
 #pragma unroll 1
     for (int first = 0; first < kSteps; first += kBatch) {
@@ -168,10 +169,10 @@ class Consumer {
         a[i] = cuda::load_transposed_matrix(target + (first + i) * kStepDepth * kRowBytes);
       begin_products();
 #pragma unroll
-      for (int i = 0; i < kBatch * kAtoms; ++i)
+      for (int i = 0; i < kBatch * kProducts; ++i)
         add_transposed_product<Element>(
-            sums_[i % kAtoms], a[i / kAtoms],
-            sources + offsets_[i % kAtoms] + (first + i / kAtoms) * kStepBytes);
+            sums_[i % kProducts], a[i / kProducts],
+            sources + offsets_[i % kProducts] + (first + i / kProducts) * kStepBytes);
       end_products<0>();
     }
 #pragma unroll
@@ -187,7 +188,7 @@ class Consumer {
       for (int i = 0; i < kAtoms * kAtomVectors; ++i)
         Atom(job, consumer_, i / kAtomVectors)
             .store(launch_.kernel, job, thread, i % kAtomVectors,
-                   sums_[i / kAtomVectors][i % kAtomVectors]);
+                   sums_[i / kProductVectors][i % kProductVectors]);
       return;
     }
     float4* to = static_cast<float4*>(launch_.workspace) +
@@ -195,14 +196,14 @@ class Consumer {
                  consumer_ * (kJobVectors / kConsumers) + thread;
 #pragma unroll
     for (int i = 0; i < kAtoms * kAtomVectors; ++i)
-      to[i * kWarpgroup] = sums_[i / kAtomVectors][i % kAtomVectors];
+      to[i * kWarpgroup] = sums_[i / kProductVectors][i % kProductVectors];
   }
 
   const Launch& launch_;
   const int consumer_;
   Ring ring_;
-  int offsets_[kAtoms];
-  Sums sums_[kAtoms];
+  int offsets_[kProducts], pitch_ = 16;
+  Sums sums_[kProducts];
 };
 
 extern "C" __global__ void __launch_bounds__(kLayout.threads(), 1)

@@ -38,10 +38,6 @@ struct Cut {
   }
 };
 
-inline std::string& experiment() {
-  static std::string text;
-  return text;
-}  // EXPERIMENT
 // An estimate for the whole pass.
 double cycles_of(const Pass& pass, const Cut& cut, const cuda::Device& device);
 

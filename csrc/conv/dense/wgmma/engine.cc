@@ -9,7 +9,7 @@ namespace wgmma {
 namespace {
 
 // With fewer on a side of a group, most of its products would be of zeros.
-constexpr int kLeastChannels = 32;
+constexpr int kLeastChannels = 16;
 // Taps and phases are listed in the kernel's constant memory.
 constexpr int kMostTaps = 1024, kMostPhases = 64, kMostReach = 1 << 20;
 constexpr int64_t kMostPartialSumBytes = 24 << 20;
@@ -90,6 +90,7 @@ extern const Engine kWgmmaEngine{
     .estimate = wgmma::estimate,
     .kernels = wgmma::kernels,
     .takes_kio = true,
+    .takes_wide_kernel = true,
     .folds = true};
 
 }  // namespace jaxconv::conv

@@ -1,5 +1,6 @@
 // What a cut costs. The figures are an H100's, per multiprocessor and in cycles. Those that no
 // manual gives are fitted to the times from benchmarks/sweep_dense.cc.
+#include "conv/costs.h"
 #include "conv/dense/wgmma/cut.h"
 
 namespace jaxconv::conv::wgmma {
@@ -12,7 +13,7 @@ constexpr double kCyclesPerCopy = 300, kCyclesPerCopiedStep = 14, kCyclesPerConv
                  kCyclesPerConvertedStep = 100;
 // The tensor cores idle this long: between chunks, for each byte of an element between items, and
 // for each product of a kernel's gradient. Those also take this share of the producer's time.
-constexpr double kCyclesBetweenChunks = 200, kCyclesBetweenItems = 500, kCyclesBetweenProducts = 5,
+constexpr double kCyclesBetweenChunks = 200, kCyclesBetweenItems = 500, kCyclesBetweenProducts = 6,
                  kShareOfIssue = 0.5;
 // A ring of two slots hides less of a chunk's latency.
 constexpr double kLatency = 1500;
@@ -65,7 +66,8 @@ double gather_cycles(const Layout& l, const Program& program, int blocks) {
 double correlation_cycles(const Cut& cut, int blocks) {
   const Layout& l = cut.layout;
   const double steps = l.consumers * l.tile_columns() / kStepDepth;
-  const double chunk = chunk_cycles(l, steps * l.atoms, l.slice, steps * kBand * kStepDepth * 2, 0);
+  const double chunk = chunk_cycles(l, steps * l.atoms * l.slice / l.product_columns(),
+                                    l.product_columns(), steps * kBand * kStepDepth * 2, 0);
   const double leaving = l.job_vectors() * 16 / kL2BytesPerCycle;
   double cycles = ceil_div(l.whole_jobs, blocks) * (l.tiles * chunk + leaving) + chunk / 2;
   if (l.parts == 1) return cycles;
@@ -80,14 +82,12 @@ double cycles_of(const Pass& pass, const Cut& cut, const cuda::Device& device) {
   const Geometry& g = pass.geometry;
   const int blocks = device.multiprocessors;
   const double per_element = size_of(pass.dtype) / (blocks * kDramBytesPerCycle);
-  const int results = 1 + bool(pass.epilogue.residual) + bool(pass.epilogue.preactivation);
-  const double tensors =
-      double(pass.batch) * (g.input_size() + results * g.output_size()) * per_element;
+  const double tensors = bytes_of(pass) / (blocks * kDramBytesPerCycle);
   const double own = cut.layout.gathers() ? gather_cycles(cut.layout, pass.epilogue.program, blocks)
                                           : correlation_cycles(cut, blocks);
   return together({own, tensors}) + kCyclesToStart +
-         (1 + cut.layout.gathers() * (1 + cut.layout.is_scaled())) * pass.instances *
-             g.kernel_size() * per_element;
+         (cut.layout.gathers() ? 2 + cut.layout.is_scaled() : 1) * pass.instances *
+             g.kernel_size() * (1 + pass.has_wide_kernel / 2.0) * per_element;
 }
 
 }  // namespace jaxconv::conv::wgmma

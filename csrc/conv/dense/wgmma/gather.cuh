@@ -97,13 +97,10 @@ class Weights {
       left_ = kPhases[p.phase].taps * kSlices;
     }
     const int own = warp_ % 4 * kWarpBytes;
-    if (threadIdx.x % kWarp == 0) {
-      const char* from =
-          static_cast<const char*>(launch_.workspace) + int64_t(next_) * kWeightBytes + own;
-      control().weights[warp_][written_.slot()].arrive_with_copy(data(written_.slot()) + own, from,
-                                                                 kWarpBytes);
-    }
-    __syncwarp();
+    const char* from =
+        static_cast<const char*>(launch_.workspace) + int64_t(next_) * kWeightBytes + own;
+    control().weights[warp_][written_.slot()].arrive_with_copy(data(written_.slot()) + own, from,
+                                                               kWarpBytes);
     written_.advance(), ++next_, --left_;
   }
 

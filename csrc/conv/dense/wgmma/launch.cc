@@ -73,8 +73,7 @@ jit::Source source_of(const Pass& pass, const Cut& cut) {
   source.definitions = define_table("JAXCONV_PHASES", cut.stream->phases) +
                        define_table("JAXCONV_VIEWS", cut.stream->views) +
                        define_table("JAXCONV_TAPS", cut.stream->taps) +
-                       define_products(l.gathers() ? l.tile_columns() : l.slice);
-  source.definitions += experiment();
+                       define_products(l.product_columns());
   return source;
 }
 

@@ -60,7 +60,7 @@ struct Tap {
 
 // Every field is as large as an int.
 struct Layout {
-  DType dtype;
+  DType dtype, kernel_dtype;
   int stages;  // of the epilogue
   int instances, samples, groups;
   Side source, target;
@@ -82,6 +82,7 @@ struct Layout {
   // Only for a kernel's gradient. A *job* is the part of it that a block holds in registers. Each
   // consumer has `atoms` pairs of a slice and a tap, in one band.
   int job_slices, job_taps, job_views, atoms;
+  int joins_atoms;        // They are evenly spaced in a slot, so one wgmma takes them all.
   int whole_jobs, parts;  // The jobs behind the whole ones are split into parts.
 
   JAXCONV_INLINE constexpr bool is_scaled() const { return dtype == DType::kFloat32; }
@@ -130,6 +131,18 @@ struct Layout {
     return int64_t(all_bands()) * slices() * taps * kWeightBytes;
   }
 
+  // Where an atom starts in a slot, by its number in a band. It is -1 if the job lacks it.
+  JAXCONV_INLINE constexpr int atom_offset(const Tap* all_taps, int first_tap, int number) const {
+    const int own_slice = number / job_taps, tap = first_tap + number % job_taps;
+    if (own_slice >= job_slices || tap >= taps) return -1;
+    return (own_slice * job_views + all_taps[tap].view - all_taps[first_tap].view) *
+               source_box_bytes() +
+           all_taps[tap].offset * kRowBytes;
+  }
+
+  JAXCONV_INLINE constexpr int product_columns() const {
+    return gathers() ? tile_columns() : joins_atoms ? atoms * slice : slice;
+  }
   JAXCONV_INLINE constexpr int slice_sets() const { return ceil_div(slices(), job_slices); }
   JAXCONV_INLINE constexpr int tap_sets() const { return ceil_div(taps, job_taps); }
   JAXCONV_INLINE constexpr int jobs() const {

@@ -1,4 +1,4 @@
-// Packs the weights as wgmma reads them, from any layout. Latency bounds it.
+// Rounds and packs the weights for wgmma, from any layout. Latency bounds it.
 //
 // A block owns a few target channels. Of float32 weights it takes all taps and slices, since it
 // first finds each channel's power of two. A thread keeps to one channel, and one piece of a row.
@@ -21,17 +21,18 @@ class WeightRow {
                   kSize = kLayout.kernel_size;
     const int channel = take<kBandSets * kBands>(band) * kBand + row, group = take<kGroups>(band);
     exists_ = channel < kTargetChannels;
-    first_ = static_cast<const T*>(kernel) + int64_t(band) * kSize + group * kGroupPitch +
+    first_ = static_cast<const Weight*>(kernel) + int64_t(band) * kSize + group * kGroupPitch +
              channel * kTargetPitch;
   }
 
   // kCount source channels of a slice, from `first` on. What the kernel lacks is zero.
   template <int kCount>
-  __device__ __forceinline__ cuda::Packed<T, kCount> load(int tap, int slice, int first) const {
+  __device__ __forceinline__ cuda::Packed<Weight, kCount> load(int tap, int slice,
+                                                               int first) const {
     constexpr int kTapPitch = kLayout.tap_pitch, kSourcePitch = kLayout.source_pitch;
     const int index = kTaps[tap].index, channel = slice * kSlice + first;
-    const T* from = first_ + index * kTapPitch + channel * kSourcePitch;
-    cuda::Packed<T, kCount> found{};
+    const Weight* from = first_ + index * kTapPitch + channel * kSourcePitch;
+    cuda::Packed<Weight, kCount> found{};
     if (!exists_ || index < 0 || first >= kSlice || channel >= kSourceChannels) return found;
     if constexpr (kSourcePitch == 1) return cuda::load_packed<kCount>(from);
 #pragma unroll
@@ -39,9 +40,21 @@ class WeightRow {
     return found;
   }
 
+  template <int kAtOnce = cuda::kVectorBytes / sizeof(Weight)>
+  __device__ __forceinline__ Piece load_piece(int unit, int piece) const {
+    const int tap = unit / kSlices, slice = unit % kSlices, place = piece * kPieceChannels;
+    if constexpr (kAtOnce == kPieceChannels) {
+      return cuda::unpack(load<kAtOnce>(tap, slice, place));
+    } else {
+      const auto a = cuda::unpack(load<4>(tap, slice, channel_at(place, kSlice))),
+                 b = cuda::unpack(load<4>(tap, slice, channel_at(place + 4, kSlice)));
+      return {a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]};
+    }
+  }
+
  private:
   bool exists_;
-  const T* first_;
+  const Weight* first_;
 };
 
 class Packer {
@@ -72,8 +85,7 @@ class Packer {
 #pragma unroll
       for (int i = 0; i < kBlockUnits; i += kUnitsAtOnce) {
         if (const int unit = begin_ + i; unit < end_) {
-          const auto piece =
-              weights.load<kPieceChannels>(unit / kSlices, unit % kSlices, piece_ * kPieceChannels);
+          const auto piece = cuda::pack<Half>(weights.load_piece(unit, piece_));
           store(unit, reinterpret_cast<const uint4&>(piece));
         }
       }
@@ -95,18 +107,13 @@ class Packer {
   __device__ __forceinline__ void for_pieces(const WeightRow& weights, Body&& body) const {
     constexpr int kAtOnce = 4;
     for (int first = begin_; first < end_; first += kAtOnce * kUnitsAtOnce) {
-      cuda::Floats<4> pieces[kAtOnce][2];
+      Piece pieces[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < 2 * kAtOnce; ++i) {
-        const int unit = lesser(first + i / 2 * kUnitsAtOnce, end_ - 1);
-        pieces[i / 2][i % 2] =
-            cuda::unpack(weights.load<4>(unit / kSlices, unit % kSlices,
-                                         channel_at(piece_ * kPieceChannels + i % 2 * 4, kSlice)));
-      }
+      for (int i = 0; i < kAtOnce; ++i)
+        pieces[i] = weights.load_piece(lesser(first + i * kUnitsAtOnce, end_ - 1), piece_);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i * kUnitsAtOnce < end_)
-          body(first + i * kUnitsAtOnce, reinterpret_cast<Piece&>(pieces[i]));
+        if (first + i * kUnitsAtOnce < end_) body(first + i * kUnitsAtOnce, pieces[i]);
       }
     }
   }

@@ -10,14 +10,15 @@ namespace jaxconv::conv::wgmma {
 // A lane has two neighbouring columns of each 8: x and y in row lane / 4, z and w 8 rows on.
 using Sums = float4[JAXCONV_COLUMNS / kGroupColumns];
 
-// Of rows in shared memory, in groups of 8 that lie `group_rows` apart.
+// Of rows in shared memory, in groups of 8 that lie `group_rows` apart. If a transposed one is
+// wider than a row, it goes on `block_bytes` further.
 struct Matrix {
   uint64_t descriptor;
 
-  __device__ __forceinline__ Matrix(const void* shared, int group_rows) {
-    constexpr uint32_t kSwizzle128 = 1 << 30, kUnusedPitch = 1 << 16;
-    descriptor = uint64_t(group_rows * kRowBytes / 16 | kSwizzle128) << 32 | kUnusedPitch |
-                 cuda::shared_address(shared) / 16;
+  __device__ __forceinline__ Matrix(const void* shared, int group_rows, int block_bytes = 16) {
+    constexpr uint32_t kSwizzle128 = 1 << 30;
+    descriptor = uint64_t(group_rows * kRowBytes / 16 | kSwizzle128) << 32 |
+                 block_bytes / 16 << 16 | cuda::shared_address(shared) / 16;
   }
 
   __device__ __forceinline__ Matrix operator+(int bytes) const {

@@ -47,11 +47,11 @@ __device__ __forceinline__ void set_up_ring(int readers) {
 // A place in a ring: the slot, and the parity of the lap.
 template <int kSize>
 struct Place {
-  int count = 0;  // modulo two laps
+  unsigned count = 0;  // modulo two laps
 
-  __device__ __forceinline__ int slot() const { return count - parity() * kSize; }
-  __device__ __forceinline__ int parity() const { return count >= kSize; }
-  __device__ __forceinline__ void advance() { count = count + 1 == 2 * kSize ? 0 : count + 1; }
+  __device__ __forceinline__ int slot() const { return count % kSize; }
+  __device__ __forceinline__ int parity() const { return count / kSize; }
+  __device__ __forceinline__ void advance() { count = (count + 1) % (2 * kSize); }
 };
 
 struct Ring : Place<kSlots> {

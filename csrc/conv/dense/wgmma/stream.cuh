@@ -14,6 +14,7 @@ __constant__ const View kViews[]{JAXCONV_VIEWS};
 __constant__ const Tap kTaps[]{JAXCONV_TAPS};
 
 using T = cuda::Element<kLayout.dtype>;
+using Weight = cuda::Element<kLayout.kernel_dtype>;
 inline constexpr bool kIsScaled = kLayout.is_scaled();
 // What the tensor cores multiply, as a rule.
 using Half = std::conditional_t<kIsScaled, cuda::Float16, T>;

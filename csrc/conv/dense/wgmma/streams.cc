@@ -67,8 +67,12 @@ Layout bare_layout(const Pass& pass) {
   const Geometry& g = pass.geometry;
   const int inputs = int(g.group_inputs()), outputs = int(g.group_outputs());
   const bool oki = g.layout == KernelLayout::kOki;
-  Layout l{pass.dtype, pass.epilogue.stages(), int(pass.instances),
-           int(pass.samples_per_instance()), int(g.groups)};
+  Layout l{pass.dtype,
+           pass.kernel_dtype(),
+           pass.epilogue.stages(),
+           int(pass.instances),
+           int(pass.samples_per_instance()),
+           int(g.groups)};
   for (int i = 0; i < kAxes; ++i) {
     l.source.steps[i] = int(g.axes[i].stride), l.source.extents[i] = int(g.axes[i].input);
     l.target.steps[i] = 1, l.target.extents[i] = int(g.axes[i].output);
