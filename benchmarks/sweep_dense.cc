@@ -1,5 +1,4 @@
-// Times the bare implicit-GEMM kernels' candidates, to check the estimates in
-// dense/implicit_gemm/estimate.cc.
+// Times the candidates of both implicit-GEMM engines, to check the estimate.cc of each.
 //
 // Each line of input is: name dtype first|last batch gradient_instances in out groups, and then for
 // each of three axes the input's extent, the kernel's, the stride, the dilation and both paddings.
@@ -7,19 +6,22 @@
 #include <iostream>
 
 #include "conv/dense/implicit_gemm/cut.h"
+#include "conv/dense/wgmma/cut.h"
 #include "sweep.h"
 
-namespace jaxconv::conv::implicit_gemm {
+namespace jaxconv::conv {
+
+extern const Engine kWgmmaEngine;
+
 namespace {
 
 constexpr int kCandidates = 9, kDistance = 4;
 
-void report(Sweep& sweep, const std::string& name, const Pass& pass) {
-  if (!window_fits(pass)) return;
+template <class Cut>
+void time_cuts(Sweep& sweep, const std::string& name, const Pass& pass,
+               const std::vector<Rated<Cut>>& cuts) {
   const Geometry& g = pass.geometry;
   const int64_t bytes = pass.batch * greater(g.input_size(), g.output_size()) * size_of(pass.dtype);
-  const auto cuts = cuts_for(pass, cuda::current_device(), Sweep::kWorkspaceBytes,
-                             sweep.rules_only ? 1 : kCandidates, kDistance);
   for (const Rated<Cut>& cut : cuts) jit::start_compiling(source_of(pass, cut.launch));
   for (const Rated<Cut>& cut : cuts) {
     const Plan plan = plan_of(pass, cut);
@@ -31,8 +33,18 @@ void report(Sweep& sweep, const std::string& name, const Pass& pass) {
   }
 }
 
+void report(Sweep& sweep, const std::string& name, const Pass& pass) {
+  const cuda::Device device = cuda::current_device();
+  const int count = sweep.rules_only ? 1 : kCandidates;
+  if (kWgmmaEngine.reads(pass) && kWgmmaEngine.refusal(pass).empty())
+    time_cuts(sweep, name, pass, wgmma::cuts_for(pass, device, Sweep::kWorkspaceBytes, count));
+  if (implicit_gemm::window_fits(pass))
+    time_cuts(sweep, name, pass,
+              implicit_gemm::cuts_for(pass, device, Sweep::kWorkspaceBytes, count, kDistance));
+}
+
 }  // namespace
-}  // namespace jaxconv::conv::implicit_gemm
+}  // namespace jaxconv::conv
 
 int main(int argc, char**) {
   using namespace jaxconv;
@@ -50,10 +62,10 @@ int main(int argc, char**) {
     }
     pass.dtype = parse_dtype(dtype), g.planar = layout == "first", pass.instances = 1;
     pass.writes = conv::Writes::kOutput;
-    conv::implicit_gemm::report(sweep, name + " output", pass);
+    conv::report(sweep, name + " output", pass);
     pass.writes = conv::Writes::kInput;
-    conv::implicit_gemm::report(sweep, name + " input", pass);
+    conv::report(sweep, name + " input", pass);
     pass.writes = conv::Writes::kKernel, pass.instances = instances;
-    conv::implicit_gemm::report(sweep, name + " kernel", pass);
+    conv::report(sweep, name + " kernel", pass);
   }
 }

@@ -75,7 +75,9 @@ def problems():
     yield Problem("reference_norm", Norm((2, 50, 24), 4, activation="silu"), has_nvrtc=False)
     grouped = Conv((2, 9, 32), (3, 16, 32), dtype="bfloat16")
     yield Problem("transpose_elements fill_with_noise spoil compare_sample", grouped, "cudnn")
-    yield Problem("hold_stream", grouped, autotune=True)
+    yield Problem(
+        "hold_stream", Conv((16, 96, 96, 24), (3, 3, 24, 24), dtype="bfloat16"), autotune=True
+    )
 
     operands = ("scale", "bias", "input_bias", "residual")
     for kernels, shape, groups in (

@@ -193,11 +193,12 @@ def test_where_a_gpus_time_goes():
             (1, 1),
             "SAME",
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            precision="highest",  # which is cuDNN's
         )
         return jnp.sort(y.reshape(-1, 512) @ matrix)
 
     shapes = (16, 32, 32, 8), (3, 3, 1, 8), (3, 3, 512, 512), (512, 512)
-    result = compare(step)(*(normal(0, shape, "bfloat16") for shape in shapes))
+    result = compare(step)(*(normal(0, shape) for shape in shapes))
     assert result.agrees and list(result.parts) == list(profile.PARTS)
     assert all(result.parts.values()), result
     assert result.stock_parts["cuDNN"] > result.stock_parts["jaxconv's kernels"] == 0

@@ -153,7 +153,7 @@ def test_a_fused_relu_keeps_a_nan(dtype):
 
 @pytest.mark.gpu
 def test_a_plan_chosen_without_memory_is_chosen_again():
-    case = Conv((3, 11, 13, 32), (3, 3, 16, 32), dtype="bfloat16")
+    case = Conv((32, 31, 33, 256), (1, 1, 256, 256), dtype="bfloat16")
     function, known = jax.jit(case.ours), native.module.conv_plan_count()
 
     def tuned_after_a_call():
@@ -342,7 +342,7 @@ def test_untuned_plans_are_right_and_repeat(option):
 
 @pytest.mark.gpu
 def test_plans_are_tuned_once_and_replay_in_cuda_graphs():
-    case = Conv((4, 12, 12, 24), (3, 3, 24, 24), dtype="bfloat16", bias="float32")
+    case = Conv((16, 96, 96, 24), (3, 3, 24, 24), dtype="bfloat16", bias="float32")
     inputs = case.inputs()
 
     def loss(inputs):

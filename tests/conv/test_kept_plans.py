@@ -19,7 +19,7 @@ from jaxconv._core import native
 native.module.force_plans(os.getenv("FORCED", ""), 0)
 for case in (
     Conv((8, 24, 24, 128), (3, 3, 128, 128), dtype="bfloat16", bias="bfloat16", activation="relu"),
-    Conv((4, 12, 12, 24), (3, 3, 24, 24), dtype="bfloat16"),
+    Conv((16, 96, 96, 24), (3, 3, 24, 24), dtype="bfloat16"),
 ):
     case.check(with_plain=False)
 print(json.dumps([(plan, bool(timed)) for _, plan, timed, _ in native.module.conv_plans(0)]))

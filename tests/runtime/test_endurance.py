@@ -144,7 +144,7 @@ from helpers.cases import Conv
 from jaxconv._core import native
 
 jaxconv.set_options(implementation="native")
-cases = [Conv((2, length, 16), (3, 16, 16), dtype="bfloat16") for length in (64, 72)]
+cases = [Conv((64, length, 256), (1, 256, 256), dtype="bfloat16") for length in (640, 720)]
 for case in 2 * cases:
     jax.jit(case.ours)(**case.inputs()).block_until_ready()
     jax.clear_caches()

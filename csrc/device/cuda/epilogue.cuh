@@ -79,14 +79,4 @@ __device__ __forceinline__ void apply_parameters(const Epilogue& epilogue, int s
   apply(Epilogue::kBias, epilogue.bias, bias);
 }
 
-// In place, with one branch for all values, or none if the activation is a constant.
-template <class T, int kSize, int kCount = 1>
-__device__ __forceinline__ void activate(Activation activation, double slope, Floats<kSize>* z) {
-  with_activation<Math<T>>(activation, slope, [&](auto f) {
-#pragma unroll
-    for (int i = 0; i < kCount * kSize; ++i)
-      z[i / kSize][i % kSize] = f.value(z[i / kSize][i % kSize]);
-  });
-}
-
 }  // namespace jaxconv::cuda

@@ -130,13 +130,6 @@ __device__ __forceinline__ void store_global(void* global, uint2 value) {
   asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(global), "r"(value.x), "r"(value.y));
 }
 
-// A load from shared or global memory that is not moved down to its first use.
-__device__ __forceinline__ uint2 load_early(const uint2* from) {
-  uint2 value;
-  asm volatile("ld.v2.b32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "l"(from) : "memory");
-  return value;
-}
-
 // A load and a store that other blocks see without a fence. Each half is atomic.
 __device__ __forceinline__ double2 load_relaxed(const double2* global) {
   double2 value;

@@ -19,7 +19,15 @@ from helpers.accelerated import (
     with_pullback,
 )
 from helpers.geometries.wgmma import ON_HOPPER
-from helpers.support import ON_GPU, assert_accurate, custom_calls, forced, lower_for_cuda, normal
+from helpers.support import (
+    ON_GPU,
+    assert_accurate,
+    custom_calls,
+    forced,
+    lower_for_cuda,
+    normal,
+    run_plain,
+)
 from jax import lax
 
 import jaxconv
@@ -180,7 +188,12 @@ def test_every_operation():
     def function(x):
         return {name: using(name)(group_norm(x, None)) for name in OPERATIONS}
 
-    assert all("expression" in record.fused for record in check(function, X))
+    ours = with_pullback(jaxconv.accelerate(function))
+    with jaxconv.options(implementation="native"):
+        assert all("expression" in record.fused for record in jaxconv.explain(ours)(jnp.asarray(X)))
+        found = jax.jit(ours)(X)
+    for a, b in zip(found, run_plain(with_pullback(function), X), strict=True):
+        assert_close(a, b)
 
 
 @pytest.mark.parametrize("op", [conv, group_norm])
