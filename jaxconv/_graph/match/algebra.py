@@ -74,6 +74,14 @@ def is_sum(eqn: Equation) -> bool:
     return name == "reduce_sum" or is_local
 
 
+def is_idle_exchange(eqn: Equation) -> bool:
+    """A `psum` along axes of the mesh that have one device each."""
+    if eqn.primitive.name not in ("psum", "psum_invariant") or len(eqn.invars) != 1:
+        return False
+    sizes = eqn.invars[0].aval.sharding.mesh.shape
+    return all(sizes.get(name) == 1 for name in eqn.params["axes"])
+
+
 def _total(terms: Sequence[tuple[Term, float]]) -> Polynomial:
     sums: Polynomial = collections.defaultdict(float)
     for product, weight in terms:
@@ -140,6 +148,10 @@ class Formula:
             return _mapped(self.of(eqn.invars[0]), lambda old: strides.moved(old, eqn))
         if name == "convert_element_type":
             return self._cast(self.of(eqn.invars[0]), eqn.invars[0].aval.dtype, result.dtype)
+        if is_idle_exchange(eqn):
+            return self.of(eqn.invars[0])
+        if name == "slice" and result.shape == (1, *eqn.invars[0].aval.shape[1:]):
+            return self._row(eqn.invars[0], eqn.params["start_indices"][0])
         if self.graph.position[eqn] < self._start or not (is_sum(eqn) or name in _ARITHMETIC):
             return None
         if is_sum(eqn):
@@ -153,6 +165,26 @@ class Formula:
         if len(known) < len(operands) or (products and not any(map(depends_on_x, products))):
             return None
         return _ARITHMETIC[name](_Step(self, eqn.params), *known)
+
+    def _row(self, atom: Atom, index: int) -> Polynomial | None:
+        """Of statistics that are stacked, so that one exchange serves them all."""
+        eqn, self._visits = self.graph.producer(atom), self._visits + 1
+        if not eqn or self.graph.position[eqn] <= self._start or self._visits > _MOST_EQUATIONS:
+            return None
+        name, value = eqn.primitive.name, None
+        if name in ("stack", "concatenate") and len(eqn.invars) == atom.aval.shape[0]:
+            is_first = eqn.params.get("axis", eqn.params.get("dimension")) == 0
+            are_rows = len({part.aval.shape for part in eqn.invars}) == 1
+            value = self.of(eqn.invars[index]) if is_first and are_rows else None
+        elif is_idle_exchange(eqn) or (name == "div" and self.of(eqn.invars[1]) == {ONE: 1}):
+            value = (
+                self._row(eqn.invars[0], index)
+                if eqn.invars[0].aval.shape == atom.aval.shape
+                else None
+            )
+        if value is not None:
+            self.eqns.add(eqn)
+        return value
 
     def _spread(self, atom: Atom, to: tuple[int, ...]) -> Polynomial | None:
         value, shape = self.of(atom), atom.aval.shape

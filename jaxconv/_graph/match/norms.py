@@ -234,7 +234,7 @@ def _completed(graph: Graph, norm: Norm) -> Norm:
 
 
 def is_x(formula: Formula, var: Atom) -> bool:
-    products = list(formula.values[var])
+    products = list(formula.values.get(var, ()))
     return len(products) == 1 and len(products[0]) == 1 and formula.is_x(next(iter(products[0]))[0])
 
 
@@ -242,7 +242,8 @@ def _reason(formula: Formula, root: Equation, applied: Atom) -> str:
     """`applied` is the first array of x's size that the root scales."""
     formula.of(root.invars[0]), formula.of(applied)  # Reading them finds the obstacles.
     before = _upstream(formula.graph, root.invars[0])
-    if any("psum" in eqn.primitive.name and not algebra.is_sum(eqn) for eqn, _ in before):
+    sums = (eqn for eqn, _ in before if "psum" in eqn.primitive.name)
+    if not all(algebra.is_sum(eqn) or algebra.is_idle_exchange(eqn) for eqn in sums):
         return "its statistics are exchanged along an axis_name"
     for reason, names in _OBSTACLES.items():
         if names & formula.obstacles:

@@ -7,6 +7,7 @@ from jax.extend.core import Var
 
 from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._graph.internals import name_of
+from jaxconv._graph.match.algebra import is_idle_exchange
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Atom, Equation, equations_in
 
@@ -106,7 +107,7 @@ def held_back(
             if user is None or user in held or user in fused or graph.position[user] > last:
                 continue
             is_plain = name_of(user) in _BOOKKEEPING or _is_generated(user)
-            if user in graph.taken or user.effects or not is_plain:
+            if user in graph.taken or not (is_idle_exchange(user) or is_plain and not user.effects):
                 return None
             held.add(user)
             waiting += user.outvars

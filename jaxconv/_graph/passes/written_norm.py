@@ -77,7 +77,7 @@ def _loss(norm: Norm, axes: Axes, is_beside_conv: bool, is_in_order: bool, optio
 
 def _moment(norm: Norm, var: Atom, order: strides.Strides) -> int | None:
     """0 for the norm's mean, and 1 for its variance, if the groups lie in the op's order."""
-    value, is_centred = norm.formula.values[var], norm.deviation.is_centred
+    value, is_centred = norm.formula.values.get(var, {}), norm.deviation.is_centred
     if norm.formula.as_deviation(value) == Symbol(Deviation(is_centred, 0), order):
         return 1
     weight = value.get(algebra.term(Symbol(Mean(1), order)), 0)
@@ -133,6 +133,12 @@ def _evaluated(
     return functools.reduce(jnp.add, [product(*item) for item in value.items()])
 
 
+def _invariant_like(value: jax.Array, aval: Any) -> jax.Array:
+    """Behind an exchange within one device, only a statistic's type has changed."""
+    names = jax.typeof(value).manual_axis_type.varying - aval.manual_axis_type.varying
+    return jax.lax.psum(value, tuple(sorted(names, key=str))) if names else value
+
+
 def _as_op(
     norm: Norm, axes: Axes, problem: NormProblem, moments: dict[Atom, int], *arrays: jax.Array
 ) -> list[jax.Array]:
@@ -170,7 +176,7 @@ def _as_op(
         *(outputs["moments"][..., i].reshape(v.aval.shape) for v, i in moments.items()),
     ]
     return [
-        resharded(value.astype(var.aval.dtype), var.aval.sharding)
+        _invariant_like(resharded(value.astype(var.aval.dtype), var.aval.sharding), var.aval)
         for value, var in zip(values, (norm.result, *moments), strict=True)
     ]
 

@@ -335,6 +335,31 @@ def test_an_axis_name():
     assert reasons(block, X) == ["its statistics are exchanged along an axis_name"]
 
 
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("library", ["linen", "linen in two passes", "haiku"])
+def test_an_axis_name_of_one_device(library, check_vma):
+    if library == "haiku":
+        net = hk.without_apply_rng(
+            hk.transform_with_state(
+                lambda x, name: hk.BatchNorm(True, True, 0.9, cross_replica_axis=name)(x, True)
+            )
+        )
+        parameters, state = net.init(jax.random.key(0), X, None)
+        apply, parameters = lambda p, x: net.apply(p, state, x, "d"), noisy(parameters)
+    else:
+        apply, parameters = of_linen(
+            nn.BatchNorm(False, axis_name="d", use_fast_variance=library == "linen"), X
+        )
+    block = jax.shard_map(
+        lambda p, x: apply(p, conv(x, DEPTHWISE)),
+        mesh=jax.sharding.Mesh(jax.devices()[:1], "d"),
+        in_specs=(jax.P(), jax.P("d")),
+        out_specs=(jax.P("d"), jax.P()),
+        check_vma=check_vma,
+    )
+    assert [record.op for record in check(block, parameters, OFF_CENTRE)] == ["convolution", BATCH]
+
+
 def test_native_does_not_insist_on_a_norm_that_was_found():
     apply, parameters = of_linen(nn.BatchNorm(False), X)
     mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
