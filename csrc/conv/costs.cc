@@ -24,11 +24,11 @@ double result_bytes(const Pass& pass) {
          size_of(pass.dtype);
 }
 
+}  // namespace
+
 int epilogue_tensors(const Pass& pass) {
   return bool(pass.epilogue.residual) + bool(pass.epilogue.preactivation);
 }
-
-}  // namespace
 
 double bytes_of(const Pass& pass) {
   const Geometry& g = pass.geometry;

@@ -14,6 +14,9 @@ inline double cost_of_moving(double bytes) {
   return kLaunchMicroseconds + bytes / kBytesPerMicrosecond;
 }
 
+// Those of the result's size, besides it.
+int epilogue_tensors(const Pass& pass);
+
 // Of a pass's tensors, with its epilogue's.
 double bytes_of(const Pass& pass);
 double products_of(const Pass& pass);

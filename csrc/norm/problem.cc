@@ -33,7 +33,9 @@ Problem parse_problem(const Call& call, bool backward) {
   require(p.groups > 0 && p.channels % p.groups == 0, "groups=", p.groups, " does not divide ",
           p.channels, " channels");
   p.takes_no_mean = !call.flag("centred", true);
-  p.epsilon = call.attribute<double>("epsilon");
+  const double floor = call.has_attribute("floor") ? call.attribute<double>("floor") : 0;
+  require(floor >= 0, "floor must not be negative, got ", floor);
+  p.root = {call.attribute<double>("epsilon"), floor ? 1 / std::sqrt(floor) : INFINITY};
 
   auto like_y = [&](const char* name) { return call.data(name, p.result_dtype, x.shape); };
   p.x = call.data("x", p.dtype, x.shape);
@@ -68,7 +70,7 @@ std::string reproduction(const Problem& p) {
   const Shape shape = p.channels_last ? Shape{p.batch, p.positions, p.channels}
                                       : Shape{p.batch, p.channels, p.positions};
   const char* call = p.takes_no_mean ? "rms_norm(x, p, " : "group_norm(x, p, p, ";
-  std::string keywords = concat("epsilon=", p.epsilon);
+  std::string keywords = concat("epsilon=", p.root.epsilon);
   if (!p.takes_no_mean)
     keywords += concat(", num_groups=", p.groups, ", channel_axis=", p.channels_last ? -1 : 1);
   if (p.prologue.bias) keywords += ", input_bias=p";

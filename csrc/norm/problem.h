@@ -34,7 +34,7 @@ struct Problem {
   int64_t batch, positions, channels, groups;
   bool channels_last;
   bool takes_no_mean;  // as in RMS norm: it counts as 0, so the variance is the mean square
-  double epsilon;
+  Root<double> root;
   Prologue prologue;
   Epilogue epilogue;
   // The activation's input is this times the affine result, plus the residual. It is 0 where the

@@ -5,9 +5,9 @@ namespace {
 
 using conv::Axis;
 
-constexpr std::string_view kReductionNames[] = {"max", "sum", "mean"};
-constexpr int kMostTaps = 256;         // A choice is one byte.
-constexpr int kMostIndices = 1 << 30;  // The sum of two must fit 32 bits.
+constexpr std::string_view kReductionNames[] = {"max", "sum", "mean", "shared max"};
+constexpr int kMostTaps = 256, kMostSharingTaps = 8;  // A choice is one byte.
+constexpr int kMostIndices = 1 << 30;                 // The sum of two must fit 32 bits.
 
 Shape shape_of(const Problem& p, int64_t Axis::* extent) {
   Shape shape = p.geometry.per_axis(extent);
@@ -41,8 +41,8 @@ Problem parse_problem(const Call& call, bool backward) {
   void* output = call.data(y_name, p.dtype, shape_of(p, &Axis::output));
   p.source = backward ? output : input, p.target = backward ? input : output;
   p.choice = call.data("choice", DType::kByte, shape_of(p, &Axis::output));
-  if (backward && p.reduction == Reduction::kMax) call.get("choice");
-  require(p.reduction == Reduction::kMax || !call.find("choice"), "only a maximum has a 'choice'");
+  if (backward && p.is_max()) call.get("choice");
+  require(p.is_max() || !call.find("choice"), "only a maximum has a 'choice'");
   return p;
 }
 
@@ -56,7 +56,8 @@ std::string refusal(const Problem& p, Platform platform) {
     taps *= a.kernel;
     largest = std::max({largest, a.stride, a.pad_low + a.input + a.pad_high});
   }
-  if (taps > kMostTaps) return concat("a window may have ", kMostTaps, " taps, got ", taps);
+  const int most = p.reduction == Reduction::kSharedMax ? kMostSharingTaps : kMostTaps;
+  if (taps > most) return concat("a window may have ", most, " taps, got ", taps);
   return largest > kMostIndices ? concat("an index may be ", kMostIndices, ", got ", largest) : "";
 }
 

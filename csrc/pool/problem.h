@@ -9,7 +9,8 @@ namespace jaxconv::pool {
 enum class Reduction {
   kMax,
   kSum,
-  kMean,  // of the taps that lie inside the input
+  kMean,       // of the taps that lie inside the input
+  kSharedMax,  // Equal taps share its gradient.
 };
 
 struct Problem {
@@ -22,8 +23,11 @@ struct Problem {
 
   const void* source;  // x or dy
   void* target;        // y or dx
-  // The tap that gave each maximum: an optional result, or the backward pass's operand.
+  // The tap that gave each maximum, or a bit for each that shares it: an optional result, or the
+  // backward pass's operand.
   void* choice;
+
+  bool is_max() const { return reduction == Reduction::kMax || reduction == Reduction::kSharedMax; }
 
   // The channels that move as one access.
   int vector() const {

@@ -13,6 +13,12 @@
 
 namespace jaxconv::pool {
 
+// Of a byte.
+JAXCONV_INLINE int count_bits(int byte) {
+  const int pairs = byte - (byte >> 1 & 0x55), nibbles = (pairs & 0x33) + (pairs >> 2 & 0x33);
+  return (nibbles + (nibbles >> 4)) & 0xf;
+}
+
 struct Span {
   int begin, end;
 };
@@ -82,11 +88,13 @@ struct Windows {
 };
 
 // `Memory` loads and stores vectors, and their choices as the bytes of an integer.
-template <class Memory, bool kIsBackward, bool kIsMax>
+template <class Memory, bool kIsBackward, Reduction kReduction>
 class Thread {
   using Real = typename Memory::Real;
   using Values = typename Memory::Values;
   static constexpr int kVector = Memory::kVector;
+  static constexpr bool kIsShared = kReduction == Reduction::kSharedMax,
+                        kIsMax = kIsShared || kReduction == Reduction::kMax;
 
  public:
   JAXCONV_KERNEL_INLINE Thread(const Windows& w, int index) : w_(w), index_(index) {
@@ -120,7 +128,8 @@ class Thread {
     }
   }
 
-  // As in lax, the first of equal taps is chosen, and the padding is minus infinity.
+  // As in lax, the first of equal taps is chosen unless they share, and the padding is minus
+  // infinity.
   JAXCONV_KERNEL_INLINE Values maximum() const {
     Values best;
     int taps[kVector] = {};
@@ -130,8 +139,11 @@ class Thread {
       const int tap = w_.tap(position, own_);
       for (int c = 0; c < kVector; ++c) {
         const bool wins = !(x[c] <= best[c]) & (best[c] == best[c]);  // A NaN wins, and stays.
+        if constexpr (kIsShared)
+          taps[c] = (wins ? 0 : taps[c]) | ((wins ? x[c] : best[c]) == x[c]) << tap;
+        else
+          taps[c] = wins ? tap : taps[c];
         best[c] = wins ? x[c] : best[c];
-        taps[c] = wins ? tap : taps[c];
       }
     });
     if (w_.choice) {
@@ -160,13 +172,19 @@ class Thread {
       if constexpr (kIsMax) {
         const uint64_t choices = Memory::load_choices(w_.choice, index);
         const int tap = w_.tap(own_, window);
-        for (int c = 0; c < kVector; ++c) total[c] += uint8_t(choices >> 8 * c) == tap ? dy[c] : 0;
+        for (int c = 0; c < kVector; ++c)
+          total[c] += share_of(tap, uint8_t(choices >> 8 * c), dy[c]);
       } else {
         const Real weight = w_.weight<Real>(window);
         for (int c = 0; c < kVector; ++c) total[c] += dy[c] * weight;
       }
     });
     return total;
+  }
+
+  static JAXCONV_KERNEL_INLINE Real share_of(int tap, int choice, Real dy) {
+    if constexpr (!kIsShared) return choice == tap ? dy : 0;
+    return choice >> tap & 1 ? dy / count_bits(choice) : 0;
   }
 
   const Windows& w_;
@@ -184,9 +202,11 @@ void with_thread(const Problem& p, Body&& body) {
   with_flag(p.vector() > 1, [&](auto is_wide) {
     using Access = Memory<T, decltype(is_wide)::value ? 16 / sizeof(T) : 1>;
     with_flag(p.backward, [&](auto is_backward) {
-      with_flag(p.reduction == Reduction::kMax, [&](auto is_max) {
-        body(Tag<Thread<Access, decltype(is_backward)::value, decltype(is_max)::value>>{});
-      });
+      constexpr bool kIsBackward = decltype(is_backward)::value;
+      if (p.reduction == Reduction::kMax)
+        return body(Tag<Thread<Access, kIsBackward, Reduction::kMax>>{});
+      if (p.is_max()) return body(Tag<Thread<Access, kIsBackward, Reduction::kSharedMax>>{});
+      body(Tag<Thread<Access, kIsBackward, Reduction::kSum>>{});
     });
   });
 }

@@ -26,9 +26,12 @@ from jaxconv._graph.scopes import Scope
 
 # Each group leaves a jaxpr for the next to read.
 _NORMALISING = ((written_norm.lift, written_norm.mark), (concatenation.take_apart,))
-_LIFTS = (norm.lift, kernel_gradient.lift, conv.lift)
-# An elementwise step goes to the first that takes it, so they come in the order of what it costs.
-_PASSES: tuple[tuple[type, Any], ...] = (
+# Each grows the nodes of one kind, or with None lifts new ones. An elementwise step goes to the
+# first that takes it, so they come in the order of what it costs.
+_PASSES: tuple[tuple[type | None, Any], ...] = (
+    (None, norm.lift),
+    (None, kernel_gradient.lift),
+    (None, conv.lift),
     (Norm, fuse_norm.prologue),  # Memory bounds a norm, so its steps are free.
     (Norm, fuse_norm.epilogue),
     (Conv, padding.absorb),
@@ -36,12 +39,12 @@ _PASSES: tuple[tuple[type, Any], ...] = (
     (Conv, gate.fold),
     (Conv, kernel_cast.absorb),
     (Conv, fuse_conv.epilogue),
+    (None, pooling.lift),  # Whether it gains depends on what is left to XLA.
     (Conv, fuse_conv.epilogue),  # for steps that XLA would have merged with what is now taken
     (Norm, gradient_sum.fork_norm),
     (Conv, gradient_sum.fork_conv),
+    (None, broadcasts.widen),
 )
-# Whether these gain depends on what is left to XLA.
-_LATE_LIFTS = (pooling.lift, broadcasts.widen)
 
 
 def compile_jaxpr(
@@ -53,10 +56,6 @@ def compile_jaxpr(
         for find in group:
             program.lift(find)
         program = program.written_out()
-    for find in _LIFTS:
-        program.lift(find)
     for kind, step in _PASSES:
-        program.grow(kind, step)
-    for find in _LATE_LIFTS:
-        program.lift(find)
+        program.grow(kind, step) if kind else program.lift(step)
     return program.emit(other)

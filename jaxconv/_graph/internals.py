@@ -5,8 +5,11 @@ When a new release of one of them breaks it, the fix belongs here.
 
 import contextvars
 import copy
+import dis
 import functools
 import gc
+import inspect
+import itertools
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, cast
@@ -47,6 +50,24 @@ def public_name(kind: type) -> str:
     """That of the object which the user knows."""
     name = "ContextVar" if kind.__name__.startswith("hamt") else kind.__name__
     return "functools.lru_cache" if name == "_lru_cache_wrapper" else name
+
+
+# CPython's bytecode.
+
+
+def _is_inert(function: Any, may_call_itself: bool = True) -> bool:
+    """Whether it can keep nothing and tell nobody, but for an error. So it may run for a trial."""
+    if not inspect.isfunction(function):
+        return False
+    steps = [step.opname for step in dis.get_instructions(function)]
+    if any(step.startswith(("STORE", "DELETE")) and "FAST" not in step for step in steps):
+        return False
+    calls = sum(a.startswith("CALL") and b != "RAISE_VARARGS" for a, b in itertools.pairwise(steps))
+    outer = inspect.getclosurevars(function)
+    own = [v for v in (outer.globals | outer.nonlocals).values() if isinstance(v, jax.custom_vjp)]
+    return not calls or (
+        may_call_itself and calls == len(own) == 1 and _is_inert(own[0].fun, False)
+    )
 
 
 # JAX's traces.
@@ -280,6 +301,23 @@ def jvp_jaxpr_of(eqn: Equation) -> Any:
         jaxpr = jax.make_jaxpr(call.jvp)(call.in_avals, call.in_avals)
         constants = call.in_avals[0] or jaxpr.consts
     return None if constants else jaxpr
+
+
+def _users_functions(rule: Any) -> list[Any]:
+    """From inside JAX's wrappers."""
+    rule = rule.f if isinstance(rule, linear_util.WrappedFun) else rule
+    if not inspect.isfunction(rule) or not rule.__code__.co_filename.startswith(jax.__path__[0]):
+        return [rule]
+    held = inspect.getclosurevars(rule).nonlocals.values()
+    inner = (v for v in held if inspect.isfunction(v) or isinstance(v, linear_util.WrappedFun))
+    return [function for one in inner for function in _users_functions(one)]
+
+
+def has_inert_rules(eqn: Equation) -> bool:
+    """Of a `custom_vjp`. Those of a hook on gradients are not."""
+    params = params_of(eqn)
+    rules = map(_users_functions, (params.get("fwd_jaxpr_thunk") or params["fwd"], params["bwd"]))
+    return all(found and all(map(_is_inert, found)) for found in rules)
 
 
 def with_rules(eqn: Equation, of_jaxpr: Function, of_call: Function) -> Equation:

@@ -29,6 +29,19 @@ class _Moments(NamedTuple):
         return self.centred * self.inverse_deviation
 
 
+def inverse_deviation(problem: NormProblem, variance: jax.Array) -> jax.Array:
+    square = variance + problem.epsilon
+    if not problem.floor:
+        return jax.lax.rsqrt(square)
+    is_low = square < problem.floor
+    return jnp.where(is_low, _ceiling(problem), jax.lax.rsqrt(jnp.where(is_low, 1, square)))
+
+
+def _ceiling(problem: NormProblem) -> float:
+    """To the last bit what the kernels save for a group that lies under the floor."""
+    return 1 / math.sqrt(problem.floor)
+
+
 class _Grouped:
     """A call's arrays in the accumulator's dtype, split into groups and ready to broadcast."""
 
@@ -74,7 +87,7 @@ class _Grouped:
         else:
             (variance,) = self.means(jnp.square(x))
             mean = rest = jnp.zeros_like(variance)
-        return _Moments(x, mean, rest, variance, jax.lax.rsqrt(variance + self.problem.epsilon))
+        return _Moments(x, mean, rest, variance, inverse_deviation(self.problem, variance))
 
     def spread(self, per_group: jax.Array) -> jax.Array:
         return jnp.expand_dims(per_group, self.within_group)
@@ -107,6 +120,8 @@ class _Grouped:
             )
         else:
             offset, slope = (self.spread(self.gradient_means[..., i]) for i in range(2))
+        if self.problem.floor:
+            slope = jnp.where(self.moments.inverse_deviation == _ceiling(self.problem), 0, slope)
         centred = value * scale - offset if self.problem.is_centred else value * scale
         return self.moments.inverse_deviation * (centred - normal * slope)
 
@@ -146,8 +161,8 @@ def applied(problem: NormProblem, arrays: Arrays, statistics: jax.Array) -> jax.
         for name, array in arrays.items()
     }
     per_channel = statistics.repeat(problem.channels // problem.groups, -2)
-    mean, inverse_deviation = (jnp.expand_dims(per_channel[..., i], positions) for i in range(2))
-    z = epilogue.preactivation(operands, (prologue.core_input(operands) - mean) * inverse_deviation)
+    mean, inverse = (jnp.expand_dims(per_channel[..., i], positions) for i in range(2))
+    z = epilogue.preactivation(operands, (prologue.core_input(operands) - mean) * inverse)
     return activate(problem.activation, z, operands).astype(problem.dtype)
 
 

@@ -37,6 +37,7 @@ class NormProblem(Problem):
     groups: int
     channels_last: bool
     epsilon: float
+    floor: float = 0.0  # under the variance plus epsilon
     gives_moments: bool = False
     axis_name: Hashable = None  # The statistics span that axis too. No kernel can do this.
 
@@ -138,5 +139,6 @@ class NormProblem(Problem):
             "channels_last": int(self.channels_last),
             "centred": int(self.is_centred),
             "epsilon": self.epsilon,
+            **({"floor": self.floor} if self.floor else {}),
             **super().attributes(is_backward),
         }

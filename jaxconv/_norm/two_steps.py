@@ -33,7 +33,7 @@ def forward(
     distance = own["statistics"][..., 0] - mean + own["statistics"][..., 2]
     spread = own["moments"][..., 1] + jnp.square(distance)
     rest, variance = jnp.unstack(lax.pmean(jnp.stack([distance, spread]), over))
-    statistics = jnp.stack([mean, lax.rsqrt(variance + local.epsilon), rest], -1)
+    statistics = jnp.stack([mean, plain.inverse_deviation(local, variance), rest], -1)
     outputs = {
         "y": plain.applied(local, arrays, statistics),
         "statistics": statistics,

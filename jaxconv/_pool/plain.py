@@ -42,7 +42,11 @@ def _weights(problem: PoolProblem, dtype: np.dtype) -> jax.Array:
 
 
 def maximum(problem: PoolProblem, x: jax.Array) -> Arrays:
-    y, *others = _taps(problem, x, -np.inf)
+    y, *others = taps = _taps(problem, x, -np.inf)
+    if problem.reduction == "shared max":
+        y = functools.reduce(jnp.maximum, taps)
+        bits = ((tap == y).astype(np.uint8) << index for index, tap in enumerate(taps))
+        return {"y": y, "choice": functools.reduce(jnp.bitwise_or, bits)}
     choice = lax.full_like(y, 0, np.uint8)
     for index, tap in enumerate(others, 1):
         wins = ~(tap <= y) & (y == y)  # A NaN wins, and stays.
@@ -56,8 +60,13 @@ def linear(problem: PoolProblem, x: jax.Array, choice: jax.Array | None) -> jax.
     if choice is None:
         sums = _sums(problem, x)
     else:
-        taps = (jnp.where(choice == i, tap, 0) for i, tap in enumerate(_taps(problem, x, 0)))
-        sums = functools.reduce(jnp.add, taps)
+        taps = enumerate(_taps(problem, x, 0))
+        if problem.reduction == "shared max":  # No tap equals a NaN.
+            count = jnp.maximum(lax.population_count(choice), 1).astype(x.dtype)
+            terms = [jnp.where(choice & np.uint8(1 << i), tap / count, 0) for i, tap in taps]
+        else:
+            terms = [jnp.where(choice == i, tap, 0) for i, tap in taps]
+        sums = functools.reduce(jnp.add, terms)
     return (sums * _weights(problem, x.dtype)).astype(problem.dtype)
 
 

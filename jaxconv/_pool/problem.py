@@ -13,12 +13,15 @@ from jaxconv._core.problem import Problem
 from jaxconv._sharding.split import GROUPS, Role, Split
 
 # A mean is over the taps that lie inside the input.
-Reduction = Literal["max", "sum", "mean"]
+Reduction = Literal["max", "shared max", "sum", "mean"]
 
 
 @dataclasses.dataclass(frozen=True)
 class PoolProblem(Problem):
-    """A maximum saves only `choice`, the tap that gave it. Of equal taps, that is the first."""
+    """A maximum saves only `choice`, the tap that gave it. Of equal taps, that is the first.
+
+    If they share its gradient, as under `reduce_max`, `choice` has a bit for each of them.
+    """
 
     core_inputs = ("x",)
     is_public = False
@@ -29,8 +32,12 @@ class PoolProblem(Problem):
     factor: float = 1.0  # of a sum or a mean
 
     @property
+    def is_max(self) -> bool:
+        return self.reduction.endswith("max")
+
+    @property
     def op(self) -> str:
-        return "max pooling" if self.reduction == "max" else "average pooling"
+        return "max pooling" if self.is_max else "average pooling"
 
     def each(self, field: str) -> Shape:
         return tuple(getattr(axis, field) for axis in self.axes)
@@ -59,7 +66,7 @@ class PoolProblem(Problem):
         return np.dtype(np.uint8) if name == "choice" else self.dtype
 
     def saved(self, gradients: Collection[str]) -> tuple[str, ...]:
-        return ("choice",) if gradients and self.reduction == "max" else ()
+        return ("choice",) if gradients and self.is_max else ()
 
     def kernel_gradients(self, gradients: Collection[str]) -> tuple[str, ...]:
         return tuple(gradients)

@@ -19,7 +19,7 @@ from jaxconv._sharding.split import GROUPS
 
 def _beyond(problem: PoolProblem, arrays: Arrays) -> float:
     """What the arrays count as outside their bounds."""
-    return -math.inf if "x" in arrays and problem.reduction == "max" else 0
+    return -math.inf if "x" in arrays and problem.is_max else 0
 
 
 class _Pooling(Op[PoolProblem]):
@@ -28,7 +28,7 @@ class _Pooling(Op[PoolProblem]):
     ) -> Arrays:
         if "dy" in arrays:
             return {"dx": plain.gradient(problem, arrays["dy"], arrays.get("choice"))}
-        if problem.reduction != "max":
+        if not problem.is_max:
             return {"y": plain.linear(problem, arrays["x"], None)}
         outputs = plain.maximum(problem, arrays["x"])
         return {name: outputs[name] for name, _ in results}
@@ -56,12 +56,12 @@ class _Pooling(Op[PoolProblem]):
         return self.call(local, read, results)
 
     def expand_tangent(self, problem: PoolProblem, arrays: Arrays) -> jax.Array:
-        if problem.reduction == "max":
+        if problem.is_max:
             return plain.linear(problem, arrays["dx"], arrays["choice"])
         return self.forward(problem, {"x": arrays["dx"]})["y"]
 
     def linear_inputs(self, problem: PoolProblem) -> Collection[str]:
-        return () if problem.reduction == "max" else ("x",)
+        return () if problem.is_max else ("x",)
 
     def forward_jvp(
         self, problem: PoolProblem, arrays: Arrays, tangents: Arrays, names: Collection[str]

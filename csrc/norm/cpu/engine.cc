@@ -159,7 +159,8 @@ class Runner {
     const double centre = p_.takes_no_mean ? -origin : first;  // also about the origin
     const double spread = second / p_.group_size() - centre * (2 * first - centre);
     const Real mean = origin + centre, variance = spread < 0 ? 0 : spread;
-    const Real inverse_deviation = 1 / std::sqrt((spread < 0 ? 0 : spread) + p_.epsilon);
+    const Real inverse_deviation =
+        p_.root.capped(1 / std::sqrt((spread < 0 ? 0 : spread) + p_.root.epsilon));
     const Real remainder = (origin - mean) + centre;
     p_.statistics.store<Real>(n * p_.groups + group, {{mean, remainder}, inverse_deviation});
     if (p_.moments) pair(p_.moments, n, group)[0] = mean, pair(p_.moments, n, group)[1] = variance;
@@ -182,7 +183,8 @@ class Runner {
     }
     if (p_.takes_no_mean) offset = 0;
     const double inverse_deviation = statistics(n, group).inverse_deviation;
-    slope *= inverse_deviation * inverse_deviation;
+    slope *=
+        p_.root.as<Real>().is_capped(inverse_deviation) ? 0 : inverse_deviation * inverse_deviation;
     for (int64_t c = begin(group); c < begin(group + 1); ++c) {
       row(n, kOffset)[c] = (offset - slope * remainder(n, c)) / p_.group_size();
       row(n, kSlope)[c] = slope / p_.group_size();

@@ -37,7 +37,8 @@ class Row {
     });
     const float rest = p_.takes_no_mean ? 0 : mean_of(first);
     const float spread = mean_of(second) - rest * rest, variance = spread < 0 ? 0 : spread;
-    const float inverse_deviation = 1 / std::sqrt(variance + float(p_.epsilon));
+    const auto root = p_.root.as<float>();
+    const float inverse_deviation = root.capped(1 / std::sqrt(variance + root.epsilon));
     const auto mean = Rounded<float>::sum(shift, rest);
     p_.statistics.store<float>(index_, {mean, inverse_deviation});
     if (float* pairs = static_cast<float*>(p_.moments))
@@ -68,7 +69,8 @@ class Row {
       if (p_.dresidual) store(p_.dresidual.data, p_.result_dtype, c, dz, lanes);
     });
     if (!p_.dx && !p_.dinput_bias) return;
-    const float offset = p_.takes_no_mean ? 0 : mean_of(first), slope = mean_of(second);
+    const float offset = p_.takes_no_mean ? 0 : mean_of(first);
+    const float slope = p_.root.as<float>().is_capped(inverse_deviation) ? 0 : mean_of(second);
     for_each([&](int64_t c, auto lanes) {
       const auto [normal, dz] = recompute(c, lanes);
       const V dnormal = dz * parameter(scale_, 1, c, lanes);

@@ -102,7 +102,7 @@ class ReferenceWorker {
   JAXCONV_KERNEL_INLINE void forward() {
     mean_ = p_.takes_no_mean ? 0 : mean_of([](Element e) { return e.x; });
     const double variance = mean_of([&](Element e) { return (e.x - mean_) * (e.x - mean_); });
-    inverse_deviation_ = 1 / sqrt(variance + p_.epsilon);
+    inverse_deviation_ = p_.root.capped(1 / sqrt(variance + p_.root.epsilon));
     if (const int64_t group = sample_ * p_.groups + group_; Lanes::index() == 0) {
       const float mean = mean_;
       p_.statistics.store<float>(group, {{mean, float(mean_ - mean)}, float(inverse_deviation_)});
@@ -135,7 +135,8 @@ class ReferenceWorker {
       });
     });
     offset = p_.takes_no_mean ? 0 : Lanes::sum(offset) / p_.group_size();
-    slope = Lanes::sum(slope) / p_.group_size();
+    const bool is_capped = p_.root.as<float>().is_capped(inverse_deviation);
+    slope = is_capped ? 0 : Lanes::sum(slope) / p_.group_size();
     for_channels([&](int64_t c) {
       double sums[kGradients] = {};
       for_positions(c, [&](Element e) {

@@ -23,9 +23,9 @@ from jaxconv._graph.match.strides import Strides
 
 # These bounds keep tracing linear. A norm has about 40 equations and 4 terms.
 _MOST_EQUATIONS, _MOST_TERMS = 128, 8
-# Of a coefficient, which may be a count times its rounded inverse, in float32 and in float64. An
-# unbiased variance differs by more, up to five million elements.
+# Of a coefficient, which may be a count times its rounded inverse, in float32 and in float64.
 _ROUNDING, _ROUNDING_IN_64_BITS = 2e-7, 1e-15
+_LEAST_FLOOR = 1e-30  # The kernels square 1 / deviation in float32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +37,11 @@ class Mean:
 
 @dataclasses.dataclass(frozen=True)
 class Deviation:
+    """The root of max(variance + epsilon, floor). Unless it is centred, the mean counts as 0."""
+
     is_centred: bool
     epsilon: float
+    floor: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -148,7 +151,8 @@ class Formula:
             return _mapped(self.of(eqn.invars[0]), lambda old: strides.moved(old, eqn))
         if name == "convert_element_type":
             return self._cast(self.of(eqn.invars[0]), eqn.invars[0].aval.dtype, result.dtype)
-        if is_idle_exchange(eqn):
+        # A policy that saves a statistic saves little, and one pass recomputes it with the norm.
+        if is_idle_exchange(eqn) or (name_of(eqn) == "name" and result.size != self.x.aval.size):
             return self.of(eqn.invars[0])
         if name == "slice" and result.shape == (1, *eqn.invars[0].aval.shape[1:]):
             return self._row(eqn.invars[0], eqn.params["start_indices"][0])
@@ -228,19 +232,28 @@ class Formula:
         is_double = self.x.aval.dtype.itemsize == 8
         return math.isclose(a, b, rel_tol=_ROUNDING_IN_64_BITS if is_double else _ROUNDING)
 
-    def as_deviation(self, value: Polynomial) -> Symbol | None:
-        """The root of a variance or of a mean square, plus a constant."""
+    def as_deviation(self, value: Polynomial) -> tuple[Symbol, float] | None:
+        """The deviation whose square it is, times a positive weight."""
         terms = dict(value)
-        epsilon = terms.pop(ONE, 0.0)
-        symbols = (symbol for product in terms for symbol, _ in product)
-        square = next((symbol for symbol in symbols if symbol.meaning == Mean(2)), None)
-        if square is None or not self.is_near(terms.pop(term(square), 0), 1):
+        constant = terms.pop(ONE, 0.0)
+        powers = (item for product in terms for item in product)
+        symbol, power = next((item for item in powers if item[0].meaning != Mean(1)), (None, 0))
+        if symbol is None or not 0 < (weight := terms.pop(term(*[symbol] * power), 0)) < math.inf:
             return None
-        mean = Symbol(Mean(1), square.strides)
-        weight = terms.pop(term(mean, mean), 0)
-        if terms or not 0 <= epsilon < math.inf or not (weight == 0 or self.is_near(weight, -1)):
+        mean, meaning = Symbol(Mean(1), symbol.strides), symbol.meaning
+        if (meaning, power) == (Mean(2), 1):
+            is_centred = self.is_near(terms.get(term(mean, mean), 0), -weight)
+            terms = {} if is_centred and len(terms) == 1 else terms
+            meaning, power = Deviation(is_centred, 0), 2
+        weight = 1.0 if self.is_near(weight, 1) else weight
+        if terms or power != 2 or not isinstance(meaning, Deviation):
             return None
-        return Symbol(Deviation(weight != 0, epsilon), square.strides)
+        if not 0 <= (more := constant / weight) < math.inf:
+            return None
+        floor = meaning.floor and meaning.floor + more
+        return Symbol(
+            Deviation(meaning.is_centred, meaning.epsilon + more, floor), symbol.strides
+        ), weight
 
     def is_x(self, symbol: Symbol) -> bool:
         """Whether it is x itself, which is its mean over nothing."""
@@ -256,7 +269,7 @@ class _Step(NamedTuple):
 def _power(step: _Step, value: Polynomial, exponent: float | None) -> Polynomial | None:
     if exponent in (0.5, -0.5):
         root = step.formula.as_deviation(value)
-        return root and {frozenset([(root, 1 if exponent == 0.5 else -1)]): 1.0}
+        return root and {frozenset([(root[0], int(2 * exponent))]): root[1] ** exponent}
     if exponent == -1 and len(value) == 1:
         ((product, weight),) = value.items()
         return {frozenset((symbol, -n) for symbol, n in product): 1 / weight}
@@ -269,8 +282,21 @@ def _quotient(step: _Step, a: Polynomial, b: Polynomial) -> Polynomial | None:
 
 
 def _maximum(step: _Step, a: Polynomial, b: Polynomial) -> Polynomial | None:
-    """Only rounding can make a variance negative."""
-    return (a or b) if not (a and b) and step.formula.as_deviation(a or b) else None
+    """A floor under a deviation, or under its square. Only rounding could make those negative."""
+    value, least = (b, _constant(a)) if _constant(b) is None else (a, _constant(b))
+    power = 2 if step.formula.as_deviation(value) else 1
+    found = step.formula.as_deviation(value if power == 2 else _product(value, value))
+    if found is None or least is None or (power == 1 and min(value.values()) < 0):
+        return None
+    if least <= 0:
+        return value
+    (meaning, where), weight = found
+    assert isinstance(meaning, Deviation)
+    floor = max(meaning.floor, (least if power == 2 else least * least) / weight)
+    if not _LEAST_FLOOR < floor < 1 / _LEAST_FLOOR:
+        return None
+    floored = Symbol(dataclasses.replace(meaning, floor=floor), where)
+    return {term(*[floored] * power): weight ** (power / 2)}
 
 
 def _greater(_: Any, a: Polynomial, b: Polynomial) -> Polynomial | None:

@@ -9,6 +9,7 @@ from jax.extend.core import DropVar, Literal, Var
 from jax.interpreters import partial_eval
 
 from jaxconv._graph.internals import name_of, params_of
+from jaxconv._graph.match.identities import is_identity
 from jaxconv._graph.match.jaxprs import Atom, Equation, equations_in, opened
 from jaxconv._norm.rules import NORM
 
@@ -35,6 +36,8 @@ def _body_to_inline(eqn: Equation, is_eager: bool) -> Any:
     if _is_norm(eqn):  # Fusing it adds the rule and the check for NaN again.
         body = opened(params_of(eqn)["call_jaxpr"])
         return partial_eval.dce_jaxpr(body, [True] * len(eqn.outvars), True)[0]
+    if is_identity(eqn):
+        return params_of(eqn)["call_jaxpr"]
     if eqn.primitive.name != "jit":
         return None
     p, body = eqn.params, eqn.params["jaxpr"]

@@ -41,7 +41,7 @@ _MOST_SEARCHED = 40  # equations in each direction, which keeps tracing linear
 _MOST_SUMS = 6  # in a variance, with a mask's counts
 _OBSTACLES = {
     "it has a stop_gradient inside": {"stop_gradient"},
-    "a value inside it is named for a remat policy": {"name"},
+    "a value of its input's size is named for a remat policy": {"name"},
     "it has a mask": {"select_n"},
     "its statistics are clipped": {"min", "max", "clamp"},
 }
@@ -249,22 +249,21 @@ def _reason(formula: Formula, root: Equation, applied: Atom) -> str:
         if names & formula.obstacles:
             return reason
     if not formula.as_deviation(formula.of(root.invars[0])):
-        return "its root is not of the biased variance, or the mean square, plus a constant"
+        return "its root is not of the variance, or the mean square, plus a constant"
     return "it does more than divide by the root, as when epsilon is outside it"
 
 
 def _at(graph: Graph, root: Equation) -> Norm | Miss | None:
     formulas = [Formula(graph, x) for x in _guesses(graph, root)]
     for formula in formulas:
-        if formula.as_deviation(formula.of(root.invars[0])):
+        found = formula.as_deviation(formula.of(root.invars[0]))
+        # One length for a whole array is no layer's, as when gradients are clipped.
+        if found and (found[1] == 1 or root.outvars[0].aval.size != 1):
             results = (eqn.outvars[0] for eqn in _downstream(graph, root))
             if norm := next(filter(None, (_as_norm(formula, root, v) for v in results)), None):
                 return _completed(graph, norm)
     sums = sum(e.primitive.name == "reduce_sum" for e, _ in _upstream(graph, root.invars[0]))
-    is_a_length = (
-        root.outvars[0].aval.size == 1 or sums > _MOST_SUMS
-    )  # as when gradients are clipped
-    if not formulas or is_a_length:
+    if not formulas or root.outvars[0].aval.size == 1 or sums > _MOST_SUMS:
         return None
     x = formulas[0].x
     products = (e for e in _downstream(graph, root) if e.primitive.name in ("mul", "div"))

@@ -24,7 +24,9 @@ _GENERATED = frozenset(
     """.split()  # noqa: SIM905
 )
 # Besides arithmetic, these store a running average.
-_BOOKKEEPING = _MOVES | {"pvary", "reshard", "sharding_constraint", "scatter", "psum_invariant"}
+_BOOKKEEPING = _MOVES.union(
+    ("pvary", "reshard", "sharding_constraint", "scatter", "psum", "psum_invariant")
+)
 _MOST_FOLLOWED = 64  # values, which keeps tracing linear
 _MOST_STEPS_TO_A_CONV = 16  # for an activation, a residual and some casts
 
@@ -107,7 +109,8 @@ def held_back(
             if user is None or user in held or user in fused or graph.position[user] > last:
                 continue
             is_plain = name_of(user) in _BOOKKEEPING or _is_generated(user)
-            if user in graph.taken or not (is_idle_exchange(user) or is_plain and not user.effects):
+            has_effect = user.effects and not is_idle_exchange(user)
+            if user in graph.taken or has_effect or not is_plain:
                 return None
             held.add(user)
             waiting += user.outvars

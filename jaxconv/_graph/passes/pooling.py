@@ -2,6 +2,7 @@
 
     y = lax.reduce_window(x, -inf, lax.max, window, strides, padding)
     y = lax.reduce_window(x, 0.0, lax.add, window, strides, padding) / count
+    y = x.reshape(n, h // 2, 2, w // 2, 2, c).max((2, 4))
 
 become one call each. `count` is a number, or the same sum over ones, which leaves the padding out.
 """
@@ -9,7 +10,7 @@ become one call each. `count` is a number, or the same sum over ones, which leav
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,7 +27,7 @@ from jaxconv._graph.match import readers
 from jaxconv._graph.match.chains import Chain
 from jaxconv._graph.match.expressions import constant
 from jaxconv._graph.match.graph import Graph
-from jaxconv._graph.match.jaxprs import Equation, as_function
+from jaxconv._graph.match.jaxprs import Atom, Equation, as_function
 from jaxconv._graph.nodes.fusion import Function, Fusion, unless_differentiated
 from jaxconv._graph.scopes import Scope
 from jaxconv._pool.problem import PoolProblem, Reduction
@@ -47,6 +48,39 @@ def _pooled_axes(eqn: Equation) -> dict[int, Axis] | None:
         return None
     is_dilated = {*p["base_dilation"], *p["window_dilation"]} != {1}
     return None if is_dilated else {i: Axis(*map(int, a)) for i, a in pooled.items()}
+
+
+class _Found(NamedTuple):
+    eqns: list[Equation]
+    source: Atom
+    pooled: dict[int, Axis] | None
+    reduction: Reduction
+
+
+def _by_window(graph: Graph, eqn: Equation) -> _Found:
+    (x,) = eqn.invars
+    return _Found([eqn], x, _pooled_axes(eqn), _REDUCTIONS[eqn.primitive])
+
+
+def _by_reshape(graph: Graph, eqn: Equation) -> _Found | None:
+    """Each reduced axis is the inner part of one of x's."""
+    reshape, reduced = Chain.start(graph, eqn.invars[0]).neighbour(onward=False), eqn.params["axes"]
+    if not reshape or reshape.primitive is not lax.reshape_p or reshape.params["dimensions"]:
+        return None
+    (x,), parts = reshape.invars, eqn.invars[0].aval.shape
+    if any(i < 2 or i - 1 in reduced for i in reduced) or not is_static(parts[1:]):
+        return None
+    shape, pooled = list[int](), {}
+    for i, size in enumerate(parts):
+        if i in reduced:
+            shape[-1] *= size
+            pooled[len(shape) - 1] = Axis(shape[-1], size, size, 1, 0, 0)
+        else:
+            shape.append(size)
+    return _Found([reshape, eqn], x, pooled, "shared max") if x.aval.shape == tuple(shape) else None
+
+
+_FINDERS = {**dict.fromkeys(_REDUCTIONS, _by_window), lax.reduce_max_p: _by_reshape}
 
 
 def _counts_taps(graph: Graph, atom: Any, pooled: dict[int, Axis]) -> bool:
@@ -91,11 +125,15 @@ def _is_fast(problem: PoolProblem, samples: Any, saved: tuple[str, ...] = ()) ->
     return call is not None and bool(call.plan.engines) and not call.falls_back
 
 
+def _in_turn(eqns: list[Equation], x: jax.Array) -> jax.Array:
+    return functools.reduce(lambda value, eqn: as_function(eqn)(value), eqns, x)
+
+
 def lift(graph: Graph, eqn: Equation, scope: Scope) -> Fusion | None:
-    if eqn.primitive not in _REDUCTIONS:
+    if not (found := eqn.primitive in _FINDERS and _FINDERS[eqn.primitive](graph, eqn)):
         return None
-    (source,), out, pooled = eqn.invars, eqn.outvars[0].aval, _pooled_axes(eqn)
-    x, options = source.aval, scope.of(eqn).for_call()
+    eqns, source, pooled, reduction = found
+    x, out, options = source.aval, eqn.outvars[0].aval, scope.of(eqn).for_call()
     if options.implementation == "xla" or not pooled or constant(graph, source) is not None:
         return None
     batch, spatial, channel = _order(x.ndim, pooled)
@@ -107,9 +145,7 @@ def lift(graph: Graph, eqn: Equation, scope: Scope) -> Fusion | None:
 
     dtype = x.dtype
     axes = tuple(pooled.get(i, Axis(x.shape[i], 1, 1, 1, 0, 0)) for i in spatial)
-    problem = PoolProblem(
-        dtype, (("x", dtype),), None, options, _REDUCTIONS[eqn.primitive], axes, x.shape[channel]
-    )
+    problem = PoolProblem(dtype, (("x", dtype),), None, options, reduction, axes, x.shape[channel])
     result = Chain.start(graph, eqn.outvars[0], may_cast=False)
     if problem.reduction == "sum":
         result, problem = _averaged(result, problem, pooled)
@@ -136,9 +172,9 @@ def lift(graph: Graph, eqn: Equation, scope: Scope) -> Fusion | None:
             return None
         # XLA makes the input inside its own pooling. Only a maximum's gradient makes up for that.
         if not readers.is_stored(graph, source) or not _is_fast(problem, samples):
-            if problem.reduction != "max":
+            if not problem.is_max:
                 return None
-            function = unless_differentiated(as_function(eqn), pool)
+            function = unless_differentiated(functools.partial(_in_turn, eqns), pool)
     if options.note:
         options.note.shapes = x.shape, out.shape
-    return Fusion(eqn, [eqn, *result.eqns], [source], [result.var], function)
+    return Fusion(eqn, [*eqns, *result.eqns], [source], [result.var], function)

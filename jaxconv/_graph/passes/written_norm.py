@@ -78,7 +78,7 @@ def _loss(norm: Norm, axes: Axes, is_beside_conv: bool, is_in_order: bool, optio
 def _moment(norm: Norm, var: Atom, order: strides.Strides) -> int | None:
     """0 for the norm's mean, and 1 for its variance, if the groups lie in the op's order."""
     value, is_centred = norm.formula.values.get(var, {}), norm.deviation.is_centred
-    if norm.formula.as_deviation(value) == Symbol(Deviation(is_centred, 0), order):
+    if norm.formula.as_deviation(value) == (Symbol(Deviation(is_centred, 0), order), 1):
         return 1
     weight = value.get(algebra.term(Symbol(Mean(1), order)), 0)
     return 0 if is_centred and len(value) == 1 and norm.formula.is_near(weight, 1) else None
@@ -195,6 +195,7 @@ def _problem(norm: Norm, axes: Axes, channels_last: bool, options: Options) -> N
         groups=axes.groups,
         channels_last=channels_last,
         epsilon=norm.deviation.epsilon,
+        floor=norm.deviation.floor,
     )
 
 

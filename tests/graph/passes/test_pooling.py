@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from equinox import nn as eqx
 from flax import linen
-from helpers.accelerated import W, X, assert_close, check, conv, with_pullback
+from helpers.accelerated import BIAS, W, X, assert_close, check, conv, with_pullback
 from helpers.geometries.pooling import KERNELS
 from helpers.support import custom_calls, lower_for_cuda, normal, run_ours, run_plain
 from jax import lax
@@ -45,6 +45,9 @@ SPELLINGS = {
     "keras-mean": keras_layer("AveragePooling2D", 3, 2, "same"),
     "equinox-max": channels_first(eqx.MaxPool2d(3, 2, 1)),
     "equinox-average": channels_first(eqx.AvgPool2d(2, 2)),
+    "reshape-max": lambda x: x.reshape(4, 3, 2, 3, 2, 8).max((2, 4)),
+    "reshape-max-of-rows": lambda x: x.reshape(4, 2, 3, 6, 8).max(2),
+    "reshape-max-channels-first": lambda x: x.swapaxes(1, 3).reshape(4, 8, 3, 2, 2, 3).max((3, 5)),
     "sum": window_sum,
     "other-counts": lambda x: window_sum(x) / window_sum(jnp.ones_like(x), (1, 2, 2, 1)),
     "counts-transposed": lambda x: window_sum(x) / window_sum(jnp.ones_like(x)).swapaxes(1, 2),
@@ -102,6 +105,52 @@ def test_ties_and_infinities_go_where_lax_sends_them(padding):
     jax.tree.map(np.testing.assert_array_equal, ours, stock)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("channels", [16, 3])
+def test_ties_share_the_gradient_of_a_maximum_by_reshaping(channels, dtype):
+    x = np.round(normal(0, (4, 4, 6, 4, channels))).clip(0, 1).astype(jnp.dtype(dtype))
+    x[0, :2], x[1, 2] = -np.inf, np.inf
+    pool = lambda x: x.reshape(4, 2, 2, 3, 2, 2, 2, channels).max((2, 4, 6))
+    dy = normal(1, (4, 2, 3, 2, channels), dtype)
+    gradient = lambda f: lambda x: jax.vjp(f, x)[1](dy)[0]
+    ours, stock = run_ours(gradient(jaxconv.accelerate(pool)), x), run_plain(gradient(pool), x)
+    np.testing.assert_allclose(np.float32(ours), np.float32(stock), rtol=jnp.finfo(dtype).eps)
+    x[2, 1, 1, 1] = np.nan
+    np.testing.assert_array_equal(
+        np.float32(run_ours(jaxconv.accelerate(pool), x)), np.float32(pool(x))
+    )
+
+
+def test_a_maximum_by_reshaping_in_forward_mode():
+    x, pool = np.round(X), SPELLINGS["reshape-max"]
+    tangents = lambda f: lambda x: jax.jvp(f, (x,), (jnp.asarray(X),))
+    assert_close(run_ours(tangents(jaxconv.accelerate(pool)), x), tangents(pool)(x))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((4, 2, 3, 2, 3, 8), (2, 4)),  # more taps than a choice has bits
+        ((4, 3, 2, 3, 2, 8), (1, 3)),  # across the windows
+        ((4, 6, 6, 4, 2), (4,)),  # maxout
+        ((4, 18, 2, 8), (2,)),  # windows that wrap around the lines
+    ],
+)
+def test_other_maxima_by_reshaping(shape, axes):
+    function = lambda x: x.reshape(shape).max(axes)
+    with jaxconv.options(implementation="native"):
+        ours = jax.jit(with_pullback(jaxconv.accelerate(function)))(np.round(X))
+    assert_close(ours, with_pullback(function)(np.round(X)))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", ["linen-max", "reshape-max"])
+def test_a_bias_before_it_stays_in_the_convolution(name):
+    layer, _ = check(lambda x, w, b: SPELLINGS[name](conv(x, w) + b), X, W, BIAS)
+    assert layer.fused == ("bias",)
+
+
 def test_a_nan_reaches_every_window_over_it():
     x = X.copy()
     x[1, 2, 2, 3] = np.nan
@@ -111,7 +160,7 @@ def test_a_nan_reaches_every_window_over_it():
 
 @pytest.mark.host
 @pytest.mark.cuda_build
-@pytest.mark.parametrize("name", ["linen-max", "linen-mean"])
+@pytest.mark.parametrize("name", ["linen-max", "linen-mean", "reshape-max"])
 def test_the_plain_form_serves_where_no_kernel_does(name, monkeypatch):
     with explaining(Inquiry("cuda")):
         traced = jax.jit(with_pullback(jaxconv.accelerate(SPELLINGS[name]))).trace(X)

@@ -12,6 +12,7 @@ from flax import nnx
 from helpers.accelerated import BIAS, DEPTHWISE, X, assert_close, check, conv, with_pullback
 from helpers.support import custom_calls, normal
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 import jaxconv
 from jaxconv import accelerate, explain
@@ -186,6 +187,9 @@ SPELLINGS = {
     "groups": (GROUP, lambda x, g, b: in_groups(x, standard) * g + b),
     "instance": (GROUP, lambda x, g, b: standard(x, (1, 2)) * g),
     "mapped": (GROUP, jax.vmap(lambda x, g, b: standard(x, (0, 1)) * g, (0, None, None))),
+    "unbiased": (LAYER, lambda x, g, b: centred(x) * lax.rsqrt(variance(x, ddof=1) + 1e-3) * g),
+    "length": (RMS, lambda x, g, b: x * lax.rsqrt((x * x).sum(-1, keepdims=True)) + b),
+    "named": (RMS, lambda x, g, b: x * lax.rsqrt(checkpoint_name(square(x), "small") + 1e-3)),
     "middle-axis": (LAYER, lambda x, g, b: standard(x, 1) * g[:6, None, None]),
 }
 
@@ -216,20 +220,22 @@ def by_keras_moments(x):
     return (x.astype("float16") - mean) * lax.rsqrt(spread + 1e-3)
 
 
-NOT_A_VARIANCE, DOES_MORE = "its root is not of the biased variance", "it does more than divide"
+NOT_A_VARIANCE, DOES_MORE = "its root is not of the variance", "it does more than divide"
 NEAR_MISSES = {
-    "unbiased": (lambda x: scaled_by(x, variance(x, ddof=1)), NOT_A_VARIANCE),
     "epsilon-outside": (lambda x: centred(x) / (jnp.sqrt(variance(x)) + 1e-3), DOES_MORE),
     "mask": (lambda x: scaled_by(x, variance(x, where=X > -1)), "mask"),
     "clipped": (lambda x: scaled_by(x, jnp.clip(variance(x), 0, 2)), "clipped"),
     "keras-moments-of-float16": (by_keras_moments, "clipped"),
-    "floor-for-epsilon": (lambda x: centred(x) * lax.rsqrt(jnp.maximum(variance(x), 3)), "clipped"),
+    "floor-under-its-negative": (
+        lambda x: centred(x) / jnp.maximum(-1 * jnp.sqrt(variance(x)), -2),
+        "clipped",
+    ),
     "stopped-variance": (lambda x: scaled_by(x, lax.stop_gradient(variance(x))), "stop_gradient"),
     "stopped-mean": (
         lambda x: (x - lax.stop_gradient(x.mean(-1, keepdims=True))) / jnp.sqrt(variance(x)),
         "stop_gradient",
     ),
-    "before-a-select": (lambda x: jax.nn.elu(scaled_by(x, variance(x, ddof=1))), NOT_A_VARIANCE),
+    "before-a-select": (lambda x: jax.nn.elu(scaled_by(x, variance(x) - 0.01)), NOT_A_VARIANCE),
     "not-centred": (lambda x: x * lax.rsqrt(variance(x) + 1e-3), DOES_MORE),
     "centred-by-other-axes": (lambda x: centred(x, 1) / jnp.sqrt(variance(x)), DOES_MORE),
     "centred-by-half": (
@@ -246,7 +252,6 @@ NEAR_MISSES = {
         lambda x: standard(x.reshape(4, 36, 4, 2), (1, 2)).reshape(x.shape) * SCALE,
         "not runs of channels",
     ),
-    "length": (lambda x: x * lax.rsqrt((x * x).sum(-1, keepdims=True)), NOT_A_VARIANCE),
     "negative-epsilon": (lambda x: scaled_by(x, variance(x) - 0.01), NOT_A_VARIANCE),
     "learnt-epsilon": (lambda x: scaled_by(x, variance(x) + x[0, 0, 0, 0] ** 2), NOT_A_VARIANCE),
     "rounded-statistics": (
@@ -350,14 +355,20 @@ def test_an_axis_name_of_one_device(library, check_vma):
         apply, parameters = of_linen(
             nn.BatchNorm(False, axis_name="d", use_fast_variance=library == "linen"), X
         )
+
+    def local(parameters, x):
+        y, state = apply(parameters, conv(x, DEPTHWISE))
+        return jax.nn.relu(y + x), state
+
     block = jax.shard_map(
-        lambda p, x: apply(p, conv(x, DEPTHWISE)),
+        local,
         mesh=jax.sharding.Mesh(jax.devices()[:1], "d"),
         in_specs=(jax.P(), jax.P("d")),
         out_specs=(jax.P("d"), jax.P()),
         check_vma=check_vma,
     )
-    assert [record.op for record in check(block, parameters, OFF_CENTRE)] == ["convolution", BATCH]
+    _, norm = check(block, parameters, OFF_CENTRE)
+    assert (norm.op, norm.fused) == (BATCH, ("residual", "relu"))
 
 
 def test_native_does_not_insist_on_a_norm_that_was_found():

@@ -1,5 +1,6 @@
 // What a cut costs. The figures are an H100's, per multiprocessor and in cycles. Those that no
-// manual gives are fitted to the times from benchmarks/sweep_implicit_gemm.cc.
+// manual gives are fitted to the times from benchmarks/sweep_dense.cc.
+#include "conv/costs.h"
 #include "conv/dense/implicit_gemm/cut.h"
 
 namespace jaxconv::conv::implicit_gemm {
@@ -111,7 +112,8 @@ double cycles_of(const Pass& pass, const Cut& cut, const cuda::Device& device) {
       cut.gathers ? l.source.slices() : ceil_div(int64_t(cut.sample_tiles) * l.tiles(), cut.parts);
   Load load{};
   add_traffic(load, l, l.source, rounds, true);
-  add_traffic(load, l, l.target, cut.gathers ? 1 : rounds, !cut.gathers);
+  const int targets = 1 + epilogue_tensors(pass);
+  add_traffic(load, l, l.target, cut.gathers ? targets : rounds, !cut.gathers);
   add_products(load, cut,
                rounds * (cut.gathers ? l.split_steps() : ceil_div(l.row_steps(), l.splits)));
   const double outside = add_ends(load, cut);
@@ -119,6 +121,7 @@ double cycles_of(const Pass& pass, const Cut& cut, const cuda::Device& device) {
   for (const Box* box : {&l.source, &l.target}) {
     const bool is_input = (box == &l.source) != l.transposed;
     bytes += pass.batch * (is_input ? g.input_size() : g.output_size()) *
+             (box == &l.target ? targets : 1) *
              (1 + kDramBytesPerBurst / contiguous_bytes(l, *box, box->sizes));
     accesses += accesses_of(l, *box, box->vector) / l.warps();
   }

@@ -20,6 +20,7 @@ class Finisher {
                        kBatchColumns = kWarp / 4;  // of a lane
   static constexpr int kPixelBytes = kGroups * kTargetChannels * sizeof(T);
   using Pair = cuda::Floats<2>;
+  using Pending = cuda::PendingVector<2>;
   using Word = cuda::Word<2 * sizeof(T)>;
 
  public:
@@ -47,40 +48,47 @@ class Finisher {
               own = patch_.band * kBand + threadIdx.x % kWarpgroup / 4 * 2;
     const int channel = patch_.group * kTargetChannels + lesser(own, kTargetChannels - 2),
               sample = patch_.instance * kSamples;
-    auto parameter = [&](int stage, const Parameter& from) {
-      return kStages & stage ? cuda::load_parameter<2>(from, sample, channel) : Pair{};
+    auto own_channels = [&](void* tensor) {
+      return static_cast<char*>(tensor) + channel * sizeof(T);
     };
-    const Pair offset = parameter(Epilogue::kOffset, e.offset),
-               scale = parameter(Epilogue::kScale, e.scale),
-               bias = parameter(Epilogue::kBias, e.bias);
-    const Coefficients coefficients[] = {cuda::coefficients_of(e, sample, channel),
-                                         cuda::coefficients_of(e, sample, channel + 1)};
-    const cuda::CompiledActivator<T> activator(e);
-    auto at = [&](void* tensor, int pixel) {
-      return reinterpret_cast<T*>(cuda::opaque(static_cast<char*>(tensor) + channel * sizeof(T)) +
-                                  uint64_t(uint32_t(pixel)) * kPixelBytes);
+    auto store = [&](void* tensor, int pixel, const Pair& values) {
+      const auto packed = cuda::pack<T>(values);
+      cuda::store_row<kPixelBytes>(own_channels(tensor), pixel,
+                                   reinterpret_cast<const Word&>(packed));
     };
 
     // A batch's residuals are on their way while the one before is written.
     int pixels[2] = {};
-    Word residuals[2][kBatchColumns];
+    Word residuals[2][kBatchColumns] = {};
     auto pixel_in = [&](int batch, int i) {
       const int pixel = __shfl_sync(cuda::kAllLanes, pixels[batch % 2],
                                     i / 2 * kGroupColumns + lane % 4 * 2 + i % 2);
       return kTargetChannels % (kBands * kBand) == 0 || own < kTargetChannels ? pixel : -1;
     };
+    auto request_batch = [&](int batch) {
+      pixels[batch % 2] = pixel_of(batch * kWarp + lane);
 #pragma unroll
-    for (int batch = -1; batch < kBatches; ++batch) {
-      if (const int next = batch + 1; next < kBatches) {
-        pixels[next % 2] = pixel_of(next * kWarp + lane);
+      for (int i = 0; i < kBatchColumns && (kStages & Epilogue::kResidual); ++i)
+        cuda::load_row<kPixelBytes>(own_channels(e.residual.data), pixel_in(batch, i),
+                                    residuals[batch % 2][i]);
+    };
+    auto request = [&](int stage, const Parameter& from) {
+      return kStages & stage ? Pending::of(from, sample, channel) : Pending{};
+    };
+
+    const Pending coming[] = {request(Epilogue::kOffset, e.offset),
+                              request(Epilogue::kScale, e.scale), request(Epilogue::kBias, e.bias)};
+    request_batch(0);
+    const Coefficients coefficients[] = {cuda::coefficients_of(e, sample, channel),
+                                         cuda::coefficients_of(e, sample, channel + 1)};
+    const Pair offset = coming[0].values(e.offset), scale = coming[1].values(e.scale),
+               bias = coming[2].values(e.bias);
+    const cuda::CompiledActivator<T> activator(e);
 #pragma unroll
-        for (int i = 0; i < kBatchColumns && (kStages & Epilogue::kResidual); ++i) {
-          const int pixel = pixel_in(next, i);
-          residuals[next % 2][i] = cuda::load_or_zero<Word>(at(e.residual.data, pixel), pixel >= 0);
-        }
-      }
+    for (int batch = 0; batch < kBatches; ++batch) {
+      if (batch + 1 < kBatches) request_batch(batch + 1);
 #pragma unroll
-      for (int i = 0; i < kBatchColumns && batch >= 0; ++i) {
+      for (int i = 0; i < kBatchColumns; ++i) {
         const int group = batch * kWarp / kGroupColumns + i / 2;
         if (group * kGroupColumns >= kColumns) break;
         Pair z = i % 2 ? Pair{sums[group].y, sums[group].w} : Pair{sums[group].x, sums[group].z};
@@ -92,9 +100,8 @@ class Finisher {
         const Pair y{activator.value(z[0], coefficients[0]),
                      activator.value(z[1], coefficients[1])};
         const int pixel = pixel_in(batch, i);
-        if (pixel >= 0 && (kStages & Epilogue::kPreactivation))
-          cuda::store(at(e.preactivation.data, pixel), z);
-        if (pixel >= 0) cuda::store(at(launch_.target, pixel), y);
+        if (kStages & Epilogue::kPreactivation) store(e.preactivation.data, pixel, z);
+        store(launch_.target, pixel, y);
       }
     }
   }

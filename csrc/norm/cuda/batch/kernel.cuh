@@ -123,7 +123,7 @@ class Pass {
     }
     const float rest = total.x / l_.positions, spread = fmaf(-rest, rest, total.y / l_.positions);
     const float variance = spread < 0 ? 0 : spread,
-                inverse_deviation = rsqrtf(variance + l_.epsilon);
+                inverse_deviation = l_.root.capped(rsqrtf(variance + l_.root.epsilon));
     const auto mean = Rounded<float>::sum(shift, rest).plus(kept.input_bias);
     if (block_.writes_sums()) p_.statistics.store<float>(channel_, {mean, inverse_deviation});
     if (block_.writes_sums() && p_.moments)
@@ -175,7 +175,8 @@ class Pass {
     write_coefficient_gradients();
     const float weight = -inverse_deviation * kept.scale / l_.positions;
     float4 line[kVector];
-    const float slope = weight * dscale * inverse_deviation;
+    const float slope =
+        l_.root.is_capped(inverse_deviation) ? 0 : weight * dscale * inverse_deviation;
     block_.share({slope, fmaf(-centre.remainder, slope, weight * dbias)}, line);
     finish<kAdds>(back, p_.dx.data, added, [&](int step, const Row& row) {
       const Values d = centred(row);

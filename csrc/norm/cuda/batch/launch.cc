@@ -72,7 +72,7 @@ std::optional<Config> choose_config(const Problem& p, const cuda::Device& device
 void run(const Problem& p, const Config& config, Workspace workspace, const Context& context) {
   const auto& [s, l, mailbox_bytes] = config;
   void* mailbox = workspace.take(mailbox_bytes);
-  const Launch launch{p, mailbox, float(p.epsilon), int(p.positions), int(p.channels), l};
+  const Launch launch{p, mailbox, p.root.as<float>(), int(p.positions), int(p.channels), l};
   if (mailbox_bytes) fill(mailbox, 0xff, mailbox_bytes, context);
   const cuda::Grid grid{l.slabs * l.parts, kThreads, s.table_bytes() + l.held * s.step_bytes(),
                         l.parts > 1};

@@ -40,7 +40,7 @@ struct Layout {
 struct Launch {
   Problem problem;
   void* mailbox;  // [round][part][channel] pairs of floats, with all bits set until posted
-  float epsilon;
+  Root<float> root;
   int positions, channels;
   Layout layout;
 };

@@ -137,7 +137,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentThreads / kThrea
     const double2 group = sums.by_group(unit, {double(scale) * dbias, double(scale) * dscale});
     if (tile.is_keeper()) {
       const float weight = -inverse_deviation * float(t.inverse_size);
-      const float slope = weight * float(group.y) * inverse_deviation;
+      const bool is_capped = p.root.as<float>().is_capped(inverse_deviation);
+      const float slope = is_capped ? 0 : weight * float(group.y) * inverse_deviation;
       const float offset = p.takes_no_mean ? 0 : weight * float(group.x);
       tile.kept_entry(tile.layout.after) = {slope, fmaf(-centre.remainder, slope, offset), 0, 0};
     }

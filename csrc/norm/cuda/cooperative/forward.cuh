@@ -98,7 +98,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentThreads / kThrea
       const double exact_mean = p.takes_no_mean ? 0 : total.x * t.inverse_size;
       const double spread = total.y * t.inverse_size - exact_mean * exact_mean;
       const double variance = spread < 0 ? 0 : spread;
-      const float mean = float(exact_mean), inverse_deviation = rsqrtf(float(variance + p.epsilon));
+      const float mean = float(exact_mean);
+      const float inverse_deviation =
+          p.root.as<float>().capped(rsqrtf(float(variance + p.root.epsilon)));
       tile.kept_entry(tile.layout.after) = {mean - input_bias, inverse_deviation * scale, bias, 0};
       const bool starts_group =
           tile.first_channel + threadIdx.x == tile.kept_group * t.group_channels;

@@ -219,7 +219,7 @@ class Member {
     moments = subblock_mean(moments);
     if (kShape.takes_no_mean) moments.x = 0;
     const float spread = fmaf(-moments.x, moments.x, moments.y), variance = spread < 0 ? 0 : spread;
-    const float inverse_deviation = rsqrtf(variance + l_.epsilon);
+    const float inverse_deviation = l_.root.capped(rsqrtf(variance + l_.root.epsilon));
     for_each([&](int i, int c) {
       const float normal = (x[i] - moments.x) * inverse_deviation;
       x[i] = activator_.value(fmaf(normal, scale_[c], bias_[c]) + skip[i], coefficients_[c]);
@@ -256,6 +256,7 @@ class Member {
     if (!kShape.wants_dx && !(kWanted >> kDinputBias & 1)) return;
     means = subblock_mean(means);
     if (kShape.takes_no_mean) means.x = 0;
+    if (l_.root.is_capped(inverse_deviation)) means.y = 0;
     for_each([&](int i, int c) {
       dz[i] = inverse_deviation * (dz[i] * scale_[c] - fmaf(normal[i], means.y, means.x));
       sums_[kDinputBias][c] += dz[i];

@@ -115,7 +115,7 @@ void run(const Problem& p, const Config& config, Workspace workspace, const Cont
   const cuda::Grid grid{blocks, kThreads, floats * int(sizeof(float))};
   summing(p, workspace.take(config.workspace_bytes), rows, context, [&](const GradientSums& sums) {
     const Launch launch{
-        p, sums, float(p.epsilon), config.segments, int(p.batch / config.segments), config.parts};
+        p, sums, p.root.as<float>(), config.segments, int(p.batch / config.segments), config.parts};
     jit::Module::of(config.source(p))->launch("jaxconv_norm_registers", grid, context, &launch);
   });
 }

@@ -36,7 +36,7 @@ struct Shape {
 struct Launch {
   Problem problem;
   GradientSums sums;  // [segment][part / parts_per_row][channel]
-  float epsilon;
+  Root<float> root;
   int segments, segment_samples, parts;
 };
 
