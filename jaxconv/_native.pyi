@@ -29,7 +29,7 @@ def plan(
 
 def conv_form(
     forward: tuple[Any, ...], platform: str, in_model: bool
-) -> tuple[str, list[int], int, str, bool, bool, bool, bool, bool]:
+) -> tuple[str, list[int], int, str, bool, bool, bool, list[str], bool]:
     """The fields of `Form` in `_conv/problem.py`."""
 
 def conv_cost(forward: tuple[Any, ...], adds_residual: bool) -> float:

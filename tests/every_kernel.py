@@ -65,6 +65,7 @@ def problems():
         fused = {"bias": "float32", "activation": "gelu"} if index % 4 == 0 else {}
         case = wgmma.case_of(name, ["bfloat16", "float32"][index % 2], **fused)
         yield Problem(WGMMA + " jaxconv_wgmma_add_parts" * (name == "many-tiles"), case, "wgmma")
+    yield Problem(WGMMA, wgmma.case_of("pointwise", residual=True), "wgmma")
     yield Problem(WGMMA, wgmma.case_of("3x3", "float32", residual=True), "wgmma", is_hostile=True)
 
     case = Conv((2, 9, 12), (3, 12, 5), bias="float32", activation="relu")

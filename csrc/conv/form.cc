@@ -61,11 +61,11 @@ bool takes_kio(const Pass& pass) {
   return std::any_of(tuned.begin(), tuned.end(), [](const Engine* e) { return e->takes_kio; });
 }
 
-// Whether the cheapest engine for each pass has that trait.
-bool all_have(const Pass& pass, bool Engine::* trait) {
+// Whether the cheapest engine for each pass is as fast with strides.
+bool all_fold(const Pass& pass) {
   return std::all_of(std::begin(kPasses), std::end(kPasses), [&](Writes writes) {
     const Engine* engine = candidates_of(pass, writes).cheapest();
-    return engine && engine->*trait;
+    return engine && engine->folds;
   });
 }
 
@@ -134,9 +134,7 @@ bool gains_by_depth(const Pass& pass, const Shape& blocks, int64_t channels) {
 // Rewrites are chosen for a GPU, since a traced program may be lowered for any platform.
 void choose_rewrite(Form& form, const Pass& pass, bool on_gpu) {
   const Geometry& g = pass.geometry;
-  auto is_folded = [&] {
-    return (on_gpu && form.planar && g.groups == 1) || all_have(pass, &Engine::folds);
-  };
+  auto is_folded = [&] { return (on_gpu && form.planar && g.groups == 1) || all_fold(pass); };
   form.rewrite = rewrite_of_dilation(pass, g.is_depthwise() && g.groups > 1);
   const int64_t x_channels = pass.writes == Writes::kInput ? g.out_channels : g.in_channels;
   if (1 < g.groups && g.groups == x_channels && !g.is_depthwise() && !(on_gpu && is_folded()))
@@ -198,7 +196,12 @@ Form form_for(Pass pass, Destination to) {
   const int64_t y = pass.writes == Writes::kInput ? g.input_size() : g.output_size();
   const bool outweighs_kernel = pass.batch * y >= kLeastOutputsPerWeight * g.kernel_size();
   if (!on_gpu || pass.instances > 1) return form;
-  form.rounds_kernel = form.rewrite.empty() && all_have(pass, &Engine::takes_wide_kernel);
+  for (const auto& [writes, name] :
+       {std::pair{Writes::kOutput, "y"}, {Writes::kInput, "dx"}, {Writes::kKernel, "dw"}}) {
+    const Engine* engine = candidates_of(pass, writes).cheapest();
+    if (form.rewrite.empty() && engine && engine->takes_wide_kernel)
+      form.rounding_passes.push_back(name);
+  }
   Epilogue expression, residual;
   expression.program.size = 1, residual.residual.exists = true;
   form.takes_expression = g.is_depthwise() || absorbs(pass, expression);

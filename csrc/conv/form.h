@@ -15,7 +15,8 @@ struct Form {
   bool planar;
   bool is_matrix_product;  // It is left to XLA as one, which reads the kernel as it lies.
   bool beats_adding;       // It adds a residual sooner than a pass would, even if w must be copied.
-  bool rounds_kernel;  // Its passes are all likely to get engines that can read a float32 kernel.
+  // Of "y", "dx" and "dw", those that are likely to get an engine that takes a float32 kernel.
+  std::vector<std::string> rounding_passes;
   bool takes_expression;  // An engine that is likely to get it can run one in its own kernel.
 };
 

@@ -109,7 +109,7 @@ auto conv_form(const PassFields& pass, const std::string& platform, bool in_mode
   const conv::Form f = conv::form_for(pass_of(pass), destination_of(platform, in_model));
   return std::tuple(f.rewrite, f.blocks, f.spare_channels,
                     f.layout == conv::KernelLayout::kKio ? "kio" : "oki", f.planar,
-                    f.is_matrix_product, f.beats_adding, f.rounds_kernel, f.takes_expression);
+                    f.is_matrix_product, f.beats_adding, f.rounding_passes, f.takes_expression);
 }
 
 double conv_cost(const PassFields& fields, bool adds_residual) {

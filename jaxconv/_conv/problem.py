@@ -43,7 +43,7 @@ class Form(NamedTuple):
     planar: bool = False
     is_matrix_product: bool = False
     beats_adding: bool = False
-    rounds_kernel: bool = False
+    rounding_passes: Sequence[str] = ()
     takes_expression: bool = False
 
 
@@ -88,12 +88,16 @@ class ConvProblem(Problem):
         instances = instances if isinstance(instances, int) else 2
         form = self.form(platform, math.prod(batch), instances) if platform else Form()
         laid_out = dataclasses.replace(self, planar=form.planar, kernel_layout=form.kernel_layout)
-        if self.options.wide_kernel and results and (platform is None or instances > 1):
+        if not self.options.wide_kernel or not results:
+            return laid_out
+        others = dict(results).keys() & {"y", "dx", "dw"} - set(form.rounding_passes)
+        is_faster_cast = platform == "cuda" and self.options.wide_kernel == "allowed" and others
+        if platform is None or instances > 1 or is_faster_cast:
             return laid_out._in_one_dtype(platform)
         return laid_out
 
     def _in_one_dtype(self, platform: str | None) -> "ConvProblem":
-        """XLA takes only one, and per-example gradients would be twice as large in float32."""
+        """XLA and cuDNN take only one, and per-example gradients are smaller in 16 bits."""
         if self.options.wide_kernel == "allowed":
             return dataclasses.replace(
                 self, inputs=tuple((dict(self.inputs) | {"w": self.dtype}).items())

@@ -35,7 +35,13 @@ def test_geometries(name, rank, dtype):
 @on_hopper
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize(
-    ("name", "activation"), [("3x3", "relu"), ("groups", None), ("transposed", "gelu")]
+    ("name", "activation"),
+    [
+        ("3x3", "relu"),
+        ("groups", None),
+        ("transposed", "gelu"),
+        *((name, None) for name in ("many-tiles", "small-maps", "pointwise")),
+    ],
 )
 def test_epilogues(name, activation, dtype):
     case = case_of(

@@ -112,40 +112,25 @@ __device__ __forceinline__ void sync_grid() {
   __syncthreads();
 }
 
-// Row `index` of an array whose rows are kPitch bytes apart, or nothing if that is negative. These
-// keep their order, and take no branch. Written in C++, each load would sink to its use, and all
-// that a store needs would move behind a branch of its own.
-#define JAXCONV_AT_ROW(first, index, pitch, access)                                               \
-  "{ .reg .pred p; .reg .b64 at; setp.ge.s32 p, " index ", 0; mad.wide.u32 at, " index ", " pitch \
-  ", " first "; @p " access "; }"
-
-template <int kPitch>
-__device__ __forceinline__ void load_row(const char* first, int index, uint32_t& value) {
-  asm volatile(JAXCONV_AT_ROW("%1", "%2", "%3", "ld.global.L1::no_allocate.b32 %0, [at]")
-               : "+r"(value)
-               : "l"(first), "r"(index), "n"(kPitch));
-}
-
-template <int kPitch>
-__device__ __forceinline__ void load_row(const char* first, int index, uint2& value) {
-  asm volatile(JAXCONV_AT_ROW("%2", "%3", "%4", "ld.global.L1::no_allocate.v2.b32 {%0, %1}, [at]")
-               : "+r"(value.x), "+r"(value.y)
-               : "l"(first), "r"(index), "n"(kPitch));
-}
+// To row `index` of an array whose rows are kPitch bytes apart, unless that is negative. Written in
+// C++, each store would get a branch, and all that it needs would move behind that.
+#define JAXCONV_STORE_ROW(store, ...)                                                              \
+  asm volatile(                                                                                    \
+      "{ .reg .pred p; .reg .b64 at; setp.ge.s32 p, %1, 0; mad.wide.u32 at, %1, %2, %0; @p " store \
+      "; }" ::"l"(first),                                                                          \
+      "r"(index), "n"(kPitch), __VA_ARGS__)
 
 template <int kPitch>
 __device__ __forceinline__ void store_row(char* first, int index, uint32_t value) {
-  asm volatile(JAXCONV_AT_ROW("%0", "%1", "%2", "st.global.b32 [at], %3")::"l"(first), "r"(index),
-               "n"(kPitch), "r"(value));
+  JAXCONV_STORE_ROW("st.global.b32 [at], %3", "r"(value));
 }
 
 template <int kPitch>
 __device__ __forceinline__ void store_row(char* first, int index, uint2 value) {
-  asm volatile(JAXCONV_AT_ROW("%0", "%1", "%2", "st.global.v2.b32 [at], {%3, %4}")::"l"(first),
-               "r"(index), "n"(kPitch), "r"(value.x), "r"(value.y));
+  JAXCONV_STORE_ROW("st.global.v2.b32 [at], {%3, %4}", "r"(value.x), "r"(value.y));
 }
 
-#undef JAXCONV_AT_ROW
+#undef JAXCONV_STORE_ROW
 
 // Left to itself, the compiler may split a vector that was built from parts into narrow stores.
 __device__ __forceinline__ void store_global(void* global, uint4 value) {

@@ -3,7 +3,7 @@
     y = conv(x, kernel.astype(bfloat16))
 
 is read as the model holds it. The engines round it while they pack it, and write its gradient in
-float32, so neither has a 16-bit copy.
+float32, so neither has a 16-bit copy. A call that cuDNN is likely to get casts it at lowering.
 """
 
 import dataclasses
@@ -22,5 +22,5 @@ def absorb(graph: Graph, conv: Conv) -> Conv:
     is_in_place = canonical.kernel_layout(params["dimension_numbers"].rhs_spec) == "kio"
     if conv.upsampled or not is_in_place or max(params["lhs_dilation"]) > 1:
         return conv
-    gains = canonical.form_of(lhs.shape, rhs, params).rounds_kernel
+    gains = canonical.form_of(lhs.shape, rhs, params).rounding_passes
     return dataclasses.replace(conv, kernel=stored) if gains else conv

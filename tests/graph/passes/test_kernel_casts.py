@@ -25,17 +25,33 @@ def operands(name, dtype="bfloat16"):
     return jnp.asarray(normal(0, x, dtype)), jnp.asarray(normal(1, w, scale=0.1))
 
 
-def kernel_dtypes(function, *arrays):
+def kernel_dtypes(function, *arrays, window="3x3"):
     with explaining(Inquiry("cuda")):
         text = lower_for_cuda(function, *arrays).as_text()
     calls = "".join(line for line in text.splitlines() if "custom_call @jaxconv" in line)
-    return set(re.findall(r"x3x3x\d+x\d+x(\w+)>", calls))
+    return set(re.findall(rf"x{window}x\d+x\d+x(\w+)>", calls))
 
 
 @pytest.mark.host
 @pytest.mark.parametrize("name", SHAPES)
 def test_no_16_bit_copy_exists(name):
     assert kernel_dtypes(with_pullback(jaxconv.accelerate(block)), *operands(name)) == {"f32"}
+
+
+@pytest.mark.host
+def test_each_call_decides_for_itself():
+    """cuDNN gets the input gradient of a strided 1×1 layer, and reads only 16 bits."""
+    x, w = (
+        jax.ShapeDtypeStruct(*t)
+        for t in (((128, 28, 28, 512), "bfloat16"), ((1, 1, 512, 256), "float32"))
+    )
+    layer = jaxconv.accelerate(
+        lambda x, w: jax.lax.conv_general_dilated(
+            x, w.astype(x.dtype), (2, 2), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+    )
+    assert kernel_dtypes(layer, x, w, window="1x1") == {"f32"}
+    assert kernel_dtypes(jax.grad(lambda x, w: layer(x, w).sum()), x, w, window="1x1") == {"bf16"}
 
 
 @pytest.mark.host

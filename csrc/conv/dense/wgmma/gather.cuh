@@ -3,7 +3,7 @@
 // Persistent blocks take turns at the tiles. One warpgroup fills the ring with a box for each slice
 // and view. Two others multiply, each with a band of a tile in registers: two bands of one tile, or
 // one band of alternate tiles. They run out of step, so that one's epilogue hides behind the
-// other's products. Each warp fetches its own 16 rows of the weights. The tensor cores bound it, or
+// other's products. The tensor cores bound it, or
 // for a window of few taps L2.
 #include "conv/dense/wgmma/epilogue.cuh"
 #include "conv/dense/wgmma/pack.cuh"
@@ -11,25 +11,7 @@
 
 namespace jaxconv::conv::wgmma {
 
-inline constexpr int kPhaseCount = kLayout.phases, kTapCount = kLayout.taps,
-                     kViewCount = kLayout.views;
-inline constexpr bool kAlternates = kBands == 1;
 inline constexpr int kSteps = kSlice / kStepDepth, kStepBytes = kStepDepth * sizeof(Half);
-
-// Its band is the first of the block's.
-__device__ __forceinline__ Patch patch_of(unsigned item) {
-  Patch p;
-  p.band = take<kBandSets>(item) * kBands, p.group = take<kGroups>(item);
-  const int turn = take<kPhaseCount>(item);
-  // Phases differ in their taps, so a block gets another one in each wave.
-  p.phase = (turn + item / max(gridDim.x / (kBandSets * kGroups * kPhaseCount), 1u)) % kPhaseCount;
-  p.tile = take<kTiles>(item), p.instance = item;
-  return p;
-}
-
-__device__ __forceinline__ int band_among_all(const Patch& p) {
-  return (p.instance * kGroups + p.group) * kBandSets * kBands + p.band;
-}
 
 class Chunks {
  public:
@@ -53,86 +35,21 @@ class Chunks {
   int item_ = blockIdx.x, slice_ = 0, view_ = 0;
 };
 
-// A consumer's items, and the band that it has of each.
-struct Turns {
-  int consumer;
-
-  __device__ __forceinline__ int first() const {
-    return blockIdx.x + kAlternates * consumer * gridDim.x;
-  }
-  __device__ __forceinline__ int step() const { return (kAlternates ? kConsumers : 1) * gridDim.x; }
-  __device__ __forceinline__ Patch patch(int item) const {
-    Patch p = patch_of(item);
-    p.band += !kAlternates * consumer;
-    return p;
-  }
-};
-
-// A consumer's ring of packed weights. It runs ahead, from one item into the next.
-class Weights {
-  static constexpr int kWarpBytes = kWeightBytes * kWarp / kWarpgroup;
-
- public:
-  __device__ __forceinline__ Weights(const Launch& launch, Turns turns, int warp)
-      : launch_(launch), turns_(turns), warp_(warp), item_(turns.first() - turns.step()) {
-    cuda::wait_for_previous_kernel();
-#pragma unroll 1
-    for (int i = 0; i < kWeightSlots; ++i) refill();
-  }
-
-  // The next tap's.
-  __device__ __forceinline__ Matrix await() {
-    control().weights[warp_][read_.slot()].wait(read_.parity());
-    const Matrix found(data(read_.slot()), kGroupColumns);
-    read_.advance();
-    return found;
-  }
-
-  // Of the oldest slot, whose products must have ended.
-  __device__ __forceinline__ void refill() {
-    if (left_ == 0) {
-      if (item_ + turns_.step() >= kItems) return;
-      const Patch p = turns_.patch(item_ += turns_.step());
-      next_ = (band_among_all(p) * kTapCount + kPhases[p.phase].first_tap) * kSlices,
-      left_ = kPhases[p.phase].taps * kSlices;
-    }
-    const int own = warp_ % 4 * kWarpBytes;
-    const char* from =
-        static_cast<const char*>(launch_.workspace) + int64_t(next_) * kWeightBytes + own;
-    control().weights[warp_][written_.slot()].arrive_with_copy(data(written_.slot()) + own, from,
-                                                               kWarpBytes);
-    written_.advance(), ++next_, --left_;
-  }
-
- private:
-  __device__ __forceinline__ char* data(int slot) const {
-    return cuda::dynamic_shared_memory() + kSlots * kSlotBytes +
-           (turns_.consumer * kWeightSlots + slot) * kWeightBytes;
-  }
-
-  const Launch& launch_;
-  const Turns turns_;
-  const int warp_;
-  int item_, next_ = 0, left_ = 0;
-  Place<kWeightSlots> read_, written_;
-};
-
 class Consumer {
  public:
   __device__ __forceinline__ Consumer(const Launch& launch, int warp)
-      : launch_(launch), turns_{warp / 4}, weights_(launch, turns_, warp) {}
+      : launch_(launch), turns_{warp / 4}, feed_(launch, turns_, warp) {}
 
   __device__ __forceinline__ void run() {
     if (!kAlternates && turns_.consumer) turn_of(1).sync();
 #pragma unroll 1
     for (int item = turns_.first(); item < kItems; item += turns_.step()) {
       const Patch patch = turns_.patch(item);
-      Finisher(launch_, patch).prefetch();
       if (kAlternates && item != blockIdx.x)
         turn_of(turns_.consumer).sync(),
             ring_.count = __shfl_sync(cuda::kAllLanes, control().handed_over, 0);
       multiply(item, patch);
-      Finisher(launch_, patch).run(sums_);
+      finish(launch_, patch, sums_, feed_);
     }
   }
 
@@ -192,16 +109,17 @@ class Consumer {
   __device__ __forceinline__ void multiply_halves(const View& view, Matrix box) {
 #pragma unroll 1
     for (int tap = 0; tap < view.taps; ++tap) {
-      const Matrix b = box + kTaps[view.first_tap + tap].offset * kRowBytes, a = weights_.await();
+      const Matrix b = box + kTaps[view.first_tap + tap].offset * kRowBytes,
+                   a = feed_.await_weights();
       begin_products();
 #pragma unroll
       for (int step = 0; step < kSteps; ++step)
         add_product<Half>(sums_, a + step * kStepBytes, b + step * kStepBytes);
       end_products<1>();
-      if (tap) weights_.refill();
+      if (tap) feed_.refill();
     }
     await(sums_);
-    weights_.refill();
+    feed_.refill();
   }
 
   // The weights come from the kernel itself, and the packed ones are passed over.
@@ -235,14 +153,14 @@ class Consumer {
           add_tf32_product(sums_, a[step], b + step * kStepBytes);
         end_products<0>();
         await(sums_);
-        if (round == 0) weights_.await(), weights_.refill();
+        if (round == 0) feed_.await_weights(), feed_.refill();
       }
     }
   }
 
   const Launch& launch_;
   const Turns turns_;
-  Weights weights_;
+  Feed feed_;
   Ring ring_;
   Sums sums_;
 };

@@ -1,0 +1,53 @@
+// Which part of the target an item of a gathering kernel is, and which consumer has it.
+#pragma once
+
+#include "conv/dense/wgmma/ring.cuh"
+
+namespace jaxconv::conv::wgmma {
+
+inline constexpr int kPhaseCount = kLayout.phases, kTapCount = kLayout.taps,
+                     kViewCount = kLayout.views;
+inline constexpr bool kAlternates = kBands == 1;
+
+// One band of a tile of the target.
+struct Patch {
+  int instance, tile, phase, group, band;
+
+  __device__ __forceinline__ int pixel_of(int column) const {
+    constexpr int kTilePitch = kLayout.tile_pitch();
+    return pixel_at<false>(instance, tile * kTilePitch + position_of_column(column),
+                           kPhases[phase].origin);
+  }
+};
+
+// Its band is the first of the block's.
+__device__ __forceinline__ Patch patch_of(unsigned item) {
+  Patch p;
+  p.band = take<kBandSets>(item) * kBands, p.group = take<kGroups>(item);
+  const int turn = take<kPhaseCount>(item);
+  // Phases differ in their taps, so a block gets another one in each wave.
+  p.phase = (turn + item / max(gridDim.x / (kBandSets * kGroups * kPhaseCount), 1u)) % kPhaseCount;
+  p.tile = take<kTiles>(item), p.instance = item;
+  return p;
+}
+
+__device__ __forceinline__ int band_among_all(const Patch& p) {
+  return (p.instance * kGroups + p.group) * kBandSets * kBands + p.band;
+}
+
+// A consumer's items, and the band that it has of each.
+struct Turns {
+  int consumer;
+
+  __device__ __forceinline__ int first() const {
+    return blockIdx.x + kAlternates * consumer * gridDim.x;
+  }
+  __device__ __forceinline__ int step() const { return (kAlternates ? kConsumers : 1) * gridDim.x; }
+  __device__ __forceinline__ Patch patch(int item) const {
+    Patch p = patch_of(item);
+    p.band += !kAlternates * consumer;
+    return p;
+  }
+};
+
+}  // namespace jaxconv::conv::wgmma
