@@ -64,7 +64,8 @@ def _is_inert(function: Any, may_call_itself: bool = True) -> bool:
         return False
     calls = sum(a.startswith("CALL") and b != "RAISE_VARARGS" for a, b in itertools.pairwise(steps))
     outer = inspect.getclosurevars(function)
-    own = [v for v in (outer.globals | outer.nonlocals).values() if isinstance(v, jax.custom_vjp)]
+    seen = *outer.globals.values(), *outer.nonlocals.values()
+    own = [v for v in seen if isinstance(v, jax.custom_vjp)]
     return not calls or (
         may_call_itself and calls == len(own) == 1 and _is_inert(own[0].fun, False)
     )

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -104,7 +104,10 @@ def evaluate(
 @functools.lru_cache(64)
 def _with_rule(custom: Custom) -> Callable[..., jax.Array]:
     function = jax.custom_jvp(lambda *inputs: evaluate(custom.value, inputs)[0])
-    function.defjvp(
-        lambda primals, tangents: tuple(evaluate(custom.rule, primals + tangents, custom))
-    )
+
+    @function.defjvp
+    def rule(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        value, tangent = evaluate(custom.rule, primals + tangents, custom)
+        return value, tangent
+
     return function

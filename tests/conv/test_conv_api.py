@@ -210,18 +210,20 @@ def test_rewrites_leave_no_zeros_or_padded_copies():
         assert len(custom_calls(lowered)) == 1
         assert "stablehlo.pad" not in lowered.as_text()
 
-    dilated = lambda x, w: jaxconv.conv_general_dilated(x, w, (1,), "SAME", rhs_dilation=(4,))
-    text = lower_for_cuda(dilated, normal(0, (2, 128, 20)), normal(1, (128, 128, 3))).as_text()
-    assert "tensor<2x5x4x128xf32>" in text and "stablehlo.pad" not in text
+    dilated = lambda x, w: jaxconv.conv_general_dilated(
+        x, w, (1,), "SAME", None, (16,), ("NWC", "WIO", "NWC")
+    )
+    text = lower_for_cuda(dilated, normal(0, (2, 80, 128)), normal(1, (3, 128, 128))).as_text()
+    assert "tensor<2x5x16x128xf32>" in text and "stablehlo.pad" not in text
 
     patches = lambda x, w: jaxconv.conv_general_dilated(x, w, (4, 4), "VALID", None, None, numbers)
-    text = lower_for_cuda(patches, x, normal(1, (4, 4, 16, 256))).as_text()
-    assert "tensor<1x256x1x1x256xf32>" in text
+    odd = normal(0, (2, 16, 16, 3), "bfloat16"), normal(1, (4, 4, 3, 256), "bfloat16")
+    assert "tensor<2x4x4x48xbf16>" in lower_for_cuda(patches, *odd).as_text()
 
     # Padding that is no multiple of the stride adds no block of taps.
     upsampling = lambda x, w: jaxconv.conv_transpose(x, w, (4, 4), "SAME")
     x, w = normal(0, (1, 4, 4, 128)), normal(1, (8, 8, 128, 128))
-    assert "tensor<1x128x2x2x2048xf32>" in lower_for_cuda(upsampling, x, w).as_text()
+    assert "tensor<1x2x2x2048x128xf32>" in lower_for_cuda(upsampling, x, w).as_text()
 
 
 @pytest.mark.optimised

@@ -131,7 +131,7 @@ AFTER_A_BIAS = {
         lambda z, x, w: relu((z - w[0, 0, 0]) * w[0, 0, 1]),
         ["offset", "scale"],
     ),
-    "pooling": (lambda z, x, w: nn.max_pool(z, (2, 2)), []),
+    "pooling": (lambda z, x, w: nn.max_pool(z, (2, 2)), ["bias"]),
     "what-cudnn-cannot-fuse": (lambda z, x, w: silu(z), ["bias"]),
     "a-group-norm": (lambda z, x, w: jaxconv.group_norm(z, num_groups=4), []),
 }

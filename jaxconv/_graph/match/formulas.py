@@ -93,7 +93,9 @@ class Translator:
         if name == "custom_jvp_call":
             return self._custom(eqn, operands)
         if name == "convert_element_type":
-            return [self._converted(*operands, eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype)]
+            return [
+                self._converted(operands[0], eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype)
+            ]
         if name in ("copy", "pvary", "reshard", "broadcast_in_dim", "reduce_sum"):
             before, after = (
                 (v.aval.shape, spec_of(v.aval)) for v in (eqn.invars[0], eqn.outvars[0])
@@ -107,7 +109,7 @@ class Translator:
                 self.add("mul", self.add("sub", one, *operands), self.add("add", one, *operands))
             ]
         if name in ("integer_pow", "square"):
-            return [self._power(*operands, params.get("y", 2))]
+            return [self._power(operands[0], params.get("y", 2))]
         name = name.removesuffix("_any")
         logical = len(operands) if name in ("and", "or", "not") else int(name == "select_n")
         fits = (

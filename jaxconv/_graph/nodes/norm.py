@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Var
 
 from jaxconv._arrays import Arrays, accumulator
 from jaxconv._core import derivatives
@@ -29,7 +28,7 @@ class Norm:
     scope: Scope
     before: Side
     after: Side
-    moments: Sequence[Var]  # if anything reads them
+    moments: Sequence[Atom]  # if anything reads them
     held: Sequence[Equation] = ()  # as a Fusion's
     forks: bool = False
 
