@@ -9,7 +9,7 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 from helpers.accelerated import DEPTHWISE, X, conv
-from helpers.support import normal
+from helpers.support import forced, normal
 
 import jaxconv
 from jaxconv import accelerate, compare
@@ -186,19 +186,13 @@ def test_state_outside_the_arguments_is_refused_and_kept(how):
 
 @pytest.mark.gpu
 def test_where_a_gpus_time_goes():
-    def step(x, w, wide, matrix):
-        y = jaxconv.conv_general_dilated(
-            jnp.tile(conv(x, w, module=jaxconv), 64),
-            wide,
-            (1, 1),
-            "SAME",
-            dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            precision="highest",  # which is cuDNN's
-        )
+    def step(x, w, matrix):
+        y = conv(jaxconv.group_norm(x, num_groups=8), w, module=jaxconv)
         return jnp.sort(y.reshape(-1, 512) @ matrix)
 
-    shapes = (16, 32, 32, 8), (3, 3, 1, 8), (3, 3, 512, 512), (512, 512)
-    result = compare(step)(*(normal(0, shape) for shape in shapes))
+    shapes = (16, 32, 32, 512), (3, 3, 512, 512), (512, 512)
+    with forced("cudnn"):
+        result = compare(step)(*(normal(0, shape) for shape in shapes))
     assert result.agrees and list(result.parts) == list(profile.PARTS)
     assert all(result.parts.values()), result
     assert result.stock_parts["cuDNN"] > result.stock_parts["jaxconv's kernels"] == 0

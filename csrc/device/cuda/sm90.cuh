@@ -23,16 +23,6 @@ class Barrier {
                  : "memory");
   }
 
-  // A whole warp arrives once, when all its lanes' copies so far have landed.
-  __device__ __forceinline__ void arrive_once_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
-    __syncwarp();
-    asm volatile(
-        "{ .reg .pred one; elect.sync _|one, 0xffffffff; @one mbarrier.arrive.shared::cta.b64 _, "
-        "[%0]; }" ::"r"(address())
-        : "memory");
-  }
-
   // A whole warp arrives once, and has the TMA copy bytes that the phase then waits for.
   __device__ __forceinline__ void arrive_with_copy(void* shared, const void* global, int bytes) {
     asm volatile(

@@ -34,6 +34,8 @@ class Feed {
   // Where this lane's two channels lie, for its first column of the slot.
   __device__ __forceinline__ const char* await_residual() {
     const int lane = threadIdx.x % kWarp;
+    cuda::wait_for_copies<kWeightSlots - 1>();
+    __syncwarp();
     return await() + own_bytes() + lane % 4 * kColumnBytes + lane / 4 * 2 * sizeof(T);
   }
 
@@ -42,6 +44,12 @@ class Feed {
 
   // Of the oldest slot, whose products and reads must have ended.
   __device__ __forceinline__ void refill() {
+    request_next();
+    if (kResidualSlots) cuda::commit_copies();  // One group for each slot, even an empty one.
+  }
+
+ private:
+  __device__ __forceinline__ void request_next() {
     if (left_ == 0) {
       if (item_ + turns_.step() >= kItems) return;
       const Patch p = turns_.patch(item_ += turns_.step());
@@ -52,7 +60,7 @@ class Feed {
     char* to = data(written_.slot()) + own_bytes();
     if (kResidualSlots && left_ <= kResidualSlots) {
       copy_residual(to, (kResidualSlots - left_) * kSlotColumns);
-      full.arrive_once_after_copies();
+      if (threadIdx.x % kWarp == 0) full.arrive();  // only to keep its phases in step
     } else {
       const char* from =
           static_cast<const char*>(launch_.workspace) + int64_t(next_) * kWeightBytes;
@@ -61,7 +69,6 @@ class Feed {
     written_.advance(), ++next_, --left_;
   }
 
- private:
   __device__ __forceinline__ char* data(int slot) const {
     return cuda::dynamic_shared_memory() + kSlots * kSlotBytes +
            (turns_.consumer * kWeightSlots + slot) * kWeightBytes;
