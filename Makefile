@@ -10,7 +10,7 @@ comma := ,
 extras := test,lint$(if $(has_gpu),$(comma)cuda)
 installed := $(if $(filter $(VENV)/%,$(RUN)),$(VENV)/installed)
 native_sources := CMakeLists.txt pyproject.toml $(shell find cmake csrc -type f ! -name '*.pyc')
-cxx_sources := $(shell find csrc benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+cxx_sources := $(shell find csrc benchmarks tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 python := $(if $(findstring /,$(RUN)),$(abspath $(RUN)),$(RUN))
 pytest := $(RUN) -m pytest -n auto --maxprocesses 12 --dist worksteal
 

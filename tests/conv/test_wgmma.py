@@ -52,6 +52,14 @@ def test_epilogues(name, activation, dtype):
 
 
 @on_hopper
+def test_an_epilogue_that_outlasts_the_products():
+    """Its stores hold up some of a consumer's warps, while the others hand the ring on."""
+    case = Conv((4, 16896, 64), (7, 64, 64), precision=None, bias="float32", activation="mish")
+    with forced("wgmma", passes=3):
+        case.check(with_plain=False)
+
+
+@on_hopper
 @pytest.mark.parametrize("shared", [True, False], ids=["per-example", "ensemble"])
 @pytest.mark.parametrize(("name", "dtype"), [("small-maps", "bfloat16"), ("stride-2", "float32")])
 def test_parameter_instances(name, dtype, shared):

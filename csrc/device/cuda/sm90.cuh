@@ -82,6 +82,12 @@ __device__ __forceinline__ void set_registers() {
   if constexpr (kNew < kOld) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kNew));
 }
 
+// Of two pairs of float16, half by half. The signs mean nothing, and a NaN loses.
+__device__ __forceinline__ uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
+  asm("max.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // Orders ordinary writes to shared memory before its use by wgmma and the TMA.
 __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -47,7 +47,7 @@ class Consumer {
       const Patch patch = turns_.patch(item);
       if (kAlternates && item != blockIdx.x)
         turn_of(turns_.consumer).sync(),
-            ring_.count = __shfl_sync(cuda::kAllLanes, control().handed_over, 0);
+            ring_.count = __shfl_sync(cuda::kAllLanes, control().handed_over[turns_.consumer], 0);
       multiply(item, patch);
       finish(launch_, patch, sums_, feed_);
     }
@@ -102,7 +102,7 @@ class Consumer {
   __device__ __forceinline__ void hand_over() const {
     Ring next = ring_;
     next.advance();
-    if (threadIdx.x % kWarpgroup == 0) control().handed_over = next.count;
+    if (threadIdx.x % kWarpgroup == 0) control().handed_over[!turns_.consumer] = next.count;
     turn_of(!turns_.consumer).arrive();
   }
 

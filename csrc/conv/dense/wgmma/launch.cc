@@ -42,11 +42,7 @@ void gather(const Cut& cut, jit::Module& kernels, Launch launch, const Context& 
   const Layout& l = cut.layout;
   launch.scales =
       reinterpret_cast<RowScales*>(static_cast<char*>(launch.workspace) + l.packed_bytes());
-  const int band_blocks = l.is_scaled()
-                              ? kBand / kScaledRows
-                              : kBand / kPackedRows * ceil_div(l.taps * l.slices(), kPackedUnits);
-  kernels.launch("jaxconv_wgmma_pack",
-                 {int64_t(l.all_bands()) * band_blocks, kPackThreads, kControlBytes}, context,
+  kernels.launch("jaxconv_wgmma_pack", {l.packing_blocks(), kPackThreads, kControlBytes}, context,
                  &launch);
   cuda::Grid grid = persistent_grid(l);
   grid.overlaps = true;
@@ -57,8 +53,7 @@ void correlate(const Layout& l, jit::Module& kernels, const Launch& launch,
                const Context& context) {
   kernels.launch("jaxconv_wgmma_correlate", persistent_grid(l), context, &launch);
   if (!l.split_jobs()) return;
-  cuda::Grid grid{int64_t(l.split_jobs()) * l.job_vectors() * l.turns() / kSumThreads, kSumThreads,
-                  kSumThreads * 16};
+  cuda::Grid grid{l.summing_blocks(), kSumThreads, kSumThreads * 16};
   grid.overlaps = true;
   kernels.launch("jaxconv_wgmma_add_parts", grid, context, &launch);
 }

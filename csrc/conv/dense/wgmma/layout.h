@@ -35,6 +35,10 @@ inline constexpr int kStagedSteps = 4, kStagedBytes = kStagedSteps * kStepRows *
 inline constexpr int kLeastStagedBatches = 2, kMostStagedBatches = 4;
 inline constexpr int kControlBytes = 1024;
 inline constexpr int kScaledRows = 8;  // of float32 weights, which one block packs
+// Of the kernels that pack the weights and add up parts.
+inline constexpr int kPackThreads = 1024, kSumThreads = 256;
+// A block that packs 16-bit weights takes so many target channels, and pairs of a tap and a slice.
+inline constexpr int kPackedRows = 16, kPackedUnits = 16;
 
 // Stream position i of an axis lies at origin + i * step in a tensor.
 struct Side {
@@ -157,6 +161,15 @@ struct Layout {
     return parts > 32 ? 8 : parts > 16 ? 4 : parts > 8 ? 2 : 1;
   }
 
+  JAXCONV_INLINE constexpr int64_t packing_blocks() const {
+    return int64_t(all_bands()) *
+           (is_scaled() ? kBand / kScaledRows
+                        : kBand / kPackedRows * ceil_div(taps * slices(), kPackedUnits));
+  }
+  JAXCONV_INLINE constexpr int64_t summing_blocks() const {
+    return int64_t(split_jobs()) * job_vectors() * turns() / kSumThreads;
+  }
+
   // Blocks take turns at these.
   JAXCONV_INLINE constexpr int64_t items() const {
     return gathers() ? int64_t(instances) * tiles * phases * groups * band_sets()
@@ -179,10 +192,5 @@ struct Launch {
   RowScales* scales;
   Epilogue epilogue;
 };
-
-// Of the kernels that pack the weights and add up parts.
-inline constexpr int kPackThreads = 1024, kSumThreads = 256;
-// A block that packs 16-bit weights takes so many target channels, and pairs of a tap and a slice.
-inline constexpr int kPackedRows = 16, kPackedUnits = 16;
 
 }  // namespace jaxconv::conv::wgmma

@@ -23,7 +23,9 @@ struct Control {
   cuda::Barrier full[kSlots], empty[kSlots];
   cuda::Barrier weights[kConsumerWarps][kWeightSlots];
   Format formats[kSlots];
-  int handed_over;  // a place in the ring, from one consumer to the next
+  // A place in the ring, for each consumer from the other. With one for both, a quick warp could
+  // overwrite it before its neighbours have read it.
+  int handed_over[kConsumers];
   uint32_t extremes[2][kWarpgroup / kWarp][2];  // of the producer's warps
 };
 static_assert(sizeof(Control) <= kControlBytes);

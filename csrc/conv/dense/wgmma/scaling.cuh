@@ -94,7 +94,7 @@ class Halver {
       const float even = values[2 * i], odd = values[2 * i + 1];
       least_ = __vimin3_u32(least_, Extremes::rank(even), Extremes::rank(odd));
       pairs[i] = cuda::Float16::pair(even * factor_, odd * factor_);
-      asm("max.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(most_) : "r"(pairs[i]));
+      most_ = cuda::larger_magnitudes(most_, pairs[i]);
     }
     return {pairs[0], pairs[1], pairs[2], pairs[3]};
   }

@@ -1,0 +1,60 @@
+// Stands in for the header of that name in csrc.
+#pragma once
+
+#include "device/cuda/half.cuh"
+
+namespace jaxconv::cuda {
+
+inline char* dynamic_shared_memory() { return emulator::shared_memory; }
+
+template <int kBytes, bool kSkipsL1>
+void copy_async_or_clear(void* shared, const void* global, bool copies) {
+  emulator::self().copies.start(
+      [=] { copies ? std::memcpy(shared, global, kBytes) : std::memset(shared, 0, kBytes); });
+}
+
+inline void commit_copies() { emulator::self().copies.commit(); }
+
+template <int kPending>
+void wait_for_copies() {
+  emulator::self().copies.wait(kPending);
+}
+
+template <class T>
+T* opaque(T* global) {
+  return global;
+}
+
+// Kernels run one after the other.
+inline void let_next_kernel_start() {}
+inline void wait_for_previous_kernel() {}
+
+template <class Word>
+void store_global(void* global, Word value) {
+  std::memcpy(global, &value, sizeof value);
+}
+
+template <int kPitch, class Word>
+void store_row(char* first, int index, Word value) {
+  if (index >= 0) store_global(first + int64_t(index) * kPitch, value);
+}
+
+inline uint4 load_transposed_matrix(const void* shared) {
+  const auto rows = emulator::exchange(static_cast<const uint16_t*>(shared));
+  const int lane = threadIdx.x % emulator::kLanes;
+  auto pair = [&](int block) {
+    const int row = 8 * block + lane % 4 * 2;
+    return rows[row][lane / 4] | uint32_t(rows[row + 1][lane / 4]) << 16;
+  };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+inline uint32_t to_tf32(float value) {
+  const uint32_t bits = __float_as_uint(value);
+  return std::isfinite(value) ? (bits + 0xfff + (bits >> 13 & 1)) & ~0x1fff : bits;
+}
+
+inline float approximate_exp2(float x) { return std::exp2(x); }
+inline float approximate_reciprocal(float x) { return 1 / x; }
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,46 @@
+// One pass of the wgmma engine on the CPU. tests/helpers/emulated.py compiles it for a kernel.
+#include "intrinsics.h"
+
+// As NVRTC gets it.
+struct Field {
+  int value;
+
+  template <class T, class = decltype(static_cast<T>(0))>
+  constexpr operator T() const {
+    return T(value);
+  }
+};
+
+#include "kernel.h"
+
+using namespace jaxconv;
+using namespace jaxconv::conv::wgmma;
+
+static bool launch(void (*kernel)(Launch), int64_t blocks, int threads, const Launch& argument) {
+  for (gridDim.x = blocks, blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+    if (!emulator::run_block(threads, [&] { kernel(argument); })) return false;
+  }
+  return true;
+}
+
+// Returns whether all blocks have ended. The bias is float32.
+extern "C" [[gnu::visibility("default")]] bool run(void* source, void* target, void* kernel,
+                                                   void* bias, void* residual, int blocks,
+                                                   unsigned seed) {
+  constexpr Layout l = kLayout;
+  emulator::chance.seed(seed);
+  std::vector<char> workspace(
+      l.gathers() ? l.packed_bytes() : l.split_jobs() * l.parts * l.job_vectors() * 16, -1);
+  std::vector<RowScales> scales(l.all_bands() * kBand / kScaledRows);
+  Launch argument{source, target, kernel, workspace.data(), scales.data()};
+  argument.epilogue.bias = {bias, DType::kFloat32, bias != nullptr};
+  argument.epilogue.residual = {residual, residual != nullptr};
+  blocks = lesser(blocks, kItems);
+#ifdef GATHERS
+  return launch(jaxconv_wgmma_pack, l.packing_blocks(), kPackThreads, argument) &&
+         launch(jaxconv_wgmma_gather, blocks, l.threads(), argument);
+#else
+  return launch(jaxconv_wgmma_correlate, blocks, l.threads(), argument) &&
+         launch(jaxconv_wgmma_add_parts, l.summing_blocks(), kSumThreads, argument);
+#endif
+}
