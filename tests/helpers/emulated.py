@@ -20,7 +20,7 @@ def compiled(source):
             f'{definitions}#include "{header}"\n'
         )
         includes = (f"-I{path}" for path in (folder, TESTS / "emulator", TESTS.parent / "csrc"))
-        flags = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fvisibility=hidden"]
+        flags = ["-std=c++17", "-O2", "-w", "-shared", "-fPIC", "-fvisibility=hidden"]
         flags += [
             "-fno-strict-aliasing",
             "-U_FORTIFY_SOURCE",
