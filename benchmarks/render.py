@@ -15,6 +15,21 @@ DOCS = FOLDER.parent / "docs"
 PAGES = (FOLDER.parent / "README.md", DOCS / "performance.md", DOCS / "reliability.md")
 XLA_FLAGS = {"forced NHWC": "h100_xla_nhwc", "conv fusion": "h100_xla_fusion"}
 
+# Each is a file of results, and how the names of its rows end.
+SETS = {
+    "from real models": ("h100", ""),
+    "wide, float32": ("h100_wide", "-f32"),
+    "wide, bfloat16": ("h100_wide", "-bf16"),
+    "drawn": ("h100_drawn", ""),
+    "drawn, lopsided": ("h100_lopsided", ""),
+    "drawn norms": ("h100_drawn_norms", ""),
+    "awkward": ("h100_awkward", ""),
+    "more narrow": ("h100_more_narrow", ""),
+    "more depthwise": ("h100_more_depthwise", ""),
+    "video shards": ("h100_video_shards", ""),
+}
+LEAST_LEVEL = 0.995  # A lower ratio does not round to 1.00.
+
 
 def load(name: str) -> dict[str, Any]:
     return json.loads((FOLDER / f"{name}.json").read_text())
@@ -53,10 +68,41 @@ def first_calls(rows: dict[str, Any]) -> str:
     return sentence
 
 
+def sets() -> str:
+    rows = []
+    for title, (file, ending) in SETS.items():
+        results = [row for name, row in load(file)["rows"].items() if name.endswith(ending)]
+        floors = statistics.geometric_mean(filter(None, map(report.over_floor, results)))
+        peers = (report.mean_and_worst(results, [peer]) for peer in ("xla", "torch"))
+        rows.append([title, str(len(results)), f"{floors:.2f}", *peers])
+    return report.markdown(["layers", "rows", "× floor", "× XLA", "× PyTorch"], rows)
+
+
+def losses(results: dict[str, Any]) -> str:
+    """Every row that a peer runs sooner, the worst first."""
+    ratios = {name: ratio for name, row in results.items() if (ratio := report.speedup(row))}
+    rows = []
+    for name in sorted(ratios, key=ratios.__getitem__):
+        if ratios[name] < LEAST_LEVEL:
+            times = {peer: report.time_of(results[name], peer) for peer in report.PEERS}
+            best = min(filter(times.get, times), key=times.get)
+            ours = report.time_of(results[name], "jaxconv")
+            rows.append([name, f"{ours:,.0f}", f"{ratios[name]:.2f}", report.PEERS[best]])
+    return report.markdown(["row", "jaxconv µs", "× best peer", "which is"], rows)
+
+
+def all_rows() -> dict[str, Any]:
+    files = ("h100_first_calls", *(file for file, _ in SETS.values()))
+    rows: dict[str, Any] = {}
+    for file in files:
+        rows |= {name: row for name, row in load(file)["rows"].items() if report.speedup(row)}
+    return rows
+
+
 def headline() -> str:
     def figures(results: Any, peers: Any) -> list[str]:
         ratios = [ratio for row in results if (ratio := report.speedup(row, peers))]
-        worst = report.cell(min(ratios), "**{:.2f}**" if min(ratios) < 0.995 else "{:.2f}")
+        worst = report.cell(min(ratios), "**{:.2f}**" if min(ratios) < LEAST_LEVEL else "{:.2f}")
         return [f"{statistics.geometric_mean(ratios):.1f}", worst]
 
     rows = []
@@ -77,7 +123,8 @@ def with_tables(page: str) -> str:
             "setting": lambda: setting(results),
             "families": lambda: report.family_table(results["rows"]),
             "rows": lambda: report.row_table(results["rows"]),
-            "cliffs": lambda: report.cliffs(results["rows"]),
+            "sets": sets,
+            "losses": lambda: losses(all_rows()),
             "steps": lambda: report.model_table(results["models"], report.STEP_TIMES),
             "costs": lambda: report.model_table(results["models"], report.STEP_COSTS),
             "flags": lambda: flags(results, {t: load(name) for t, name in XLA_FLAGS.items()}),

@@ -99,13 +99,13 @@ def model_table(results: dict[str, Result], columns: dict[str, Column] | None = 
     return _table("model", columns or STEP_TIMES | STEP_COSTS, results)
 
 
+def mean_and_worst(results: list[Result], peers: Sequence[str]) -> str:
+    """The geometric mean of the speed-ups, with the worst row's in brackets."""
+    ratios = [ratio for result in results if (ratio := speedup(result, peers))]
+    return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
+
+
 def family_table(results: dict[str, Result]) -> str:
-    """Geometric means of the speed-ups, with the worst row's in brackets."""
-
-    def summary(members: list[Result], peers: Sequence[str]) -> str:
-        ratios = [ratio for result in members if (ratio := speedup(result, peers))]
-        return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
-
     families: dict[str, list[Result]] = {}
     for result in results.values():
         families.setdefault(result["family"], []).append(result)
@@ -115,7 +115,7 @@ def family_table(results: dict[str, Result]) -> str:
         [
             family,
             str(len(members)),
-            *(summary(members, peers) for peers in (["xla"], ["torch"], list(PEERS))),
+            *(mean_and_worst(members, peers) for peers in (["xla"], ["torch"], list(PEERS))),
         ]
         for family, members in families.items()
     ]

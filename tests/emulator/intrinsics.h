@@ -31,7 +31,10 @@ using float4 = Four<float>;
 using std::max, std::min;
 
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
-inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+// Inlined, it makes GCC 12 drop a mask in `unscaled`.
+[[gnu::noipa]] inline float __uint_as_float(uint32_t bits) {
+  return __builtin_bit_cast(float, bits);
+}
 inline float __int_as_float(int bits) { return __uint_as_float(bits); }
 inline uint32_t __vimin3_u32(uint32_t a, uint32_t b, uint32_t c) { return min({a, b, c}); }
 

@@ -36,6 +36,25 @@ def test_jaxconv_is_set_against_the_best_of_xlas_flags():
     assert list(map(str.strip, cells)) == ["a", "10", "50", "30", "", "3.00"]
 
 
+def test_losses_name_the_peer_that_wins():
+    losses = runpy.run_path(str(ROOT / "benchmarks/render.py"))["losses"]
+    row = lambda **times: {name: {"microseconds": time} for name, time in times.items()}
+    rows = {"wins": row(jaxconv=1, xla=2), "loses": row(jaxconv=10, xla=30, torch=8)}
+    (line,) = losses(rows).splitlines()[2:]
+    assert list(map(str.strip, line.split("|")[1:-1])) == ["loses", "10", "0.80", "PyTorch"]
+
+
+def test_every_link_has_its_heading():
+    anchor = lambda heading: re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for file, name in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            if name:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert name in map(anchor, headings), (page, file, name)
+
+
 def test_first_calls_name_their_losses():
     first_calls = runpy.run_path(str(ROOT / "benchmarks/render.py"))["first_calls"]
 
