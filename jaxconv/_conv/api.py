@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jaxconv._core.options import Options, current_options
 from jaxconv._stages.activations import Activation, AnyActivation, check_activation
 
 Padding = str | Sequence[tuple[int, int]]
+PaddingMode = Literal["zeros", "wrap", "reflect", "edge"]
 DimensionNumbers = tuple[str, str, str] | lax.ConvDimensionNumbers | None
 
 
@@ -39,6 +40,7 @@ def conv_general_dilated(
     *,
     bias: ArrayLike | None = None,
     activation: Activation = None,
+    padding_mode: PaddingMode = "zeros",
 ) -> jax.Array:
     """Computes `activation(jax.lax.conv_general_dilated(...) + bias)`.
 
@@ -48,6 +50,8 @@ def conv_general_dilated(
     Args:
       bias: of shape `(out_features,)`, in the dtype of `lhs` or float32.
       activation: `None`, or a name such as `"relu"`, `"silu"` or `"gelu"`; docs/api.md lists them.
+      padding_mode: what the padding holds: `"zeros"`, or as in `jnp.pad`, `"wrap"`, `"reflect"` or
+        `"edge"`.
 
     The other arguments and the result are those of `jax.lax.conv_general_dilated`.
     """
@@ -55,6 +59,14 @@ def conv_general_dilated(
     window = hashable((window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers))
     rest = hashable((feature_group_count, batch_group_count, precision))
     arguments = (*window, *rest, preferred_element_type, out_sharding)
+    if not isinstance(padding_mode, str) or padding_mode not in get_args(PaddingMode):
+        raise ValueError(
+            f"padding_mode must be one of {get_args(PaddingMode)}, got {padding_mode!r}"
+        )
+    if padding_mode != "zeros":
+        return _convolve_padded(
+            lhs, rhs, bias, arguments, activation, current_options(), padding_mode
+        )
     return convolve(lhs, rhs, bias, arguments, activation, current_options())
 
 
@@ -184,6 +196,34 @@ def convolve(
             return canonical.to_lax(outputs["y"], params, out), skip
         y = canonical.to_lax(rewrites.convolve(call, dilation), params, out)
         return (y, None) if forks else y
+
+
+@functools.partial(jax.jit, static_argnums=range(3, 7))
+def _convolve_padded(
+    lhs: Any,
+    rhs: Any,
+    bias: Any,
+    arguments: tuple[Any, ...],
+    activation: Activation,
+    options: Options,
+    mode: PaddingMode,
+) -> jax.Array:
+    lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
+    params, _ = _lax_equation(lambda x, w: lax.conv_general_dilated(x, w, *arguments), lhs, rhs)
+    if max(params["lhs_dilation"], default=1) > 1:
+        raise ValueError(
+            f"padding_mode={mode!r} takes no lhs_dilation, got {params['lhs_dilation']}"
+        )
+    widths, crops = [(0, 0)] * lhs.ndim, []
+    for axis, (low, high) in zip(
+        params["dimension_numbers"].lhs_spec[2:], params["padding"], strict=True
+    ):
+        widths[axis] = max(low, 0), max(high, 0)
+        crops.append((min(low, 0), min(high, 0)))
+    strides, _, *rest = arguments
+    return convolve(
+        jnp.pad(lhs, widths, mode), rhs, bias, (strides, tuple(crops), *rest), activation, options
+    )
 
 
 @functools.partial(jax.jit, static_argnums=range(3, 15))

@@ -5,6 +5,7 @@ import inspect
 import jax
 import numpy as np
 import pytest
+from helpers.accelerated import assert_close, with_pullback
 from helpers.support import (
     assert_accurate,
     custom_calls,
@@ -37,6 +38,42 @@ def test_signatures_are_laxs(name):
         return [(p.name, p.default) for p in parameters if p.kind != p.KEYWORD_ONLY]
 
     assert positional(getattr(jaxconv, name)) == positional(getattr(lax, name))
+
+
+@pytest.mark.parametrize("mode", ["wrap", "reflect", "edge"])
+@pytest.mark.parametrize(
+    ("padding", "widths", "cropped"),
+    [
+        ("SAME", [(1, 1), (2, 2)], 0),
+        ([(9, 0), (-1, 3)], [(9, 0), (0, 3)], 1),
+    ],
+    ids=["same", "long-and-negative"],
+)
+def test_padding_modes(padding, widths, cropped, mode):
+    window = {"window_strides": (2, 1), "rhs_dilation": (1, 2), "precision": "highest"}
+    ours = lambda x, w: jaxconv.conv_general_dilated(
+        x, w, padding=padding, padding_mode=mode, **window
+    )
+
+    def stock(x, w):
+        x = jax.numpy.pad(x, [(0, 0), (0, 0), *widths], mode)
+        return lax.conv_general_dilated(x[..., cropped:], w, padding="VALID", **window)
+
+    assert_close(run_ours(with_pullback(ours), X, W), run_plain(with_pullback(stock), X, W))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"padding_mode": "circular"}, "padding_mode must be one of .* got 'circular'"),
+        ({"padding_mode": ["wrap"]}, r"padding_mode must be one of .* got \['wrap'\]"),
+        ({"padding_mode": "edge", "lhs_dilation": (1, 2)}, r"no lhs_dilation, got \(1, 2\)"),
+    ],
+)
+def test_a_bad_padding_mode_is_named(keywords, message):
+    with pytest.raises(ValueError, match=message):
+        jaxconv.conv_general_dilated(X, W, (1, 1), [(1, 1)] * 2, **keywords)
 
 
 def test_convenience_forms():
