@@ -60,7 +60,7 @@ def every_figure(seed: int) -> Iterator[Figure]:
         return f"h100_{name}", workloads.load(FOLDER / f"{name}.json"), implementations
 
     for file, subjects, implementations in (
-        ("h100_published", PUBLISHED, IN_JAX),
+        ("h100_published", PUBLISHED, everyone),
         ("h100", [*steps.MODELS, *listed], everyone),
         ("h100_drawn", drawn, ours),
         ("h100_drawn", drawn[::3], everyone[1:]),

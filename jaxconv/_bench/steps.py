@@ -14,8 +14,8 @@ import optax
 
 import jaxconv
 from jaxconv._bench import backend, turns
-from jaxconv._bench.models import audio, classifiers, layers, unets
-from jaxconv._bench.models.network import Model, Network
+from jaxconv._bench.models import audio, classifiers, games, layers, unets, video
+from jaxconv._bench.models.network import InTorch, Model, Network
 from jaxconv._bench.rows import Shape, random_array
 from jaxconv._compare import clock
 from jaxconv._compare.program import Call, Program
@@ -54,8 +54,9 @@ def _equinox_unet(image: Any, time: Any) -> Network:
     return Network(apply, shapes, {})
 
 
-def from_linen(module: Any, *shapes: Shape, in_torch: str = "") -> Model:
-    return Model(functools.partial(_linen, module), shapes, in_torch=in_torch)
+def from_linen(module: Any, *shapes: Shape, in_torch: str = "", dtype: str = "bfloat16") -> Model:
+    twin = InTorch(in_torch) if in_torch else None
+    return Model(functools.partial(_linen, module), shapes, in_torch=twin, dtype=dtype)
 
 
 _PHOTOS = (128, 224, 224, 3)
@@ -74,6 +75,12 @@ MODELS = {
     "hifi-gan": from_linen(audio.HifiGan(), (16, 32, 80)),
     "unet-3d": from_linen(unets.UNet3d(), (2, 64, 64, 64, 1)),
     "dp-sgd-wrn-16": Model(_private, ((256, 32, 32, 3),)),
+    "resnet-50-batch-norm-f32": from_linen(
+        classifiers.ResNet50(layers.BatchNorm), _PHOTOS, in_torch="ResNet50", dtype="float32"
+    ),
+    "audio-codec-f32": from_linen(audio.Codec(), (16, 16896, 1), dtype="float32"),
+    "video-vae-decoder-f32": from_linen(video.VaeDecoder(), (1, 3, 30, 52, 16), dtype="float32"),
+    "alphazero-f32": from_linen(games.AlphaZero(), (4096, 9, 9, 17), dtype="float32"),
 }
 
 
@@ -87,7 +94,7 @@ def _initial(path: Any, like: Any) -> np.ndarray:
     if sum(size > 1 for size in like.shape) > 1 and "bias" not in name:
         outputs = like.shape[0 if "weight" in name else -1]
         return noise * np.float32(np.sqrt(outputs / like.size))
-    return 0.1 * noise + any(word in name for word in ("scale", "weight", "var"))
+    return 0.1 * noise + any(word in name for word in ("scale", "weight", "var", "alpha"))
 
 
 def training_step(network: Network, ours: bool) -> Any:
@@ -122,7 +129,7 @@ def training_step(network: Network, ours: bool) -> Any:
 
 def prepare(model: Model) -> tuple[Network, Any, list[np.ndarray]]:
     """Also returns a step's arguments, on the host."""
-    inputs = [random_array(shape, "bfloat16") for shape in model.shapes]
+    inputs = [random_array(shape, model.dtype) for shape in model.shapes]
     network = model.build(*inputs)
     y, _ = jax.eval_shape(network.apply, network.parameters, network.state, *inputs)
     of_optimizer = jax.eval_shape(_OPTIMIZER.init, network.parameters)
@@ -131,7 +138,7 @@ def prepare(model: Model) -> tuple[Network, Any, list[np.ndarray]]:
         *jax.tree.map_with_path(_initial, (network.parameters, network.state)),
         jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), moments),
     )
-    return network, carried, [np.flip(random_array(y.shape, "bfloat16")).copy(), *inputs]
+    return network, carried, [np.flip(random_array(y.shape, model.dtype)).copy(), *inputs]
 
 
 def _measure_in_torch(model: Model, compiled: bool) -> tuple[dict[str, float], np.ndarray]:

@@ -1,5 +1,6 @@
-"""Times a whole training step in PyTorch: channels last, bfloat16 by autocast, and a fused Adam."""
+"""Times a whole step in PyTorch: channels last, bfloat16 by autocast or TF32, and a fused Adam."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,19 +11,27 @@ from jaxconv._bench.models.network import Model
 
 
 def measure(model: Model, compiled: bool, queued: int, awaited: int) -> dict[str, float]:
+    assert model.in_torch
+    name, work, channel_axis = model.in_torch
     torch.backends.cudnn.benchmark = True
-    device = backend.for_torch()
-    network = getattr(in_torch, model.in_torch)().to(device, memory_format=torch.channels_last)
+    torch.set_float32_matmul_precision("high")  # TF32, as in JAX
+    device, dtype = backend.for_torch(), getattr(torch, model.dtype)
+    casting = functools.partial(torch.autocast, device, torch.bfloat16, dtype == torch.bfloat16)
+    network = getattr(in_torch, name)().to(device, memory_format=torch.channels_last)
+    network.requires_grad_(work != "inference")
     optimizer = torch.optim.Adam(network.parameters(), 1e-4, fused=True)
     inputs = [
-        torch.randn(shape, dtype=torch.bfloat16, device=device).movedim(-1, 1)
+        torch.randn(shape, dtype=dtype, device=device)
+        .movedim(channel_axis, -1)
+        .contiguous()
+        .movedim(-1, 1)
         for shape in model.shapes
     ]
-    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+    with torch.no_grad(), casting():
         target = torch.randn_like(network(*inputs))
 
     def loss() -> torch.Tensor:
-        with torch.autocast(device, torch.bfloat16):
+        with casting():
             return (network(*inputs).float() - target).square().mean()
 
     forward: Any = torch.compile(loss, dynamic=False) if compiled else loss
@@ -30,8 +39,10 @@ def measure(model: Model, compiled: bool, queued: int, awaited: int) -> dict[str
     def step() -> torch.Tensor:
         optimizer.zero_grad()
         value = forward()
-        value.backward()
-        optimizer.step()
+        if work != "inference":
+            value.backward()
+        if work == "adam":
+            optimizer.step()
         return value.detach()
 
     float(step())  # It tunes and compiles.

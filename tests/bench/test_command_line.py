@@ -141,11 +141,12 @@ def test_a_gpu_would_run_every_layer_of_the_models(name):
     records = [record for record in records if "no convolution is beside it" not in record.reason]
     assert records and not [record for record in records if record.reason or not record.gradients]
     assert {record.skipped for record in records[1:]} <= {(), ("input_bias",)}
+    assert all(record.dtype == "float32" for record in records) == name.endswith("-f32")
 
 
 @pytest.mark.slow
 @pytest.mark.cuda_build
-@pytest.mark.parametrize("name", ["keras-vgg16-inference", "haiku-mobilenet-v1-training"])
+@pytest.mark.parametrize("name", ["keras-vgg16-inference-f32", "haiku-mobilenet-v1-training"])
 def test_a_gpu_would_run_every_layer_of_a_published_model(name):
     """In a process of its own, since the libraries keep their dtype policies in globals."""
     code = f"""
@@ -185,7 +186,18 @@ def test_pytorchs_model_has_the_same_parameters(name):
     shapes = tuple((2, 32, 32, shape[-1]) if shape[2:] else (2, shape[1]) for shape in model.shapes)
     small = model._replace(shapes=shapes)
     ours = jax.tree.leaves(steps.prepare(small)[0].parameters)
-    theirs = getattr(in_torch, model.in_torch)().parameters()
+    theirs = getattr(in_torch, model.in_torch.name)().parameters()
+    assert sorted(array.size for array in ours) == sorted(array.numel() for array in theirs)
+
+
+@pytest.mark.slow
+def test_pytorchs_vae_has_the_parameters_of_diffusers():
+    pytest.importorskip("torch"), pytest.importorskip("diffusers")
+    from jaxconv._bench.models import in_torch, published
+
+    parameters = steps.prepare(published.PUBLISHED["sd-vae-decoder-training-f32"])[0].parameters
+    ours = jax.tree.leaves([parameters["post_quant_conv"], parameters["decoder"]])
+    theirs = in_torch.VaeDecoder().parameters()
     assert sorted(array.size for array in ours) == sorted(array.numel() for array in theirs)
 
 

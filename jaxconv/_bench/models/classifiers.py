@@ -15,12 +15,13 @@ CLASSES = 1000
 
 
 class ResNet50(nn.Module):
-    norm: Callable[[], Callable[[jax.Array], jax.Array]]
+    norm: Callable[..., Callable[[jax.Array], jax.Array]]
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         def normed(x: jax.Array, features: int, size: int, stride: int = 1) -> jax.Array:
-            return self.norm()(Conv(features, (size, size), stride, use_bias=False)(x))
+            conv = Conv(features, (size, size), stride, use_bias=False, dtype=x.dtype)
+            return self.norm(dtype=x.dtype)(conv(x))
 
         x = nn.max_pool(nn.relu(normed(x, 64, 7, 2)), (3, 3), (2, 2), "SAME")
         for stage, blocks in enumerate((3, 4, 6, 3)):
@@ -29,7 +30,7 @@ class ResNet50(nn.Module):
                 h = nn.relu(normed(x, width, 1))
                 h = normed(nn.relu(normed(h, width, 3, stride)), 4 * width, 1)
                 x = nn.relu(h + (x if block else normed(x, 4 * width, 1, stride)))
-        return Dense(CLASSES)(x.mean((1, 2)))
+        return Dense(CLASSES, dtype=x.dtype)(x.mean((1, 2)))
 
 
 class EfficientNetB0(nn.Module):

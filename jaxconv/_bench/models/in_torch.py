@@ -1,4 +1,4 @@
-"""Three of the models in PyTorch, layer for layer. As usual there, strided layers pad evenly."""
+"""Some of the models in PyTorch, layer for layer. As usual there, strided layers pad evenly."""
 
 import torch
 import torch.nn.functional as F
@@ -78,14 +78,22 @@ def _activated(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.GroupNorm(32, inputs), nn.SiLU(), _conv(inputs, outputs, 3))
 
 
-class _DiffusionBlock(nn.Module):
+class _Block(nn.Module):
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
         self.first, self.second = _activated(inputs, width), _activated(width, width)
-        self.of_time = nn.Linear(TIME_FEATURES, width)
         self.shortcut = nn.Identity() if inputs == width else _conv(inputs, width, 1)
 
-    def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
+        return self.second(self.first(x)) + self.shortcut(x)
+
+
+class _DiffusionBlock(_Block):
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__(inputs, width)
+        self.of_time = nn.Linear(TIME_FEATURES, width)
+
+    def forward(self, x: Tensor, embedding: Tensor) -> Tensor:  # type: ignore[override]
         h = self.first(x) + self.of_time(embedding)[..., None, None]
         return self.second(h) + self.shortcut(x)
 
@@ -138,3 +146,18 @@ class DiffusionUNet(nn.Module):
             else:
                 x = layer(x)
         return self.head(x)
+
+
+class VaeDecoder(nn.Sequential):
+    """Stable Diffusion's."""
+
+    def __init__(self) -> None:
+        inputs = 512
+        super().__init__(_conv(4, 4, 1), _conv(4, inputs, 3))
+        self.extend([_Block(inputs, inputs), _Attention(inputs, 1), _Block(inputs, inputs)])
+        for level, width in enumerate((512, 512, 256, 128)):
+            if level:
+                self.extend([nn.Upsample(scale_factor=2), _conv(inputs, inputs, 3)])
+            self.extend([_Block(inputs, width), _Block(width, width), _Block(width, width)])
+            inputs = width
+        self.append(_activated(inputs, 3))
