@@ -19,10 +19,9 @@ from jaxconv._explain.nest import Nest
 from jaxconv._explain.operands import Operands
 from jaxconv._explain.records import Record
 from jaxconv._graph import holders
-from jaxconv._graph.differentiated import is_backward
 from jaxconv._graph.internals import name_of, params_of
 from jaxconv._graph.match import norms
-from jaxconv._graph.match.jaxprs import Equation, is_entered, opened
+from jaxconv._graph.match.jaxprs import Equation, is_backward, is_entered, opened
 from jaxconv._graph.nodes import conv
 from jaxconv._graph.passes import written_norm
 

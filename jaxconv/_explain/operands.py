@@ -8,9 +8,8 @@ from jax.extend.core import Var
 from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._explain.calls import BACKWARD, FORWARD
 from jaxconv._explain.nest import Nest
-from jaxconv._graph.differentiated import is_backward
 from jaxconv._graph.internals import name_of
-from jaxconv._graph.match.jaxprs import Atom, Equation
+from jaxconv._graph.match.jaxprs import Atom, Equation, is_backward
 
 _VIEWS = {"reshape", "transpose", "squeeze", "broadcast_in_dim", "convert_element_type", "name"}
 _PRODUCTS = {jax.lax.conv_general_dilated_p, jax.lax.dot_general_p, CONVOLUTION.forward_p}
@@ -32,7 +31,9 @@ def _copy_of(graph: Nest, eqn: Equation) -> str | None:
     if name == "concatenate":
         sources = {id(_cut_from(graph, atom)) for atom in eqn.invars}
         return "concatenation" if sources.isdisjoint(map(id, eqn.invars)) else "pad"
-    return name if name in ("pad", "gather") else None
+    if name == "pad":
+        return name if any(map(any, eqn.params["padding_config"])) else None
+    return name if name == "gather" else None
 
 
 def _variables(atoms: list[Any]) -> set[Var]:
@@ -71,5 +72,5 @@ class Operands:
             elif not inputs.isdisjoint(eqn.outvars):
                 if copy := _copy_of(graph, eqn):
                     self.copies[eqn] = copy
-                elif name_of(eqn) in _VIEWS:
-                    inputs |= _variables(eqn.invars)
+                elif name_of(eqn) in (*_VIEWS, "pad"):
+                    inputs |= _variables(eqn.invars[:1])

@@ -7,12 +7,7 @@ import jax
 from jaxconv._core.options import options_in
 from jaxconv._graph.match import norms
 from jaxconv._graph.match.graph import Graph
-from jaxconv._graph.match.jaxprs import is_entered, jaxprs_of
-
-
-def is_backward(names: str) -> bool:
-    """Whether a name stack is that of an equation in a backward pass."""
-    return "transpose(" in names
+from jaxconv._graph.match.jaxprs import is_backward, is_entered, jaxprs_of
 
 
 def _has_backward(jaxpr: Any) -> bool:

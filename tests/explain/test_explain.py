@@ -157,6 +157,24 @@ def test_copies_are_listed_beside_the_records(wrap):
     assert [copy.op for copy in explanation.copies] == ["pad", "concatenation", "gather"]
 
 
+def test_a_pad_of_nothing_is_no_copy():
+    function = lambda x: conv(jnp.pad(jnp.concatenate([x, x], 1), 0), DEPTHWISE)
+    assert [copy.op for copy in explain(function)(X).copies] == ["concatenation"]
+
+
+@pytest.mark.parametrize("wrap", [accelerate, jax.grad, lambda f: jax.grad(accelerate(f))])
+def test_a_root_whose_norm_nothing_reads_is_no_layer(wrap):
+    """As in a modulated convolution that scales its result instead of its kernel."""
+
+    def function(kernels):
+        factor = jax.lax.rsqrt(jnp.square(kernels).sum((1, 2), keepdims=True) + 1e-8)
+        _unread = kernels * factor
+        return jnp.sin(conv(X, DEPTHWISE) * factor[:, None]).sum()
+
+    records = explain(wrap(function))(jnp.ones((len(X), 9, 5, 8)))
+    assert [record.op for record in records] == ["convolution"]
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, accelerate])
 def test_weight_normalisation_is_no_missed_norm(wrap):
     def standardised(w):

@@ -31,6 +31,11 @@ def is_jaxpr(value: Any) -> bool:
     return isinstance(value, Jaxpr | ClosedJaxpr)
 
 
+def is_backward(names: str) -> bool:
+    """Whether a name stack is that of an equation in a backward pass."""
+    return "transpose(" in names
+
+
 def is_entered(eqn: Equation) -> bool:
     """Whether it is a call whose bodies `accelerate` rewrites."""
     return name_of(eqn) in _ENTERED and bool(eqn.outvars or eqn.effects)

@@ -18,7 +18,7 @@ from jaxconv._graph.internals import name_of
 from jaxconv._graph.match import algebra, strides
 from jaxconv._graph.match.algebra import Deviation, Formula, Leaf, Mean, Polynomial, Symbol
 from jaxconv._graph.match.graph import Graph
-from jaxconv._graph.match.jaxprs import Atom, Equation
+from jaxconv._graph.match.jaxprs import Atom, Equation, is_backward
 from jaxconv._graph.match.strides import Strides
 
 _ROOTS = ("rsqrt", "sqrt", "pow")
@@ -110,8 +110,12 @@ def _upstream(graph: Graph, atom: Atom) -> Iterator[tuple[Equation, bool]]:
             waiting += [(e, below) for e in producers if (e, below) not in waiting]
 
 
+def _is_backward(eqn: Equation) -> bool:
+    return is_backward(str(eqn.source_info.name_stack))
+
+
 def _downstream(graph: Graph, root: Equation) -> Iterator[Equation]:
-    """In the graph's order."""
+    """In the graph's order, and short of the backward pass, where any root meets x again."""
     waiting, seen = [graph.position[root]], {root}
     for _ in range(_MOST_SEARCHED):
         if not waiting:
@@ -120,7 +124,8 @@ def _downstream(graph: Graph, root: Equation) -> Iterator[Equation]:
         for user in (user for var in eqn.outvars for user in graph.users(var)):
             if user and user not in seen and name_of(user) in {*_AROUND_SUMS, "integer_pow"}:
                 seen.add(user)
-                heapq.heappush(waiting, graph.position[user])
+                if _is_backward(user) == _is_backward(root):
+                    heapq.heappush(waiting, graph.position[user])
 
 
 def _keeps_the_value(eqn: Equation) -> bool:

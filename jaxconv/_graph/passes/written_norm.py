@@ -268,6 +268,8 @@ def lift(graph: Graph, root: Equation, scope: Scope) -> Fusion | None:
 def mark(graph: Graph, root: Equation, scope: Scope) -> Fusion | None:
     """For `explain`, a norm that is left alone gets a mark at its root."""
     found = norms.at(graph, root) if scope.explanation else None
+    if isinstance(found, Norm) and not graph.users(found.result):  # Only its root is needed.
+        return None
     if not found or not isinstance(reason := _attempt(graph, found, scope), str):
         return None
 
