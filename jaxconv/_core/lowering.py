@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jaxlib
 import numpy as np
 from jax.interpreters import mlir
 
@@ -20,6 +21,9 @@ from jaxconv._sharding.devices import automatic_devices, program_devices
 
 # Computes the results of a problem's forward or backward pass.
 Core = Callable[[Any, Arrays, Results], Arrays]
+# If a loop both stacks a call's result and reads it, as a differentiated scan does, this release
+# of XLA runs the call once for each on a GPU. Behind a barrier it copies the result instead.
+_REPEATS_STACKED_CALLS = jaxlib.__version__ == "0.11.2"
 
 
 def refuse(problem_name: str, reason: str) -> NotImplementedError:
@@ -198,6 +202,8 @@ class Lowering:
                 raise refuse(f"{problem.op} on {platform}", call.plan.reason)
             lowered = call.folding.problem
             outputs = call.emit(problem.converted(arrays, lowered))
+            if platform == "cuda" and _REPEATS_STACKED_CALLS and "y" in outputs:
+                outputs = {**outputs, "y": jax.lax.optimization_barrier(outputs["y"])}
             if platform == "cuda" and devices == 1:
                 outputs = lowered.shielded(outputs)
             outputs = lowered.converted(outputs, problem)
