@@ -13,6 +13,7 @@ from jaxconv._graph.passes import (
     broadcasts,
     concatenation,
     gate,
+    gated_norm,
     gradient_sum,
     kernel_cast,
     kernel_gradient,
@@ -41,6 +42,7 @@ _PASSES: tuple[tuple[type | None, Any], ...] = (
     (Conv, fuse_conv.epilogue),
     (None, pooling.lift),  # Whether it gains depends on what is left to XLA.
     (Conv, fuse_conv.epilogue),  # for steps that XLA would have merged with what is now taken
+    (Norm, gated_norm.recompute),
     (Norm, gradient_sum.fork_norm),
     (Conv, gradient_sum.fork_conv),
     (None, broadcasts.widen),

@@ -20,7 +20,6 @@ Kind = TypeVar("Kind", bound=Node)
 class Program:
     def __init__(self, jaxpr: Any, scope: Scope, is_eager: bool) -> None:
         self._jaxpr, self._scope, self._graph = jaxpr, scope, Graph(jaxpr, is_eager)
-        self._is_eager = is_eager
         self._nodes: dict[Equation, Any] = {}  # by the equation of each one's op
 
     def lift(self, find: Lift) -> None:
@@ -72,4 +71,4 @@ class Program:
 
     def written_out(self) -> "Program":
         """With equations in place of its nodes, for later passes to see."""
-        return Program(self.emit(), self._scope, self._is_eager) if self._nodes else self
+        return Program(self.emit(), self._scope, self._graph.is_eager) if self._nodes else self

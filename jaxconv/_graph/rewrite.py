@@ -84,6 +84,8 @@ def _enter(eqn: Equation, scope: Scope) -> Equation:
     if not is_entered(eqn):
         return eqn
     scope, policy = scope.of(eqn), params_of(eqn).get("policy")
+    if name_of(eqn) in ("checkpoint", "remat2"):
+        scope = scope._replace(is_rematerialised=True)
     if has_remat3() and any(policy is one for one in _SAVING_CONVS):
         scope = scope._replace(options=scope.options._replace(is_named=True))
     new = with_bodies(eqn, lambda body: _rewrite_once(body, scope, eqn))

@@ -17,6 +17,7 @@ class Scope(NamedTuple):
     explanation: object  # whose notes a rewritten jaxpr carries
     # Its gradients are written out elsewhere: it is under a `grad`, or in a derivative rule.
     is_differentiated: bool = False
+    is_rematerialised: bool = False
 
     @classmethod
     def current(cls) -> "Scope":

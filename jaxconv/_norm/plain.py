@@ -166,6 +166,12 @@ def applied(problem: NormProblem, arrays: Arrays, statistics: jax.Array) -> jax.
     return activate(problem.activation, z, operands).astype(problem.dtype)
 
 
+def from_moments(problem: NormProblem, arrays: Arrays, moments: jax.Array) -> jax.Array:
+    """The same. Since the moments have derivatives, so has this."""
+    mean, variance = jnp.unstack(moments, axis=-1)
+    return applied(problem, arrays, jnp.stack([mean, inverse_deviation(problem, variance)], -1))
+
+
 def backward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
     g = _Grouped(problem, arrays)
     dz = g.through_activation()

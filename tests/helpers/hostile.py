@@ -110,6 +110,12 @@ class Program:
     def gated(self, x):
         return self.conv(x * self.vector(1, 0.01, (len(x), 1, 1, CHANNELS)).astype(x.dtype), 1)
 
+    def excited(self, x):
+        h = self.activation(self.norm(self.conv(x, 1), self.random.choice([(0, 1, 2), (1, 2, 4)])))
+        h = h.astype(x.dtype)
+        squeezed = wide(h).mean((1, 2), keepdims=True) * self.vector(0, 1)
+        return h * jax.nn.sigmoid(squeezed).astype(x.dtype)
+
     def joined(self, x):
         return self.conv(jnp.concatenate([x, x + 0.02 * self.conv(x, 1)], -1))
 

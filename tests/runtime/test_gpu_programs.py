@@ -62,3 +62,19 @@ def test_channels_first_under_vmap_is_transposed_only_at_the_ends(padding_mode):
     assert sum(one.kind.startswith("jaxconv_conv_forward") for one in found) >= 4
     copies = [one for one in found if "transpose" in one.kind or one.kind == "copy"]
     assert len([one for one in copies if one.moved > 1e6]) <= 2, copies  # x and dx
+
+
+def test_squeeze_and_excite_saves_no_more_than_stock():
+    """That is the norm's x, and the gated input of the next convolution."""
+    blocks, x = 6, jax.ShapeDtypeStruct((64, 56, 56, 64), "bfloat16")
+
+    def loss(kernels, x):
+        for w in kernels:
+            x = jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=NHWC)
+            h = jaxconv.batch_norm(x, activation="silu")[0]
+            x = h * jax.nn.sigmoid(h.mean((1, 2), keepdims=True))
+        return x.astype("float32").sum()
+
+    kernels = [jax.ShapeDtypeStruct((1, 1, 64, 64), x.dtype)] * blocks
+    compiled = compiled_for_gpu(jax.jit(jax.grad(jaxconv.accelerate(loss))), kernels, x)
+    assert compiled.memory_analysis().temp_size_in_bytes < (2 * blocks + 2) * 2 * x.size

@@ -102,6 +102,7 @@ class Graph:
         for eqn in jaxpr.eqns:
             builder.add(eqn, lambda eqn: _body_to_inline(eqn, is_eager))
         self.eqns, self.outvars = builder.eqns, builder.read(opened(jaxpr).outvars)
+        self.is_eager = is_eager
         self.position = {eqn: index for index, eqn in enumerate(self.eqns)}
         self.taken: set[Equation] = set()  # by a node; only program.py adds to it
         self._producers = {var: eqn for eqn in self.eqns for var in eqn.outvars}

@@ -63,7 +63,7 @@ def is_stored(graph: Graph, atom: Atom) -> bool:
         eqn = graph.producer(atom)
         if eqn is None or eqn in graph.taken or len(graph.users(atom)) > 1:
             return True
-        if name_of(eqn) not in _MOVES or _is_repeated(graph, atom):
+        if name_of(eqn) not in _MOVES or is_repeated(graph, atom):
             return name_of(eqn) not in _MOVES and not _is_generated(eqn)
         atom = eqn.invars[0]
     return True
@@ -123,7 +123,7 @@ def _is_conv(eqn: Equation) -> bool:
     return name_of(eqn) in ("jit", "custom_jvp_call") and any(map(_is_conv, equations_in(eqn)))
 
 
-def _is_repeated(graph: Graph, atom: Atom) -> bool:
+def is_repeated(graph: Graph, atom: Atom) -> bool:
     eqn = graph.producer(atom)
     if eqn and eqn.primitive.name == "broadcast_in_dim":
         return eqn.invars[0].aval.size != atom.aval.size
@@ -135,7 +135,7 @@ def _data_across(graph: Graph, eqn: Equation, size: int, onward: bool) -> list[V
     if name_of(eqn) not in _MOVES and not _is_generated(eqn):
         return []
     ends = eqn.outvars if onward else eqn.invars
-    data = [end for end in ends if end.aval.size == size and not _is_repeated(graph, end)]
+    data = [end for end in ends if end.aval.size == size and not is_repeated(graph, end)]
     return [] if eqn.primitive.name == "add" and len(data) > 1 else data
 
 

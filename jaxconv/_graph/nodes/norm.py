@@ -6,16 +6,20 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Var
 
 from jaxconv._arrays import Arrays, accumulator
 from jaxconv._core import derivatives
+from jaxconv._core.shards import placed
 from jaxconv._graph.match.chains import Chain
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Atom, Equation
 from jaxconv._graph.match.norm_stages import Side
 from jaxconv._graph.nodes.forks import forking
 from jaxconv._graph.nodes.fusion import Fusion
+from jaxconv._graph.nodes.gating import gating
 from jaxconv._graph.scopes import Scope
+from jaxconv._norm import plain
 from jaxconv._norm.problem import NormProblem
 from jaxconv._norm.rules import NORM
 
@@ -31,6 +35,7 @@ class Norm:
     moments: Sequence[Atom]  # if anything reads them
     held: Sequence[Equation] = ()  # as a Fusion's
     forks: bool = False
+    gating: Equation | None = None  # a product, whose derivative reads a twin of the result
 
     @property
     def problem(self) -> NormProblem:
@@ -45,8 +50,13 @@ class Norm:
         return self.after.chain
 
     @property
+    def has_residual(self) -> bool:
+        return "residual" in (*self.eqn.params["operands"], *dict(self.after.steps))
+
+    @property
     def claims(self) -> Sequence[Equation]:
-        return (*self.source.eqns, self.eqn, *self.result.eqns, *self.held)
+        others = (*self.held, *filter(None, [self.gating]))
+        return (*self.source.eqns, self.eqn, *self.result.eqns, *others)
 
     @property
     def parameter_axes(self) -> list[int]:
@@ -68,16 +78,22 @@ class Norm:
 
     def fusions(self) -> Sequence[Fusion]:
         source, result, steps = self.source, self.result, self.before.steps + self.after.steps
-        if self.problem.options.note and {"scale", "bias"} & dict(steps).keys():
-            self.problem.options.note.fused += ("film",)
+        twins = [Var(result.var.aval)] if self.gating else []
+        if note := self.problem.options.note:
+            has_film = bool({"scale", "bias"} & dict(steps).keys())
+            note.fused += ("film",) * has_film + ("recomputation",) * len(twins)
         problem = dataclasses.replace(
             self.problem,
             dtype=result.dtype,
             activation=self.after.activation,
-            gives_moments=bool(self.moments),
+            gives_moments=bool(self.moments or twins),
             forks=self.forks,
         )
         others = {name: atom for name, atom in _operands(self.eqn).items() if name != "x"}
+
+        def as_result(y: jax.Array) -> jax.Array:
+            y = y.astype(result.dtype)
+            return result.view.from_op(y) if result.eqns else y
 
         def fused(x: jax.Array, *rest: jax.Array) -> list[jax.Array]:
             inputs = dict(zip(others, rest, strict=False))
@@ -86,16 +102,22 @@ class Norm:
                 inputs |= _merged(
                     inputs, name, array if name == "residual" else self._as_parameter(array)
                 )
-            outputs = _apply(*problem.on({"x": source.view.to_op(source.named(x))} | inputs))
-            y = outputs["y"].astype(result.dtype)
-            y = result.named(result.view.from_op(y) if result.eqns else y)
+            own, inputs = problem.on({"x": source.view.to_op(source.named(x))} | inputs)
+            outputs = _apply(own, inputs)
+            again = (
+                plain.from_moments(own, placed(own, inputs), outputs["moments"]) for _ in twins
+            )
+            y, *made_again = (as_result(array) for array in (outputs["y"], *again))
+            moments = (outputs["moments"].astype(var.aval.dtype) for var in self.moments)
             skip = [source.view.from_op(outputs["skip"])] if self.forks else []
-            return [y, *(outputs["moments"].astype(var.aval.dtype) for var in self.moments), *skip]
+            return [result.named(y), *made_again, *moments, *skip]
 
         atoms = [source.var, *others.values(), *(operand.atom for _, operand in steps)]
         eqns = [*source.eqns, self.eqn, *result.eqns]
-        fusion = Fusion(self.eqn, eqns, atoms, [result.var, *self.moments], fused, self.held)
-        return [forking(fusion) if self.forks else fusion]
+        made = [result.var, *twins, *self.moments]
+        fusion = Fusion(self.eqn, eqns, atoms, made, fused, self.held)
+        products = (gating(self.gating, result.var, twin) for twin in twins)
+        return [forking(fusion) if self.forks else fusion, *products]
 
 
 def _operands(eqn: Equation) -> dict[str, Atom]:

@@ -212,7 +212,7 @@ def _pays(split: _Split, eqn: Equation) -> bool:
 def take_apart(graph: Graph, eqn: Equation, scope: Scope) -> _Split | None:
     if eqn.primitive is not lax.concatenate_p:
         return None
-    (options, _, is_differentiated), axis = scope.of(eqn), eqn.params["dimension"]
+    (options, _, is_differentiated, _), axis = scope.of(eqn), eqn.params["dimension"]
     parts = [atom.aval for atom in eqn.invars]
     if options.implementation == "xla" or is_differentiated or len(parts) < 2:
         return None

@@ -40,7 +40,7 @@ def fork_conv(graph: Graph, conv: Conv) -> Conv:
 
 def fork_norm(graph: Graph, norm: Norm) -> Norm:
     """The kernels read `dskip` where they would read a residual."""
-    if "residual" in (*norm.eqn.params["operands"], *dict(norm.after.steps)):
+    if norm.has_residual:
         return norm
     if not (shared := norm.result.dtype == norm.source.dtype and _shared_input(graph, norm)):
         return norm

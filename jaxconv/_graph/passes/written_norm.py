@@ -253,7 +253,7 @@ def _fuse(graph: Graph, norm: Norm, options: Options) -> Fusion | str:
 
 
 def _attempt(graph: Graph, found: Norm | Miss, scope: Scope) -> Fusion | str:
-    options, explanation, is_differentiated = scope.of(found.root)
+    options, explanation, is_differentiated, _ = scope.of(found.root)
     if explanation:
         note = Note((found.x.aval.shape,), is_differentiated=is_differentiated)
         options = options._replace(note=note)
