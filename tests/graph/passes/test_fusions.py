@@ -126,7 +126,11 @@ NORMS = {
     "shift-then-scale": (lambda x, b, t: (norm(x) + b) * spread(t), ("film",)),
     "full-broadcast": (lambda x, b, t: norm(x) + jnp.broadcast_to(b, x.shape), ("film",)),
     "own-input-bias": (lambda x, b, t: norm(x + spread(t), input_bias=b), ("input_bias",)),
-    "own-activation": (lambda x, b, t: relu(norm(x, activation="silu") * b), ("silu",)),
+    "own-activation": (lambda x, b, t: relu(norm(x, activation="silu") + b), ("silu",)),
+    "scaled-activation": (
+        lambda x, b, t: relu(norm(x, activation="silu") * b),
+        ("recomputation", "silu"),
+    ),
     "own-residual": (lambda x, b, t: norm(x, residual=x) * b, ("residual",)),
     "channels-first": (
         lambda x, b, t: relu(norm(x.transpose(0, 3, 1, 2), channel_axis=1) * t[..., None, None]),
