@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from helpers.cases import Conv, check_instances
-from helpers.geometries.wgmma import CASES, ON_HOPPER, case_of
+from helpers.geometries.wgmma import CASES, HOSTILE, ON_HOPPER, case_of, hostile
 from helpers.oracle import wide
 from helpers.support import (
     DTYPES,
@@ -75,28 +75,6 @@ def test_results_are_bit_identical(dtype):
         jax.tree.map(np.testing.assert_array_equal, *(case.check(with_plain=False) for _ in "ab"))
 
 
-def hostile(kind, x, w, dy):
-    rng = np.random.default_rng(0)
-    factors = lambda *shape: 10 ** rng.uniform(-14, 14, shape)
-    spikes = lambda a, size: a * np.where(rng.random(a.shape) < 1e-4, size, 1)
-    inputs, outputs = factors(x.shape[-1]), factors(dy.shape[-1])
-    return {
-        "samples": lambda: (x * factors(len(x), 1, 1, 1), w, dy * factors(len(x), 1, 1, 1)),
-        "regions": lambda: (x * factors(*x.shape[:2], 1, 1), w, dy * factors(*dy.shape[1:3], 1)),
-        "channels": lambda: (x * inputs, w, dy * outputs),
-        "weights make up for x": lambda: (x * inputs, w / inputs[:, None], dy),
-        "weights make up for dy": lambda: (x, w / outputs, dy * outputs),
-        "spikes": lambda: (spikes(x, 1e14), spikes(w, 1e10), spikes(dy, 1e14)),
-        "dips": lambda: (
-            spikes(x, 1e-14) * (x > 1),
-            spikes(w, 1e-14),
-            spikes(dy, 1e-14) * (dy > 2),
-        ),
-        "tiny": lambda: (x * 1e-15, w * 1e-15, dy * 1e-15),
-        "huge": lambda: (x * 1e16, w * 1e16, dy * 1e16),
-    }[kind]()
-
-
 def results_of(case, x, w, dy):
     with forced("wgmma", passes=3):
         return run_ours(with_gradients(case.ours, ("x", "w")), {"x": x, "w": w}, dy)
@@ -114,23 +92,10 @@ def operands_of(case):
 
 @on_hopper
 @pytest.mark.parametrize("name", ["many-tiles", "small-maps", "stride-2"])
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "samples",
-        "regions",
-        "channels",
-        "weights make up for x",
-        "weights make up for dy",
-        "spikes",
-        "dips",
-        "tiny",
-        "huge",
-    ],
-)
+@pytest.mark.parametrize("kind", HOSTILE)
 def test_float32_is_as_good_as_tf32_on_any_data(kind, name):
     case = case_of(name, "float32")
-    arrays = [array.astype("float32") for array in hostile(kind, *operands_of(case))]
+    arrays = hostile(kind, *operands_of(case))
     exact, magnitudes = exact_results(case, *arrays), exact_results(case, *map(np.abs, arrays))
     for key, value in results_of(case, *arrays).items():
         assert (np.abs(wide(value) - exact[key]) <= 2.0**-9 * magnitudes[key]).all(), key

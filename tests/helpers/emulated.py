@@ -1,12 +1,20 @@
 """Compiles a wgmma kernel for the CPU, against the stand-ins for PTX in tests/emulator."""
 
 import ctypes
+import mmap
 import os
 import pathlib
 import subprocess
 import tempfile
 
+import numpy as np
+
+from helpers.support import plans_for_cuda
+
 TESTS = pathlib.Path(__file__).parents[1]
+_FENCE_BYTES = 1 << 16
+# Where some fields of csrc/conv/dense/wgmma/layout.h lie among a kernel's constants.
+_STAGES, _SOURCE, _TARGET, _SOURCE_PITCH, _TARGET_PITCH = 2, slice(9, 13), slice(16, 20), 22, 23
 
 
 def compiled(source):
@@ -39,3 +47,44 @@ def compiled(source):
         assert function(*addresses, blocks, seed), "a block never ended"
 
     return run
+
+
+def _fenced(array, rng):
+    """A copy that starts or ends at memory which nothing may touch."""
+    size = -(-array.nbytes // _FENCE_BYTES) * _FENCE_BYTES
+    memory = mmap.mmap(-1, size + 2 * _FENCE_BYTES)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for fence in (start, start + _FENCE_BYTES + size):
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), _FENCE_BYTES, 0)
+    offset = _FENCE_BYTES + rng.choice([0, size - array.nbytes])
+    copy = np.frombuffer(memory, array.dtype, array.size, offset).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def emulated(case, inputs, dy, rng, names="yxw"):
+    """y, and the gradients of x and w, as far as a GPU would time wgmma for the case as it is."""
+    (forward, *_, backward), x, results = plans_for_cuda(case), inputs["x"], {}
+    side = lambda a: [*[1] * (5 - a.ndim), *a.shape[1:-1], a.shape[-1] // case.groups]
+    for name in names:
+        source, target = (dy, x) if name == "x" else (x, dy)
+        header = f"wgmma/{'correlate' if name == 'w' else 'gather'}.cuh"
+        stages = [inputs.get(stage) for stage in ("bias", "residual")] if name == "y" else []
+        kernels = [
+            kernel
+            for kernel in (forward if name == "y" else backward).kernels
+            if kernel[0].endswith(header)
+            and [kernel[1][_SOURCE], kernel[1][_TARGET]] == [side(source), side(target)]
+            and bool(kernel[1][_STAGES]) == any(stage is not None for stage in stages)
+        ]
+        if not kernels:
+            continue
+        kernel = kernels[rng.integers(len(kernels))]
+        outputs_axis = 0 if kernel[1][_TARGET_PITCH if name == "x" else _SOURCE_PITCH] == 1 else -1
+        arrays = source, target, np.moveaxis(inputs["w"], -1, outputs_axis), *stages
+        arrays = [None if array is None else _fenced(array, rng) for array in arrays]
+        result = arrays[2 if name == "w" else 1]
+        result[...] = np.nan
+        compiled(kernel)(*arrays, blocks=int(rng.choice([1, 2, 3])), seed=int(rng.integers(1000)))
+        results[name] = np.moveaxis(result, outputs_axis, -1) if name == "w" else result
+    return results

@@ -2,6 +2,7 @@ import dataclasses
 import os
 
 import jax
+import numpy as np
 
 from helpers.cases import Conv
 from helpers.support import ON_GPU
@@ -28,7 +29,33 @@ CASES = {
     "groups": Conv((2, 9, 11, 160), (2, 3, 80, 144)),
     "groups-of-48-long": Conv((2, 150, 96), (64, 48, 96)),
 }
+HOSTILE = ["samples", "regions", "channels", "weights make up for x", "weights make up for dy"]
+HOSTILE += ["spikes", "dips", "tiny", "huge"]
 
 
 def case_of(name, dtype="bfloat16", **changes):
     return dataclasses.replace(CASES[name], dtype=dtype, precision=None, **changes)
+
+
+def hostile(kind, x, w, dy):
+    """Float32 data of a dense 2-D layer that float16 cannot hold under one scale."""
+    rng = np.random.default_rng(0)
+    factors = lambda *shape: 10 ** rng.uniform(-14, 14, shape)
+    spikes = lambda a, size: a * np.where(rng.random(a.shape) < 1e-4, size, 1)
+    inputs, outputs = factors(x.shape[-1]), factors(dy.shape[-1])
+    arrays = {
+        "samples": lambda: (x * factors(len(x), 1, 1, 1), w, dy * factors(len(x), 1, 1, 1)),
+        "regions": lambda: (x * factors(*x.shape[:2], 1, 1), w, dy * factors(*dy.shape[1:3], 1)),
+        "channels": lambda: (x * inputs, w, dy * outputs),
+        "weights make up for x": lambda: (x * inputs, w / inputs[:, None], dy),
+        "weights make up for dy": lambda: (x, w / outputs, dy * outputs),
+        "spikes": lambda: (spikes(x, 1e14), spikes(w, 1e10), spikes(dy, 1e14)),
+        "dips": lambda: (
+            spikes(x, 1e-14) * (x > 1),
+            spikes(w, 1e-14),
+            spikes(dy, 1e-14) * (dy > 2),
+        ),
+        "tiny": lambda: (x * 1e-15, w * 1e-15, dy * 1e-15),
+        "huge": lambda: (x * 1e16, w * 1e16, dy * 1e16),
+    }[kind]()
+    return [array.astype("float32") for array in arrays]

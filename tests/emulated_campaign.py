@@ -1,0 +1,90 @@
+"""Runs drawn wide layers on the emulated wgmma kernels, and judges each element by float64.
+
+It needs no GPU. Most float32 layers get hostile data, and every array borders on forbidden memory.
+"""
+
+import argparse
+import collections
+import dataclasses
+import math
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import jax.numpy as jnp
+import numpy as np
+from helpers import problems
+from helpers.emulated import emulated
+from helpers.geometries.wgmma import HOSTILE, hostile
+from helpers.oracle import wide
+from helpers.support import normal
+
+# With fewer, the planner seldom takes this engine. More take the emulator long.
+LEAST_PRODUCTS, MOST_PRODUCTS = 3e7, 5e8
+
+
+def draw_case(rng):
+    while True:
+        case, stages = problems.draw_wide(rng), rng.integers(3)
+        case = dataclasses.replace(
+            case,
+            x=(int(rng.choice([1, 2, 5, 9, 16])), *case.x[1:]),
+            dtype=str(rng.choice(["float32", "float32", "bfloat16", "float16"])),
+            bias="float32" if stages else None,
+            residual=stages == 2,
+            activation=None,
+        )
+        products = math.prod(case.x[:-1] + case.w) / math.prod(case.each(case.stride))
+        is_sized = case.lhs_dilation == 1 and LEAST_PRODUCTS < products < MOST_PRODUCTS
+        if is_sized and case.exact(**case.inputs())[0].size:
+            return case
+
+
+def exact_results(case, inputs, dy):
+    y, pullback = case.exact(**inputs)
+    return {"y": y, **pullback(dy)}
+
+
+def check(seed):
+    """Returns what it has run, and found wrong."""
+    rng = np.random.default_rng(seed)
+    case = draw_case(rng)
+    inputs = case.inputs()
+    dy = normal(5, case.exact(**inputs)[0].shape, case.dtype)
+    is_hostile = case.dtype == "float32" and case.groups == 1 and rng.random() < 0.8
+    if is_hostile:
+        as_2d = lambda array: array.reshape(*array.shape[:2], -1, array.shape[-1])
+        x, w, d = hostile(rng.choice(HOSTILE), as_2d(inputs["x"]), inputs["w"], as_2d(dy))
+        inputs, dy = inputs | {"x": x.reshape(case.x), "w": w}, d.reshape(dy.shape)
+    exact = exact_results(case, inputs, dy)
+    magnitudes = exact_results(case, {n: np.abs(a) for n, a in inputs.items()}, np.abs(dy))
+    found, types = [], jnp.finfo(case.dtype)
+    for name, value in emulated(case, inputs, dy, rng).items():
+        limit = magnitudes[name] * (2.0**-9 if case.dtype == "float32" else 1e-5)
+        limit += float(types.eps) * np.abs(exact[name]) + float(types.smallest_subnormal)
+        found += [name, *["hostile"] * is_hostile]
+        if not (np.abs(wide(value) - exact[name]) <= limit).all():
+            print(f"seed {seed} FAILED in {name}: {case}", flush=True)
+            found.append("FAILED")
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seed", type=int)
+    parser.add_argument("count", type=int)
+    first, count = vars(parser.parse_args()).values()
+    tally, context = collections.Counter(), multiprocessing.get_context("spawn")
+    # A process keeps each kernel that it has loaded, with its fibers' stacks.
+    with ProcessPoolExecutor(mp_context=context, max_tasks_per_child=20) as pool:
+        for seed, found in enumerate(pool.map(check, range(first, first + count)), first):
+            tally.update(found)
+            print(f"up to seed {seed}: {dict(tally)}", flush=True)
+    return "FAILED" in tally
+
+
+if __name__ == "__main__":
+    sys.exit(main())
