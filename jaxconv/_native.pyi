@@ -32,6 +32,8 @@ def conv_form(
 ) -> tuple[str, list[int], int, str, bool, bool, bool, list[str], bool]:
     """The fields of `Form` in `_conv/problem.py`."""
 
+def conv_takes_fp8(forward: tuple[Any, ...], is_backward: bool, platform: str) -> bool: ...
+def gpu_has_fp8() -> bool: ...
 def conv_cost(forward: tuple[Any, ...], adds_residual: bool) -> float:
     """This and the next give microseconds; see csrc/conv/costs.h."""
 

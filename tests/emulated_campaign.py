@@ -6,6 +6,7 @@ It needs no GPU. Most float32 layers get hostile data, and every array borders o
 import argparse
 import collections
 import dataclasses
+import functools
 import math
 import multiprocessing
 import os
@@ -16,7 +17,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax.numpy as jnp
 import numpy as np
-from helpers import problems
+from helpers import fp8, problems
 from helpers.emulated import emulated
 from helpers.geometries.wgmma import HOSTILE, hostile
 from helpers.oracle import wide
@@ -24,11 +25,19 @@ from helpers.support import normal
 
 # With fewer, the planner seldom takes this engine. More take the emulator long.
 LEAST_PRODUCTS, MOST_PRODUCTS = 3e7, 5e8
+SEEDS_PER_POOL = 20 * os.cpu_count()
 
 
-def draw_case(rng):
+def draw_case(rng, in_fp8):
     while True:
         case, stages = problems.draw_wide(rng), rng.integers(3)
+        if in_fp8:  # It needs more channels.
+            inputs, outputs = (int(8 * rng.integers(8, 56)) for _ in "io")
+            x, w = (
+                (*case.x[:-1], inputs * case.groups),
+                (*case.w[:-2], inputs, outputs * case.groups),
+            )
+            case = dataclasses.replace(case, x=x, w=w)
         case = dataclasses.replace(
             case,
             x=(int(rng.choice([1, 2, 5, 9, 16])), *case.x[1:]),
@@ -48,10 +57,10 @@ def exact_results(case, inputs, dy):
     return {"y": y, **pullback(dy)}
 
 
-def check(seed):
+def check(in_fp8, seed):
     """Returns what it has run, and found wrong."""
     rng = np.random.default_rng(seed)
-    case = draw_case(rng)
+    case = draw_case(rng, in_fp8)
     inputs = case.inputs()
     dy = normal(5, case.exact(**inputs)[0].shape, case.dtype)
     is_hostile = case.dtype == "float32" and case.groups == 1 and rng.random() < 0.8
@@ -59,11 +68,16 @@ def check(seed):
         as_2d = lambda array: array.reshape(*array.shape[:2], -1, array.shape[-1])
         x, w, d = hostile(rng.choice(HOSTILE), as_2d(inputs["x"]), inputs["w"], as_2d(dy))
         inputs, dy = inputs | {"x": x.reshape(case.x), "w": w}, d.reshape(dy.shape)
-    exact = exact_results(case, inputs, dy)
-    magnitudes = exact_results(case, {n: np.abs(a) for n, a in inputs.items()}, np.abs(dy))
+    if in_fp8:
+        exact, magnitudes = (fp8.exact_results(case, inputs, dy, which) for which in (False, True))
+        share = fp8.HOPPERS_SUMS["mixed signs"]
+    else:
+        exact = exact_results(case, inputs, dy)
+        magnitudes = exact_results(case, {n: np.abs(a) for n, a in inputs.items()}, np.abs(dy))
+        share = 2.0**-9 if case.dtype == "float32" else 1e-5
     found, types = [], jnp.finfo(case.dtype)
-    for name, value in emulated(case, inputs, dy, rng).items():
-        limit = magnitudes[name] * (2.0**-9 if case.dtype == "float32" else 1e-5)
+    for name, value in emulated(case, inputs, dy, rng, "yx" if in_fp8 else "yxw", in_fp8).items():
+        limit = magnitudes[name] * share
         limit += float(types.eps) * np.abs(exact[name]) + float(types.smallest_subnormal)
         found += [name, *["hostile"] * is_hostile]
         if not (np.abs(wide(value) - exact[name]) <= limit).all():
@@ -76,13 +90,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seed", type=int)
     parser.add_argument("count", type=int)
-    first, count = vars(parser.parse_args()).values()
+    parser.add_argument("--fp8", action="store_true", help="judge by the rounded operands")
+    first, count, in_fp8 = vars(parser.parse_args()).values()
     tally, context = collections.Counter(), multiprocessing.get_context("spawn")
-    # A process keeps each kernel that it has loaded, with its fibers' stacks.
-    with ProcessPoolExecutor(mp_context=context, max_tasks_per_child=20) as pool:
-        for seed, found in enumerate(pool.map(check, range(first, first + count)), first):
-            tally.update(found)
-            print(f"up to seed {seed}: {dict(tally)}", flush=True)
+    # A process keeps each kernel that it has loaded, with its fibers' stacks, so pools are renewed.
+    seeds = range(first, first + count)
+    for start in range(0, count, SEEDS_PER_POOL):
+        with ProcessPoolExecutor(mp_context=context) as pool:
+            own = seeds[start : start + SEEDS_PER_POOL]
+            for seed, found in zip(
+                own, pool.map(functools.partial(check, in_fp8), own), strict=True
+            ):
+                tally.update(found)
+                print(f"up to seed {seed}: {dict(tally)}", flush=True)
     return "FAILED" in tally
 
 

@@ -45,6 +45,7 @@ class Problem(NamedTuple):
     autotune: bool = False
     has_nvrtc: bool = True
     is_hostile: bool = False  # with values too far apart for float16
+    fp8: bool = False
 
 
 def problems():
@@ -67,6 +68,9 @@ def problems():
         yield Problem(WGMMA + " jaxconv_wgmma_add_parts" * (name == "many-tiles"), case, "wgmma")
     yield Problem(WGMMA, wgmma.case_of("pointwise", residual=True), "wgmma")
     yield Problem(WGMMA, wgmma.case_of("3x3", "float32", residual=True), "wgmma", is_hostile=True)
+    for index, name in enumerate(wgmma.FP8_CASES):
+        case = wgmma.fp8_case_of(name, ["bfloat16", "float32"][index % 2])
+        yield Problem(f"{WGMMA} jaxconv_wgmma_measure", case, "wgmma", fp8=True)
 
     case = Conv((2, 9, 12), (3, 12, 5), bias="float32", activation="relu")
     yield Problem(f"reference_pass {EPILOGUE}", case, "reference")
@@ -119,7 +123,7 @@ def problems():
 
 
 def run(problem):
-    kernels, case, plans, rank, autotune, has_nvrtc, is_hostile = problem
+    kernels, case, plans, rank, autotune, has_nvrtc, is_hostile, fp8 = problem
     if plans == "wgmma" and not wgmma.ON_HOPPER:
         return
     inputs = case.inputs()
@@ -127,7 +131,7 @@ def run(problem):
         inputs["x"][..., 0] *= 1e20
     y = jax.eval_shape(case.plain, **inputs)
     native.module.launched_kernels()
-    options = jaxconv.options(implementation="native", autotune=autotune)
+    options = jaxconv.options(implementation="native", autotune=autotune, fp8=fp8)
     with options, forced(plans, rank, 0), contextlib.ExitStack() as at_end:
         at_end.callback(native.module.set_compiler_available, True)
         native.module.set_compiler_available(has_nvrtc)

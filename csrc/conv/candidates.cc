@@ -1,5 +1,6 @@
 #include "conv/candidates.h"
 
+#include <algorithm>
 #include <map>
 
 #include "conv/backend.h"
@@ -18,11 +19,16 @@ Candidates candidates_for(const Pass& pass, Platform platform) {
     return refusal.empty();
   };
   const Backend& backend = backend_for(platform);
+  // No timing decides how a pass is rounded.
+  const bool keeps_to_fp8 =
+      pass.in_fp8() &&
+      std::any_of(backend.engines.begin(), backend.engines.end(),
+                  [&](const Engine* engine) { return engine->has_fp8() && is_taken_by(engine); });
   std::multimap<double, const Engine*> ranked;
   std::vector<const Engine*> unasked;
   for (const Engine* engine : backend.engines) {
     if (!is_taken_by(engine)) continue;
-    if (candidates.cost <= least_cost(pass))
+    if (candidates.cost <= least_cost(pass) || (keeps_to_fp8 && !engine->has_fp8()))
       unasked.push_back(engine);
     else
       ranked.emplace(cost_on(*engine, pass), engine), candidates.cost = ranked.begin()->first;

@@ -46,7 +46,7 @@ double products_of(const Pass& pass) {
 
 double least_cost(const Pass& pass) {
   return greater(bytes_of(pass) / kBytesPerMicrosecond,
-                 products_of(pass) / kProductsPerMicrosecond);
+                 products_of(pass) / (kProductsPerMicrosecond * (1 + pass.in_fp8())));
 }
 
 double cost_of_epilogue(const Pass& pass) {

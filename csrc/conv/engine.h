@@ -28,13 +28,16 @@ struct Pass {
   bool has_wide_kernel = false;
 
   JAXCONV_INLINE DType kernel_dtype() const { return has_wide_kernel ? DType::kFloat32 : dtype; }
+  bool in_fp8() const {
+    return numerics.fp8 == Fp8::kAlways && writes != Writes::kKernel && dtype != DType::kFloat64;
+  }
   JAXCONV_INLINE int64_t samples_per_instance() const { return batch / instances; }
 
   // All that tells one pass from another, for caches.
   Shape key() const {
     Shape key = geometry.key();
     key.insert(key.end(), {int(writes), int(dtype), has_wide_kernel, batch, instances,
-                           numerics.tf32, numerics.deterministic, numerics.autotune,
+                           numerics.tf32, numerics.deterministic, numerics.autotune, in_fp8(),
                            epilogue.stages(), int(epilogue.bias.dtype)});
     for (int field : jit::fields_of(epilogue.program)) key.push_back(field);
     return key;
@@ -105,6 +108,8 @@ struct Engine {
   bool takes_wide_kernel = false;
   // It is as fast with strides, so they need not be folded into the channels.
   bool folds = false;
+  // Whether it heeds `in_fp8` on the device at hand. Other engines run such a pass as any other.
+  bool (*has_fp8)() = [] { return false; };
   const WholeCalls* whole_calls = nullptr;
   // Set if only the device can tell what plans it has, so that its estimate is a hope: whether that
   // hope is mostly met for such a pass.

@@ -2,6 +2,7 @@
 
 #include "conv/candidates.h"
 #include "conv/costs.h"
+#include "conv/fp8.h"
 
 namespace jaxconv::conv {
 namespace {
@@ -40,9 +41,14 @@ Pass without_negative_padding(Pass pass) {
   return pass;
 }
 
-Candidates candidates_of(Pass pass, Writes writes, Platform platform = Platform::kCuda) {
+// One of the three passes, as the engines will get it.
+Pass settled(Pass pass, Writes writes, Platform platform) {
   pass.writes = writes, pass.instances = writes == Writes::kKernel ? pass.instances : 1;
-  return candidates_for(without_negative_padding(pass), platform);
+  return with_fp8_settled(without_negative_padding(pass), platform);
+}
+
+Candidates candidates_of(const Pass& pass, Writes writes, Platform platform = Platform::kCuda) {
+  return candidates_for(settled(pass, writes, platform), platform);
 }
 
 double cost_of_all_passes(const Pass& pass, Platform platform = Platform::kCuda) {
@@ -74,6 +80,9 @@ bool stays_planar(Pass pass, Platform platform) {
   if (!std::isfinite(planar) || platform != Platform::kCuda) return std::isfinite(planar);
   Geometry& g = pass.geometry;
   g.planar = false;
+  if (pass.numerics.fp8 == Fp8::kIfWide &&
+      (takes_fp8(pass, false, platform) || takes_fp8(pass, true, platform)))
+    return false;
   return planar < cost_of_all_passes(pass) + cost_of_copies(pass, g.input_size()) +
                       cost_of_copies(pass, g.output_size());
 }
@@ -170,7 +179,14 @@ bool is_bound_by_kernel(const Pass& pass, Destination to) {
 
 double cost(Pass pass) {
   pass.geometry.layout = KernelLayout::kKio;
-  return candidates_for(without_negative_padding(pass), Platform::kCuda).cost;
+  const Pass planned = with_fp8_settled(without_negative_padding(pass), Platform::kCuda);
+  return candidates_for(planned, Platform::kCuda).cost;
+}
+
+bool takes_fp8(Pass pass, bool is_backward, Platform platform) {
+  const bool writes_output = (pass.writes == Writes::kOutput) != is_backward;
+  pass.geometry.layout = KernelLayout::kKio;
+  return settled(pass, writes_output ? Writes::kOutput : Writes::kInput, platform).in_fp8();
 }
 
 Form form_for(Pass pass, Destination to) {

@@ -27,6 +27,9 @@ Form form_for(Pass pass, Destination destination);
 // Of such a pass on a GPU, on the engine that is cheapest.
 double cost(Pass pass);
 
+// Whether y runs in FP8, or going backward dx. Here the geometry has the form's layout of the data.
+bool takes_fp8(Pass pass, bool is_backward, Platform platform);
+
 // If so, the call is left to XLA as a matrix product.
 bool is_bound_by_kernel(const Pass& pass, Destination destination);
 

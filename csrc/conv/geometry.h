@@ -62,6 +62,18 @@ struct Geometry {
   JAXCONV_INLINE int64_t output_size() const { return output_positions() * out_channels; }
   JAXCONV_INLINE int64_t kernel_size() const { return out_channels * taps() * group_inputs(); }
 
+  // The tap and the two channels of an element of the kernel. Channels count through all groups.
+  struct Weight {
+    int64_t tap, input, output;
+  };
+  JAXCONV_INLINE Weight weight_at(int64_t index) const {
+    const bool oki = layout == KernelLayout::kOki;
+    const int64_t inputs = group_inputs();
+    const int64_t output = oki ? index / inputs / taps() : index % out_channels;
+    const int64_t rest = oki ? index % (taps() * inputs) : index / out_channels;
+    return {rest / inputs, output / group_outputs() * inputs + rest % inputs, output};
+  }
+
   // All that tells one geometry from another, for caches.
   Shape key() const {
     Shape key{in_channels, out_channels, groups, int(layout), planar};

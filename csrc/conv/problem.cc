@@ -66,7 +66,8 @@ Problem parse_problem(const Call& call, bool backward) {
   Problem p{};
   p.backward = backward;
   p.transposed = call.flag("transposed");
-  p.numerics = {call.flag("tf32"), call.flag("deterministic"), call.flag("autotune")};
+  p.numerics = {call.flag("tf32"), call.flag("deterministic"), call.flag("autotune"),
+                call.flag("fp8", false) ? Fp8::kAlways : Fp8::kNever};
   if (backward) {
     call.expect_roles({"dy", "x", "w", "bias", "y", "preactivation"},
                       {"dx", "dw", "dbias", "workspace"});
@@ -131,7 +132,8 @@ std::string reproduction(const Problem& p) {
                 ", ", to_tuple(g.per_axis(&Axis::dilation)), ", ('", data, "', '", spatial,
                 "IO', '", data, "'), ", g.groups, ", ", keywords, ")\n",  //
                 "with jaxconv.options(implementation='native', deterministic=",
-                p.numerics.deterministic ? "True" : "False", "):\n    ",  //
+                p.numerics.deterministic ? "True" : "False",
+                p.numerics.fp8 == Fp8::kAlways ? ", fp8=True" : "", "):\n    ",  //
                 p.backward ? "y, pullback = jax.vjp(f, x, w); pullback(y)\n" : "f(x, w)\n");
 }
 

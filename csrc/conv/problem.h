@@ -8,10 +8,14 @@
 
 namespace jaxconv::conv {
 
+// Whether y or dx multiplies in FP8. While a call is traced, that may be left to the planner.
+enum class Fp8 { kNever, kIfFaster, kIfWide, kAlways };
+
 struct Numerics {
   bool tf32;           // float32 products may round to TF32
   bool deterministic;  // the same bits from run to run
   bool autotune;       // timing may choose among plans
+  Fp8 fp8;
 
   bool tunes() const { return autotune && !deterministic; }
 };

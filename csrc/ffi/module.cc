@@ -11,6 +11,7 @@
 #include "conv/costs.h"
 #include "conv/dense/cudnn/graph.h"
 #include "conv/form.h"
+#include "conv/fp8.h"
 #include "conv/plan_cache.h"
 #include "conv/planner.h"
 #include "device/cpu/isa.h"
@@ -89,10 +90,11 @@ auto plan(const std::string& target, const std::string& platform, bool in_model,
 
 using GeometryFields = std::tuple<std::vector<Shape>, int64_t, int64_t, int64_t>;
 
-using PassFields = std::tuple<GeometryFields, std::string, bool, bool, bool, int64_t, int64_t>;
+using PassFields =
+    std::tuple<GeometryFields, std::string, bool, bool, bool, int64_t, int64_t, std::string>;
 
 conv::Pass pass_of(const PassFields& pass) {
-  const auto& [fields, dtype, tf32, transposed, planar, batch, instances] = pass;
+  const auto& [fields, dtype, tf32, transposed, planar, batch, instances, fp8] = pass;
   const auto& [axes, in_channels, out_channels, groups] = fields;
   conv::Geometry g{int(axes.size()), {}, in_channels, out_channels, groups, {}, planar};
   require(1 <= g.rank && g.rank <= conv::kMaxRank, "there must be 1 to 3 axes, got ", g.rank);
@@ -102,7 +104,10 @@ conv::Pass pass_of(const PassFields& pass) {
     axis->output = axis->windows(), ++axis;
   }
   const conv::Writes writes = transposed ? conv::Writes::kInput : conv::Writes::kOutput;
-  return {writes, g, parse_dtype(dtype), batch, instances, {tf32}};
+  const conv::Fp8 wish = fp8 == "if wide"     ? conv::Fp8::kIfWide
+                         : fp8 == "if faster" ? conv::Fp8::kIfFaster
+                                              : conv::Fp8::kNever;
+  return {writes, g, parse_dtype(dtype), batch, instances, {.tf32 = tf32, .fp8 = wish}};
 }
 
 auto conv_form(const PassFields& pass, const std::string& platform, bool in_model) {
@@ -116,6 +121,10 @@ double conv_cost(const PassFields& fields, bool adds_residual) {
   conv::Pass pass = pass_of(fields);
   pass.epilogue.residual.exists = adds_residual;
   return conv::cost(pass);
+}
+
+bool conv_takes_fp8(const PassFields& pass, bool is_backward, const std::string& platform) {
+  return conv::takes_fp8(pass_of(pass), is_backward, destination_of(platform, false).platform);
 }
 
 nb::list conv_plans(int64_t start) {
@@ -142,6 +151,8 @@ NB_MODULE(_native, module) {
   module.def("plan", plan);
   module.def("conv_form", conv_form);
   module.def("conv_cost", conv_cost);
+  module.def("conv_takes_fp8", conv_takes_fp8);
+  module.def("gpu_has_fp8", [] { return conv::has_fp8(Platform::kCuda); });
   module.def("cost_of_moving", conv::cost_of_moving);
   module.def("load_cudnn", conv::load_cudnn);
   module.def("dump_kernels_to", [](nb::bytes folder) { jit::dump_to(folder.c_str()); });

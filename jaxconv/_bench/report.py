@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 PEERS = {"xla": "XLA", "torch": "PyTorch", "compile": "torch.compile"}
+IN_JAX = ("jaxconv", "fp8", "xla")  # The second is jaxconv under that option.
 
 _WORST, _FAR = 6, 10  # rows to name, and the multiple of the floor that counts as a cliff
 
@@ -16,9 +17,11 @@ def time_of(result: Result, implementation: str) -> float | None:
     return result.get(implementation, {}).get("microseconds")
 
 
-def speedup(result: Result, peers: Sequence[str] = tuple(PEERS)) -> float | None:
+def speedup(
+    result: Result, peers: Sequence[str] = tuple(PEERS), of: str = "jaxconv"
+) -> float | None:
     """Over the fastest of `peers` that was timed."""
-    ours, times = time_of(result, "jaxconv"), [t for peer in peers if (t := time_of(result, peer))]
+    ours, times = time_of(result, of), [t for peer in peers if (t := time_of(result, peer))]
     return min(times) / ours if ours and times else None
 
 
@@ -58,10 +61,11 @@ def row_table(results: dict[str, Result]) -> str:
         "floor µs": lambda r: cell(r.get("floor"), "{:,.0f}"),
         **{
             f"{title} µs": _figure(key, "microseconds", "{:,.0f}")
-            for key, title in {"jaxconv": "jaxconv", **PEERS}.items()
+            for key, title in {"jaxconv": "jaxconv", "fp8": "FP8", **PEERS}.items()
         },
         "× XLA": lambda r: cell(speedup(r, ["xla"]), "{:.2f}"),
         "× best peer": lambda r: cell(speedup(r), "{:.2f}"),
+        "FP8 × best peer": lambda r: cell(speedup(r, of="fp8"), "{:.2f}"),
         "temporary": _figure("jaxconv", "temporary_fraction", "{:.1%}"),
         "first call s": _figure("jaxconv", "first_call_seconds", "{:.2f}"),
         "XLA's s": _figure("xla", "first_call_seconds", "{:.2f}"),
@@ -78,6 +82,8 @@ STEP_TIMES: dict[str, Column] = {
     "queued ms": _figure("jaxconv", "microseconds", "{:,.1f}", 1e-3),
     "stock queued": _figure("xla", "microseconds", "{:,.1f}", 1e-3),
     "× stock": lambda r: cell(speedup(r, ["xla"]), "{:.2f}"),
+    "FP8 queued": _figure("fp8", "microseconds", "{:,.1f}", 1e-3),
+    "FP8 × stock": lambda r: cell(speedup(r, ["xla"], "fp8"), "{:.2f}"),
     "PyTorch queued": _figure("torch", "microseconds", "{:,.1f}", 1e-3),
     "torch.compile queued": _figure("compile", "microseconds", "{:,.1f}", 1e-3),
     "awaited ms": _figure("jaxconv", "awaited_microseconds", "{:,.1f}", 1e-3),

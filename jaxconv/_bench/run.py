@@ -11,8 +11,9 @@ import jax
 
 from jaxconv._bench import backend, draw, overhead, report, stored, with_jax, workloads
 from jaxconv._bench.rows import Row
+from jaxconv._core.options import options
 
-_IMPLEMENTATIONS = ("jaxconv", *report.PEERS)
+_IMPLEMENTATIONS = ("jaxconv", "fp8", *report.PEERS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--only",
         nargs="+",
         choices=_IMPLEMENTATIONS,
-        help="what to time (default: all that is installed)",
+        help="what to time (default: all that is installed, but fp8)",
     )
     parser.add_argument(
         "--json",
@@ -77,8 +78,9 @@ def _installed(on_gpu: bool) -> list[str]:
 
 
 def measure(row: Row, implementation: str) -> dict[str, Any]:
-    if implementation in ("jaxconv", "xla"):
-        return with_jax.measure(row, ours=implementation == "jaxconv")
+    if implementation in report.IN_JAX:
+        with options(fp8=implementation == "fp8"):
+            return with_jax.measure(row, ours=implementation != "xla")
     from jaxconv._bench import with_torch
 
     return with_torch.measure(row, implementation == "compile", backend.for_torch())
@@ -90,8 +92,8 @@ def _warm_up(implementations: list[str]) -> None:
         small = dataclasses.replace(
             row, batch=1, spatial=(8, 8), features_in=96, features_out=96, copies_allowed=1
         )
-        for implementation in {"jaxconv", "xla"} & set(implementations):
-            with_jax.measure(small, ours=implementation == "jaxconv")
+        for implementation in set(report.IN_JAX) & set(implementations):
+            measure(small, implementation)
 
 
 def _progress(text: str) -> None:
@@ -151,7 +153,7 @@ def _time_layers(arguments: argparse.Namespace, results: dict[str, Any]) -> int:
         for index, row in enumerate(rows, 1):
             _progress(f"[{index}/{len(rows)}] {row.name}")
             has_peers = (index - 1) % arguments.peers_every == 0
-            timed = [name for name in implementations if has_peers or name == "jaxconv"]
+            timed = [name for name in implementations if has_peers or name not in report.PEERS]
             failures += _run_row(row, timed, stored.of_row(results, row))
             stored.save(results, arguments.json)
         shown = {row.name: results["rows"][row.name] for row in rows}
@@ -176,7 +178,7 @@ def _time_models(arguments: argparse.Namespace, results: dict[str, Any]) -> int:
         if not any(pattern in name for name in models):
             return _refuse(f"no model matches {pattern!r}; there are {', '.join(models)}")
     implementations = arguments.only or _installed(jax.default_backend() == "gpu")
-    if set(implementations) - {"jaxconv", "xla"} and not importlib.util.find_spec("torch"):
+    if set(implementations) - set(report.IN_JAX) and not importlib.util.find_spec("torch"):
         return _refuse(f"--only got {implementations}, but PyTorch is not installed")
     names = [name for name in models if any(p in name for p in arguments.filter or [""])]
     for name in list(names):

@@ -16,6 +16,7 @@ import jaxconv
 from jaxconv._bench import backend, turns
 from jaxconv._bench.models import audio, classifiers, games, layers, unets, video
 from jaxconv._bench.models.network import InTorch, Model, Network
+from jaxconv._bench.report import IN_JAX
 from jaxconv._bench.rows import Shape, random_array
 from jaxconv._compare import clock
 from jaxconv._compare.program import Call, Program
@@ -184,13 +185,15 @@ def _measure_in_jax(model: Model, ours: bool) -> tuple[dict[str, float], np.ndar
 
 
 def is_written_for(model: Model, implementation: str) -> bool:
-    return implementation in ("jaxconv", "xla") or bool(model.in_torch)
+    return implementation in IN_JAX or bool(model.in_torch)
 
 
 def measure_here(model: Model, implementation: str) -> tuple[dict[str, float], np.ndarray]:
     """Also returns a multiple of the first step's gradients, if it is JAX's."""
-    side = _measure_in_jax if implementation in ("jaxconv", "xla") else _measure_in_torch
-    return side(model, implementation in ("jaxconv", "compile"))
+    if implementation not in IN_JAX:
+        return _measure_in_torch(model, implementation == "compile")
+    with jaxconv.options(fp8=implementation == "fp8"):
+        return _measure_in_jax(model, implementation != "xla")
 
 
 def gradient_gap(gradients: dict[str, np.ndarray]) -> dict[str, float]:

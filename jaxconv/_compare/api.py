@@ -105,6 +105,7 @@ def _compare(call: Call) -> Comparison:
         stock_first_call=stock.first_call,
         arrays=tuple(distances),
         has_kernels=ours.program.has_kernels,
+        has_fp8=ours.program.has_fp8,
         parts=parts,
         stock_parts=stock_parts,
     )

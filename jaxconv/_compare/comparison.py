@@ -36,6 +36,7 @@ class Comparison:
     stock_first_call: float
     arrays: tuple[Distance, ...]
     has_kernels: bool  # whether the step calls jaxconv's kernels at all
+    has_fp8: bool  # whether any of those multiplies in FP8
     parts: dict[str, float]  # of the GPU's time
     stock_parts: dict[str, float]
 
@@ -76,6 +77,14 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
+        is_level = 1 / _LEAST_GAIN < self.speedup < _LEAST_GAIN
+        pace = "as fast as" if is_level else "faster than" if self.speedup > 1 else "SLOWER than"
+        speed = f"{pace} stock: {self.speedup:.2f}× its speed."
+        if self.has_fp8 and not self.agrees:
+            return (
+                f"With FP8, results are up to {max(one.error for one in self.results):.1e} from"
+                f" stock's, and it is {speed}\nCompare without `fp8` to check the rest."
+            )
         if not self.agrees:
             counts = f"{len(self._wrong)} of {len(self.arrays)}"
             return f"DIFFERENT: {counts} arrays are further from stock's than rounding explains."
@@ -84,9 +93,7 @@ class Comparison:
                 "The step calls none of jaxconv's kernels. Wrap the model in `jaxconv.accelerate`;"
                 " `jaxconv.explain` says why."
             )
-        is_level = 1 / _LEAST_GAIN < self.speedup < _LEAST_GAIN
-        pace = "as fast as" if is_level else "faster than" if self.speedup > 1 else "SLOWER than"
-        return f"The same results up to rounding, and {pace} stock: {self.speedup:.2f}× its speed."
+        return f"The same results up to rounding, and {speed}"
 
     def __repr__(self) -> str:
         def pair(title: str, ours: float, stock: float, unit: str, scale: float) -> str:

@@ -2,6 +2,7 @@
 
 import collections
 import inspect
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -120,6 +121,10 @@ class Program:
     @property
     def has_kernels(self) -> bool:
         return "custom_call @jaxconv_" in self._lowered.as_text()
+
+    @property
+    def has_fp8(self) -> bool:
+        return bool(re.search(r"custom_call @jaxconv_conv.*\bfp8 = 1", self._lowered.as_text()))
 
     def repeating(self, arrays: Sequence[Any]) -> Callable[[], list[jax.Array]]:
         """Each call runs the step. What it donates is replaced by its results, as in training."""

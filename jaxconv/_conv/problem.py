@@ -61,6 +61,7 @@ class ConvProblem(Problem):
     kernel_layout: str = "kio"  # taps, inputs, outputs; or "oki"
     # The layout in which the caller has the kernel, if it is Flax's or Equinox's.
     stored_layout: str | None = None
+    in_fp8: bool = False  # whether y, or going backward dx, is so. Only lowering sets it.
 
     def form(self, platform: str, batch: Any = 1, instances: int = 1) -> Form:
         if native.module is None:
@@ -81,13 +82,33 @@ class ConvProblem(Problem):
             planar,
             assumed(batch),
             instances,
+            self._fp8_wish,
         )
+
+    @property
+    def _fp8_wish(self) -> str:
+        """A layer that asks for the highest precision keeps it."""
+        if not (self.options.fp8 and self.tf32):
+            return "never"
+        return "if wide" if self.options.implementation == "native" else "if faster"
+
+    def _takes_fp8(self, platform: str, batch: Shape, results: Results) -> bool:
+        names = dict(results).keys()
+        if self._fp8_wish == "never" or not names & {"y", "preactivation", "dx"}:
+            return False
+        emulates = platform == "cpu" and self._fp8_wish == "if wide" and native.module
+        if not (emulates or native.has_fp8(platform)):
+            return False
+        forward = self._as_pass(math.prod(batch), 1, self.planar)
+        return native.module.conv_takes_fp8(forward, "dx" in names, platform)
 
     def lowered_for(self, platform: str | None, batch: Shape, results: Results) -> "ConvProblem":
         instances = math.prod(own_batch(batch, dict(results)["dw"])) if "dw" in dict(results) else 1
         instances = instances if isinstance(instances, int) else 2
         form = self.form(platform, math.prod(batch), instances) if platform else Form()
         laid_out = dataclasses.replace(self, planar=form.planar, kernel_layout=form.kernel_layout)
+        if platform and laid_out._takes_fp8(platform, batch, results):
+            laid_out = dataclasses.replace(laid_out, in_fp8=True)
         if not self.options.wide_kernel or not results:
             return laid_out
         others = dict(results).keys() & {"y", "dx", "dw"} - set(form.rounding_passes)
@@ -284,4 +305,5 @@ class ConvProblem(Problem):
             "tf32": int(self.tf32),
             "deterministic": int(self.options.deterministic),
             "autotune": int(self.options.autotune),
+            **({"fp8": 1} if self.in_fp8 else {}),
         }

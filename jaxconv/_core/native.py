@@ -203,6 +203,21 @@ def refusal(platform: str) -> str:
     return reason
 
 
+@functools.cache
+def _warn_of_fp8(platform: str) -> None:
+    warnings.warn(
+        f"fp8=True needs a Hopper GPU and NVRTC, so it has no effect on this {platform} device.",
+        stacklevel=1,
+    )
+
+
+def has_fp8(platform: str) -> bool:
+    """It warns once if not."""
+    if not (has := platform == "cuda" and not refusal(platform) and module.gpu_has_fp8()):
+        _warn_of_fp8(platform)
+    return has
+
+
 def plan(target: str, platform: str, *call: Any) -> CallPlan:
     """`call` is the rest of the arguments of the native module's `plan`."""
     if platform not in ("cpu", "cuda"):

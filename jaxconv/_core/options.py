@@ -20,6 +20,7 @@ class Options(NamedTuple):
     implementation: Implementation = "auto"
     deterministic: bool = False
     autotune: bool = True
+    fp8: bool = False
     note: Note | None = None
     in_model: bool = False  # whether the call comes from a layer or from `accelerate`
     may_be_split: bool = False  # whether `accelerate` sees samples split over an auto mesh
@@ -41,7 +42,7 @@ class Options(NamedTuple):
 _CONTEXTS = {
     name: jax.make_user_context(value)
     for name, value in Options()._asdict().items()
-    if name in ("implementation", "deterministic", "autotune")
+    if name in ("implementation", "deterministic", "autotune", "fp8")
 }
 # Whether `accelerate` is tracing. It then learns of a block's options from its equations' names.
 _LEAVES_SCOPES = jax.make_user_context(False)
@@ -87,6 +88,7 @@ def options(
     implementation: Implementation | None = None,
     deterministic: bool | None = None,
     autotune: bool | None = None,
+    fp8: bool | None = None,
 ) -> Iterator[None]:
     """Sets options for the calls that this thread makes or traces in a `with` block.
 
@@ -97,10 +99,14 @@ def options(
       deterministic: whether results must be bit-identical from run to run. It also turns off
         autotuning. The determinism flags in `XLA_FLAGS` turn it on.
       autotune: whether to time a convolution's plans at its first call, and keep the fastest.
+      fp8: whether wide convolutions may round their operands to FP8, for y and dx. That costs a
+        layer about 4% of error; see docs/numerics.md.
 
     `None` keeps an option's current value.
     """
-    given = _checked(implementation=implementation, deterministic=deterministic, autotune=autotune)
+    given = _checked(
+        implementation=implementation, deterministic=deterministic, autotune=autotune, fp8=fp8
+    )
     with contextlib.ExitStack() as stack:
         for name, value in given.items():
             stack.enter_context(_CONTEXTS[name](value))
@@ -134,8 +140,11 @@ def set_options(
     implementation: Implementation | None = None,
     deterministic: bool | None = None,
     autotune: bool | None = None,
+    fp8: bool | None = None,
 ) -> None:
-    """Sets the process-wide defaults of `options`, which start as `"auto"`, False and True."""
-    given = _checked(implementation=implementation, deterministic=deterministic, autotune=autotune)
+    """Sets the process-wide defaults of `options`: at first `"auto"`, False, True and False."""
+    given = _checked(
+        implementation=implementation, deterministic=deterministic, autotune=autotune, fp8=fp8
+    )
     for name, value in given.items():
         _CONTEXTS[name].set_global(value)

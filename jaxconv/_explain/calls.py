@@ -80,6 +80,7 @@ def record_of(is_part: bool, eqns: list[Equation], platform: str) -> Record:
     )
     wanted = {*note.summed, *(problem.primal(name) for name, _ in results)}
     engines: list[str] = []
+    in_fp8: list[str] = []
     collectives = ["all-gather"] * bool(problem.split and problem.split.gathers)
     reasons, has_stages, adds_gradients = [], True, False
     for eqn, step in [(one, step) for one in eqns for step in _on_a_shard(one)]:
@@ -95,6 +96,9 @@ def record_of(is_part: bool, eqns: list[Equation], platform: str) -> Record:
             if part := plan_call(target, platform, own, types, fast, devices):
                 engines += part.plan.engines
             engines += ["xla"] if call.falls_back else call.plan.engines
+            ours = part or call
+            if "fp8" in ours.folding.problem.attributes() and not ours.falls_back:
+                in_fp8.append("dx" if eqn.primitive in BACKWARD else "y")
             reasons += [call.plan.reason] * bool(call.plan.reason)
             if eqn is eqns[0]:
                 has_stages &= own.stages == problem.stages and (
@@ -122,4 +126,5 @@ def record_of(is_part: bool, eqns: list[Equation], platform: str) -> Record:
         tuple(dict.fromkeys(collectives)),
         mapped=max(round(times.size_of(eqns[0].outvars[0].aval.shape) / given), 1) if given else 1,
         microseconds=sum(map(times.of_call, eqns)),
+        fp8=tuple(dict.fromkeys(in_fp8)),
     )

@@ -49,6 +49,7 @@ def _cells(group: list[Record], is_training: bool) -> Row:
     skipped = [f"d{name}" for name in one.skipped if (one.op, name) != ("batch norm", "input_bias")]
     skips = f"skips {', '.join(skipped)}" if one.gradients else "frozen"
     does = [
+        f"FP8 {' and '.join(one.fp8)}" * bool(one.fp8),
         ", ".join(one.fused),
         skips * (is_training and bool(skipped)),
         *one.split,

@@ -23,3 +23,4 @@ class Record:
     mapped: int = 1  # the size of the `vmap`s that its shapes do not show
     microseconds: float = 0.0  # the least that an H100 needs for all of that
     is_backward: bool = False  # whether it is a pass of a gradient that `grad` has written out
+    fp8: tuple[str, ...] = ()  # of "y" and "dx", those whose products are FP8

@@ -16,6 +16,7 @@ import jaxconv
 from jaxconv.__main__ import main
 from jaxconv._bench import draw, report, steps, workloads
 from jaxconv._bench.models.layers import Conv, GroupNorm
+from jaxconv._core import native
 
 pytestmark = pytest.mark.host
 
@@ -70,8 +71,10 @@ def test_bench_keeps_what_it_does_not_time_again(tmp_path, capsys):
     ]
     assert main([*command, "--only", "jaxconv"]) == 0
     assert main([*command, "conv", "--only", "xla"]) == 0
+    with mock.patch.object(native, "has_fp8", return_value=False) as asked:
+        assert main([*command, "conv", "--only", "fp8"]) == 0 and asked.called
     results = json.loads((tmp_path / "out.json").read_text())["rows"]
-    assert ["xla" in results[name] for name in ("norm", "conv")] == [False, True]
+    assert [len(results[name].keys() & {"xla", "fp8"}) for name in ("norm", "conv")] == [0, 2]
     assert all(row["jaxconv"]["microseconds"] > 0 for row in results.values())
     assert "× XLA" in capsys.readouterr().out
 

@@ -4,8 +4,10 @@ import sys
 
 import numpy as np
 import pytest
+from helpers import fp8
 from helpers.cases import TF32_ROUNDING, Conv
 from helpers.emulated import emulated
+from helpers.geometries.wgmma import fp8_case_of
 from helpers.support import assert_accurate, normal
 
 pytestmark = [
@@ -45,3 +47,31 @@ def test_all_passes(case):
     ours = emulated(case, inputs, dy, np.random.default_rng(0))
     assert set(ours) == set("yxw")
     assert_accurate(ours, {"y": y, **pullback(dy)}, rounding=TF32_ROUNDING)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        fp8_case_of("ragged-channels", bias="float32", residual=True),
+        pytest.param(fp8_case_of("stride-2", "float32"), marks=pytest.mark.slow),
+    ],
+    ids=["16-bit", "float32"],
+)
+def test_fp8_with_samples_of_any_size_in_one_tile(case):
+    inputs = case.inputs()
+    dy = normal(5, case.exact(**inputs)[0].shape, case.dtype)
+    for array in (inputs["x"], dy):
+        array[0] *= array.dtype.type(1e20)
+        array[1, 1, 2, 3] = np.inf
+    ours = emulated(case, inputs, dy, np.random.default_rng(0), "yx", fp8=True)
+    assert set(ours) == set("yx")
+    fp8.assert_as_rounded(case, inputs, dy, ours, fp8.HOPPERS_SUMS["mixed signs"])
+
+
+@pytest.mark.slow
+def test_fp8_carries_a_long_sum():
+    case = fp8_case_of("3x3", "float32", x=(1, 3, 4, 4, 512), w=(3, 3, 3, 512, 64))
+    inputs = {name: np.abs(array) for name, array in case.inputs().items()}
+    dy = np.zeros((*case.x[:-1], 64), case.dtype)
+    ours = emulated(case, inputs, dy, np.random.default_rng(0), "y", fp8=True)
+    fp8.assert_as_rounded(case, inputs, dy, {"y": ours["y"]}, fp8.HOPPERS_SUMS["one sign"])

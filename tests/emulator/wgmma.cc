@@ -29,15 +29,21 @@ extern "C" [[gnu::visibility("default")]] bool run(void* source, void* target, v
                                                    unsigned seed) {
   constexpr Layout l = kLayout;
   emulator::chance.seed(seed);
+  const int64_t scales =
+      l.row_scales() * sizeof(RowScales) + l.is_fp8 * 4 * l.instances * l.samples;
   std::vector<char> workspace(
-      l.gathers() ? l.packed_bytes() : l.split_jobs() * l.parts * l.job_vectors() * 16, -1);
-  std::vector<RowScales> scales(l.all_bands() * kBand / kScaledRows);
-  Launch argument{source, target, kernel, workspace.data(), scales.data()};
+      l.gathers() ? l.packed_bytes() + scales : l.split_jobs() * l.parts * l.job_vectors() * 16,
+      -1);
+  Launch argument{source, target, kernel, workspace.data()};
   argument.epilogue.bias = {bias, DType::kFloat32, bias != nullptr};
   argument.epilogue.residual = {residual, residual != nullptr};
   blocks = lesser(blocks, kItems);
 #ifdef GATHERS
+  argument.scales = reinterpret_cast<RowScales*>(workspace.data() + l.packed_bytes());
   return launch(jaxconv_wgmma_pack, l.packing_blocks(), kPackThreads, argument) &&
+#ifdef FP8
+         launch(jaxconv_wgmma_measure, l.measuring_blocks(), kMeasureThreads, argument) &&
+#endif
          launch(jaxconv_wgmma_gather, blocks, l.threads(), argument);
 #else
   return launch(jaxconv_wgmma_correlate, blocks, l.threads(), argument) &&

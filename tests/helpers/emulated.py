@@ -9,6 +9,7 @@ import tempfile
 
 import numpy as np
 
+import jaxconv
 from helpers.support import plans_for_cuda
 
 TESTS = pathlib.Path(__file__).parents[1]
@@ -29,11 +30,8 @@ def compiled(source):
         )
         includes = (f"-I{path}" for path in (folder, TESTS / "emulator", TESTS.parent / "csrc"))
         flags = ["-std=c++17", "-O2", "-w", "-shared", "-fPIC", "-fvisibility=hidden"]
-        flags += [
-            "-fno-strict-aliasing",
-            "-U_FORTIFY_SOURCE",
-            *["-DGATHERS"] * ("gather" in header),
-        ]
+        flags += ["-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
+        flags += [*["-DGATHERS"] * ("gather" in header), *["-DFP8"] * ("fp8" in header)]
         library, main = f"{folder}/kernel.so", TESTS / "emulator/wgmma.cc"
         subprocess.run(
             [os.getenv("CXX", "c++"), *flags, *includes, main, "-o", library], check=True
@@ -62,13 +60,14 @@ def _fenced(array, rng):
     return copy
 
 
-def emulated(case, inputs, dy, rng, names="yxw"):
+def emulated(case, inputs, dy, rng, names="yxw", fp8=False):
     """y, and the gradients of x and w, as far as a GPU would time wgmma for the case as it is."""
-    (forward, *_, backward), x, results = plans_for_cuda(case), inputs["x"], {}
+    with jaxconv.options(fp8=fp8, implementation="native" if fp8 else None):
+        (forward, *_, backward), x, results = plans_for_cuda(case), inputs["x"], {}
     side = lambda a: [*[1] * (5 - a.ndim), *a.shape[1:-1], a.shape[-1] // case.groups]
     for name in names:
         source, target = (dy, x) if name == "x" else (x, dy)
-        header = f"wgmma/{'correlate' if name == 'w' else 'gather'}.cuh"
+        header = f"wgmma/{'correlate' if name == 'w' else 'gather' + '_fp8' * fp8}.cuh"
         stages = [inputs.get(stage) for stage in ("bias", "residual")] if name == "y" else []
         kernels = [
             kernel

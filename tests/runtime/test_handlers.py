@@ -229,6 +229,8 @@ def _valid_calls():
             {"dx": rows, "dscale": bias, "dinput_bias": rows},
         ),
         ("conv_forward", CONV, {"x": X, "w": W, "bias": bias}, {"y": X}),
+        ("conv_forward", CONV | {"fp8": 1}, {"x": X, "w": W}, {"y": X}),
+        ("conv_backward", CONV | {"fp8": 1}, {"dy": X, "x": X, "w": W}, {"dx": X, "dw": W}),
         ("conv_backward", CONV, {"dy": X, "x": X, "w": W}, {"dx": X, "dw": W, "dbias": bias}),
         ("conv_forward", depthwise, {"x": X, "w": taps}, {"y": X, "preactivation": X}),
         ("conv_backward", depthwise, {"dy": X, "x": X, "w": taps}, {"dx": X, "dw": taps}),

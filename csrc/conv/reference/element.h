@@ -40,6 +40,11 @@ class Reference {
       result[element] = T(Real(sum));
   }
 
+  JAXCONV_KERNEL_INLINE T weight_at(int64_t index) const {
+    return pass_.has_wide_kernel ? T(static_cast<float*>(kernel_)[index])
+                                 : static_cast<T*>(kernel_)[index];
+  }
+
  private:
   using Real = std::conditional_t<sizeof(T) == 8, double, float>;
 
@@ -111,11 +116,6 @@ class Reference {
     return sample / pass_.samples_per_instance() * g().kernel_size();
   }
 
-  JAXCONV_KERNEL_INLINE T weight_at(int64_t index) const {
-    return pass_.has_wide_kernel ? T(static_cast<float*>(kernel_)[index])
-                                 : static_cast<T*>(kernel_)[index];
-  }
-
   JAXCONV_KERNEL_INLINE double output_element(int64_t element) const {
     const auto [sample, position, out] =
         place_of(element, g().output_positions(), g().out_channels);
@@ -153,12 +153,8 @@ class Reference {
   }
 
   JAXCONV_KERNEL_INLINE double kernel_element(int64_t element, int part, int parts) const {
-    const int64_t index = element % g().kernel_size(), inputs = g().group_inputs();
-    const bool oki = g().layout == KernelLayout::kOki;
-    const int64_t out = oki ? index / inputs / g().taps() : index % g().out_channels;
-    const int64_t rest = oki ? index % (g().taps() * inputs) : index / g().out_channels;
-    const int64_t channel = out / g().group_outputs() * inputs + rest % inputs;
-    const Point tap = unravel(rest / inputs, &Axis::kernel);
+    const auto [number, channel, out] = g().weight_at(element % g().kernel_size());
+    const Point tap = unravel(number, &Axis::kernel);
     const int64_t samples = pass_.samples_per_instance();
     const int64_t first = element / g().kernel_size() * samples;
     double sum = 0;

@@ -5,6 +5,20 @@
 
 namespace jaxconv::cuda {
 
+// E4M3. It rounds to nearest, and saturates.
+struct Float8 {
+  char bits;
+
+  static __device__ __forceinline__ uint32_t quad(float a, float b, float c, float d) {
+    uint32_t all;
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+        " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+        : "=r"(all)
+        : "f"(a), "f"(b), "f"(c), "f"(d));
+    return all;
+  }
+};
+
 // An mbarrier, in shared memory. Each *phase* ends once it has had its arrivals and their bytes.
 class Barrier {
  public:

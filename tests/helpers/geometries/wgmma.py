@@ -29,12 +29,27 @@ CASES = {
     "groups": Conv((2, 9, 11, 160), (2, 3, 80, 144)),
     "groups-of-48-long": Conv((2, 150, 96), (64, 48, 96)),
 }
+# Wide enough for FP8, in both directions.
+FP8_CASES = {
+    "3x3": Conv((3, 7, 9, 128), (3, 3, 128, 128)),
+    "ragged-channels": Conv((2, 6, 7, 328), (3, 3, 328, 136), padding=((0, 2), (2, 0))),
+    "stride-2": Conv((2, 9, 10, 320), (4, 4, 320, 192), stride=2),
+    "transposed": Conv((2, 4, 5, 256), (4, 4, 256, 192), lhs_dilation=2, padding=((2, 2), (1, 3))),
+    "dilated-causal": Conv((5, 45, 96), (13, 96, 96), rhs_dilation=3, padding=((36, 0),)),
+    "3d": Conv((2, 3, 5, 6, 64), (3, 3, 3, 64, 64)),
+    "groups": Conv((2, 5, 6, 256), (3, 3, 128, 224)),
+    "pointwise": Conv((3, 4, 5, 1280), (1, 1, 1280, 768)),
+}
 HOSTILE = ["samples", "regions", "channels", "weights make up for x", "weights make up for dy"]
 HOSTILE += ["spikes", "dips", "tiny", "huge"]
 
 
 def case_of(name, dtype="bfloat16", **changes):
     return dataclasses.replace(CASES[name], dtype=dtype, precision=None, **changes)
+
+
+def fp8_case_of(name, dtype="bfloat16", **changes):
+    return dataclasses.replace(FP8_CASES[name], dtype=dtype, precision=None, **changes)
 
 
 def hostile(kind, x, w, dy):

@@ -14,6 +14,7 @@ constexpr int kMostSlotBytes = 80 << 10;
 
 // The columns of sums that fit a consumer's registers, beside so many other warpgroups.
 constexpr int most_columns(int consumers) { return consumers == 2 ? kMostColumns : 192; }
+constexpr int kMostCarryingColumns = 224;  // A carry takes half as many registers again.
 
 class Search {
  public:
@@ -23,7 +24,7 @@ class Search {
       stream_ = std::make_shared<Stream>(std::move(stream)), ++streams_;
       Layout l = stream_->layout;
       int least_padded = INT_MAX;
-      for (int slice : {64, 48, 32, 16}) {
+      for (int slice = l.row_channels(); slice; slice -= l.step_depth()) {
         if (round_up(l.source.channels, slice) >= least_padded) continue;
         least_padded = round_up(l.source.channels, l.slice = slice);
         pass.writes == Writes::kKernel ? try_correlations(l) : try_gathers(l);
@@ -43,9 +44,9 @@ class Search {
 
  private:
   static std::string name_of(const Layout& l) {
-    const std::string name =
-        concat("wgmma strip=", l.strip_columns, "/", l.columns, " views=", l.views,
-               " tile=", l.tile_groups, "x", l.group_rows, " slice=", l.slice, " bands=", l.bands);
+    const std::string name = concat("wgmma", l.is_fp8 ? " fp8" : "", " strip=", l.strip_columns,
+                                    "/", l.columns, " views=", l.views, " tile=", l.tile_groups,
+                                    "x", l.group_rows, " slice=", l.slice, " bands=", l.bands);
     if (l.gathers()) return name;
     return concat(name, " job=", l.job_slices, "x", l.job_taps, " atoms=", l.consumers,
                   l.joins_atoms ? "x" : "+", l.atoms, " parts=", l.parts);
@@ -55,17 +56,20 @@ class Search {
     l.tile_groups = groups, l.tiles = int(ceil_div(stream_->length, l.tile_pitch()));
     const int room = device_.shared_bytes_per_block(1) - kControlBytes - l.weight_ring_bytes();
     const int least_ring = 2 * l.slot_bytes();
-    l.staged_batches = l.is_scaled() * std::clamp((room - least_ring) / kStagedBytes,
-                                                  kLeastStagedBatches, kMostStagedBatches);
+    l.staged_batches = l.converts() * std::clamp((room - least_ring) / kStagedBytes,
+                                                 kLeastStagedBatches, kMostStagedBatches);
     l.slots = lesser((room - l.staged_batches * kStagedBytes) / l.slot_bytes(), kMostSlots);
     return l.slots >= 2 && l.slot_bytes() <= kMostSlotBytes;
   }
 
   void try_gathers(Layout l) {
+    auto is_long = [&](const Phase& p) { return p.taps * l.slices() > kMostFp8Products / l.slice; };
+    l.carries = l.is_fp8 && std::any_of(stream_->phases.begin(), stream_->phases.end(), is_long);
     l.consumers = 2;
+    const int most_groups = (l.carries ? kMostCarryingColumns : kMostColumns) / kGroupColumns;
     for (l.bands = 1; l.bands <= lesser(l.consumers, ceil_div(l.target.channels, kBand));
          ++l.bands) {
-      for (int groups = kLeastGroups; groups <= kMostGroups && set_tile(l, groups); ++groups)
+      for (int groups = kLeastGroups; groups <= most_groups && set_tile(l, groups); ++groups)
         add(l);
     }
   }

@@ -1,100 +1,11 @@
 // Takes float32 chunks into the ring, as scaling.cuh describes.
-//
-// They first land in a staging area, from which each thread reads back what it has copied. Loads to
-// registers could not run far enough ahead: ptxas moves them down to their uses.
 #pragma once
 
-#include "conv/dense/wgmma/boxes.cuh"
 #include "conv/dense/wgmma/ring.cuh"
 #include "conv/dense/wgmma/scaling.cuh"
+#include "conv/dense/wgmma/staging.cuh"
 
 namespace jaxconv::conv::wgmma {
-
-// Copies run some batches of steps ahead, from one chunk into the next.
-class Staging {
-  static constexpr int kSteps = Chunk::kSteps, kBatches = ceil_div(kSteps, kStagedSteps);
-  static constexpr int kStart = kLayout.staging_start();
-  static constexpr int kAhead = lesser(kBatches, kLayout.staged_batches);
-
- public:
-  // Drops what is on its way.
-  __device__ __forceinline__ void start(const Chunk& chunk) {
-    cuda::wait_for_copies<0>();
-#pragma unroll
-    for (int batch = 0; batch < kAhead; ++batch) fetch(chunk, batch);
-  }
-
-  // Writes `convert(piece, is_target)` for a chunk that has been started, and starts `following`.
-  // Unless it is unrolled, that must be the same chunk.
-  template <bool kIsUnrolled, class Convert>
-  __device__ __forceinline__ void convert(const Chunk& chunk, const Chunk& following, char* slot,
-                                          Convert&& convert) {
-#pragma unroll(kIsUnrolled ? kBatches : 1)
-    for (int batch = 0; batch < kBatches; ++batch) {
-      const int first = batch * kStagedSteps, ahead = batch + kAhead;
-      Piece pieces[kStagedSteps];
-      cuda::wait_for_copies<kAhead - 1>();
-#pragma unroll
-      for (int i = 0; i < kStagedSteps; ++i) {
-        if (first + i < kSteps) pieces[i] = joined(*half(i, 0), *half(i, 1));
-      }
-      fetch(kIsUnrolled && ahead >= kBatches ? following : chunk,
-            ahead < kBatches ? ahead : ahead - kBatches);
-#pragma unroll
-      for (int i = 0; i < kStagedSteps; ++i) {
-        if (first + i < kSteps)
-          *Chunk::in_slot(slot, first + i) = convert(pieces[i], first + i >= Chunk::kSourceSteps);
-      }
-    }
-  }
-
-  // Straight from global memory.
-  static __device__ __forceinline__ Piece sample(const Row& row) {
-    float4 halves[2];
-    for_halves(row, [&](int i, const char* from, bool exists) {
-      halves[i] = cuda::load_or_zero<float4>(from, exists);
-    });
-    return joined(halves[0], halves[1]);
-  }
-
- private:
-  static __device__ __forceinline__ Piece joined(float4 a, float4 b) {
-    return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-  }
-
-  template <class Body>
-  static __device__ __forceinline__ void for_halves(const Row& row, Body&& body) {
-    const int channel = own_piece() * 4, middle = row.width / 2;
-    bool is_inside;
-    const char* from = row.address(channel, is_inside);
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      body(i, from + i * middle * sizeof(float),
-           is_inside && channel < lesser(middle, row.channels - i * middle));
-  }
-
-  __device__ __forceinline__ float4* half(int step, int index) const {
-    float4* own = reinterpret_cast<float4*>(cuda::dynamic_shared_memory() + kStart + offset_) +
-                  threadIdx.x % kWarpgroup;
-    return own + (2 * step + index) * kWarpgroup;
-  }
-
-  // In place of the oldest batch.
-  __device__ __forceinline__ void fetch(const Chunk& chunk, int batch) {
-#pragma unroll
-    for (int i = 0; i < kStagedSteps; ++i) {
-      if (batch * kStagedSteps + i >= kSteps) break;
-      for_halves(chunk.row(batch * kStagedSteps + i),
-                 [&](int index, const char* from, bool exists) {
-                   cuda::copy_async_or_clear<16, true>(half(i, index), from, exists);
-                 });
-    }
-    cuda::commit_copies();
-    offset_ = offset_ == (kAhead - 1) * kStagedBytes ? 0 : offset_ + kStagedBytes;
-  }
-
-  int offset_ = 0;  // of the oldest batch
-};
 
 // What packing has found of the weights that a chunk meets.
 class LossyWeights {
@@ -144,7 +55,8 @@ class Converter {
         continue;
       }
       Extremes found[2];
-      staging_.convert<false>(chunk, chunk, ring.data(), [&](const Piece& piece, bool is_target) {
+      staging_.convert<false>(chunk, chunk, ring.data(), [&](const Piece& piece, int step) {
+        const bool is_target = step >= Chunk::kSourceSteps;
         is_target ? found[1].add(piece) : found[0].add(piece);
         return unscaled(piece, round, is_target);
       });
@@ -160,8 +72,8 @@ class Converter {
   __device__ __forceinline__ bool stage_scaled(const Chunk& chunk, const Chunk& next, char* slot) {
     constexpr Range kHalf{kHalfTop, kHalfBottom};
     Halver source(exponents_[0]), target(exponents_[1]);
-    staging_.convert<true>(chunk, next, slot, [&](const Piece& piece, bool is_target) {
-      return is_target ? target(piece) : source(piece);
+    staging_.convert<true>(chunk, next, slot, [&](const Piece& piece, int step) {
+      return step >= Chunk::kSourceSteps ? target(piece) : source(piece);
     });
     const bool is_lossless =
         barrier_.all(source.was_lossless() && (!kHasTarget || target.was_lossless()));

@@ -27,9 +27,8 @@ struct Cut {
   Layout layout;
 
   int64_t scales_bytes() const {
-    return layout.gathers() && layout.is_scaled()
-               ? layout.all_bands() * int64_t(kBand / kScaledRows * sizeof(RowScales))
-               : 0;
+    return layout.row_scales() * sizeof(RowScales) +
+           layout.is_fp8 * sizeof(uint32_t) * layout.instances * layout.samples;
   }
   int64_t workspace_bytes() const {
     return layout.gathers()

@@ -10,6 +10,7 @@ namespace {
 
 // With fewer on a side of a group, most of its products would be of zeros.
 constexpr int kLeastChannels = 16;
+constexpr int kChannelMultiple = 8;  // A vector of 16-bit data has so many.
 // Taps and phases are listed in the kernel's constant memory.
 constexpr int kMostTaps = 1024, kMostPhases = 64, kMostReach = 1 << 20;
 constexpr int64_t kMostPartialSumBytes = 24 << 20;
@@ -27,15 +28,17 @@ std::vector<Rated<Cut>> worth_compiling(const Pass& pass, int64_t workspace_byte
   return cuts;
 }
 
+bool is_hopper() { return cuda::planning_device().capability == 90; }
+
 std::string refusal(const Pass& pass) {
   const Geometry& g = pass.geometry;
-  if (cuda::planning_device().capability != 90) return "needs Hopper";
+  if (!is_hopper()) return "needs Hopper";
   if (size_of(pass.dtype) != 2 && (pass.dtype != DType::kFloat32 || !pass.numerics.tf32))
     return "takes 16-bit floats, and float32 at TF32's precision";
-  if (g.narrower_side() < kLeastChannels || g.group_inputs() % kPieceChannels ||
-      g.group_outputs() % kPieceChannels)
+  if (g.narrower_side() < kLeastChannels || g.group_inputs() % kChannelMultiple ||
+      g.group_outputs() % kChannelMultiple)
     return concat("takes groups of at least ", kLeastChannels, " channels, in multiples of ",
-                  kPieceChannels);
+                  kChannelMultiple);
   if (!jit::is_available()) return "needs NVRTC";
   int64_t padded = pass.batch;
   for (const Axis& a : g.axes) {
@@ -56,7 +59,7 @@ WorkspaceSize workspace(const Pass& pass) {
   int64_t bytes = 0;
   for (const Rated<Cut>& cut : worth_compiling(pass, INT64_MAX, kPlansToCompile))
     bytes = greater(bytes, cut.launch.workspace_bytes());
-  return {bytes, 0};
+  return {bytes, pass.in_fp8() * int64_t(sizeof(uint32_t))};
 }
 
 double estimate(const Pass& pass) {
@@ -91,6 +94,7 @@ extern const Engine kWgmmaEngine{
     .kernels = wgmma::kernels,
     .takes_kio = true,
     .takes_wide_kernel = true,
-    .folds = true};
+    .folds = true,
+    .has_fp8 = [] { return wgmma::is_hopper() && jit::is_available(); }};
 
 }  // namespace jaxconv::conv

@@ -5,9 +5,33 @@
 #pragma once
 
 #include "conv/dense/wgmma/feed.cuh"
+#include "conv/dense/wgmma/fp8.cuh"
 #include "device/cuda/activator.cuh"
 
 namespace jaxconv::conv::wgmma {
+
+// `of_weights` has the exponents of this lane's two channels.
+__device__ __forceinline__ void unscale_fp8(const Launch& launch, const Patch& patch,
+                                            int2 of_weights, Sums& sums) {
+  constexpr int kColumns = kLayout.tile_columns(), kOwn = ceil_div(kColumns, kWarp);
+  const int lane = threadIdx.x % kWarp;
+  const float upper = power_of_two(-of_weights.x), lower = power_of_two(-of_weights.y);
+  float own[kOwn];
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i)
+    own[i] = power_of_two(-exponent_at<false>(launch, patch.pixel_of(i * kWarp + lane)));
+  // With the lesser factor first, a sum neither overflows nor loses a bit on the way.
+  auto times = [](float sum, float a, float b) { return sum * fminf(a, b) * fmaxf(a, b); };
+#pragma unroll
+  for (int column = 0; column < kColumns; column += kGroupColumns) {
+    const int owner = column % kWarp + lane % 4 * 2;
+    const float even = __shfl_sync(cuda::kAllLanes, own[column / kWarp], owner),
+                odd = __shfl_sync(cuda::kAllLanes, own[column / kWarp], owner + 1);
+    float4& s = sums[column / kGroupColumns];
+    s = {times(s.x, even, upper), times(s.y, odd, upper), times(s.z, even, lower),
+         times(s.w, odd, lower)};
+  }
+}
 
 __device__ __forceinline__ void finish(const Launch& launch, const Patch& patch, const Sums& sums,
                                        Feed& feed) {

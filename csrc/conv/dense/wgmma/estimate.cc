@@ -6,7 +6,7 @@
 namespace jaxconv::conv::wgmma {
 namespace {
 
-constexpr double kProductsPerCycle = 2048, kSharedBytesPerCycle = 128;
+constexpr double kCyclesPerProductColumn = 0.5, kSharedBytesPerCycle = 128;
 constexpr double kL2BytesPerCycle = 32, kDramBytesPerCycle = 12.5;
 // The producer's, for a chunk and for each step of it: copying, and converting.
 constexpr double kCyclesPerCopy = 300, kCyclesPerCopiedStep = 14, kCyclesPerConversion = 900,
@@ -19,6 +19,9 @@ constexpr double kCyclesBetweenChunks = 200, kCyclesBetweenItems = 500, kCyclesB
 constexpr double kLatency = 1500;
 // A consumer's epilogue, for a column and for each step of an expression on it.
 constexpr double kCyclesPerColumn = 12, kCyclesPerProgramStep = 2.5;
+// These two are counted from the machine code, and not fitted: for a step that becomes FP8, and for
+// carrying or unscaling a column's sums.
+constexpr double kCyclesPerQuantisedStep = 150, kCyclesPerAdjustedColumn = 4;
 constexpr double kCyclesToStart = 6500, kCyclesOfSecondKernel = 4000;
 
 // The busiest resource bounds the time, and the others delay it the more the closer they come.
@@ -34,27 +37,31 @@ double chunk_cycles(const Layout& l, double instructions, int columns, double mo
   const double steps = l.slot_bytes() / (kStepRows * kRowBytes), element = size_of(l.dtype);
   const double loaded = weight_bytes + element * (l.source_boxes() * l.source_rows() * l.slice +
                                                   l.target_boxes() * l.tile_columns() * kBand);
-  const double tensor_cores = instructions * (kBand * columns * kStepDepth / kProductsPerCycle +
-                                              !l.gathers() * kCyclesBetweenProducts) +
-                              kCyclesBetweenChunks;
-  const double shared = (instructions * columns * kStepDepth * 2 + more + loaded +
-                         l.is_scaled() * 3 * l.slot_bytes()) /
+  const double tensor_cores =
+      instructions * (columns * kCyclesPerProductColumn + !l.gathers() * kCyclesBetweenProducts) +
+      kCyclesBetweenChunks;
+  const double shared = (instructions * columns * kStepBytes + more + loaded +
+                         l.converts() * (element / l.operand_bytes() + 1) * l.slot_bytes()) /
                         kSharedBytesPerCycle;
-  const double producer = l.is_scaled() ? kCyclesPerConversion + steps * kCyclesPerConvertedStep +
-                                              !l.gathers() * kShareOfIssue * tensor_cores
-                                        : kCyclesPerCopy + steps * kCyclesPerCopiedStep;
+  const double per_step = l.is_fp8 ? kCyclesPerQuantisedStep : kCyclesPerConvertedStep;
+  const double producer = l.converts() ? kCyclesPerConversion + steps * per_step +
+                                             !l.gathers() * kShareOfIssue * tensor_cores
+                                       : kCyclesPerCopy + steps * kCyclesPerCopiedStep;
   const double l2 = loaded / kL2BytesPerCycle;
   return together(
-      {tensor_cores, 0.8 * shared, producer, l2, !l.is_scaled() * (kLatency + l2) / (l.slots - 1)});
+      {tensor_cores, 0.8 * shared, producer, l2, !l.converts() * (kLatency + l2) / (l.slots - 1)});
 }
 
 double gather_cycles(const Layout& l, const Program& program, int blocks) {
   const double taps = double(l.bands) * l.taps / l.views,
-               instructions = taps * l.slice / kStepDepth;
+               instructions = taps * l.slice / l.step_depth();
   const double chunk = chunk_cycles(l, instructions, l.tile_columns(),
-                                    instructions * kBand * kStepDepth * 2, taps * kWeightBytes);
-  const double epilogue =
-                   (kCyclesPerColumn + kCyclesPerProgramStep * program.size) * l.tile_columns(),
+                                    instructions * kBand * kStepBytes, taps * kWeightBytes);
+  const int carries =
+      l.carries * ceil_div(l.taps * l.slices() * l.slice / l.phases, kMostFp8Products);
+  const double epilogue = (kCyclesPerColumn + kCyclesPerProgramStep * program.size +
+                           (l.is_fp8 + carries) * kCyclesPerAdjustedColumn) *
+                          l.tile_columns(),
                products = chunk * l.slices() * l.views / l.phases;
   // A consumer's products and its epilogue take turns.
   const double item = greater(products, (products / l.bands + epilogue) * l.bands / l.consumers);
@@ -65,9 +72,9 @@ double gather_cycles(const Layout& l, const Program& program, int blocks) {
 
 double correlation_cycles(const Cut& cut, int blocks) {
   const Layout& l = cut.layout;
-  const double steps = l.consumers * l.tile_columns() / kStepDepth;
+  const double steps = l.consumers * l.tile_columns() / l.step_depth();
   const double chunk = chunk_cycles(l, steps * l.atoms * l.slice / l.product_columns(),
-                                    l.product_columns(), steps * kBand * kStepDepth * 2, 0);
+                                    l.product_columns(), steps * kBand * kStepBytes, 0);
   const double leaving = l.job_vectors() * 16 / kL2BytesPerCycle;
   double cycles = ceil_div(l.whole_jobs, blocks) * (l.tiles * chunk + leaving) + chunk / 2;
   if (l.parts == 1) return cycles;
@@ -85,9 +92,11 @@ double cycles_of(const Pass& pass, const Cut& cut, const cuda::Device& device) {
   const double tensors = bytes_of(pass) / (blocks * kDramBytesPerCycle);
   const double own = cut.layout.gathers() ? gather_cycles(cut.layout, pass.epilogue.program, blocks)
                                           : correlation_cycles(cut, blocks);
-  return together({own, tensors}) + kCyclesToStart +
-         (cut.layout.gathers() ? 2 + cut.layout.is_scaled() : 1) * pass.instances *
-             g.kernel_size() * (1 + pass.has_wide_kernel / 2.0) * per_element;
+  const double measuring = kCyclesOfSecondKernel + pass.batch * cut.layout.sample_vectors() * 16 /
+                                                       (blocks * kDramBytesPerCycle);
+  return together({own, tensors}) + kCyclesToStart + cut.layout.is_fp8 * measuring +
+         (cut.layout.gathers() ? 2 + cut.layout.converts() : 1) * pass.instances * g.kernel_size() *
+             (1 + pass.has_wide_kernel / 2.0) * per_element;
 }
 
 }  // namespace jaxconv::conv::wgmma

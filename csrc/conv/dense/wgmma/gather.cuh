@@ -5,13 +5,14 @@
 // one band of alternate tiles. They run out of step, so that one's epilogue hides behind the
 // other's products. The tensor cores bound it, or
 // for a window of few taps L2.
+#include "conv/dense/wgmma/carry.cuh"
 #include "conv/dense/wgmma/epilogue.cuh"
 #include "conv/dense/wgmma/pack.cuh"
 #include "conv/dense/wgmma/producer.cuh"
 
 namespace jaxconv::conv::wgmma {
 
-inline constexpr int kSteps = kSlice / kStepDepth, kStepBytes = kStepDepth * sizeof(Half);
+inline constexpr int kSteps = kSlice / kStepDepth;
 
 class Chunks {
  public:
@@ -62,7 +63,7 @@ class Consumer {
     const Phase& phase = kPhases[patch.phase];
     const int chunks = kSlices * phase.views;
     int2 of_weights{};  // the exponents of this lane's channels
-    if (kIsScaled) {
+    if (kConverts) {
       const int row = threadIdx.x % kWarpgroup / 4 * 2;
       const RowScales& scales = launch_.scales[(band_among_all(patch) * kBand + row) / kScaledRows];
       of_weights = __ldcg(reinterpret_cast<const int2*>(scales.exponents + row % kScaledRows));
@@ -75,6 +76,7 @@ class Consumer {
         rescale(sums_, rest + weights * of_weights.x, rest + weights * of_weights.y);
       held = to;
     };
+    Carry carry;
     clear(sums_);
 #pragma unroll 1
     for (int chunk = 0, slice = 0, index = 0; chunk < chunks;) {
@@ -87,7 +89,7 @@ class Consumer {
       const View& view = kViews[kViewCount == 1 ? 0 : phase.first_view + index];
       constexpr int kGroupRows = kLayout.group_rows;
       const Matrix box(ring_.data(), kGroupRows);
-      format.round == kScaled ? multiply_halves(view, box)
+      format.round == kScaled ? multiply_packed(view, box, carry)
                               : multiply_tf32(view, box, patch, slice, format.round);
       ring_.release();
       if (!ends_chunk) continue;
@@ -96,6 +98,7 @@ class Consumer {
       if (++index == phase.views) index = 0, ++slice;
     }
     convert_sums({});
+    if (kIsFp8) carry.add_to(sums_), unscale_fp8(launch_, patch, of_weights, sums_);
   }
 
   // The other consumer may now wait for the slot behind this one.
@@ -106,15 +109,16 @@ class Consumer {
     turn_of(!turns_.consumer).arrive();
   }
 
-  __device__ __forceinline__ void multiply_halves(const View& view, Matrix box) {
+  __device__ __forceinline__ void multiply_packed(const View& view, Matrix box, Carry& carry) {
 #pragma unroll 1
     for (int tap = 0; tap < view.taps; ++tap) {
+      carry.before_tap(sums_);
       const Matrix b = box + kTaps[view.first_tap + tap].offset * kRowBytes,
                    a = feed_.await_weights();
       begin_products();
 #pragma unroll
       for (int step = 0; step < kSteps; ++step)
-        add_product<Half>(sums_, a + step * kStepBytes, b + step * kStepBytes);
+        add_product<Operand>(sums_, a + step * kStepBytes, b + step * kStepBytes);
       end_products<1>();
       if (tap) feed_.refill();
     }

@@ -44,6 +44,11 @@ void gather(const Cut& cut, jit::Module& kernels, Launch launch, const Context& 
       reinterpret_cast<RowScales*>(static_cast<char*>(launch.workspace) + l.packed_bytes());
   kernels.launch("jaxconv_wgmma_pack", {l.packing_blocks(), kPackThreads, kControlBytes}, context,
                  &launch);
+  if (l.is_fp8) {
+    cuda::Grid grid{l.measuring_blocks(), kMeasureThreads, kControlBytes};
+    grid.overlaps = true;
+    kernels.launch("jaxconv_wgmma_measure", grid, context, &launch);
+  }
   cuda::Grid grid = persistent_grid(l);
   grid.overlaps = true;
   kernels.launch("jaxconv_wgmma_gather", grid, context, &launch);
@@ -62,9 +67,10 @@ void correlate(const Layout& l, jit::Module& kernels, const Launch& launch,
 
 jit::Source source_of(const Pass& pass, const Cut& cut) {
   const Layout& l = cut.layout;
-  jit::Source source =
-      jit::source_of(l.gathers() ? "conv/dense/wgmma/gather.cuh" : "conv/dense/wgmma/correlate.cuh",
-                     l, pass.epilogue.program);
+  const char* header = l.is_fp8      ? "conv/dense/wgmma/gather_fp8.cuh"
+                       : l.gathers() ? "conv/dense/wgmma/gather.cuh"
+                                     : "conv/dense/wgmma/correlate.cuh";
+  jit::Source source = jit::source_of(header, l, pass.epilogue.program);
   source.definitions = define_table("JAXCONV_PHASES", cut.stream->phases) +
                        define_table("JAXCONV_VIEWS", cut.stream->views) +
                        define_table("JAXCONV_TAPS", cut.stream->taps) +

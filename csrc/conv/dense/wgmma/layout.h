@@ -3,7 +3,7 @@
 // A pass multiplies a *source* tensor, and has a *target* tensor on its other side. The positions
 // of an instance's target lie in one *stream*, as [sample][plane][strip][line][column], with just
 // enough idle lines and columns between them to serve as padding. A *box* holds a stretch of the
-// stream for a slice of one tensor's channels, as 16-bit values, with a 128-byte row for each
+// stream for a slice of one tensor's channels, in 16 or 8 bits, with a 128-byte row for each
 // position. So a tap is an offset of whole rows, which wgmma's swizzle allows.
 //
 // A *tile* has groups of 8 consecutive columns. They follow one another directly, or if a strip is
@@ -24,26 +24,32 @@ inline constexpr int kRowBytes = 128;
 inline constexpr int kBand = 64;  // target channels: the rows of a wgmma
 inline constexpr int kGroupColumns = 8;
 inline constexpr int kMostColumns = 256;                // of a wgmma
-inline constexpr int kPieceChannels = 8;                // of a row, that a thread moves
+inline constexpr int kPieceBytes = 16;                  // of a row, that a thread moves
 inline constexpr int kStepRows = 16;                    // that a warpgroup moves at once
-inline constexpr int kStepDepth = 16;                   // of a wgmma
+inline constexpr int kStepBytes = 32;                   // of a row, that a wgmma multiplies
 inline constexpr int kWeightBytes = kBand * kRowBytes;  // of a tap, for a band and a slice
 inline constexpr int kWeightSlots = 4;                  // of each warpgroup
 inline constexpr int kMostSlots = 6;
-// float32 is staged in batches of so many steps.
-inline constexpr int kStagedSteps = 4, kStagedBytes = kStagedSteps * kStepRows * 2 * kRowBytes;
+// What is converted is staged in batches, with so many 16-byte vectors for each thread.
+inline constexpr int kStagedVectors = 8, kStagedBytes = kStagedVectors * kWarpgroup * 16;
 inline constexpr int kLeastStagedBatches = 2, kMostStagedBatches = 4;
 inline constexpr int kControlBytes = 1024;
-inline constexpr int kScaledRows = 8;  // of float32 weights, which one block packs
+inline constexpr int kScaledRows = 8;  // of weights that are scaled, which one block packs
 // Of the kernels that pack the weights and add up parts.
 inline constexpr int kPackThreads = 1024, kSumThreads = 256;
 // A block that packs 16-bit weights takes so many target channels, and pairs of a tap and a slice.
 inline constexpr int kPackedRows = 16, kPackedUnits = 16;
+// Of the kernel that measures the samples for FP8: a block's threads, and the vectors of each.
+inline constexpr int kMeasureThreads = 256, kMeasuredVectors = 8;
+// The tensor cores add up at most so many FP8 products by themselves; see carry.cuh.
+inline constexpr int kMostFp8Products = 1152;
 
 // Stream position i of an axis lies at origin + i * step in a tensor.
 struct Side {
   int steps[kAxes], extents[kAxes];
   int channels;  // of a group
+
+  JAXCONV_INLINE constexpr int positions() const { return extents[0] * extents[1] * extents[2]; }
 };
 
 struct Phase {
@@ -89,7 +95,16 @@ struct Layout {
   int joins_atoms;        // They are evenly spaced in a slot, so one wgmma takes them all.
   int whole_jobs, parts;  // The jobs behind the whole ones are split into parts.
 
-  JAXCONV_INLINE constexpr bool is_scaled() const { return dtype == DType::kFloat32; }
+  // Only for gathering.
+  int is_fp8;
+  int carries;  // whether a phase has more than kMostFp8Products
+
+  // float32 on float16 products.
+  JAXCONV_INLINE constexpr bool is_scaled() const { return dtype == DType::kFloat32 && !is_fp8; }
+  JAXCONV_INLINE constexpr bool converts() const { return is_scaled() || is_fp8; }
+  JAXCONV_INLINE constexpr int operand_bytes() const { return is_fp8 ? 1 : 2; }
+  JAXCONV_INLINE constexpr int row_channels() const { return kRowBytes / operand_bytes(); }
+  JAXCONV_INLINE constexpr int step_depth() const { return kStepBytes / operand_bytes(); }
   JAXCONV_INLINE constexpr bool gathers() const { return !atoms; }
   JAXCONV_INLINE constexpr int threads() const { return (consumers + 1) * kWarpgroup; }
   JAXCONV_INLINE constexpr int slices() const { return ceil_div(source.channels, slice); }
@@ -131,6 +146,9 @@ struct Layout {
   JAXCONV_INLINE constexpr int all_bands() const {
     return instances * groups * band_sets() * bands;
   }
+  JAXCONV_INLINE constexpr int row_scales() const {
+    return gathers() && converts() ? all_bands() * (kBand / kScaledRows) : 0;
+  }
   JAXCONV_INLINE constexpr int64_t packed_bytes() const {
     return int64_t(all_bands()) * slices() * taps * kWeightBytes;
   }
@@ -162,9 +180,18 @@ struct Layout {
   }
 
   JAXCONV_INLINE constexpr int64_t packing_blocks() const {
-    return int64_t(all_bands()) *
-           (is_scaled() ? kBand / kScaledRows
-                        : kBand / kPackedRows * ceil_div(taps * slices(), kPackedUnits));
+    return converts() ? row_scales()
+                      : int64_t(all_bands()) * (kBand / kPackedRows) *
+                            ceil_div(taps * slices(), kPackedUnits);
+  }
+  JAXCONV_INLINE constexpr int64_t sample_vectors() const {
+    return int64_t(source.positions()) * groups * source.channels * size_of(dtype) / 16;
+  }
+  JAXCONV_INLINE constexpr int sample_blocks() const {
+    return int(ceil_div(sample_vectors(), kMeasureThreads * kMeasuredVectors));
+  }
+  JAXCONV_INLINE constexpr int64_t measuring_blocks() const {
+    return int64_t(instances) * samples * sample_blocks();
   }
   JAXCONV_INLINE constexpr int64_t summing_blocks() const {
     return int64_t(split_jobs()) * job_vectors() * turns() / kSumThreads;
@@ -177,7 +204,7 @@ struct Layout {
   }
 };
 
-// What scaling a float32 kernel has found of kScaledRows target channels.
+// What scaling a kernel has found of kScaledRows target channels. FP8 needs only the exponents.
 struct RowScales {
   int exponents[kScaledRows];  // each was multiplied by two to this power
   int bottom;                  // of their least nonzero weight, once scaled
@@ -189,7 +216,7 @@ struct Launch {
   const void* source;
   void *target, *kernel;  // A kernel's gradient reads the former, and writes the latter.
   void* workspace;        // the packed weights, or the parts' sums
-  RowScales* scales;
+  RowScales* scales;      // With FP8, the samples' largest magnitudes follow.
   Epilogue epilogue;
 };
 

@@ -1,10 +1,10 @@
 // Rounds and packs the weights for wgmma, from any layout. Latency bounds it.
 //
-// A block owns a few target channels. Of float32 weights it takes all taps and slices, since it
+// A block owns a few target channels. If it scales them, it takes all taps and slices, since it
 // first finds each channel's power of two. A thread keeps to one channel, and one piece of a row.
 #pragma once
 
-#include "conv/dense/wgmma/scaling.cuh"
+#include "conv/dense/wgmma/fp8.cuh"
 
 namespace jaxconv::conv::wgmma {
 
@@ -40,16 +40,17 @@ class WeightRow {
     return found;
   }
 
-  template <int kAtOnce = cuda::kVectorBytes / sizeof(Weight)>
   __device__ __forceinline__ Piece load_piece(int unit, int piece) const {
-    const int tap = unit / kSlices, slice = unit % kSlices, place = piece * kPieceChannels;
-    if constexpr (kAtOnce == kPieceChannels) {
-      return cuda::unpack(load<kAtOnce>(tap, slice, place));
-    } else {
-      const auto a = cuda::unpack(load<4>(tap, slice, channel_at(place, kSlice))),
-                 b = cuda::unpack(load<4>(tap, slice, channel_at(place + 4, kSlice)));
-      return {a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]};
+    constexpr int kAtOnce = cuda::kVectorBytes / sizeof(Weight);
+    Piece values;
+#pragma unroll
+    for (int first = 0; first < kPieceChannels; first += kAtOnce) {
+      const int channel = channel_at(piece * kPieceChannels + first, kSlice);
+      const auto part = cuda::unpack(load<kAtOnce>(unit / kSlices, unit % kSlices, channel));
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) values[first + i] = part[i];
     }
+    return values;
   }
 
  private:
@@ -58,11 +59,12 @@ class WeightRow {
 };
 
 class Packer {
-  static constexpr int kRows = kIsScaled ? kScaledRows : kPackedRows, kPieces = kRowBytes / 16;
+  static constexpr int kRows = kConverts ? kScaledRows : kPackedRows,
+                       kPieces = kRowBytes / kPieceBytes;
   // A *unit* is a tap and a slice.
   static constexpr int kUnits = kLayout.taps * kSlices,
                        kUnitsAtOnce = kPackThreads / (kRows * kPieces);
-  static constexpr int kBlockUnits = kIsScaled ? kUnits : kPackedUnits;
+  static constexpr int kBlockUnits = kConverts ? kUnits : kPackedUnits;
   static constexpr bool kAreRowsAdjacent = kLayout.target_pitch == 1;
 
  public:
@@ -81,6 +83,8 @@ class Packer {
     const WeightRow weights(launch_.kernel, band_, row_);
     if constexpr (kIsScaled) {
       pack_scaled(weights);
+    } else if constexpr (kIsFp8) {
+      pack_fp8(weights);
     } else {
 #pragma unroll
       for (int i = 0; i < kBlockUnits; i += kUnitsAtOnce) {
@@ -105,7 +109,7 @@ class Packer {
 
   template <class Body>
   __device__ __forceinline__ void for_pieces(const WeightRow& weights, Body&& body) const {
-    constexpr int kAtOnce = 4;
+    constexpr int kAtOnce = 32 / kPieceChannels;
     for (int first = begin_; first < end_; first += kAtOnce * kUnitsAtOnce) {
       Piece pieces[kAtOnce];
 #pragma unroll
@@ -147,6 +151,24 @@ class Packer {
     if (threadIdx.x == 0) launch_.scales[blockIdx.x] = shared.scales;
   }
 
+  __device__ __forceinline__ void pack_fp8(const WeightRow& weights) const {
+    // A float32 kernel is first rounded as the model would, so that it does not matter who casts
+    // it.
+    auto cast = [](const Piece& values) { return cuda::unpack(cuda::pack<T>(values)); };
+    uint32_t* largest = reinterpret_cast<uint32_t*>(cuda::dynamic_shared_memory());
+    if (threadIdx.x < kRows) largest[threadIdx.x] = 0;
+    float own = 0;
+    for_pieces(weights, [&](int, const auto& values) { own = largest_finite(own, cast(values)); });
+    __syncthreads();
+    atomicMax(largest + row_ % kRows, __float_as_uint(own));
+    __syncthreads();
+    const float factor = power_of_two(fp8_exponent(largest[row_ % kRows]));
+    for_pieces(weights,
+               [&](int unit, const auto& values) { store(unit, to_fp8(cast(values), factor)); });
+    if (threadIdx.x < kRows)
+      launch_.scales[blockIdx.x].exponents[threadIdx.x] = fp8_exponent(largest[threadIdx.x]);
+  }
+
   const Launch& launch_;
   int band_, row_, piece_, begin_, end_;
 };
@@ -155,6 +177,7 @@ extern "C" __global__ void __launch_bounds__(kPackThreads)
     jaxconv_wgmma_pack(const __grid_constant__ Launch launch) {
   cuda::let_next_kernel_start();
   Packer(launch).run();
+  if (kIsFp8) clear_largest_of_samples(launch);
 }
 
 }  // namespace jaxconv::conv::wgmma

@@ -1,9 +1,10 @@
-// The warpgroup that fills the ring. 16-bit data is copied, and float32 passes through registers.
+// The warpgroup that fills the ring. 16-bit operands are copied, and the others are converted.
 //
 // `Chunks` lists a block's chunks: `next(chunk)` describes one, or returns false after the last.
 #pragma once
 
 #include "conv/dense/wgmma/converter.cuh"
+#include "conv/dense/wgmma/quantiser.cuh"
 
 namespace jaxconv::conv::wgmma {
 
@@ -12,9 +13,9 @@ __device__ __forceinline__ void produce(const Launch& launch) {
   Chunks chunks(launch);
   Ring ring;
   Chunk chunk;
-  if constexpr (kIsScaled) {
+  if constexpr (kConverts) {
     chunks.next(chunk);
-    Converter converter(launch, chunk);
+    std::conditional_t<kIsFp8, Quantiser, Converter> converter(launch, chunk);
     for (bool has_next = true; has_next;) {
       Chunk next = chunk;
       has_next = chunks.next(next);
@@ -31,7 +32,8 @@ __device__ __forceinline__ void produce(const Launch& launch) {
 template <class Consumer, class Chunks>
 __device__ __forceinline__ void take_roles(const Launch& launch, int readers) {
   // The consumers take registers from the producer, which needs many only to convert float32.
-  constexpr int kShare = kConsumers == 2 ? 168 : 128, kMore = !kIsScaled        ? 24
+  constexpr int kShare = kConsumers == 2 ? 168 : 128, kMore = kLayout.carries   ? 40
+                                                              : !kIsScaled      ? 24
                                                               : kConsumers == 2 ? 16
                                                                                 : 8;
   set_up_ring(readers);

@@ -59,7 +59,12 @@ __device__ __forceinline__ void await(Sums& c) {
 // These start c += a * b. The rows of both run along the depth.
 template <class Element>
 __device__ __forceinline__ void add_product(Sums& c, Matrix a, Matrix b) {
-  JAXCONV_WGMMA_16(JAXCONV_MATRICES ", 1, 1, 1, 0, 0", "l"(a.descriptor), "l"(b.descriptor));
+  if constexpr (std::is_same_v<Element, cuda::Float8>) {
+    JAXCONV_WGMMA("k32.f32.e4m3.e4m3", JAXCONV_MATRICES ", 1, 1, 1", "l"(a.descriptor),
+                  "l"(b.descriptor));
+  } else {
+    JAXCONV_WGMMA_16(JAXCONV_MATRICES ", 1, 1, 1, 0, 0", "l"(a.descriptor), "l"(b.descriptor));
+  }
 }
 
 // Here `a` is in registers, as mma.sync has it, and the rows of `b` run along c's columns.

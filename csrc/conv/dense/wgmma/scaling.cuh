@@ -15,8 +15,6 @@
 
 namespace jaxconv::conv::wgmma {
 
-using Piece = cuda::Floats<kPieceChannels>;
-
 inline constexpr int kRounds = kLayout.gathers() ? 2 : 3;
 
 // Binary exponents: of float16's least normal numbers, of those that it never rounds to infinity,

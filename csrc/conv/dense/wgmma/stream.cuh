@@ -15,9 +15,17 @@ __constant__ const Tap kTaps[]{JAXCONV_TAPS};
 
 using T = cuda::Element<kLayout.dtype>;
 using Weight = cuda::Element<kLayout.kernel_dtype>;
-inline constexpr bool kIsScaled = kLayout.is_scaled();
+inline constexpr bool kIsScaled = kLayout.is_scaled(), kIsFp8 = kLayout.is_fp8,
+                      kConverts = kLayout.converts();
 // What the tensor cores multiply, as a rule.
-using Half = std::conditional_t<kIsScaled, cuda::Float16, T>;
+using Half = std::conditional_t<sizeof(T) == 4, cuda::Float16, T>;
+using Operand = std::conditional_t<kIsFp8, cuda::Float8, Half>;
+
+inline constexpr int kPieceChannels = kPieceBytes / sizeof(Operand),
+                     kStepDepth = kLayout.step_depth();
+inline constexpr int kVectorChannels = cuda::kVectorBytes / sizeof(T),
+                     kPieceVectors = kPieceChannels / kVectorChannels;  // in the tensor
+using Piece = cuda::Floats<kPieceChannels>;
 
 inline constexpr int kSlice = kLayout.slice, kSlices = kLayout.slices(), kBands = kLayout.bands;
 inline constexpr int kSourceChannels = kLayout.source.channels,
@@ -64,10 +72,12 @@ __device__ __forceinline__ int pixel_at(int instance, unsigned position,
   return is_inside ? pixel : -1;
 }
 
-// The channel at a place in a row. A piece of float32 comes from both halves of the channels, so
+// The channel at a place in a row. The vectors of a piece come from equal parts of the channels, so
 // that each load of a warp takes whole sectors.
 __device__ __forceinline__ int channel_at(int place, int width) {
-  return kIsScaled ? place / 8 * 4 + place % 4 + place / 4 % 2 * (width / 2) : place;
+  if (!kConverts) return place;
+  return place / kPieceChannels * kVectorChannels + place % kVectorChannels +
+         place / kVectorChannels % kPieceVectors * (width / kPieceVectors);
 }
 
 // Where 16 bytes of a row lie, under wgmma's 128-byte swizzle.

@@ -81,6 +81,7 @@ Layout bare_layout(const Pass& pass) {
   l.source_pitch = oki ? 1 : int(g.out_channels), l.target_pitch = oki ? int(g.taps()) * inputs : 1;
   l.group_pitch = outputs * l.target_pitch, l.tap_pitch = inputs * l.source_pitch,
   l.kernel_size = int(g.kernel_size());
+  l.is_fp8 = pass.in_fp8();
   if (pass.writes == Writes::kInput)
     std::swap(l.source, l.target), std::swap(l.source_pitch, l.target_pitch);
   return l;

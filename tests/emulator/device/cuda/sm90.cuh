@@ -7,6 +7,28 @@
 
 namespace jaxconv::cuda {
 
+struct Float8 {
+  uint8_t bits;
+
+  explicit Float8(float value) {
+    const int exponent = value ? std::clamp(std::ilogb(value), -6, 9) : -6;
+    const double steps = std::nearbyint(std::ldexp(std::fabs(value), 3 - exponent));
+    bits = std::isnan(value)
+               ? 0x7f
+               : std::signbit(value) << 7 | int(min((exponent + 6) * 8 + steps, 126.));
+  }
+
+  explicit operator float() const {
+    const int exponent = bits >> 3 & 15, fraction = bits & 7;
+    const float size = (fraction + (exponent ? 8 : 0) << max(exponent, 1)) * 0x1p-10f;
+    return (bits & 0x7f) == 0x7f ? NAN : bits >> 7 ? -size : size;
+  }
+
+  static uint32_t quad(float a, float b, float c, float d) {
+    return __builtin_bit_cast(uint32_t, std::array{Float8(a), Float8(b), Float8(c), Float8(d)});
+  }
+};
+
 class Barrier {
  public:
   void initialise(int arrivals) {

@@ -46,6 +46,36 @@ void start_product(Sums& c, A a, B b) {
   });
 }
 
+// As Hopper is reported to add FP8 products: each term, and the result, is cut off 13 bits below
+// the largest.
+inline float add_shortened(float sum, const float* a, const float* b) {
+  auto last_bit = [](float largest) { return std::ldexp(1.f, std::ilogb(largest) - 13); };
+  float largest = std::fabs(sum), exact = sum;
+  for (int k = 0; k < kStepDepth; ++k)
+    largest = max(largest, std::fabs(a[k] * b[k])), exact += a[k] * b[k];
+  if (std::isnan(exact) || !largest) return exact;
+  const float unit = last_bit(largest);
+  int units = int(sum / unit);
+  for (int k = 0; k < kStepDepth; ++k) units += int(a[k] * b[k] / unit);
+  const float total = units * unit;
+  return units ? total - std::fmod(total, last_bit(total)) : 0;
+}
+
+template <class A, class B>
+void start_fp8_product(Sums& c, A a, B b) {
+  emulator::self().products.start([&c, a, b, first = threadIdx.x % 4 * 2] {
+    float upper[kStepDepth], lower[kStepDepth], even[kStepDepth], odd[kStepDepth];
+    for (int k = 0; k < kStepDepth; ++k) upper[k] = a(0, k), lower[k] = a(1, k);
+    int column = first;
+    for (float4& s : c) {
+      for (int k = 0; k < kStepDepth; ++k) even[k] = b(k, column), odd[k] = b(k, column + 1);
+      s = {add_shortened(s.x, upper, even), add_shortened(s.y, upper, odd),
+           add_shortened(s.z, lower, even), add_shortened(s.w, lower, odd)};
+      column += kGroupColumns;
+    }
+  });
+}
+
 // The thread's two rows of a matrix in the warp's registers.
 template <class Element>
 auto rows_in(uint4 own) {
@@ -70,9 +100,9 @@ inline void await(Sums&) { emulator::self().products.wait(0), __syncwarp(); }
 template <class Element>
 void add_product(Sums& c, Matrix a, Matrix b) {
   const int row = threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4;
-  start_product<kStepDepth>(
-      c, [=](int lower, int k) { return a.at<Element>(row + 8 * lower, k); },
-      [=](int k, int column) { return b.at<Element>(column, k); });
+  auto of_a = [=](int lower, int k) { return a.at<Element>(row + 8 * lower, k); };
+  auto of_b = [=](int k, int column) { return b.at<Element>(column, k); };
+  kIsFp8 ? start_fp8_product(c, of_a, of_b) : start_product<kStepDepth>(c, of_a, of_b);
 }
 
 template <class Element>

@@ -1,0 +1,37 @@
+// The gathering kernels, and the one that FP8 adds: it finds each sample's largest magnitude.
+//
+// A block reads a stretch of one sample, and DRAM bounds it. It runs beside the kernel that packs
+// the weights, which clears the magnitudes.
+#include "conv/dense/wgmma/gather.cuh"
+
+namespace jaxconv::conv::wgmma {
+
+extern "C" __global__ void __launch_bounds__(kMeasureThreads)
+    jaxconv_wgmma_measure(const __grid_constant__ Launch launch) {
+  constexpr int64_t kVectors = kLayout.sample_vectors();
+  constexpr int kWarps = kMeasureThreads / kWarp;
+  cuda::let_next_kernel_start();
+  unsigned sample = blockIdx.x;
+  const int64_t first =
+      int64_t(take<kLayout.sample_blocks()>(sample)) * kMeasureThreads * kMeasuredVectors +
+      threadIdx.x;
+  const uint4* from = static_cast<const uint4*>(launch.source) + sample * kVectors;
+  cuda::Packed<T, kVectorChannels> vectors[kMeasuredVectors];
+#pragma unroll
+  for (int i = 0; i < kMeasuredVectors; ++i)
+    reinterpret_cast<uint4&>(vectors[i]) =
+        __ldg(from + lesser(first + i * kMeasureThreads, kVectors - 1));
+  float own = 0;
+#pragma unroll
+  for (const auto& vector : vectors) own = largest_finite(own, cuda::unpack(vector));
+
+  uint32_t* of_warps = reinterpret_cast<uint32_t*>(cuda::dynamic_shared_memory());
+  uint32_t largest = __reduce_max_sync(cuda::kAllLanes, __float_as_uint(own));
+  if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = largest;
+  __syncthreads();
+  largest = __reduce_max_sync(cuda::kAllLanes, of_warps[threadIdx.x % kWarps]);
+  cuda::wait_for_previous_kernel();
+  if (threadIdx.x == 0) atomicMax(largest_of_samples(launch) + sample, largest);
+}
+
+}  // namespace jaxconv::conv::wgmma
