@@ -1,6 +1,7 @@
 """Measures the published GPU figures on this build, and writes them into the files beside it.
 
 Layers and models compile side by side and are timed one at a time, so no first call is recorded.
+For a release, those are measured afterwards.
 """
 
 import argparse
@@ -9,7 +10,9 @@ import fnmatch
 import functools
 import os
 import pathlib
+import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
@@ -31,6 +34,7 @@ XLA_FLAGS = {
     "h100_xla_nhwc": "--xla_gpu_force_conv_nhwc=true",
     "h100_xla_fusion": "--xla_gpu_experimental_enable_conv_fusion=true",
 }
+FIRST_CALLS = "h100_first_calls"
 ROWS_PER_JOB = 8  # A process takes seconds to start, and keeps the GPU memory that it has used.
 ATTEMPTS = 2  # The other jobs may have held the GPU's memory.
 MOST_GRADIENTS = 2**24  # to estimate the gap from
@@ -67,7 +71,9 @@ def every_figure(seed: int) -> Iterator[Figure]:
         ("h100_lopsided", draw.draw(seed, 60, "lopsided"), ("jaxconv", "torch")),
         ("h100_drawn_norms", draw.draw(seed, 48, "norms"), IN_JAX),
         *(other(name, IN_JAX) for name in ("more_narrow", "more_depthwise")),
-        other("wide", ("jaxconv", "torch")),
+        other("wide", ("jaxconv", "fp8", "torch")),
+        ("h100_published", [name for name in PUBLISHED if name.startswith("sd-vae")], ["fp8"]),
+        ("h100", ["video-vae-decoder-f32"], ["fp8"]),
         *(other(name, ours) for name in ("awkward", "video_shards", "tenfold")),
         *((file, ["resnet-50-batch-norm", "convnext-t", *sample], ["xla"]) for file in XLA_FLAGS),
     ):
@@ -173,6 +179,25 @@ def record(figures: list[Figure], at_once: int, folder: pathlib.Path) -> set[str
     return done
 
 
+def record_first_calls(seed: int, folder: pathlib.Path) -> bool:
+    """In a process to itself, which finds jaxconv's cache and the driver's both empty."""
+    command = [
+        sys.executable,
+        "-m",
+        "jaxconv",
+        "bench",
+        "--draw",
+        str(seed),
+        "50",
+        "--only",
+        *IN_JAX,
+    ]
+    with tempfile.TemporaryDirectory() as empty:
+        caches = {name: f"{empty}/{name}" for name in ("JAXCONV_CACHE_DIR", "CUDA_CACHE_PATH")}
+        file = folder / f"{FIRST_CALLS}.json"
+        return not subprocess.call([*command, "--json", file], env=os.environ | caches)
+
+
 def main() -> str | None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -181,7 +206,14 @@ def main() -> str | None:
     parser.add_argument("--seed", type=int, required=True, help="of the drawn layers")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes at once")
     parser.add_argument("--folder", type=pathlib.Path, default=FOLDER, help="of the results")
+    parser.add_argument(
+        "--release",
+        action="store_true",
+        help="drop all old figures first, and add first calls",
+    )
     arguments = parser.parse_args()
+    if arguments.release and arguments.patterns != ["*"]:
+        parser.error(f"--release measures every figure, but got the patterns {arguments.patterns}")
     if arguments.jobs < 1:
         parser.error(f"--jobs must be 1 or more, got {arguments.jobs}")
     known, wanted = {figure.path: figure for figure in every_figure(arguments.seed)}, {}
@@ -189,13 +221,19 @@ def main() -> str | None:
         if not (paths := fnmatch.filter(known, pattern)):
             parser.error(f"no figure matches {pattern!r}; one is {next(iter(known))}")
         wanted |= {path: known[path] for path in paths}
+    names = {figure.file for figure in wanted.values()} | set([FIRST_CALLS] * arguments.release)
+    files = [arguments.folder / f"{name}.json" for name in names]
     try:
-        for file in {figure.file for figure in wanted.values()}:
-            stored.load(arguments.folder / f"{file}.json")
+        for file in files:
+            stored.load(file)
     except (OSError, ValueError) as error:
         parser.error(f"--folder: {error}")
+    for file in files * arguments.release:
+        file.unlink(missing_ok=True)
     done = record(list(wanted.values()), arguments.jobs, arguments.folder)
     missing = [path for path in wanted if path not in done]
+    if arguments.release and not record_first_calls(arguments.seed, arguments.folder):
+        missing.append(FIRST_CALLS)
     return f"Not measured: {' '.join(missing)}" if missing else None
 
 

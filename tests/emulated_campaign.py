@@ -30,14 +30,8 @@ SEEDS_PER_POOL = 20 * os.cpu_count()
 
 def draw_case(rng, in_fp8):
     while True:
-        case, stages = problems.draw_wide(rng), rng.integers(3)
-        if in_fp8:  # It needs more channels.
-            inputs, outputs = (int(8 * rng.integers(8, 56)) for _ in "io")
-            x, w = (
-                (*case.x[:-1], inputs * case.groups),
-                (*case.w[:-2], inputs, outputs * case.groups),
-            )
-            case = dataclasses.replace(case, x=x, w=w)
+        case = (problems.draw_for_fp8 if in_fp8 else problems.draw_wide)(rng)
+        stages = rng.integers(3)
         case = dataclasses.replace(
             case,
             x=(int(rng.choice([1, 2, 5, 9, 16])), *case.x[1:]),

@@ -233,6 +233,35 @@ def test_a_mistake_is_refused_before_anything_runs(pattern, message):
     assert result.returncode == 2 and message in result.stderr
 
 
+RELEASE = """
+import os, sys
+sys.path.insert(0, {folder!r})
+import publish
+
+def bench(command, env):
+    print(*command[2:], *(os.path.exists(env[n]) for n in ("JAXCONV_CACHE_DIR", "CUDA_CACHE_PATH")))
+
+publish.run.measure = lambda row, implementation: dict(microseconds=1.0)
+if __name__ == "__main__":
+    publish.subprocess.call = bench
+    every = publish.every_figure
+    publish.every_figure = lambda seed: [f for f in every(seed) if "batch-1-small/xla" in f.path]
+    sys.exit(publish.main())
+"""
+
+
+def test_a_release_keeps_no_old_figure_and_times_first_calls_with_empty_caches(tmp_path):
+    script, file = tmp_path / "release.py", tmp_path / "h100_more_depthwise.json"
+    script.write_text(RELEASE.format(folder=str(SCRIPT.parent)))
+    stored.save(stored.load(None) | {"rows": {"old": {}}}, file)
+    refused = publish("--folder", tmp_path, "--release", "*/xla", script=script)
+    assert "--release measures every figure" in refused.stderr and "old" in file.read_text()
+    result = publish("--folder", tmp_path, "--release", script=script)
+    assert result.returncode == 0, result.stderr
+    assert list(json.loads(file.read_text())["rows"]) == ["batch-1-small"]
+    assert f"--json {tmp_path}/h100_first_calls.json False False" in result.stdout
+
+
 def test_the_version_that_is_recorded_is_the_one_that_python_imports(tmp_path, monkeypatch):
     for version in ("5.0", "4.0"):
         folder = tmp_path / version / f"transformers-{version}.dist-info"

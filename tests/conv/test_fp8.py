@@ -1,10 +1,13 @@
 """The numbers that FP8 gives: on Hopper its kernels', and on a CPU the reference's."""
 
+import dataclasses
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import fp8
+from helpers import fp8, problems
 from helpers.geometries.wgmma import FP8_CASES, HOSTILE, ON_HOPPER, fp8_case_of, hostile
 from helpers.oracle import wide
 from helpers.simulated_fp8 import simulated_fp8
@@ -39,6 +42,24 @@ def check(case, inputs, dy, wanted=("x",), signs="mixed signs"):
 @pytest.mark.parametrize("name", FP8_CASES)
 def test_geometries(name, dtype):
     case = fp8_case_of(name, dtype)
+    check(case, *operands_of(case))
+
+
+def is_testable(case):
+    """It is small enough for a CPU, and both passes are wide."""
+    if case.lhs_dilation != 1 or math.prod(case.x[:-1] + case.w) > 1e8:
+        return False
+    inputs, dy = operands_of(case)
+    with jaxconv.options(implementation="native", fp8=True):
+        records = jaxconv.explain(with_gradients(case.ours, ("x",)))(inputs, dy)
+    return [record.fp8 for record in records] == [("y", "dx")]
+
+
+@pytest.mark.parametrize("seed", range(40 if ON_GPU else 6))
+def test_drawn_layers(seed):
+    rng = np.random.default_rng(seed)
+    draw = lambda: dataclasses.replace(problems.draw_for_fp8(rng), bias=None, activation=None)
+    case = next(filter(is_testable, iter(draw, None)))
     check(case, *operands_of(case))
 
 

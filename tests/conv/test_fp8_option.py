@@ -102,6 +102,29 @@ def test_its_kernels_compile(dtype):
             assert b"jaxconv_wgmma_measure" in native.module.compile_kernel(plan.kernels[0], 90)
 
 
+def gradient(function):
+    return jax.grad(lambda x, w: jnp.sin(function(x, w)).sum(), (0, 1))
+
+
+TRANSFORMATIONS = {
+    "remat": lambda f: gradient(jax.checkpoint(f)),
+    "jvp": lambda f: lambda *args: jax.jvp(f, args, args),
+    "forward-over-reverse": lambda f: lambda *args: jax.jvp(gradient(f), args, args)[1],
+    "per-example": lambda f: lambda x, w: jax.vmap(gradient(f), (0, None))(x[:, None], w),
+}
+
+
+@on_a_cpu
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_transformations_keep_it(name):
+    case, transform = fp8_case_of("3x3", "float32"), TRANSFORMATIONS[name]
+    model, args = lambda x, w: case.plain(jax.nn.silu(x), w) + x, case.inputs().values()
+    with jaxconv.options(implementation="native", fp8=True):
+        ours = jax.jit(transform(jaxconv.accelerate(model)))(*args)
+    for found, exact in zip(ours, jax.jit(transform(model))(*args), strict=True):
+        assert 0.005 < jnp.linalg.norm(found - exact) / jnp.linalg.norm(exact) < 0.07
+
+
 def assert_no_effect(run):
     native._warn_of_fp8.cache_clear()
     without = run()

@@ -10,6 +10,8 @@ from helpers.emulated import emulated
 from helpers.geometries.wgmma import fp8_case_of
 from helpers.support import assert_accurate, normal
 
+import jaxconv
+
 pytestmark = [
     pytest.mark.host,
     pytest.mark.cuda_build,
@@ -66,6 +68,27 @@ def test_fp8_with_samples_of_any_size_in_one_tile(case):
     ours = emulated(case, inputs, dy, np.random.default_rng(0), "yx", fp8=True)
     assert set(ours) == set("yx")
     fp8.assert_as_rounded(case, inputs, dy, ours, fp8.HOPPERS_SUMS["mixed signs"])
+
+
+class CastingItsKernel(Conv):
+    def inputs(self):
+        return super().inputs() | {"w": normal(1, self.w)}
+
+    def ours(self, x, w):
+        return jaxconv.accelerate(lambda x, w: self.plain(x, w.astype(x.dtype)))(x, w)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_fp8", [False, True])
+def test_a_float32_kernel_beside_16_bit_data(in_fp8):
+    case = CastingItsKernel((8, 24, 25, 136), (3, 3, 136, 96), dtype="bfloat16", precision=None)
+    inputs, dy = case.inputs(), normal(5, (*case.x[:-1], 96), case.dtype)
+    ours = emulated(case, inputs, dy, np.random.default_rng(0), "y", in_fp8)["y"]
+    inputs["w"] = inputs["w"].astype(case.dtype)
+    if in_fp8:
+        fp8.assert_as_rounded(case, inputs, dy, {"y": ours}, fp8.HOPPERS_SUMS["mixed signs"])
+    else:
+        assert_accurate({"y": ours}, {"y": case.exact(**inputs)[0]})
 
 
 @pytest.mark.slow

@@ -134,13 +134,17 @@ def draw_dense(rng):
     )
 
 
-def draw_wide(rng):
+def draw_wide(rng, widths=(32, 40, 64, 96, 128, 200)):
     """What the wgmma engine takes."""
     case, pick = draw_implicit_gemm(rng), lambda options: options[rng.integers(len(options))]
-    groups, widths = pick([1, 1, 1, 2]), [32, 40, 64, 96, 128, 200]
+    groups = pick([1, 1, 1, 2])
     inputs, outputs = pick(widths), groups * pick(widths)
     shapes = {"x": (*case.x[:-1], groups * inputs), "w": (*case.w[:-2], inputs, outputs)}
     return dataclasses.replace(case, **shapes, layout=None, precision=None)
+
+
+def draw_for_fp8(rng):
+    return draw_wide(rng, range(64, 448, 8))
 
 
 def draw_implicit_gemm(rng):
