@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers.cases import Conv
-from helpers.geometries.wgmma import fp8_case_of
+from helpers.geometries.wgmma import FP8_CASES, fp8_case_of
 from helpers.support import ON_GPU, lower_for_cuda, normal, plans_for_cuda
 
 import jaxconv
@@ -65,9 +65,13 @@ def test_the_planner_takes_it_only_where_it_gains(case, expected):
 
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda_build)])
 def test_native_takes_it_for_every_wide_layer(platform):
-    for case, expected in ((SMALL, BOTH), (like((2, 9, 9, 32), (3, 3, 32, 32)), ())):
+    narrow, planar = (
+        like((2, 9, 9, 32), (3, 3, 32, 32)),
+        fp8_case_of("3x3", layout=("NCHW", "OIHW", "NCHW")),
+    )
+    for case in (narrow, planar, *map(fp8_case_of, FP8_CASES)):
         found = passes(case.ours, *shapes_of(case), platform=platform, implementation="native")
-        assert found == [expected]
+        assert found == [() if case is narrow else BOTH], case
 
 
 @pytest.mark.cuda_build

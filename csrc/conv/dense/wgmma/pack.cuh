@@ -152,8 +152,7 @@ class Packer {
   }
 
   __device__ __forceinline__ void pack_fp8(const WeightRow& weights) const {
-    // A float32 kernel is first rounded as the model would, so that it does not matter who casts
-    // it.
+    // A float32 kernel is first rounded as the model says, as if XLA had cast it.
     auto cast = [](const Piece& values) { return cuda::unpack(cuda::pack<T>(values)); };
     uint32_t* largest = reinterpret_cast<uint32_t*>(cuda::dynamic_shared_memory());
     if (threadIdx.x < kRows) largest[threadIdx.x] = 0;

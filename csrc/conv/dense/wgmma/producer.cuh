@@ -31,7 +31,7 @@ __device__ __forceinline__ void produce(const Launch& launch) {
 // The body of a kernel. So many warps read each slot.
 template <class Consumer, class Chunks>
 __device__ __forceinline__ void take_roles(const Launch& launch, int readers) {
-  // The consumers take registers from the producer, which needs many only to convert float32.
+  // The consumers take registers from the producer, which needs most to convert float32.
   constexpr int kShare = kConsumers == 2 ? 168 : 128, kMore = kLayout.carries   ? 40
                                                               : !kIsScaled      ? 24
                                                               : kConsumers == 2 ? 16
