@@ -103,7 +103,8 @@ def test_the_largest_finite_values_do_not_overflow(large, dtype):
     small = types.dtype.type(float(types.max) ** -0.5)
     inputs["w" if large == "x" else "x"] *= small
     inputs[large][1, 2, 3, 4] = -types.max
-    results = check(case, inputs, dy if large == "x" else dy * small)
+    # Behind one product that outweighs the rest, the sum keeps its sign and so does what it loses.
+    results = check(case, inputs, dy if large == "x" else dy * small, signs="one sign")
     assert all(np.isfinite(wide(value)).all() for value in results.values())
 
 

@@ -53,7 +53,9 @@ GATED = {
     "direct": direct,
     "channels-first": channels_first,
     "snake": lambda x, b, g: excited((z := norm(x)) + jnp.sin(b * z) ** 2, g),
-    "broadcast": lambda x, b, g: silu(norm(x)) * jnp.broadcast_to(g, x.shape),
+    "broadcast": lambda x, b, g: (
+        (h := silu(norm(x))) * jnp.broadcast_to(g * h.mean((1, 2), keepdims=True), x.shape)
+    ),
     "forked": lambda x, b, g: excited(jaxconv.layer_norm(x, b), g) + x,
     "scan": lambda x, b, g: jax.lax.scan(lambda x, g: (block(x, b, g), None), x, g[:2, None])[0],
     "vmap": lambda x, b, g: jax.vmap(block, (0, None, None))(jnp.stack([x, x**2]), b, g),
