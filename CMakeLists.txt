@@ -73,7 +73,7 @@ install(TARGETS _native LIBRARY DESTINATION jaxconv)
 
 option(JAXCONV_SWEEPS "Build the programs that time bare CUDA kernels" OFF)
 if(JAXCONV_SWEEPS)
-  set(kernels "device/cuda|runtime/(call|expression|disk_cache|jit|memory)|headers|norm/(cuda|problem|reference/cuda)|depthwise/(streamed|task)|wgmma|implicit_gemm|conv/costs")
+  set(kernels "device/cuda|runtime/(call|expression|disk_cache|jit|memory)|headers|norm/(cuda|problem|reference/cuda)|depthwise/(streamed|task)|wgmma|implicit_gemm|conv/(costs|cuda/neighbours)")
   foreach(sweep sweep_depthwise sweep_group_norm sweep_dense)
     add_executable(${sweep} benchmarks/${sweep}.cc
                    "$<FILTER:$<TARGET_OBJECTS:_native>,INCLUDE,${kernels}>")

@@ -27,6 +27,11 @@ def plan(
 ) -> tuple[list[str], str, int, int, bool, bool, list[Any]]:
     """The fields of `native.CallPlan`, for one shard. Buffers are (name, dtype, shape)."""
 
+def cost(
+    target: str, operands: _Buffers, results: _Buffers, attributes: Mapping[str, Any]
+) -> float:
+    """A GPU's microseconds for a convolution's or a norm's call."""
+
 def conv_form(
     forward: tuple[Any, ...], platform: str, in_model: bool
 ) -> tuple[str, list[int], int, str, bool, bool, bool, list[str], bool]:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxconv._conv.rules import CONVOLUTION as _CONVOLUTION
+from jaxconv._neighbours.rules import FUSED as _FUSED
 
 __all__ = ["checkpoint_dots", "convs_saveable", "dots_saveable"]
 
@@ -15,7 +16,8 @@ __all__ = ["checkpoint_dots", "convs_saveable", "dots_saveable"]
 def convs_saveable(primitive: Any, *_: Any, **params: Any) -> bool:
     """Saves the results of convolutions, jaxconv's and lax's, and nothing else."""
     is_named = primitive.name == "name" and params["name"] == _CONVOLUTION.forward_p.name
-    return is_named or primitive in (_CONVOLUTION.forward_p, jax.lax.conv_general_dilated_p)
+    ours = _CONVOLUTION.forward_p, _FUSED.forward_p
+    return is_named or primitive in (*ours, jax.lax.conv_general_dilated_p)
 
 
 def dots_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:

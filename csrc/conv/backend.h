@@ -5,6 +5,8 @@
 
 namespace jaxconv::conv {
 
+struct Apart;
+
 struct Backend {
   std::vector<const Engine*> engines;  // in order of preference
   const Engine* reference;
@@ -21,6 +23,8 @@ struct Backend {
   // comes in holding conv(x, w).
   void (*start_backward)(const Problem&, void* dz, Workspace, const Context&);
   WorkspaceSize (*start_backward_workspace)(const Problem&);
+
+  void (*run_apart)(const Apart&, const Context&);
 
   // The rest is null on the CPU, which has one plan for a pass.
 

@@ -19,16 +19,20 @@ Candidates candidates_for(const Pass& pass, Platform platform) {
     return refusal.empty();
   };
   const Backend& backend = backend_for(platform);
-  // No timing decides how a pass is rounded.
-  const bool keeps_to_fp8 =
-      pass.in_fp8() &&
-      std::any_of(backend.engines.begin(), backend.engines.end(),
-                  [&](const Engine* engine) { return engine->has_fp8() && is_taken_by(engine); });
+  // No timing decides how a pass is rounded, or whether its neighbours' work is done apart.
+  auto merit = [&](const Engine* engine) {
+    return 2 * (pass.in_fp8() && engine->has_fp8()) +
+           (pass.neighbours && engine->serves_neighbours);
+  };
+  int most_merit = 0;
+  for (const Engine* engine : backend.engines) {
+    if (merit(engine) > most_merit && is_taken_by(engine)) most_merit = merit(engine);
+  }
   std::multimap<double, const Engine*> ranked;
   std::vector<const Engine*> unasked;
   for (const Engine* engine : backend.engines) {
     if (!is_taken_by(engine)) continue;
-    if (candidates.cost <= least_cost(pass) || (keeps_to_fp8 && !engine->has_fp8()))
+    if (candidates.cost <= least_cost(pass) || merit(engine) < most_merit)
       unasked.push_back(engine);
     else
       ranked.emplace(cost_on(*engine, pass), engine), candidates.cost = ranked.begin()->first;
@@ -50,7 +54,10 @@ Candidates candidates_for(const Pass& pass, Platform platform) {
 }
 
 bool is_absorbed(const Pass& pass, const Candidates& candidates) {
-  return pass.epilogue && !candidates.tuned.empty() && candidates.tuned[0]->absorbs(pass);
+  const Engine* engine = candidates.tuned.empty() ? nullptr : candidates.tuned[0];
+  return engine && (pass.epilogue || pass.neighbours) &&
+         (!pass.epilogue || engine->absorbs(pass)) &&
+         (!pass.neighbours || engine->serves_neighbours);
 }
 
 }  // namespace jaxconv::conv

@@ -29,7 +29,8 @@ struct Candidates {
 
 Candidates candidates_for(const Pass& pass, Platform platform);
 
-// Whether an engine that is likely to get the pass does its epilogue.
+// Whether an engine that is likely to get the pass does its epilogue, and its work for its
+// neighbours.
 bool is_absorbed(const Pass& pass, const Candidates& candidates);
 
 }  // namespace jaxconv::conv

@@ -27,7 +27,8 @@ double result_bytes(const Pass& pass) {
 }  // namespace
 
 int epilogue_tensors(const Pass& pass) {
-  return bool(pass.epilogue.residual) + bool(pass.epilogue.preactivation);
+  return bool(pass.epilogue.residual) + bool(pass.epilogue.preactivation) +
+         bool(pass.neighbours.x) + bool(pass.neighbours.dskip);
 }
 
 double bytes_of(const Pass& pass) {
@@ -47,6 +48,14 @@ double products_of(const Pass& pass) {
 double least_cost(const Pass& pass) {
   return greater(bytes_of(pass) / kBytesPerMicrosecond,
                  products_of(pass) / (kProductsPerMicrosecond * (1 + pass.in_fp8())));
+}
+
+double instructions_of(const Program& program, bool is_backward) {
+  constexpr double kOfStep = 4;
+  // In the order of Activation.
+  constexpr double kOfValue[] = {0, 2, 6, 9, 28, 6, 4, 3, 18, 12}, kMoreForGradient = 1.6;
+  return program.size * kOfStep +
+         kOfValue[int(program.name)] * (is_backward ? kMoreForGradient : 1);
 }
 
 double cost_of_epilogue(const Pass& pass) {

@@ -24,6 +24,9 @@ double products_of(const Pass& pass);
 // No engine is faster.
 double least_cost(const Pass& pass);
 
+// For each element.
+double instructions_of(const Program& program, bool is_backward);
+
 // Of a kernel of its own for the pass's epilogue.
 double cost_of_epilogue(const Pass& pass);
 

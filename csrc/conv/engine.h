@@ -26,12 +26,18 @@ struct Pass {
   Epilogue epilogue = {};
   // Beside 16-bit data, the kernel is float32 and is rounded as it is read. Its gradient is not.
   bool has_wide_kernel = false;
+  Neighbours neighbours = {};  // Its addresses are in Tensors too.
 
   JAXCONV_INLINE DType kernel_dtype() const { return has_wide_kernel ? DType::kFloat32 : dtype; }
   bool in_fp8() const {
     return numerics.fp8 == Fp8::kAlways && writes != Writes::kKernel && dtype != DType::kFloat64;
   }
   JAXCONV_INLINE int64_t samples_per_instance() const { return batch / instances; }
+
+  // So many in a row also share an instance of all that is the neighbours'.
+  JAXCONV_INLINE int64_t samples_per_run() const {
+    return neighbours.samples_sharing(samples_per_instance());
+  }
 
   // All that tells one pass from another, for caches.
   Shape key() const {
@@ -40,6 +46,9 @@ struct Pass {
                            numerics.tf32, numerics.deterministic, numerics.autotune, in_fp8(),
                            epilogue.stages(), int(epilogue.bias.dtype)});
     for (int field : jit::fields_of(epilogue.program)) key.push_back(field);
+    if (!neighbours) return key;
+    key.insert(key.end(), {-1, neighbours.stages(), samples_per_run()});
+    for (int field : jit::fields_of(neighbours.prologue.program)) key.push_back(field);
     return key;
   }
 
@@ -53,6 +62,7 @@ struct Pass {
 struct Tensors {
   void *input, *kernel, *output;
   Epilogue epilogue = {};
+  Neighbours neighbours = {};
 };
 
 // A plan that is not fully trusted is audited before its first use. If there is no memory for that,
@@ -67,6 +77,7 @@ struct Plan {
   Trust trust = Trust::kFull;
   // It may be far slower than the hardware needs, so it is taken untimed only if no other is left.
   bool is_last_resort = false;
+  bool serves_neighbours = false;  // If not, it ignores them.
 
   void run(Tensors tensors, Workspace workspace, const Context& context) const {
     if (!absorbs) tensors.epilogue = {};
@@ -110,6 +121,8 @@ struct Engine {
   bool folds = false;
   // Whether it heeds `in_fp8` on the device at hand. Other engines run such a pass as any other.
   bool (*has_fp8)() = [] { return false; };
+  // Whether its plans do a pass's work for its neighbours. Others run such a pass without that.
+  bool serves_neighbours = false;
   const WholeCalls* whole_calls = nullptr;
   // Set if only the device can tell what plans it has, so that its estimate is a hope: whether that
   // hope is mostly met for such a pass.

@@ -29,13 +29,17 @@ bool is_captured(const Problem& p, bool in_model) {
 
 CallPlan plan_workspace(const Problem& p, Platform platform) {
   CallPlan plan;
+  bool serves_neighbours = true;
   for (const Step& step : steps_of(p)) {
     const Candidates candidates = candidates_for(step.pass, platform);
+    serves_neighbours &= !step.pass.neighbours || is_absorbed(step.pass, candidates);
     for (const Engine* engine : candidates.tuned)
       plan.use(engine->name, engine->workspace(step.pass));
     if (candidates.fallback)
       plan.workspace = plan.workspace | candidates.fallback->workspace(step.pass);
-    plan.absorbs_stages = !p.epilogue || is_absorbed(step.pass, candidates);
+    plan.absorbs_stages =
+        serves_neighbours &&
+        (!p.epilogue || (step.pass.epilogue && is_absorbed(step.pass, candidates)));
     if (!candidates.tuned.empty()) {
       const auto& tuned = candidates.tuned;
       const bool is_slow = !candidates.cheapest();
@@ -50,7 +54,7 @@ CallPlan plan_workspace(const Problem& p, Platform platform) {
     plan.reason = candidates.refusals;
     plan.use(candidates.last_resort->name, {});
   }
-  if (!p.backward) return plan;
+  if (!p.backward || p.neighbours) return plan;
   // An expression's kernel makes dz and all sums in one pass, where XLA takes several.
   plan.absorbs_stages = p.epilogue.program.size || (!p.epilogue.activates() && !p.dbias);
   const Problem rest = after_epilogue(p);
@@ -100,7 +104,8 @@ CallPlan plan_steps(const Problem& p, Platform platform) {
   if (epilogue_source && jit::is_available() && !plan.engines.empty() &&
       may_run_epilogue(p, platform))
     plan.kernels.push_back(epilogue_source(p));
-  if (p.epilogue.program.size && (!epilogue_source || !jit::is_available()))
+  if ((p.epilogue.program.size || p.neighbours.prologue.program.size) &&
+      (!epilogue_source || !jit::is_available()))
     plan.reason = "an expression is fast only where it is compiled, by NVRTC";
   if (const int64_t dz = p.dz_bytes_per_sample())
     plan.workspace = WorkspaceSize{0, dz} + plan.workspace;
@@ -118,9 +123,19 @@ CallPlan plan_call(const Problem& p, Destination to) {
   return plan;
 }
 
+double cost_of_call(const Problem& p) {
+  double total = 0;
+  for (const Step& step : steps_of(p)) {
+    const Candidates candidates = candidates_for(step.pass, Platform::kCuda);
+    total +=
+        !step.pass.neighbours || is_absorbed(step.pass, candidates) ? candidates.cost : INFINITY;
+  }
+  return total;
+}
+
 const Engine* whole_call_engine(const Problem& p, Platform platform) {
   const std::vector<Step> steps = steps_of(p);
-  if (steps.empty()) return nullptr;
+  if (steps.empty() || p.neighbours) return nullptr;
   // This runs for every call, and wording a refusal is slow, so the others are asked last.
   auto takes_first = [&](const Engine* engine) { return takes(engine, steps.front().pass); };
   const auto& engines = backend_for(platform).engines;
@@ -138,20 +153,24 @@ const Engine* whole_call_engine(const Problem& p, Platform platform) {
 
 std::vector<Step> steps_of(const Problem& p, const void* z) {
   std::vector<Step> steps;
-  auto add = [&](const char* name, Writes writes, const void* x, const Parameter& kernel) {
-    Tensors tensors{const_cast<void*>(x), kernel.data, const_cast<void*>(z)};
+  auto add = [&](const char* name, Writes writes, const void* x, const Parameter& kernel,
+                 const Neighbours& neighbours) {
+    Tensors tensors{const_cast<void*>(x), kernel.data, const_cast<void*>(z), {}, neighbours};
     if (p.transposed) std::swap(tensors.input, tensors.output);
     const Pass pass{writes,           p.geometry, p.dtype, p.batch,
-                    kernel.instances, p.numerics, {},      kernel.dtype != p.dtype};
+                    kernel.instances, p.numerics, {},      kernel.dtype != p.dtype,
+                    neighbours};
     steps.push_back({name, pass, tensors});
   };
   if (!p.backward || p.recomputes_activation())
-    add("forward", p.transposed ? Writes::kInput : Writes::kOutput, p.x, p.w);
+    add("forward", p.transposed ? Writes::kInput : Writes::kOutput, p.x, p.w, p.neighbours);
   if (const int64_t samples = p.w.samples_per_instance;
       !p.backward && p.epilogue.samples_sharing(samples) == samples)
     steps[0].pass.epilogue = steps[0].tensors.epilogue = p.epilogue;
-  if (p.dx) add("input-gradient", p.transposed ? Writes::kOutput : Writes::kInput, p.dx.data, p.w);
-  if (p.dw) add("kernel-gradient", Writes::kKernel, p.x, p.dw);
+  if (p.dx)
+    add("input-gradient", p.transposed ? Writes::kOutput : Writes::kInput, p.dx.data, p.w,
+        p.dx_neighbours);
+  if (p.dw) add("kernel-gradient", Writes::kKernel, p.x, p.dw, p.neighbours);
   return steps;
 }
 

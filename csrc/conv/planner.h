@@ -10,6 +10,9 @@ CallPlan plan_call(const Problem& problem, Destination destination);
 // The same if no engine does the whole call at once.
 CallPlan plan_steps(const Problem& problem, Platform platform);
 
+// A GPU's microseconds for its passes. They are infinite if the neighbours' work is done apart.
+double cost_of_call(const Problem& problem);
+
 // The engine that does the whole call at once, if there is one. Otherwise it is split into steps.
 const Engine* whole_call_engine(const Problem& problem, Platform platform);
 

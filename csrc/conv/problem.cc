@@ -1,6 +1,7 @@
 #include "conv/problem.h"
 
 #include <climits>
+#include <tuple>
 
 namespace jaxconv::conv {
 namespace {
@@ -60,6 +61,50 @@ Geometry parse_geometry(const Call& call, bool transposed) {
   return g;
 }
 
+Prologue parse_prologue(const Call& call, const Problem& p, bool is_derivative) {
+  Prologue prologue{call.flag("prologue_affine")};
+  const int64_t affine_rows = prologue.is_affine * Prologue::kAffineRows;
+  const int64_t rows = call.find("prologue") || prologue.is_affine
+                           ? call.either("prologue", "prologue", 3).shape[1]
+                           : 0;
+  require(affine_rows <= rows && rows <= affine_rows + kMaxCoefficients, "'prologue' cannot have ",
+          rows, " rows");
+  std::tie(prologue.program, prologue.slope) =
+      call.activation(is_derivative ? "prologue_gradient_" : "prologue_", p.dtype,
+                      int(rows - affine_rows), is_derivative);
+  prologue.table = call.parameter("prologue", DType::kFloat32, false, p.batch,
+                                  {prologue.rows(), p.geometry.in_channels});
+  require(bool(prologue), "a prologue must be affine or have an activation");
+  return prologue;
+}
+
+void parse_neighbours(const Call& call, const Shape& x_shape, Problem& p) {
+  Neighbours &of_x = p.neighbours, &of_dx = p.dx_neighbours;
+  of_x.moments = call.parameter("moments", DType::kFloat32, false, p.batch, {p.y_channels(), 3});
+  if (call.has_attribute("prologue_affine")) {
+    require(!p.transposed && !(p.backward && (p.epilogue || p.dbias)),
+            "a prologue takes no transposed convolution, and going backward no epilogue");
+    call.get("x");
+    of_x.prologue = parse_prologue(call, p, false);
+  }
+  if (of_x.prologue && p.dx) {
+    of_dx.prologue = parse_prologue(call, p, true);
+    of_dx.x = call.tensor("x", p.dtype, x_shape);
+    of_dx.dskip = call.tensor("dskip", p.dtype, x_shape);
+    of_dx.sums = call.parameter("dprologue", DType::kFloat32, false, p.batch,
+                                {of_dx.prologue.summed_rows(), p.geometry.in_channels});
+    require(!of_dx.sums || of_dx.sums.size, "'dprologue' needs a 'prologue'");
+  }
+  require(of_x.prologue || !call.find("prologue"), "'prologue' needs 'prologue_affine'");
+  require(of_dx || !(call.find("dskip") || call.find("dprologue")),
+          "'dskip' and 'dprologue' need a prologue and 'dx'");
+  const int64_t samples = p.w.samples_per_instance;
+  require(!of_x.moments || p.epilogue.samples_sharing(samples) == samples,
+          "'moments' needs an epilogue whose parameters have one instance, or those of 'w'");
+  require(!of_x || (!p.geometry.planar && p.dtype != DType::kFloat64),
+          "a prologue and 'moments' need channels_last=1, and take no float64");
+}
+
 }  // namespace
 
 Problem parse_problem(const Call& call, bool backward) {
@@ -69,11 +114,11 @@ Problem parse_problem(const Call& call, bool backward) {
   p.numerics = {call.flag("tf32"), call.flag("deterministic"), call.flag("autotune"),
                 call.flag("fp8", false) ? Fp8::kAlways : Fp8::kNever};
   if (backward) {
-    call.expect_roles({"dy", "x", "w", "bias", "y", "preactivation"},
-                      {"dx", "dw", "dbias", "workspace"});
+    call.expect_roles({"dy", "x", "w", "bias", "y", "preactivation", "prologue", "dskip"},
+                      {"dx", "dw", "dbias", "dprologue", "workspace"});
   } else {
-    call.expect_roles({"x", "w", "offset", "scale", "bias", "residual"},
-                      {"y", "preactivation", "workspace"});
+    call.expect_roles({"x", "w", "offset", "scale", "bias", "residual", "prologue"},
+                      {"y", "preactivation", "moments", "workspace"});
     for (const char* name : {"x", "w"}) call.get(name);
   }
 
@@ -100,6 +145,7 @@ Problem parse_problem(const Call& call, bool backward) {
   if (p.recomputes_activation() || p.dx) call.get("w");
   require(!g.planar || (!p.epilogue && !p.dbias),
           "channels_last=0 takes no scale, bias, residual or activation");
+  parse_neighbours(call, x_shape, p);
   return p;
 }
 

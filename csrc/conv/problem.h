@@ -5,6 +5,7 @@
 #include <array>
 
 #include "conv/geometry.h"
+#include "conv/neighbours.h"
 
 namespace jaxconv::conv {
 
@@ -30,6 +31,7 @@ struct Problem {
   int64_t batch;
   Numerics numerics;
   Epilogue epilogue;
+  Neighbours neighbours, dx_neighbours;  // of the pass that reads x, and of the one that writes dx
 
   const void *x, *dy;
   void* y;

@@ -1,5 +1,6 @@
 // Runs a call as the planner has laid it out: whole on one engine, or as raw passes with the
 // epilogue after them and its gradient before them.
+#include "conv/apart.h"
 #include "conv/backend.h"
 #include "conv/plan_cache.h"
 #include "conv/planner.h"
@@ -44,6 +45,11 @@ CallPlan plan(const Call& call, Destination destination) {
 }
 
 template <bool kIsBackward>
+double cost(const Call& call) {
+  return cost_of_call(parse_problem(call, kIsBackward));
+}
+
+template <bool kIsBackward>
 void prepare(const Call& call, const Context& context) {
   const Problem p = parse_problem(call, kIsBackward);
   if (const auto compile = backend_for(context.platform).compile) compile(p);
@@ -64,6 +70,13 @@ bool run_whole(const Problem& p, Workspace workspace, const Context& context) {
          });
 }
 
+template <class Run>
+void with_neighbours(const Problem& p, const Step& step, const Plan& plan, const Context& context,
+                     Run&& run) {
+  step.pass.neighbours && !plan.serves_neighbours ? run_apart(p, step, context, run)
+                                                  : run(step.tensors);
+}
+
 void run_forward(const Call& call, const Context& context) {
   const Problem p = parse_problem(call, false);
   if (run_whole(p, call.workspace(), context)) return;
@@ -72,11 +85,14 @@ void run_forward(const Call& call, const Context& context) {
   explaining_failure(p, "forward", [&] {
     Step step = steps_of(p, p.y).front();
     const auto plan = plan_for(step.pass, workspace.bytes(), context, Tuning::kNone);
-    if (!p.epilogue || (step.pass.epilogue && plan->absorbs))
-      return plan->run(step.tensors, workspace, context);
-    void* z = p.epilogue.preactivation ? p.epilogue.preactivation.data : p.y;
-    plan->run(steps_of(p, z).front().tensors, workspace, context);
-    backend_for(context.platform).finish_forward(p, z, context);
+    with_neighbours(p, step, *plan, context, [&](Tensors tensors) {
+      if (!p.epilogue || (step.pass.epilogue && plan->absorbs))
+        return plan->run(tensors, workspace, context);
+      void*& z = p.transposed ? tensors.input : tensors.output;
+      if (p.epilogue.preactivation) z = p.epilogue.preactivation.data;
+      plan->run(tensors, workspace, context);
+      backend_for(context.platform).finish_forward(p, z, context);
+    });
   });
 }
 
@@ -88,8 +104,9 @@ void run_backward(const Call& call, const Context& context) {
   void* dz = take_dz(p, workspace);
   auto run = [&](const Step& step) {
     explaining_failure(p, step.name, [&] {
-      plan_for(step.pass, workspace.bytes(), context, Tuning::kNone)
-          ->run(step.tensors, workspace, context);
+      const auto plan = plan_for(step.pass, workspace.bytes(), context, Tuning::kNone);
+      with_neighbours(p, step, *plan, context,
+                      [&](const Tensors& tensors) { plan->run(tensors, workspace, context); });
     });
   };
   const Problem rest = after_epilogue(p, dz);
@@ -105,9 +122,9 @@ void run_backward(const Call& call, const Context& context) {
 
 }  // namespace
 
-extern const Target kForward{"jaxconv_conv_forward", plan<false>, run_forward, prepare<false>,
-                             plan_epoch};
-extern const Target kBackward{"jaxconv_conv_backward", plan<true>, run_backward, prepare<true>,
-                              plan_epoch};
+extern const Target kForward{"jaxconv_conv_forward", plan<false>, run_forward,
+                             prepare<false>,         plan_epoch,  cost<false>};
+extern const Target kBackward{"jaxconv_conv_backward", plan<true>, run_backward,
+                              prepare<true>,           plan_epoch, cost<true>};
 
 }  // namespace jaxconv::conv

@@ -10,7 +10,9 @@ namespace jaxconv {
 // It has the interface of cuda::CompiledActivator.
 class Interpreter {
  public:
-  JAXCONV_KERNEL_INLINE explicit Interpreter(const Epilogue& epilogue) : epilogue_(epilogue) {}
+  JAXCONV_KERNEL_INLINE Interpreter(const Program& program, double slope)
+      : program_(program), slope_(slope) {}
+  JAXCONV_KERNEL_INLINE explicit Interpreter(const Epilogue& e) : Interpreter(e.program, e.slope) {}
 
   JAXCONV_KERNEL_INLINE float value(float z, const Coefficients& coefficients) const {
     return run(z, 0, coefficients, nullptr);
@@ -43,9 +45,9 @@ class Interpreter {
   // Going backward, there are `sums`.
   JAXCONV_KERNEL_CALL float run(float z, float dy, const Coefficients& coefficients,
                                 Coefficients* sums) const {
-    const Program& program = epilogue_.program;
+    const Program& program = program_;
     if (!program.size) {
-      with_activation<Math>(program.name, epilogue_.slope,
+      with_activation<Math>(program.name, slope_,
                             [&](auto f) { z = sums ? f.gradient(z, dy) : f.value(z); });
       return z;
     }
@@ -67,7 +69,8 @@ class Interpreter {
     return values[program.results[0]];
   }
 
-  const Epilogue& epilogue_;
+  const Program& program_;
+  const double slope_;
 };
 
 }  // namespace jaxconv

@@ -1,6 +1,6 @@
-// What a call does around its core, which is a convolution or a normalisation:
+// What a call does behind its core, which is a convolution or a normalisation:
 //
-//   y = activation((core(x + prologue.bias) + offset) * scale + bias + residual, coefficients)
+//   y = activation((core(x) + offset) * scale + bias + residual, coefficients)
 //
 // jaxconv/_stages describes the same, under the names of the call's buffers.
 #pragma once
@@ -16,10 +16,6 @@ struct Tensor {
   bool exists = false;
 
   JAXCONV_INLINE explicit operator bool() const { return exists; }
-};
-
-struct Prologue {
-  Parameter bias;
 };
 
 struct Epilogue {

@@ -74,18 +74,28 @@ Signature signature_of(const BufferTypes& operands, const BufferTypes& results,
   return signature;
 }
 
+const Target& target_named(const std::string& name) {
+  for (const Handlers& one : all_handlers()) {
+    if (name == one.name) return *one.target;
+  }
+  fail("unknown target '", name, "'");
+}
+
 auto plan(const std::string& target, const std::string& platform, bool in_model,
           const BufferTypes& operands, const BufferTypes& results, const Attributes& attributes) {
   const Signature signature = signature_of(operands, results, attributes);
-  for (const Handlers& one : all_handlers()) {
-    if (target != one.name) continue;
-    const CallPlan p = one.target->plan({signature}, destination_of(platform, in_model));
-    std::vector<SourceFields> kernels;
-    for (const jit::Source& s : p.kernels) kernels.emplace_back(s.fields());
-    return std::tuple(p.engines, p.reason, p.workspace.fixed, p.workspace.per_sample,
-                      p.absorbs_stages, p.is_captured, kernels);
-  }
-  fail("unknown target '", target, "'");
+  const CallPlan p = target_named(target).plan({signature}, destination_of(platform, in_model));
+  std::vector<SourceFields> kernels;
+  for (const jit::Source& s : p.kernels) kernels.emplace_back(s.fields());
+  return std::tuple(p.engines, p.reason, p.workspace.fixed, p.workspace.per_sample,
+                    p.absorbs_stages, p.is_captured, kernels);
+}
+
+double cost(const std::string& target, const BufferTypes& operands, const BufferTypes& results,
+            const Attributes& attributes) {
+  const auto estimate = target_named(target).cost;
+  require(estimate, "'", target, "' has no cost model");
+  return estimate({signature_of(operands, results, attributes)});
 }
 
 using GeometryFields = std::tuple<std::vector<Shape>, int64_t, int64_t, int64_t>;
@@ -149,6 +159,7 @@ NB_MODULE(_native, module) {
   module.def("handlers", handlers);
   module.def("handler_state", handler_state);
   module.def("plan", plan);
+  module.def("cost", cost);
   module.def("conv_form", conv_form);
   module.def("conv_cost", conv_cost);
   module.def("conv_takes_fp8", conv_takes_fp8);

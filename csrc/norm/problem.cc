@@ -52,7 +52,7 @@ Problem parse_problem(const Call& call, bool backward) {
   auto per_channel = [&](const char* name) {
     return call.parameter(name, x.dtype, true, p.batch, {p.channels});
   };
-  p.prologue = call.prologue(x.dtype, p.batch, p.channels);
+  p.input_bias = per_channel("input_bias");
   p.epilogue = call.epilogue(x.dtype, call.get(y_name), p.channels);
   p.affine_weight = !p.epilogue.preactivation;
   if (p.epilogue.preactivation) std::swap(p.epilogue.residual, p.epilogue.preactivation);
@@ -73,7 +73,7 @@ std::string reproduction(const Problem& p) {
   std::string keywords = concat("epsilon=", p.root.epsilon);
   if (!p.takes_no_mean)
     keywords += concat(", num_groups=", p.groups, ", channel_axis=", p.channels_last ? -1 : 1);
-  if (p.prologue.bias) keywords += ", input_bias=p";
+  if (p.input_bias) keywords += ", input_bias=p";
   if (p.epilogue.residual) keywords += ", residual=x";
   if (p.result_dtype != p.dtype) keywords += concat(", dtype='", p.result_dtype, "'");
   if (p.epilogue.program.name != Activation::kNone)

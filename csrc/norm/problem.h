@@ -35,7 +35,7 @@ struct Problem {
   bool channels_last;
   bool takes_no_mean;  // as in RMS norm: it counts as 0, so the variance is the mean square
   Root<double> root;
-  Prologue prologue;
+  Parameter input_bias;
   Epilogue epilogue;
   // The activation's input is this times the affine result, plus the residual. It is 0 where the
   // backward pass of a ReLU has y in the residual's place, since y has the same sign.

@@ -31,9 +31,25 @@ void prepare(const Call& call, const Context& context) {
   if (const auto compile = engine_for(problem, context.platform).compile) compile(problem);
 }
 
+// On an H100. The kernels exchange their sums once, and a batch norm reads again what has left the
+// chip by then.
+template <bool kIsBackward>
+double cost(const Call& call) {
+  constexpr double kBytesPerMicrosecond = 2.5e6, kExchangeMicroseconds = 8, kBytesOnChip = 45e6;
+  const Problem p = parse_problem(call, kIsBackward);
+  const double x = double(p.batch) * p.positions * p.channels * size_of(p.dtype);
+  const bool is_batch_norm = p.batch == 1 && p.groups == p.channels;
+  const bool walks_back = is_batch_norm && (p.dx || (!kIsBackward && call.find("y")));
+  double bytes = walks_back * greater(x * (1 + kIsBackward) - kBytesOnChip, 0.0);
+  for (const Buffer& buffer : call.signature.buffers) bytes += buffer.bytes();
+  return kExchangeMicroseconds + bytes / kBytesPerMicrosecond;
+}
+
 }  // namespace
 
-extern const Target kForward{"jaxconv_group_norm_forward", plan<false>, run<false>, prepare<false>};
-extern const Target kBackward{"jaxconv_group_norm_backward", plan<true>, run<true>, prepare<true>};
+extern const Target kForward{
+    "jaxconv_group_norm_forward", plan<false>, run<false>, prepare<false>, no_epoch, cost<false>};
+extern const Target kBackward{
+    "jaxconv_group_norm_backward", plan<true>, run<true>, prepare<true>, no_epoch, cost<true>};
 
 }  // namespace jaxconv::norm

@@ -3,6 +3,7 @@
 #include "runtime/expression.h"
 
 #include <algorithm>
+#include <tuple>
 
 namespace jaxconv {
 namespace {
@@ -89,8 +90,14 @@ Tensor Call::tensor(std::string_view name, DType dtype, const Shape& shape) cons
   return {data(name, dtype, shape), find(name) != nullptr};
 }
 
-Prologue Call::prologue(DType dtype, int64_t batch, int64_t channels) const {
-  return {parameter("input_bias", dtype, true, batch, {channels})};
+std::pair<Program, double> Call::activation(const std::string& prefix, DType dtype,
+                                            int coefficients, bool is_backward) const {
+  if (const std::string name = prefix + "expression"; has_attribute(name)) {
+    require(dtype != DType::kFloat64, "'", name, "' does not take float64");
+    return {parse_expression(attribute<std::string>(name), coefficients, is_backward), 0};
+  }
+  const Activation name = parse_activation(attribute<std::string>(prefix + "activation"));
+  return {{name}, name == Activation::kLeakyRelu ? attribute<double>(prefix + "slope") : 0};
 }
 
 Epilogue Call::epilogue(DType dtype, const Buffer& y, int64_t channels) const {
@@ -102,18 +109,12 @@ Epilogue Call::epilogue(DType dtype, const Buffer& y, int64_t channels) const {
   e.preactivation = tensor(reads_output ? "y" : "preactivation", y.dtype, y.shape);
   e.offset = per_channel("offset");
   require(!e.offset || e.scale, "'offset' needs a 'scale'");
-  if (has_attribute("expression")) {
-    require(dtype != DType::kFloat64, "'expression' does not take float64");
-    int count = 0;
-    for (int i = 0; i < kMaxCoefficients; ++i) {
-      if ((e.coefficients[i] = per_channel(kCoefficientNames[i]))) count = i + 1;
-    }
-    for (int i = 0; i < count; ++i) get(kCoefficientNames[i]);
-    e.program = parse_expression(attribute<std::string>("expression"), count, find("dy"));
-  } else {
-    e.program.name = parse_activation(attribute<std::string>("activation"));
-    if (e.program.name == Activation::kLeakyRelu) e.slope = attribute<double>("slope");
+  int count = 0;
+  for (int i = 0; i < kMaxCoefficients; ++i) {
+    if ((e.coefficients[i] = per_channel(kCoefficientNames[i]))) count = i + 1;
   }
+  for (int i = 0; i < count; ++i) get(kCoefficientNames[i]);
+  std::tie(e.program, e.slope) = activation("", dtype, count, find("dy"));
   require(!reads_output ||
               (e.program.name == Activation::kRelu && !e.residual && !find("preactivation")),
           "'y' can only replace the input of a ReLU");

@@ -64,9 +64,10 @@ struct Call {
   Tensor tensor(std::string_view name, DType dtype, const Shape& shape) const;
   Workspace workspace() const;
 
-  // The stages around a core whose input has `dtype`. `expect_roles` refuses those that an op
-  // lacks.
-  Prologue prologue(DType dtype, int64_t batch, int64_t channels) const;
+  // From the attributes `expression`, or `activation` and `slope`, whose names follow `prefix`.
+  std::pair<Program, double> activation(const std::string& prefix, DType dtype, int coefficients,
+                                        bool is_backward) const;
+  // Of a core whose input has `dtype`. `expect_roles` refuses the stages that an op lacks.
   Epilogue epilogue(DType dtype, const Buffer& y, int64_t channels) const;
   void coefficient_gradients(DType dtype, int64_t batch, int64_t channels,
                              Parameter (&gradients)[kMaxCoefficients]) const;

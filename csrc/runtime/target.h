@@ -34,6 +34,8 @@ struct CallPlan {
   }
 };
 
+inline int64_t no_epoch() { return 0; }
+
 struct Target {
   const char* name;
   CallPlan (*plan)(const Call&, Destination);
@@ -42,7 +44,8 @@ struct Target {
   // Runs before a call's first execution on a GPU, outside any CUDA-graph capture, and again
   // whenever the epoch has changed.
   void (*prepare)(const Call&, const Context&);
-  int64_t (*epoch)() = [] { return int64_t(0); };
+  int64_t (*epoch)() = no_epoch;
+  double (*cost)(const Call&) = nullptr;  // in a GPU's microseconds
 };
 
 }  // namespace jaxconv

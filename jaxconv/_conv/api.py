@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Protocol, get_args
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,13 @@ from jaxconv._stages.activations import Activation, AnyActivation, check_activat
 Padding = str | Sequence[tuple[int, int]]
 PaddingMode = Literal["zeros", "wrap", "reflect", "edge"]
 DimensionNumbers = tuple[str, str, str] | lax.ConvDimensionNumbers | None
+
+
+class Neighbours(Protocol):
+    @property
+    def adds_to_dx(self) -> bool: ...
+
+    def apply(self, conv: rewrites.Conv, arrays: Arrays) -> Arrays: ...
 
 
 def conv_general_dilated(
@@ -146,7 +153,7 @@ def _lax_equation(function: Callable[..., jax.Array], lhs: Any, rhs: Any) -> tup
     return traced.eqns[-1].params, traced.out_avals[0]
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 7))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 7, 9))
 def convolve(
     lhs: Any,
     rhs: Any,
@@ -157,12 +164,15 @@ def convolve(
     residual: jax.Array | None = None,
     forks: bool = False,
     parameters: Arrays | None = None,
+    neighbours: Neighbours | None = None,
+    theirs: Arrays | None = None,
 ) -> Any:
     """`arguments` are those of lax's function that follow the arrays.
 
-    A `residual` has the result's type, and needs an input that is not dilated. With `forks`, it
-    returns y and `skip`, which is None if forking gains nothing. `parameters` has the
-    epilogue's offset, scale and coefficients.
+    A `residual` has the result's type, and needs an input that is not dilated. `parameters` has
+    the epilogue's offset, scale and coefficients. `neighbours` applies another op, which also takes
+    the arrays `theirs`. With that or `forks`, the outputs come by name. They lack `skip` if forking
+    gains nothing.
     """
     lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
     stored, rhs = rhs, rhs.astype(lhs.dtype) if options.wide_kernel else rhs
@@ -185,17 +195,25 @@ def convolve(
     with own_settings():
         if reason or options.implementation == "xla" or 0 in lhs.shape + rhs.shape + out.shape:
             y = canonical.through_lax(lhs, rhs, per_channel, residual, params, out, activation)
-            return (y, None) if forks else y
+            return {"y": y} if forks else y
         call = canonical.from_lax(
             lhs, stored, per_channel, residual, params, out, activation, options
         )
         dilation = tuple(map(int, params["lhs_dilation"]))
-        if forks and rewrites.may_fork(call, dilation):
-            outputs = rewrites.forked(call)
-            skip = canonical.in_layout(outputs["skip"], params["dimension_numbers"].lhs_spec)
-            return canonical.to_lax(outputs["y"], params, out), skip
-        y = canonical.to_lax(rewrites.convolve(call, dilation), params, out)
-        return (y, None) if forks else y
+        if forks and ((neighbours and neighbours.adds_to_dx) or rewrites.may_fork(call, dilation)):
+            call = call.forking()
+        if neighbours:
+            outputs = dict(neighbours.apply(call.with_input_dilation(dilation), theirs or {}))
+        elif call.problem.forks:
+            outputs = dict(rewrites.outputs_of(call))
+        else:
+            outputs = {"y": rewrites.convolve(call, dilation)}
+        outputs["y"] = canonical.to_lax(outputs["y"], params, out)
+        if "skip" in outputs:
+            outputs["skip"] = canonical.in_layout(
+                outputs["skip"], params["dimension_numbers"].lhs_spec
+            )
+        return outputs if forks or neighbours else outputs["y"]
 
 
 @functools.partial(jax.jit, static_argnums=range(3, 7))

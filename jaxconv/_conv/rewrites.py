@@ -19,6 +19,7 @@ from jaxconv._conv.problem import ConvProblem, Form
 from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._core import derivatives
 from jaxconv._core.notes import expected_platform
+from jaxconv._core.op import Op
 
 
 class Conv(NamedTuple):
@@ -33,6 +34,15 @@ class Conv(NamedTuple):
     def on(self, geometry: Geometry, **arrays: Any) -> "Conv":
         problem = dataclasses.replace(self.problem, geometry=geometry)
         return self._replace(problem=problem, **arrays)
+
+    def with_input_dilation(self, dilation: Shape) -> "Conv":
+        if max(dilation) == 1:
+            return self
+        w = swap_channels(self.w, self.problem.geometry.groups)
+        return self._replace(w=w, problem=self.problem.with_input_dilation(dilation))
+
+    def forking(self) -> "Conv":
+        return self._replace(problem=dataclasses.replace(self.problem, forks=True))
 
     def widened(self) -> "Conv":
         wide = accumulator(self.problem.dtype)
@@ -49,10 +59,7 @@ class Conv(NamedTuple):
 
 def convolve(conv: Conv, input_dilation: Shape) -> jax.Array:
     """Computes lax's convolution, whose padding may be negative, with one call of the op."""
-    g, core = conv.problem.geometry, conv
-    if max(input_dilation) > 1:
-        problem = conv.problem.with_input_dilation(input_dilation)
-        core = conv._replace(w=swap_channels(conv.w, g.groups), problem=problem)
+    g, core = conv.problem.geometry, conv.with_input_dilation(input_dilation)
     # A rewrite would move positions or channels from one device to another.
     is_split = conv.problem.split or conv.problem.options.may_be_split
     form = Form() if is_split else core.problem.form(expected_platform(), conv.x.shape[0])
@@ -186,16 +193,12 @@ def may_fork(conv: Conv, input_dilation: Shape) -> bool:
     return is_plain and (is_native or problem.backwards.form(*where).beats_adding)
 
 
-def forked(conv: Conv) -> Arrays:
-    """y and `skip`."""
-    return _outputs(conv._replace(problem=dataclasses.replace(conv.problem, forks=True)))
-
-
 def _apply(conv: Conv) -> jax.Array:
-    return _outputs(conv)["y"]
+    return outputs_of(conv)["y"]
 
 
-def _outputs(conv: Conv) -> Arrays:
+def outputs_of(conv: Conv, op: Op[Any] = CONVOLUTION, others: Arrays | None = None) -> Arrays:
+    """Without a rewrite. `others` are inputs that only `op` knows."""
     x, w, per_channel, residual, asked = _without_negative_padding(conv)
     inputs = {"x": x, "w": w.reshape(1, *w.shape)}
     inputs |= {
@@ -206,11 +209,12 @@ def _outputs(conv: Conv) -> Arrays:
     if residual is not None:
         y = dataclasses.replace(asked, planar=False).item_shape("y")
         inputs["residual"] = residual.reshape(x.shape[0], *y)
+    inputs |= others or {}
     asked = dataclasses.replace(asked, inputs=tuple((name, a.dtype) for name, a in inputs.items()))
     given = dataclasses.replace(asked, planar=False)
     # Saved arrays keep these layouts. XLA cancels the transposes against those of the caller's.
     problem = asked.lowered_for(expected_platform(), x.shape[:1], ())
-    outputs = derivatives.apply(CONVOLUTION, problem, given.converted(inputs, problem))
+    outputs = derivatives.apply(op, problem, given.converted(inputs, problem))
     if problem.options.is_named:
         outputs = {**outputs, "y": checkpoint_name(outputs["y"], CONVOLUTION.forward_p.name)}
     return problem.converted(outputs, given)

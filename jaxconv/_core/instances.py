@@ -56,5 +56,5 @@ class Folding:
         prefix, copies = self._instances(own)
         if prefix != own or copies > 1:
             summed = [i for i, size in enumerate(own) if size == 1] + [len(own)]
-            buffer = buffer.reshape(*prefix, copies, *item).sum(summed)
+            buffer = self.problem.total(name, buffer.reshape(*prefix, copies, *item), tuple(summed))
         return jax.lax.reshape(buffer, (*own, *item))

@@ -48,7 +48,8 @@ class KernelCall(NamedTuple):
         problem = self.folding.problem
         # "native" insists on those stages that the public function has.
         may = problem.options.implementation != "native" or "residual" in problem.input_names
-        return problem.options.in_model and may and not self.plan.absorbs_stages
+        may &= problem.options.in_model and problem.may_leave_stages
+        return may and not self.plan.absorbs_stages
 
     def emit(self, arrays: Arrays) -> Arrays:
         folding, problem, plan = self.folding, self.folding.problem, self.plan
@@ -72,6 +73,24 @@ class KernelCall(NamedTuple):
         }
 
 
+def _described(
+    platform: str, problem: Problem, types: Mapping[str, Any], results: Results, devices: int
+) -> tuple[Folding, dict[str, Shape], tuple[Any, ...]]:
+    """Also gives each result's batch axes, and the call as the planner takes it."""
+    batch = problem.batch_shape(*next(iter(types.items())))
+    folding = Folding.over(problem.lowered_for(platform, batch, results), batch, devices)
+    is_symbolic = not isinstance(math.prod(batch), int)
+
+    def buffer(name: str, own: Shape) -> tuple[str, str, Shape]:
+        count, *item = folding.shape(name, own)[len(folding.shard_axis) :]
+        return name, folding.problem.item_dtype(name).name, (1 if is_symbolic else count, *item)
+
+    owns = {name: own_batch(batch, summed) for name, summed in results}
+    operands = [buffer(name, problem.batch_shape(name, array)) for name, array in types.items()]
+    attributes = folding.problem.attributes("dy" in types)
+    return folding, owns, (operands, [buffer(*result) for result in owns.items()], attributes)
+
+
 def plan_call(
     target: str,
     platform: str,
@@ -81,31 +100,24 @@ def plan_call(
     devices: int = 1,
 ) -> KernelCall | None:
     """What would run a primitive on operands of these types; None if it needs no kernel."""
-    batch = problem.batch_shape(*next(iter(types.items())))
     if "dy" in types:
         wanted = problem.kernel_gradients(dict(results))
         results = tuple(result for result in results if result[0] in wanted)
-    if not results or 0 in batch:
+    is_empty = not results or 0 in problem.batch_shape(*next(iter(types.items())))
+    if is_empty or not ("dy" in types or problem.has_forward_kernel):
         return None
-    folding = Folding.over(problem.lowered_for(platform, batch, results), batch, devices)
-    is_symbolic = not isinstance(math.prod(batch), int)
-
-    def buffer(name: str, own: Shape) -> tuple[str, str, Shape]:
-        count, *item = folding.shape(name, own)[len(folding.shard_axis) :]
-        return name, folding.problem.item_dtype(name).name, (1 if is_symbolic else count, *item)
-
-    owns = {name: own_batch(batch, summed) for name, summed in results}
+    folding, owns, call = _described(platform, problem, types, results, devices)
     if reason := problem.refusal_on(devices):
         return KernelCall(target, folding, owns, native.CallPlan([], reason))
-    plan = native.plan(
-        target,
-        platform,
-        problem.options.in_model,
-        [buffer(name, problem.batch_shape(name, array)) for name, array in types.items()],
-        [buffer(name, own) for name, own in owns.items()],
-        folding.problem.attributes("dy" in types),
-    )
+    plan = native.plan(target, platform, problem.options.in_model, *call)
     return KernelCall(target, folding, owns, plan)
+
+
+def cost_of_call(
+    target: str, problem: Problem, types: Mapping[str, Any], results: Results
+) -> float:
+    """A GPU's microseconds."""
+    return native.module.cost(target, *_described("cuda", problem, types, results, 1)[2])
 
 
 def fast_gradients(
@@ -142,7 +154,7 @@ class Lowering:
             if is_taken_apart(problem, data):
                 outputs = self._on_shards(problem, arrays, results)
             else:
-                outputs = self._compute(devices, problem, arrays, results)
+                outputs = self.compute(devices, problem, arrays, results)
             return [outputs[name] for name, _ in results]
 
         return mlir.lower_fun(flat)(ctx, *args)
@@ -165,8 +177,17 @@ class Lowering:
                 return {**run(dw), **run(tuple(result for result in results if result not in dw))}
         return run(results)
 
-    def _compute(self, devices: int, problem: Problem, arrays: Arrays, results: Results) -> Arrays:
-        compute, is_backward = functools.partial(self._compute, devices), "dy" in arrays
+    def emit(self, call: KernelCall, problem: Problem, arrays: Arrays, devices: int) -> Arrays:
+        lowered = call.folding.problem
+        outputs = call.emit(problem.converted(arrays, lowered))
+        if self.platform == "cuda" and _REPEATS_STACKED_CALLS and "y" in outputs:
+            outputs = {**outputs, "y": jax.lax.optimization_barrier(outputs["y"])}
+        if self.platform == "cuda" and devices == 1:
+            outputs = lowered.shielded(outputs)
+        return lowered.converted(outputs, problem)
+
+    def compute(self, devices: int, problem: Problem, arrays: Arrays, results: Results) -> Arrays:
+        compute, is_backward = functools.partial(self.compute, devices), "dy" in arrays
         names = problem.backward_operands(dict(results)) if is_backward else problem.input_names
         arrays = {name: arrays[name] for name in names if name in arrays}
         batch = problem.batch_shape(names[0], data := arrays[names[0]])
@@ -200,13 +221,7 @@ class Lowering:
         if call and not call.falls_back:
             if not call.plan.engines:
                 raise refuse(f"{problem.op} on {platform}", call.plan.reason)
-            lowered = call.folding.problem
-            outputs = call.emit(problem.converted(arrays, lowered))
-            if platform == "cuda" and _REPEATS_STACKED_CALLS and "y" in outputs:
-                outputs = {**outputs, "y": jax.lax.optimization_barrier(outputs["y"])}
-            if platform == "cuda" and devices == 1:
-                outputs = lowered.shielded(outputs)
-            outputs = lowered.converted(outputs, problem)
+            outputs = self.emit(call, problem, arrays, devices)
         if rest := tuple(result for result in results if result[0] not in outputs):
             plain = problem.lowered_for(None, batch, rest)
             computed = self.op.plain_form(

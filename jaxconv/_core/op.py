@@ -55,13 +55,15 @@ def jvp_by_name(function: Callable[[Arrays], Arrays], arrays: Arrays, tangents: 
 
 
 class Op(abc.ABC, Generic[P]):
+    lowering = Lowering
+
     def __init__(self, name: str, nan_probe: Probe) -> None:
         self.nan_probe = nan_probe
         self.forward_p = make_primitive(f"jaxconv_{name}_forward")
         self.backward_p = make_primitive(f"jaxconv_{name}_backward")
         self.tangent_p = make_primitive(f"jaxconv_{name}_tangent")
         for platform in (None, "cpu", "cuda"):
-            rule = with_own_settings(Lowering(self, platform).rule)
+            rule = with_own_settings(self.lowering(self, platform).rule)
             mlir.register_lowering(self.forward_p, rule, platform)
             mlir.register_lowering(self.backward_p, rule, platform)
         tangent_rule = mlir.lower_fun(self._lower_tangent)
@@ -78,7 +80,8 @@ class Op(abc.ABC, Generic[P]):
     ) -> dict[str, jax.Array]:
         """The inputs, y, and those of `keep` that the forward pass makes."""
         extra = [name for name in keep if name not in inputs and name != "y"]
-        results = tuple((name, ()) for name in dict.fromkeys(("y", *extra)))
+        batch = problem.batch_shape("x", inputs["x"])
+        results = tuple((n, problem.shared_axes(n, batch)) for n in dict.fromkeys(("y", *extra)))
         return {
             **inputs,
             **bind(self.forward_p, problem, pick(inputs, problem.input_names), results),

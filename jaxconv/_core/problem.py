@@ -18,6 +18,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any, ClassVar
 
+import jax
 import numpy as np
 
 from jaxconv import _stages
@@ -31,6 +32,7 @@ from jaxconv._stages.activations import AnyActivation, attributes_of, coefficien
 class Problem(abc.ABC):
     core_inputs: ClassVar[tuple[str, ...]]  # x, and any parameter of the core's own
     is_public: ClassVar[bool] = True  # If not, "native" takes it where it can, and never insists.
+    may_leave_stages: ClassVar[bool] = True  # to XLA, around a call of the bare op
 
     dtype: np.dtype  # of y
     inputs: tuple[tuple[str, np.dtype], ...]  # those that the call has
@@ -61,6 +63,10 @@ class Problem(abc.ABC):
         return False
 
     @property
+    def has_forward_kernel(self) -> bool:
+        return True
+
+    @property
     def input_names(self) -> tuple[str, ...]:
         return tuple(name for name, _ in self.inputs)
 
@@ -87,6 +93,14 @@ class Problem(abc.ABC):
 
     def batch_shape(self, name: str, array: Any) -> Shape:
         return array.shape[: array.ndim - len(self.item_shape(name))]
+
+    def shared_axes(self, name: str, batch: Shape) -> tuple[int, ...]:
+        """The batch axes that a forward result spans, along which it has size 1."""
+        return ()
+
+    def total(self, name: str, parts: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        """A result that spans batch axes, from those of equal parts of the batch."""
+        return parts.sum(axes)
 
     def data_name(self, names: Collection[str]) -> str | None:
         """The first of `names` that has the batch axes in full."""

@@ -13,7 +13,7 @@ from jax.interpreters import partial_eval
 from jaxconv._core.notes import OF_A_PART, PLAIN_NORM, Inquiry, Note, expected_platform, explaining
 from jaxconv._core.options import without_options
 from jaxconv._explain import times
-from jaxconv._explain.calls import BACKWARD, FORWARD, record_of
+from jaxconv._explain.calls import BACKWARD, FORWARD, records_of
 from jaxconv._explain.explanation import Explanation
 from jaxconv._explain.nest import Nest
 from jaxconv._explain.operands import Operands
@@ -131,6 +131,8 @@ def _records(graph: Nest, platform: str) -> Explanation:
     operands, copies = Operands(graph), []
     for found in _equations(graph):
         eqn = found.eqn
+        if eqn.primitive in FORWARD and "y" not in dict(eqn.params["results"]):
+            continue  # It only measures, for a norm that a convolution has taken in.
         if eqn.primitive in FORWARD | BACKWARD:
             same = by_note.setdefault(eqn.params["problem"].options.note, [])
             if same and eqn.primitive in BACKWARD:
@@ -148,10 +150,11 @@ def _records(graph: Nest, platform: str) -> Explanation:
         ):
             layers.append((found, []))
     records = (
-        _placed(
-            record_of(OF_A_PART in found.scope, own, platform) if own else _of_xla(found), found
-        )
+        _placed(record, found)
         for found, own in layers
+        for record in (
+            records_of(OF_A_PART in found.scope, own, platform) if own else [_of_xla(found)]
+        )
     )
     return Explanation(records, copies)
 

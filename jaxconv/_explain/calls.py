@@ -1,5 +1,6 @@
 """What `explain` says of one of jaxconv's calls: it goes the way that lowering will."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -14,11 +15,16 @@ from jaxconv._core.shards import is_taken_apart
 from jaxconv._explain import times
 from jaxconv._explain.records import Record
 from jaxconv._graph.match.jaxprs import Equation, jaxprs_of, trace
+from jaxconv._neighbours.call import CallProblem
+from jaxconv._neighbours.lowering import call_types, planned
+from jaxconv._neighbours.problem import PRIOR, FusedProblem, is_prior
+from jaxconv._neighbours.rules import FUSED
+from jaxconv._norm.problem import CHANNEL_MOMENTS
 from jaxconv._norm.rules import NORM
 from jaxconv._pool.rules import POOLING
 from jaxconv._sharding.split import is_position, typed_spec
 
-_OPS: tuple[Any, ...] = (CONVOLUTION, NORM, POOLING)
+_OPS: tuple[Any, ...] = (CONVOLUTION, FUSED, NORM, POOLING)
 FORWARD, BACKWARD = {op.forward_p: op for op in _OPS}, {op.backward_p: op for op in _OPS}
 _COLLECTIVES = {"ppermute": "halo exchange", "psum": "all-reduce"}
 
@@ -44,15 +50,27 @@ def _on_a_shard(eqn: Equation) -> list[Equation]:
     return [step for step in steps if step.primitive in ops or step.primitive.name in _COLLECTIVES]
 
 
-def _calls(eqn: Equation) -> Iterator[tuple[str, Any, dict[str, Any], Any]]:
+def _calls(
+    eqn: Equation, platform: str, devices: int
+) -> Iterator[tuple[str, Any, dict[str, Any], Any]]:
     """The target, problem, operands and results of each call that it is lowered to."""
     problem, results = eqn.params["problem"], eqn.params["results"]
     types = dict(zip(eqn.params["operands"], (var.aval for var in eqn.invars), strict=True))
+    target = eqn.primitive.name
+    if isinstance(problem, FusedProblem):
+        if planned(platform, problem, types, results, devices):
+            own = CallProblem.of(problem, "dy" in types)
+            yield from ((call[0], own, *call[1:]) for call in call_types(own, types, results))
+            return
+        target = (CONVOLUTION.backward_p if "dy" in types else CONVOLUTION.forward_p).name
+        names = [name for name in problem.conv_gradients(dict(results)) if name != "moments"]
+        types = {name: aval for name, aval in types.items() if not is_prior(name)}
+        problem, results = problem.conv, tuple((n, dict(results).get(n, ())) for n in names)
     if "dskip" in types and problem.backwards:
         inputs = {"x": types["dy"], "w": types["w"], "residual": types.pop("dskip")}
         yield CONVOLUTION.forward_p.name, problem.backwards, inputs, Y_ALONE
         results = tuple(result for result in results if result[0] != "dx")
-    yield eqn.primitive.name, problem, types, results
+    yield target, problem, types, results
 
 
 def _split_of(eqn: Equation) -> tuple[str, ...]:
@@ -71,14 +89,39 @@ def _split_of(eqn: Equation) -> tuple[str, ...]:
     return tuple(f"{said(role)} over {' and '.join(map(str, names))}" for role, names in roles)
 
 
-def record_of(is_part: bool, eqns: list[Equation], platform: str) -> Record:
+def _wanted(eqns: list[Equation]) -> set[str]:
+    """The inputs whose gradients these passes compute."""
+    results = (r for eqn in eqns if eqn.primitive in BACKWARD for r in eqn.params["results"])
+    return {eqns[0].params["problem"].primal(name) for name, _ in results}
+
+
+def records_of(is_part: bool, eqns: list[Equation], platform: str) -> list[Record]:
+    """A norm that a convolution has taken in comes before it, with its engines and no time."""
+    record, problem = _record_of(is_part, eqns, platform), eqns[0].params["problem"]
+    norm = isinstance(problem, FusedProblem) and problem.prior and problem.prior.norm
+    if not norm:
+        return [record]
+    note, wanted = norm.options.note or Note(), _wanted(eqns)
+    names = ["x", *(n for n in problem.input_names if is_prior(n) and n != PRIOR + CHANNEL_MOMENTS)]
+    stages = ["input_bias"] * (PRIOR + "input_bias" in names) + list(norm.stages)
+    own = dataclasses.replace(
+        record,
+        op=norm.op,
+        shapes=note.shapes,
+        fused=(*note.fused, *stages, "into the next convolution"),
+        gradients=tuple(name.removeprefix(PRIOR) for name in names if name in wanted),
+        skipped=tuple(name.removeprefix(PRIOR) for name in names if name not in wanted),
+        microseconds=0.0,
+        fp8=(),
+    )
+    return [own, record]
+
+
+def _record_of(is_part: bool, eqns: list[Equation], platform: str) -> Record:
     """`eqns` are its passes. `is_part` says that it reads one part of a concatenation."""
     problem = eqns[0].params["problem"]
     note = problem.options.note or Note()
-    results = (
-        result for eqn in eqns if eqn.primitive in BACKWARD for result in eqn.params["results"]
-    )
-    wanted = {*note.summed, *(problem.primal(name) for name, _ in results)}
+    wanted = {*note.summed, *_wanted(eqns)}
     engines: list[str] = []
     in_fp8: list[str] = []
     collectives = ["all-gather"] * bool(problem.split and problem.split.gathers)
@@ -89,7 +132,7 @@ def record_of(is_part: bool, eqns: list[Equation], platform: str) -> Record:
             continue
         mesh = step.invars[0].aval.sharding.mesh
         devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
-        for target, own, types, passes in _calls(step):
+        for target, own, types, passes in _calls(step, platform, devices):
             if not (call := plan_call(target, platform, own, types, passes, devices)):
                 continue
             fast = fast_gradients(call, platform, own, types, passes, devices)
@@ -104,22 +147,23 @@ def record_of(is_part: bool, eqns: list[Equation], platform: str) -> Record:
                 has_stages &= own.stages == problem.stages and (
                     call.falls_back or not call.leaves_stages
                 )
-            adds = "dskip" in types or own is not step.params["problem"]
+            adds = "dskip" in types or ("dy" in step.params["operands"] and "dy" not in types)
             adds_gradients |= adds and not call.falls_back and not call.leaves_stages
     # A scale and a bias are part of any norm, and an offset is part of a scale.
     affine = ("offset",) if problem.op == "convolution" else ("scale", "bias")
     stages = [stage for stage in problem.stages * has_stages if stage not in affine]
     fused = [*["concatenation"] * is_part, *note.fused, *stages, *["gradient sum"] * adds_gradients]
-    skipped = [name for name in problem.input_names if name not in wanted]
+    names = [name for name in problem.input_names if not is_prior(name) and name != CHANNEL_MOMENTS]
+    skipped = [name for name in names if name not in wanted]
     given = times.size_of(note.shapes[-1]) if note.shapes and eqns[0].primitive in FORWARD else 0
     return Record(
         "",
         problem.op,
         note.shapes,
         problem.dtype.name,
-        tuple(dict.fromkeys(engines)),
+        tuple(dict.fromkeys(engines or ["neighbour"] * (CHANNEL_MOMENTS in problem.input_names))),
         tuple(dict.fromkeys(fused)),
-        tuple(name for name in problem.input_names if name in wanted),
+        tuple(name for name in names if name in wanted),
         () if note.is_differentiated else tuple(skipped),
         "; ".join(dict.fromkeys(reasons)),
         _split_of(eqns[0]),

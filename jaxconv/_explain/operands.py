@@ -10,9 +10,15 @@ from jaxconv._explain.calls import BACKWARD, FORWARD
 from jaxconv._explain.nest import Nest
 from jaxconv._graph.internals import name_of
 from jaxconv._graph.match.jaxprs import Atom, Equation, is_backward
+from jaxconv._neighbours.rules import FUSED
 
 _VIEWS = {"reshape", "transpose", "squeeze", "broadcast_in_dim", "convert_element_type", "name"}
-_PRODUCTS = {jax.lax.conv_general_dilated_p, jax.lax.dot_general_p, CONVOLUTION.forward_p}
+_PRODUCTS = {
+    jax.lax.conv_general_dilated_p,
+    jax.lax.dot_general_p,
+    CONVOLUTION.forward_p,
+    FUSED.forward_p,
+}
 
 
 def _cut_from(graph: Nest, atom: Atom) -> Atom:

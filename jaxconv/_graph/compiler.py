@@ -17,8 +17,10 @@ from jaxconv._graph.passes import (
     gradient_sum,
     kernel_cast,
     kernel_gradient,
+    norm_in_neighbours,
     padding,
     pooling,
+    prior_activation,
     upsampling,
     written_norm,
 )
@@ -27,8 +29,8 @@ from jaxconv._graph.scopes import Scope
 
 # Each group leaves a jaxpr for the next to read.
 _NORMALISING = ((written_norm.lift, written_norm.mark), (concatenation.take_apart,))
-# Each grows the nodes of one kind, or with None lifts new ones. An elementwise step goes to the
-# first that takes it, so they come in the order of what it costs.
+# Each grows the nodes of one kind, links any of the Program's, or with None lifts new ones. An
+# elementwise step goes to the first that takes it, so they come in the order of what it costs.
 _PASSES: tuple[tuple[type | None, Any], ...] = (
     (None, norm.lift),
     (None, kernel_gradient.lift),
@@ -39,10 +41,13 @@ _PASSES: tuple[tuple[type | None, Any], ...] = (
     (Conv, upsampling.fold),
     (Conv, gate.fold),
     (Conv, kernel_cast.absorb),
+    (Conv, prior_activation.before_an_epilogue),
     (Conv, fuse_conv.epilogue),
     (None, pooling.lift),  # Whether it gains depends on what is left to XLA.
     (Conv, fuse_conv.epilogue),  # for steps that XLA would have merged with what is now taken
+    (Conv, prior_activation.absorb),
     (Norm, gated_norm.recompute),
+    (Program, norm_in_neighbours.link),
     (Norm, gradient_sum.fork_norm),
     (Conv, gradient_sum.fork_conv),
     (None, broadcasts.widen),
@@ -59,5 +64,8 @@ def compile_jaxpr(
             program.lift(find)
         program = program.written_out()
     for kind, step in _PASSES:
-        program.grow(kind, step) if kind else program.lift(step)
+        if kind is Program:
+            program.link(step)
+        else:
+            program.grow(kind, step) if kind else program.lift(step)
     return program.emit(other)

@@ -5,7 +5,7 @@ offers claim the same equation, the op that stands last gets it, since that wait
 results anyway. Those try again. So nothing depends on the order in which places are visited.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 from jaxconv._graph.match.graph import Builder, Graph
@@ -33,6 +33,14 @@ class Program:
         """Replaces each node of that kind by one that claims the same equations, or more."""
         places = [eqn for eqn, node in self._nodes.items() if isinstance(node, kind)]
         self._settle(places, lambda eqn: step(self._graph, self._nodes[eqn]))
+
+    def link(
+        self, step: Callable[[Graph, Mapping[Equation, Node]], Mapping[Equation, Node]]
+    ) -> None:
+        """Replaces nodes that are to work together. They may claim what lies between them."""
+        for eqn, node in step(self._graph, self._nodes).items():
+            self._nodes[eqn] = node
+            self._graph.taken.update(node.claims)
 
     def _settle(
         self, places: Collection[Equation], offer: Callable[[Equation], Node | None]

@@ -34,10 +34,10 @@ def inverse_deviation(problem: NormProblem, variance: jax.Array) -> jax.Array:
     if not problem.floor:
         return jax.lax.rsqrt(square)
     is_low = square < problem.floor
-    return jnp.where(is_low, _ceiling(problem), jax.lax.rsqrt(jnp.where(is_low, 1, square)))
+    return jnp.where(is_low, ceiling(problem), jax.lax.rsqrt(jnp.where(is_low, 1, square)))
 
 
-def _ceiling(problem: NormProblem) -> float:
+def ceiling(problem: NormProblem) -> float:
     """To the last bit what the kernels save for a group that lies under the floor."""
     return 1 / math.sqrt(problem.floor)
 
@@ -121,7 +121,7 @@ class _Grouped:
         else:
             offset, slope = (self.spread(self.gradient_means[..., i]) for i in range(2))
         if self.problem.floor:
-            slope = jnp.where(self.moments.inverse_deviation == _ceiling(self.problem), 0, slope)
+            slope = jnp.where(self.moments.inverse_deviation == ceiling(self.problem), 0, slope)
         centred = value * scale - offset if self.problem.is_centred else value * scale
         return self.moments.inverse_deviation * (centred - normal * slope)
 
@@ -146,6 +146,13 @@ def forward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
     if "moments" in dict(results):
         outputs["moments"] = g.stacked(g.moments.mean + g.moments.rest, g.moments.variance)
     return outputs
+
+
+def channel_moments(problem: NormProblem, x: jax.Array) -> jax.Array:
+    """Of a problem with a group for each channel."""
+    g = _Grouped(problem, {"x": x})
+    mean = g.moments.mean + g.moments.rest
+    return g.stacked(mean, g.moments.variance, g.moments.rest - (mean - g.moments.mean))
 
 
 def applied(problem: NormProblem, arrays: Arrays, statistics: jax.Array) -> jax.Array:

@@ -21,6 +21,8 @@ Kind = Literal["group norm", "batch norm", "layer norm", "RMS norm"]
 # variance, for the caller; and the means of the gradient of the normalised x and of their product,
 # which shards exchange.
 PER_GROUP = ("statistics", "moments", "gradient_means")
+# An input that spares the forward pass its sums; see by_channel.py.
+CHANNEL_MOMENTS = "channel_moments"
 
 
 def _holding(a: np.dtype, b: np.dtype) -> np.dtype:
@@ -100,12 +102,14 @@ class NormProblem(Problem):
         return (*spatial, self.channels) if self.channels_last else (self.channels, *spatial)
 
     def item_shape(self, name: str) -> Shape:
+        if name == CHANNEL_MOMENTS:
+            return self.channels, 3
         if name in PER_GROUP:
             return (self.groups, 3 if name == "statistics" else 2)
         return (self.channels,) if self.is_parameter(name) else self.data_shape(self.spatial)
 
     def item_roles(self, name: str) -> tuple[Role, ...]:
-        if name in PER_GROUP:
+        if name in (*PER_GROUP, CHANNEL_MOMENTS):
             return (GROUPS, None)
         positions = range(0 if self.is_parameter(name) else len(self.spatial))
         return (*positions, GROUPS) if self.channels_last else (GROUPS, *positions)
@@ -125,6 +129,11 @@ class NormProblem(Problem):
             needed.add("scale")
         inputs = (name for name in self.input_names if name in needed)
         return (*inputs, *["y"] * reads_output, "statistics")
+
+    @property
+    def has_forward_kernel(self) -> bool:
+        """What is left of it with known moments, XLA can fuse with the steps behind."""
+        return CHANNEL_MOMENTS not in self.input_names
 
     def kernel_gradients(self, gradients: Collection[str]) -> tuple[str, ...]:
         if self.activation:

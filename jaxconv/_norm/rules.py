@@ -11,8 +11,8 @@ from jaxconv._core import nan_checks
 from jaxconv._core.contexts import has_remat3
 from jaxconv._core.op import Op, jvp_by_name, pick
 from jaxconv._core.shards import Total
-from jaxconv._norm import plain, two_steps
-from jaxconv._norm.problem import NormProblem
+from jaxconv._norm import by_channel, plain, two_steps
+from jaxconv._norm.problem import CHANNEL_MOMENTS, NormProblem
 from jaxconv._stages import prologue
 
 
@@ -20,6 +20,8 @@ class _Norm(Op[NormProblem]):
     def plain_form(
         self, problem: NormProblem, arrays: Arrays, results: Results, platform: str | None
     ) -> Arrays:
+        if CHANNEL_MOMENTS in arrays:
+            return by_channel.forward(problem, arrays, results)
         return (plain.backward if "dy" in arrays else plain.forward)(problem, arrays, results)
 
     def on_shard(

@@ -13,6 +13,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __expf expf
+#define __popc __builtin_popcount
 
 template <class T>
 struct Two {
@@ -60,6 +61,11 @@ inline void __syncwarp() { emulator::exchange(0); }
 template <class T>
 T __shfl_sync(unsigned, T own, int lane, int width = emulator::kLanes) {
   return emulator::exchange(own)[threadIdx.x % emulator::kLanes / width * width + lane % width];
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T own, int bits) {
+  return __shfl_sync(mask, own, threadIdx.x ^ bits);
 }
 
 template <class T, class Combine>

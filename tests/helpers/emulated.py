@@ -39,15 +39,18 @@ def compiled(source):
         function = ctypes.CDLL(library).run
     function.restype = ctypes.c_bool
 
-    def run(source, target, kernel, bias=None, residual=None, blocks=2, seed=0):
-        arrays = source, target, kernel, bias, residual
+    def run(source, target, kernel, bias=None, residual=None, blocks=2, seed=0, **others):
+        table, x, totals = map(others.get, ("table", "x", "totals"))
+        arrays = source, target, kernel, bias, residual, table, x, totals
         addresses = (ctypes.c_void_p(None if a is None else a.ctypes.data) for a in arrays)
-        assert function(*addresses, blocks, seed), "a block never ended"
+        assert function(*addresses, 0 if table is None else table[0].size, blocks, seed), (
+            "a block never ended"
+        )
 
     return run
 
 
-def _fenced(array, rng):
+def fenced(array, rng):
     """A copy that starts or ends at memory which nothing may touch."""
     size = -(-array.nbytes // _FENCE_BYTES) * _FENCE_BYTES
     memory = mmap.mmap(-1, size + 2 * _FENCE_BYTES)
@@ -81,9 +84,42 @@ def emulated(case, inputs, dy, rng, names="yxw", fp8=False):
         kernel = kernels[rng.integers(len(kernels))]
         outputs_axis = 0 if kernel[1][_TARGET_PITCH if name == "x" else _SOURCE_PITCH] == 1 else -1
         arrays = source, target, np.moveaxis(inputs["w"], -1, outputs_axis), *stages
-        arrays = [None if array is None else _fenced(array, rng) for array in arrays]
+        arrays = [None if array is None else fenced(array, rng) for array in arrays]
         result = arrays[2 if name == "w" else 1]
         result[...] = np.nan
         compiled(kernel)(*arrays, blocks=int(rng.choice([1, 2, 3])), seed=int(rng.integers(1000)))
         results[name] = np.moveaxis(result, outputs_axis, -1) if name == "w" else result
     return results
+
+
+def emulated_with_neighbours(case, arrays, rng):
+    """The same for a `Served`, by the names of its calls' results."""
+    (forward, _), (backward, _) = case.calls("cuda", arrays)
+    arrays = {name: fenced(array, rng) for name, array in arrays.items()}
+    x, dy, w, table = map(arrays.get, ("x", "dy", "w", "prologue"))
+    y, dx, dw = (fenced(np.full_like(like, np.nan), rng) for like in (dy, x, w))
+    moments = np.zeros((case.runs, y.shape[-1], 3), np.float32)
+    rows = 0 if table is None else table.shape[1] - case.is_affine
+    sums = np.zeros((case.runs, rows, x.shape[-1]), np.float32)
+    for call, header, tensors, others in (
+        (
+            forward,
+            "gather",
+            (x, y, w, arrays.get("bias"), arrays.get("residual")),
+            {"totals": moments},
+        ),
+        (backward, "gather", (dy, dx, w, None, arrays.get("dskip")), {"x": x, "totals": sums}),
+        (backward, "correlate", (x, dy, dw), {}),
+    ):
+        kernels = [kernel for kernel in call.plan.kernels if f"wgmma/{header}" in kernel[0]]
+        run = compiled(kernels[rng.integers(len(kernels))])
+        run(
+            *tensors,
+            blocks=int(rng.choice([1, 2, 3])),
+            seed=int(rng.integers(1000)),
+            table=table,
+            **others,
+        )
+    return {"y": y, "moments": moments, "dx": dx, "dw": dw[None]} | (
+        {"dprologue": sums} if rows else {}
+    )

@@ -116,6 +116,11 @@ class Program:
         squeezed = wide(h).mean((1, 2), keepdims=True) * self.vector(0, 1)
         return h * jax.nn.sigmoid(squeezed).astype(x.dtype)
 
+    def between(self, x):
+        y = self.conv(x, self.random.choice([1, 3])) + self.vector(0, 10).astype(x.dtype)
+        h = self.activation(self.norm(y, self.random.choice([(0, 1, 2), (1, 2, 4)])))
+        return self.conv(h.astype(x.dtype), padding="SAME")
+
     def joined(self, x):
         return self.conv(jnp.concatenate([x, x + 0.02 * self.conv(x, 1)], -1))
 

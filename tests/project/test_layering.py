@@ -11,7 +11,15 @@ pytestmark = pytest.mark.host
 # Parts in one string know nothing of each other.
 CXX = ["device", "runtime", "conv norm", "pool", "testing", "ffi"]
 PYTHON = [
-    *("_arrays", "_sharding", "_stages", "_core", "_conv _norm", "_pool", "checkpoint_policies"),
+    *(
+        "_arrays",
+        "_sharding",
+        "_stages",
+        "_core",
+        "_conv _norm",
+        "_pool _neighbours",
+        "checkpoint_policies",
+    ),
     *(
         "_layers",
         "_graph",

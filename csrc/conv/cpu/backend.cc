@@ -53,6 +53,7 @@ const Backend kCpuBackend{
     [] { return std::string("cpu"); },
     finish_forward,
     start_backward,
-    [](const Problem& p) { return WorkspaceSize{0, tasks_per_sample(p) * sum_bytes(p)}; }};
+    [](const Problem& p) { return WorkspaceSize{0, tasks_per_sample(p) * sum_bytes(p)}; },
+    run_apart_on_cpu};
 
 }  // namespace jaxconv::conv

@@ -19,4 +19,7 @@ void run_epilogue(const Problem& problem, const Rows& rows);
 // All rows of an epilogue that has an expression, in either direction, and slowly.
 void interpret_epilogue(const Problem& problem, void* z, const Context& context);
 
+struct Apart;
+void run_apart_on_cpu(const Apart& apart, const Context& context);
+
 }  // namespace jaxconv::conv

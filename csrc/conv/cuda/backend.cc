@@ -1,6 +1,7 @@
 #include "conv/cuda/backend.h"
 
 #include "conv/backend.h"
+#include "conv/cuda/neighbours.h"
 #include "conv/dense/cudnn/graph.h"
 #include "conv/planner.h"
 #include "device/cuda/driver.h"
@@ -36,6 +37,7 @@ const Backend kCudaBackend{{&kDepthwiseEngine, &kWgmmaEngine, &kImplicitGemmEngi
                            finish_forward_on_cuda,
                            start_backward_on_cuda,
                            start_backward_workspace_on_cuda,
+                           run_apart_on_cuda,
                            epilogue_source,
                            compile,
                            Scratch::fits,

@@ -20,7 +20,7 @@ __global__ void fill_with_noise(Parameter array) {
 // The bytes of each part, in their order in memory. Those before the bias get noise of the pass's
 // dtype.
 struct Parts {
-  int64_t input, kernel, output, written, residual, preactivation, bias;
+  int64_t input, kernel, output, written, residual, preactivation, bias, table, sums;
 
   explicit Parts(const Pass& pass) {
     const Geometry& g = pass.geometry;
@@ -33,13 +33,18 @@ struct Parts {
     written = pass.writes == Writes::kInput    ? input
               : pass.writes == Writes::kKernel ? kernel
                                                : output;
-    residual = bool(pass.epilogue.residual) * written;
-    preactivation = bool(pass.epilogue.preactivation) * written;
+    const Neighbours& n = pass.neighbours;
+    residual = (pass.epilogue.residual || n.dskip) * written;
+    preactivation = (pass.epilogue.preactivation || n.x) * written;
     bias = bytes(greater(g.in_channels, g.out_channels), DType::kFloat32);
+    auto of = [&](const Parameter& one) { return bytes(one.instances * one.size, one.dtype); };
+    table = of(n.prologue.table), sums = of(n.moments) + of(n.sums);
   }
 
   int64_t tensors() const { return input + kernel + output + residual + preactivation; }
-  int64_t all_but_workspace() const { return tensors() + bias + kWorkspaceAlignment; }
+  int64_t all_but_workspace() const {
+    return tensors() + bias + table + sums + kWorkspaceAlignment;
+  }
 };
 
 }  // namespace
@@ -72,8 +77,14 @@ Scratch::Scratch(const Pass& pass, int64_t workspace_bytes, const Context& conte
                                              : tensors.output;
   written_bytes = parts.written;
   Epilogue& epilogue = tensors.epilogue = pass.epilogue;
-  epilogue.residual.data = take(parts.residual);
-  epilogue.preactivation.data = take(parts.preactivation);
+  Neighbours& neighbours = tensors.neighbours = pass.neighbours;
+  epilogue.residual.data = neighbours.dskip.data = take(parts.residual);
+  epilogue.preactivation.data = neighbours.x.data = take(parts.preactivation);
+  neighbours.moments.data = neighbours.sums.data = take(parts.sums);
+  if ((neighbours.prologue.table.data = take(parts.table))) {
+    const Parameter all{neighbours.prologue.table.data, DType::kFloat32, 1, 1, parts.table / 4};
+    cuda::launch(fill_with_noise, kNoiseGrid, context, all);
+  }
   void* values = take(parts.bias);  // Only plans without a scale are audited.
   auto place = [&](Parameter& one) {
     one.data = values, one.instances = bool(one);

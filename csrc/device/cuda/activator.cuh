@@ -12,31 +12,36 @@ inline constexpr Activation kActivationName = kProgram.name;
 
 // For results of type T. What a kernel does not use of the coefficients and their sums costs it
 // nothing.
-template <class T>
+template <class T, const Program& kCode = kProgram>
 class CompiledActivator {
+  static constexpr Activation kName = kCode.name;
+  static constexpr int kSize = kCode.size, kTerms = kCode.coefficients;
+
  public:
+  __device__ __forceinline__ explicit CompiledActivator(double slope)
+      : named_(activator_of<kName, Math<T>>(slope)) {}
   __device__ __forceinline__ explicit CompiledActivator(const Epilogue& epilogue)
-      : named_(activator_of<kActivationName, Math<T>>(epilogue.slope)) {}
+      : CompiledActivator(epilogue.slope) {}
 
   __device__ __forceinline__ float value(float z, const Coefficients& coefficients) const {
     Coefficients unused{};
-    return kHasSteps ? run(z, 0, coefficients, unused) : named_.value(z);
+    return kSize ? run(z, 0, coefficients, unused) : named_.value(z);
   }
 
   // The gradient of z. It adds a term to the sums of each coefficient's.
   __device__ __forceinline__ float gradient(float z, float dy, const Coefficients& coefficients,
                                             Coefficients& sums) const {
-    return kHasSteps ? run(z, dy, coefficients, sums) : named_.gradient(z, dy);
+    return kSize ? run(z, dy, coefficients, sums) : named_.gradient(z, dy);
   }
 
  private:
   template <int kIndex = 0>
   static __device__ __forceinline__ void run_steps(float* values) {
-    if constexpr (kIndex < kProgram.size) {
-      constexpr ProgramStep kStep = kProgram.steps[kIndex];
+    if constexpr (kIndex < kSize) {
+      constexpr ProgramStep kStep = kCode.steps[kIndex];
       constexpr int kA = kStep.operand(0), kB = kStep.operand(1), kC = kStep.operand(2);
       if constexpr (kStep.operation() == Operation::kConstant) {
-        constexpr int kBits = kProgram.constants[kA];
+        constexpr int kBits = kCode.constants[kA];
         values[kFirstStep + kIndex] = __int_as_float(kBits);
       } else {
         values[kFirstStep + kIndex] =
@@ -48,8 +53,8 @@ class CompiledActivator {
 
   template <int kIndex = 0>
   static __device__ __forceinline__ void add_terms(const float* values, Coefficients& sums) {
-    if constexpr (kIndex < kCoefficients) {
-      constexpr int kTerm = kProgram.results[1 + kIndex];
+    if constexpr (kIndex < kTerms) {
+      constexpr int kTerm = kCode.results[1 + kIndex];
       sums.value[kIndex] += values[kTerm];
       add_terms<kIndex + 1>(values, sums);
     }
@@ -57,16 +62,16 @@ class CompiledActivator {
 
   static __device__ __forceinline__ float run(float z, float dy, const Coefficients& coefficients,
                                               Coefficients& sums) {
-    constexpr int kResult = kProgram.results[0];
-    float values[kFirstStep + kProgram.size] = {z, dy};
+    constexpr int kResult = kCode.results[0];
+    float values[kFirstStep + kSize] = {z, dy};
 #pragma unroll
-    for (int i = 0; i < kCoefficients; ++i) values[kFirstCoefficient + i] = coefficients.value[i];
+    for (int i = 0; i < kTerms; ++i) values[kFirstCoefficient + i] = coefficients.value[i];
     run_steps(values);
     add_terms(values, sums);
     return values[kResult];
   }
 
-  const Activator<kActivationName, Math<T>> named_;
+  const Activator<kName, Math<T>> named_;
 };
 
 // Those of one channel.

@@ -24,4 +24,8 @@ inline constexpr int kMaxPartialSums = 3 + kMaxCoefficients;
 // Writes up to kMaxPartialSums gradients with one launch.
 void finish_sums(const std::vector<PartialSums>& sums, const Context& context);
 
+// The same for rows of PartialMoments. The first row of an instance must count some values.
+void finish_moments(const void* data, int64_t rows, const Parameter& moments,
+                    const Context& context);
+
 }  // namespace jaxconv::cuda

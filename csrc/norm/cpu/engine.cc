@@ -146,7 +146,7 @@ class Runner {
 
   void normalise(int64_t n, int64_t group) {
     auto shift = [&](int64_t c) {
-      return row(n, kCentre)[c] + cpu::load_channel(p_.prologue.bias, n, c, 0);
+      return row(n, kCentre)[c] + cpu::load_channel(p_.input_bias, n, c, 0);
     };
     const double origin = shift(begin(group));
     double first = 0, second = 0;  // about the origin
@@ -169,7 +169,7 @@ class Runner {
 
   void set_affine(int64_t n, int64_t group, Real mean, Real inverse_deviation) {
     for (int64_t c = begin(group); c < begin(group + 1); ++c) {
-      row(n, kCentre)[c] = mean - cpu::load_channel(p_.prologue.bias, n, c, 0);
+      row(n, kCentre)[c] = mean - cpu::load_channel(p_.input_bias, n, c, 0);
       row(n, kGain)[c] = inverse_deviation * cpu::load_channel(p_.epilogue.scale, n, c, 1);
       row(n, kBias)[c] = cpu::load_channel(p_.epilogue.bias, n, c, 0);
     }
@@ -193,7 +193,7 @@ class Runner {
 
   // Of a channel's centre.
   Real remainder(int64_t n, int64_t c) const {
-    const Real input_bias = cpu::load_channel(p_.prologue.bias, n, c, 0);
+    const Real input_bias = cpu::load_channel(p_.input_bias, n, c, 0);
     return statistics(n, c / group_channels_).mean.plus(-input_bias).remainder;
   }
 

@@ -24,7 +24,7 @@ class Row {
         index_(sample * p.groups + group),
         scale_(instance(p.epilogue.scale, sample)),
         bias_(instance(p.epilogue.bias, sample)),
-        input_bias_(instance(p.prologue.bias, sample)) {}
+        input_bias_(instance(p.input_bias, sample)) {}
 
   // The mean is found twice, the second time about the first, so a large one costs no accuracy.
   JAXCONV_INLINE void forward() const {

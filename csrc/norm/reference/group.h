@@ -58,7 +58,7 @@ class ReferenceWorker {
   JAXCONV_KERNEL_INLINE void for_positions(int64_t channel, Body&& body) const {
     const int first = shares_positions() ? Lanes::index() : 0,
               step = shares_positions() ? Lanes::kCount : 1;
-    const double input_bias = parameter(p_.prologue.bias, channel);
+    const double input_bias = parameter(p_.input_bias, channel);
     for (int64_t i = first; i < p_.positions; i += step) {
       const int64_t at =
           sample_ * p_.positions * p_.channels +

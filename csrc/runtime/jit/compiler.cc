@@ -21,17 +21,17 @@ std::vector<std::string> options_for(int architecture) {
           "-default-device"};
 }
 
-std::string define(const char* macro, const std::vector<int>& fields) {
-  std::string line = concat("#define ", macro);
-  for (int field : fields) line += concat(" Field{", field, "},");
-  return line + "\n";
-}
-
 void write(const std::string& path, const std::string& text) {
   require(bool(std::ofstream(path) << text << std::flush), "cannot write ", path);
 }
 
 }  // namespace
+
+std::string define(const char* macro, const std::vector<int>& fields) {
+  std::string line = concat("#define ", macro);
+  for (int field : fields) line += concat(" Field{", field, "},");
+  return line + "\n";
+}
 
 void dump_to(std::string folder) { dump_path = std::move(folder); }
 

@@ -37,6 +37,9 @@ Source source_of(const char* header, const Constants& constants, const Program& 
   return {header, fields_of(constants), fields_of(program)};
 }
 
+// A line that defines a macro as such fields.
+std::string define(const char* macro, const std::vector<int>& fields);
+
 // From now on, every kernel is compiled afresh, and its source and PTX are written to `folder`.
 void dump_to(std::string folder);
 

@@ -5,7 +5,7 @@ between 16 and 32 bits, and be named for a remat policy.
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -144,8 +144,9 @@ class Chain:
         return any(dtype != self.dtype for dtype in casts)
 
     def neighbour(self, onward: bool) -> Equation:
-        """The variable's user or its producer, if it has only one use and that is free; or None."""
-        if not isinstance(self.var, Var) or len(users := self.graph.users(self.var)) != 1:
+        """The variable's user or its producer, if that is free and it has no other use; or None."""
+        users = self.graph.users(self.var) if isinstance(self.var, Var) else []
+        if len(users) != 1 and (onward or not users or not set(users) <= set(self.eqns)):
             return None
         eqn = users[0] if onward else self.graph.producer(self.var)
         return None if eqn in self.graph.taken else eqn
@@ -166,6 +167,19 @@ class Chain:
         if permutation:
             axes = tuple(axes[i] for i in (permutation if onward else np.argsort(permutation)))
         return self.across(eqn, to, View.of(to.aval.shape, View(axes, 0).order, self.view.op_rank))
+
+    def upstream(self) -> Iterator["Chain"]:
+        """Itself, and ever further back past what changes no value, whoever else reads that."""
+        chain = self
+        for _ in range(_MOST_IDLE_STEPS):
+            yield chain
+            eqn: Equation = self.graph.producer(chain.var)
+            if (
+                eqn is None
+                or (order := () if _cast(eqn) == _WIDENING else permutation_of(eqn)) is None
+            ):
+                break
+            chain = chain._moved(eqn, order, onward=False)
 
     def past_casts(self, dtype: np.dtype) -> "Chain":
         """Back past what commutes with padding and repeating, and ends in the op's `dtype`."""

@@ -1,4 +1,4 @@
-"""Finds the activation behind an op: one with a name, or any other chain of elementwise steps.
+"""Finds the activation beside an op: one with a name, or any other chain of elementwise steps.
 
     y = z + jnp.sin(a * z) ** 2 / a  # `a` has one value for each channel
 
@@ -22,7 +22,7 @@ from jaxconv._stages.expression import COEFFICIENTS, CONSTANT, Formula
 
 
 class Activated(NamedTuple):
-    chain: Chain  # behind the activation
+    chain: Chain  # on the activation's far side
     activation: AnyActivation = None
     coefficients: tuple[Operand, ...] = ()
 
@@ -39,7 +39,7 @@ def _is_affine(formula: Formula) -> bool:
 
 
 def _closed_chains(
-    chain: Chain, axes: Collection[int]
+    chain: Chain, axes: Collection[int], users: Collection[Equation]
 ) -> Iterator[tuple[Chain, Formula, tuple[Operand, ...]]]:
     """Ever longer ones, each with one result. Nothing else reads a value before that."""
     graph, shape = chain.graph, chain.var.aval.shape
@@ -63,7 +63,7 @@ def _closed_chains(
         return coefficients[operand]
 
     eqns: list[Equation] = []
-    waiting = set(graph.users(chain.var))
+    waiting = set(users)
     while waiting and None not in waiting and len(eqns) < MOST_STEPS:
         eqn = min(filter(None, waiting), key=graph.position.__getitem__)
         if eqn in graph.taken or [getattr(var.aval, "shape", None) for var in eqn.outvars] != [
@@ -99,7 +99,7 @@ def behind(start: Chain, coefficient_axes: Collection[int] | None) -> Activated:
         )
     if coefficient_axes is None or chain.has_names or chain.dtype.itemsize > 4:
         return found
-    *_, longest = None, *_closed_chains(chain, coefficient_axes)
+    *_, longest = None, *_closed_chains(chain, coefficient_axes, chain.graph.users(chain.var))
     if longest is None:
         return found
     end, formula, coefficients = longest
@@ -110,3 +110,53 @@ def behind(start: Chain, coefficient_axes: Collection[int] | None) -> Activated:
     )
     expression = expression_of(formula) if is_stored and is_new else None
     return Activated(end, expression, coefficients) if expression else found
+
+
+def _cones(end: Chain) -> Iterator[tuple[Var, list[Equation]]]:
+    """Ever earlier values that `end` follows from alone, by steps that nothing else reads."""
+    graph, shape = end.graph, end.var.aval.shape
+    eqns: list[Equation] = []
+    waiting = {end.var}
+    while waiting and len(eqns) < MOST_STEPS:
+        var = max(waiting, key=lambda var: graph.position.get(graph.producer(var), -1))
+        eqn, users = graph.producer(var), graph.users(var)
+        is_own = set(users) <= set(eqns) if eqns else len(users) == 1
+        if eqn is None or eqn in graph.taken or not is_own or len(eqn.outvars) > 1:
+            return
+        eqns.append(eqn)
+        waiting.remove(var)
+        data = (atom for atom in eqn.invars if getattr(atom.aval, "shape", None) == shape)
+        waiting.update(
+            a for a in data if not readers.is_repeated(graph, a) and constant(graph, a) is None
+        )
+        if len(waiting) == 1:
+            yield next(iter(waiting)), list(eqns)
+
+
+def _between(
+    start: Chain, end: Var, eqns: list[Equation], axes: Collection[int] | None
+) -> Activated:
+    """`eqns` lead from the chain's variable to `end`."""
+    users = [user for user in start.graph.users(start.var) if user in eqns]
+    name, named = activation_of(start.graph, start.var, users)
+    if name and named[-1].outvars[0] is end:
+        return Activated(start, name)
+    for chain, formula, coefficients in _closed_chains(start, axes, users) if axes else ():
+        if chain.var is end and not _is_affine(formula):
+            return Activated(start, expression_of(formula), coefficients)
+    return Activated(start)
+
+
+def before(end: Chain, coefficient_axes: Collection[int] | None) -> Activated:
+    """The longest, but for a first step that only adds or casts. Others may read its input too."""
+    found = Activated(end)
+    for root, eqns in _cones(end) if isinstance(end.var, Var) else ():
+        only_adds = eqns[-1].primitive.name in ("add", "convert_element_type")
+        if found.activation and only_adds and eqns[-1].outvars[0] is found.chain.var:
+            continue
+        start = dataclasses.replace(end, var=root, eqns=(*end.eqns, *eqns))
+        longer = _between(start, end.var, eqns, coefficient_axes)
+        if not longer.activation and found.activation:
+            break
+        found = longer if longer.activation else found
+    return found

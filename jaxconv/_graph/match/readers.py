@@ -10,6 +10,7 @@ from jaxconv._graph.internals import name_of
 from jaxconv._graph.match.algebra import is_idle_exchange
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Atom, Equation, equations_in
+from jaxconv._neighbours.rules import FUSED
 
 # These need no kernel, or one that only moves data.
 _MOVES = frozenset(("reshape", "squeeze", "transpose", "broadcast_in_dim", "copy", "name"))
@@ -118,7 +119,7 @@ def held_back(
 
 
 def _is_conv(eqn: Equation) -> bool:
-    if eqn.primitive in (lax.conv_general_dilated_p, CONVOLUTION.forward_p):
+    if eqn.primitive in (lax.conv_general_dilated_p, CONVOLUTION.forward_p, FUSED.forward_p):
         return True
     return name_of(eqn) in ("jit", "custom_jvp_call") and any(map(_is_conv, equations_in(eqn)))
 

@@ -9,8 +9,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxconv._arrays import Arrays, Shape
 from jaxconv._conv import api, canonical
+from jaxconv._core.arguments import is_static
 from jaxconv._core.contexts import has_remat3
 from jaxconv._core.options import Options
 from jaxconv._graph.match.chains import Chain, Operand
@@ -25,7 +28,10 @@ from jaxconv._graph.nodes.conv_stages import (
 )
 from jaxconv._graph.nodes.forks import forking
 from jaxconv._graph.nodes.fusion import Function, Fusion, unless_differentiated
+from jaxconv._graph.nodes.neighbours import Moments, PriorActivation, PriorNorm
 from jaxconv._graph.scopes import Scope
+from jaxconv._neighbours.rules import Neighbours
+from jaxconv._sharding.types import splits_only
 from jaxconv._stages.activations import activate
 from jaxconv._stages.epilogue import saves_output
 
@@ -61,6 +67,53 @@ class Conv:
     upsampled: Upsampling | None = None
     gate: Operand | None = None
     forks: bool = False
+    prior: PriorActivation | PriorNorm | None = None
+    moments: Moments | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.eqn.invars[0].aval.dtype
+
+    @property
+    def batch(self) -> int:
+        return self.eqn.invars[0].aval.shape[self.params["dimension_numbers"].lhs_spec[0]]
+
+    @property
+    def operand_types(self) -> tuple[Shape, Any, Mapping[str, Any]]:
+        """The input's shape, the kernel's type and the parameters of what the op will compute."""
+        lhs, rhs = (atom.aval for atom in self.eqn.invars)
+        if self.upsampled and self.upsampled.is_folded:
+            return self.upsampled.folded_types(lhs.shape, rhs, self.params)
+        shape, spatial = list(lhs.shape), self.params["dimension_numbers"].lhs_spec[2:]
+        for axis, own, whole in zip(
+            spatial, self.eqn.params["padding"], self.params["padding"], strict=True
+        ):
+            shape[axis] -= sum(whole) - sum(own)
+        return tuple(shape), rhs, self.params
+
+    def may_have_neighbours(self, graph: Graph, is_reader: bool) -> bool:
+        """Whether the op gets x as it is if it `is_reader`, and gives y as it is."""
+        (lhs, rhs, params), options = self.operand_types, self.scope.options
+        avals = [atom.aval for atom in (*self.eqn.invars, *self.eqn.outvars)]
+        is_apart = options.may_be_split or options.is_named or self.scope.is_differentiated
+        has_more = self.gate or self.ending.is_maximum or "scale" in self.ending.stages
+        if refusal(self.eqn) or is_apart or has_more or graph.is_eager or self.result.has_names:
+            return False
+        x, _, y = (spec[:1] for spec in params["dimension_numbers"])
+        is_whole = splits_only(avals[0], *x) and splits_only(avals[1]) and splits_only(avals[2], *y)
+        is_plain = is_static(lhs) and avals[2].dtype == self.dtype and self.dtype.itemsize <= 4
+        is_dilated, is_cropped = (
+            max(params["lhs_dilation"]) > 1,
+            min(map(min, params["padding"])) < 0,
+        )
+        is_changed = (
+            (is_dilated or is_cropped)
+            if is_reader
+            else is_dilated and max(params["window_strides"]) > 1
+        )
+        if not (is_whole and is_plain) or is_changed or params["batch_group_count"] > 1:
+            return False
+        return not canonical.form_of(lhs, rhs, params).rewrite
 
     @property
     def result(self) -> Chain:
@@ -73,7 +126,9 @@ class Conv:
     @property
     def inputs(self) -> list[Atom]:
         operands = [*(operand for *_, operand in self.ending.steps), *filter(None, [self.gate])]
-        return [self.source.var, self.kernel.var, *(operand.atom for operand in operands)]
+        x = self.prior.norm.source.var if isinstance(self.prior, PriorNorm) else self.source.var
+        theirs = self.prior.atoms if self.prior else []
+        return [x, self.kernel.var, *(operand.atom for operand in operands), *theirs]
 
     def fusions(self) -> Sequence[Fusion]:
         options = self.scope.for_call()._replace(has_pad=self.has_pad)
@@ -84,8 +139,9 @@ class Conv:
         if options.note:
             taken = {"upsampling": is_folded, "gate": self.gate, "pad": self.has_pad}
             options.note.fused += tuple(filter(taken.get, taken))
+        made = [self.result.var, *([self.moments.var] if self.moments else [])]
         function = _activating(_Call(self, options))
-        fusion = Fusion(self.eqn, self.claims, self.inputs, [self.result.var], function)
+        fusion = Fusion(self.eqn, self.claims, self.inputs, made, function)
         return [forking(fusion) if self.forks else fusion]
 
 
@@ -104,7 +160,7 @@ def lift(graph: Graph, eqn: Equation, scope: Scope) -> Conv | None:
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
-    """Takes the arrays of the node's `inputs`, and gives y and, if it forks, `skip`."""
+    """Takes the arrays of the node's `inputs`, and gives y, any moments, and if it forks `skip`."""
 
     conv: Conv
     options: Options
@@ -115,17 +171,28 @@ class _Call:
         w = conv.kernel.view.to_op(w)
         if conv.gate:
             w = gated_kernels(conv.gate.to_op(arrays[-1]), w, conv.params["dimension_numbers"])
-        y, skip = self._convolve(x, w, ending.operands(conv.eqn, arrays[: len(ending.steps)]))
-        y = result.named(result.view.from_op(y) if result.eqns else y)
+        own, theirs = arrays[: len(ending.steps)], arrays[len(ending.steps) :]
+        outputs = self._convolve(x, w, ending.operands(conv.eqn, own), theirs)
+        y = result.named(result.view.from_op(outputs["y"]) if result.eqns else outputs["y"])
         if not self.activates:
             y = jnp.maximum(y, 0) if ending.is_maximum else activate(ending.activation, y)
-        return [y, skip][: 1 + conv.forks]
+        skip = conv.source.view.from_op(outputs["skip"]) if "skip" in outputs else x
+        return [y, *([outputs["moments"]] if conv.moments else []), *[skip] * conv.forks]
 
     def _convolve(
-        self, x: jax.Array, w: jax.Array, operands: dict[str, jax.Array]
-    ) -> tuple[jax.Array, jax.Array]:
+        self,
+        x: jax.Array,
+        w: jax.Array,
+        operands: dict[str, jax.Array],
+        theirs: Sequence[jax.Array],
+    ) -> Arrays:
+        """`theirs` ends with the prior's arrays."""
         conv = self.conv
-        params, source, dtype = conv.params, conv.source, conv.eqn.invars[0].aval.dtype
+        params, source, dtype = conv.params, conv.source, conv.dtype
+        channels = conv.eqn.invars[0].aval.shape[params["dimension_numbers"].lhs_spec[1]]
+        x, prior, of_prior = (
+            conv.prior.applied(x, theirs, channels) if conv.prior else (x, None, {})
+        )
         lhs = x.reshape(conv.upsampled.shape) if conv.upsampled else x
         lhs = source.view.to_op(source.named(lhs.astype(dtype)))
         if conv.upsampled:
@@ -134,17 +201,18 @@ class _Call:
         arguments = tuple(params[name] for name in _CONV_PARAMS)
         activation = conv.ending.activation if self.activates else None
         bias, residual = operands.pop("bias", None), operands.pop("residual", None)
+        span = conv.moments.span if conv.moments else None
+        neighbours = Neighbours(prior, span) if prior or span else None
 
         def call(lhs: jax.Array, w: jax.Array, residual: jax.Array | None) -> Any:
-            rest = activation, self.options, residual, conv.forks, operands
+            rest = activation, self.options, residual, conv.forks, operands, neighbours, of_prior
             return api.convolve(
                 lhs, w if self.options.wide_kernel else w.astype(dtype), bias, arguments, *rest
             )
 
         whole = for_each_sample(call, conv.eqn, self.options) if conv.gate else call
         found = whole(lhs, w, residual)
-        y, skip = found if conv.forks else (found, None)
-        return y, x if skip is None else source.view.from_op(skip)
+        return found if conv.forks or neighbours else {"y": found}
 
 
 def _activating(call: _Call) -> Function:

@@ -79,6 +79,18 @@ class Upsampling(NamedTuple):
         padding = tuple((low + factor - 1, high + factor - 1) for (low, high), factor in pairs)
         return {**params, "padding": padding, "lhs_dilation": self.factors}
 
+    def folded_types(
+        self, large: Shape, kernel: Any, params: Mapping[str, Any]
+    ) -> tuple[Shape, Any, Mapping[str, Any]]:
+        """The small input's shape, the summed kernel's type, and the rewritten parameters."""
+        x, w = (
+            dict(zip(spec[2:], self.factors, strict=True))
+            for spec in params["dimension_numbers"][:2]
+        )
+        small = tuple(size // x.get(axis, 1) for axis, size in enumerate(large))
+        summed = tuple(size + w.get(axis, 1) - 1 for axis, size in enumerate(kernel.shape))
+        return small, kernel.update(shape=summed), self.rewritten(params)
+
     def operands(self, x: jax.Array, kernel: jax.Array, numbers: Any) -> tuple[jax.Array, ...]:
         """Those of the rewritten convolution. `x` is the small input."""
         if self.is_folded:

@@ -19,9 +19,10 @@ from jaxconv._graph.nodes.forks import forking
 from jaxconv._graph.nodes.fusion import Fusion
 from jaxconv._graph.nodes.gating import gating
 from jaxconv._graph.scopes import Scope
-from jaxconv._norm import plain
-from jaxconv._norm.problem import NormProblem
+from jaxconv._norm import known_moments, plain
+from jaxconv._norm.problem import CHANNEL_MOMENTS, NormProblem
 from jaxconv._norm.rules import NORM
+from jaxconv._sharding.types import varying_together
 
 _apply = jax.jit(functools.partial(derivatives.apply, NORM), static_argnums=0)
 
@@ -36,6 +37,14 @@ class Norm:
     held: Sequence[Equation] = ()  # as a Fusion's
     forks: bool = False
     gating: Equation | None = None  # a product, whose derivative reads a twin of the result
+    known: Var | None = None  # its channels' moments
+    measures: bool = False  # whether it makes those itself
+    is_prior: bool = False  # If so, a convolution makes its result.
+
+    @property
+    def x(self) -> Atom:
+        """The op's."""
+        return _operands(self.eqn)["x"]
 
     @property
     def problem(self) -> NormProblem:
@@ -61,7 +70,7 @@ class Norm:
     @property
     def parameter_axes(self) -> list[int]:
         """Those of x along which a parameter may vary."""
-        problem, x = self.problem, _operands(self.eqn)["x"].aval
+        problem, x = self.problem, self.x.aval
         batch = len(problem.batch_shape("x", x))
         # Without positions, a parameter of each sample's own would be as large as x.
         varying = range(batch if problem.spatial else batch - 1)
@@ -76,47 +85,83 @@ class Norm:
         wide = array.astype(accumulator(self.result.dtype))
         return jnp.broadcast_to(wide, (*wide.shape[:-1], channels))
 
-    def fusions(self) -> Sequence[Fusion]:
-        source, result, steps = self.source, self.result, self.before.steps + self.after.steps
-        twins = [Var(result.var.aval)] if self.gating else []
-        if note := self.problem.options.note:
-            has_film = bool({"scale", "bias"} & dict(steps).keys())
-            note.fused += ("film",) * has_film + ("recomputation",) * len(twins)
+    @property
+    def inputs(self) -> list[Atom]:
+        others = (atom for name, atom in _operands(self.eqn).items() if name != "x")
+        steps = (operand.atom for _, operand in self.before.steps + self.after.steps)
+        return [self.source.var, *others, *steps, *filter(None, [self.known])]
+
+    def operands(self, x: jax.Array, *rest: jax.Array) -> tuple[NormProblem, dict[str, jax.Array]]:
+        """The op's problem and inputs, from arrays for the node's. `known` may be left out."""
+        names = [name for name in self.eqn.params["operands"] if name != "x"]
+        steps = self.before.steps + self.after.steps
+        x, inputs = (
+            self.source.view.to_op(self.source.named(x)),
+            dict(zip(names, rest, strict=False)),
+        )
+        for (name, operand), array in zip(steps, rest[len(names) :], strict=False):
+            array = operand.to_op(array)
+            inputs |= _merged(
+                inputs, name, array if name == "residual" else self._as_parameter(array)
+            )
+        for known in rest[len(names) + len(steps) :]:
+            shape = self.problem.batch_shape("x", x) + known.shape[1:]
+            inputs[CHANNEL_MOMENTS] = jax.lax.stop_gradient(known).reshape(shape)
         problem = dataclasses.replace(
             self.problem,
-            dtype=result.dtype,
+            dtype=self.result.dtype,
             activation=self.after.activation,
-            gives_moments=bool(self.moments or twins),
+            gives_moments=bool(self.moments or self.gating),
             forks=self.forks,
         )
-        others = {name: atom for name, atom in _operands(self.eqn).items() if name != "x"}
+        return problem.on({"x": x} | inputs)
 
-        def as_result(y: jax.Array) -> jax.Array:
-            y = y.astype(result.dtype)
-            return result.view.from_op(y) if result.eqns else y
+    def as_result(self, y: jax.Array) -> jax.Array:
+        y = y.astype(self.result.dtype)
+        return self.result.view.from_op(y) if self.result.eqns else y
 
-        def fused(x: jax.Array, *rest: jax.Array) -> list[jax.Array]:
-            inputs = dict(zip(others, rest, strict=False))
-            for (name, operand), array in zip(steps, rest[len(others) :], strict=True):
-                array = operand.to_op(array)
-                inputs |= _merged(
-                    inputs, name, array if name == "residual" else self._as_parameter(array)
+    def _whole(self, *arrays: jax.Array) -> list[jax.Array]:
+        problem, inputs = self.operands(*arrays)
+        outputs = _apply(problem, inputs)
+        results = [self.result.named(self.as_result(outputs["y"]))]
+        if self.gating:
+            own = {name: array for name, array in inputs.items() if name != CHANNEL_MOMENTS}
+            results += [
+                self.as_result(
+                    plain.from_moments(problem, placed(problem, own), outputs["moments"])
                 )
-            own, inputs = problem.on({"x": source.view.to_op(source.named(x))} | inputs)
-            outputs = _apply(own, inputs)
-            again = (
-                plain.from_moments(own, placed(own, inputs), outputs["moments"]) for _ in twins
-            )
-            y, *made_again = (as_result(array) for array in (outputs["y"], *again))
-            moments = (outputs["moments"].astype(var.aval.dtype) for var in self.moments)
-            skip = [source.view.from_op(outputs["skip"])] if self.forks else []
-            return [result.named(y), *made_again, *moments, *skip]
+            ]
+        results += [outputs["moments"].astype(var.aval.dtype) for var in self.moments]
+        return results + [self.source.view.from_op(outputs["skip"]) for _ in range(self.forks)]
 
-        atoms = [source.var, *others.values(), *(operand.atom for _, operand in steps)]
-        eqns = [*source.eqns, self.eqn, *result.eqns]
-        made = [result.var, *twins, *self.moments]
-        fusion = Fusion(self.eqn, eqns, atoms, made, fused, self.held)
-        products = (gating(self.gating, result.var, twin) for twin in twins)
+    def _statistics(self, *arrays: jax.Array) -> list[jax.Array]:
+        """All that is left to do for a prior."""
+        problem, inputs = self.operands(*arrays)
+        made = []
+        if self.measures:
+            inputs[CHANNEL_MOMENTS] = known_moments.measured(problem, inputs["x"])
+            made = [inputs[CHANNEL_MOMENTS].reshape(-1, problem.channels, 3)]
+        own = varying_together(placed(problem, inputs)) if self.moments else {}
+        return made + [
+            known_moments.moments(problem, own).astype(v.aval.dtype) for v in self.moments
+        ]
+
+    def fusions(self) -> Sequence[Fusion]:
+        twins = [Var(self.result.var.aval)] if self.gating else []
+        if note := self.problem.options.note:
+            has_film = bool({"scale", "bias"} & dict(self.after.steps).keys())
+            note.fused += ("film",) * has_film + ("recomputation",) * len(twins)
+        eqns = [*self.source.eqns, self.eqn, *self.result.eqns]
+        if self.is_prior:
+            atoms, own = (
+                (self.inputs[:-1], self.inputs[-1:]) if self.measures else (self.inputs, [])
+            )
+            return [
+                Fusion(self.eqn, eqns, atoms, [*own, *self.moments], self._statistics, self.held)
+            ]
+        made = [self.result.var, *twins, *self.moments]
+        fusion = Fusion(self.eqn, eqns, self.inputs, made, self._whole, self.held)
+        products = (gating(self.gating, self.result.var, twin) for twin in twins)
         return [forking(fusion) if self.forks else fusion, *products]
 
 

@@ -14,6 +14,7 @@ from jaxconv._graph.match import readers
 from jaxconv._graph.match.chains import Chain
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.nodes.conv import Conv, refusal
+from jaxconv._graph.nodes.neighbours import PriorNorm
 from jaxconv._graph.nodes.norm import Norm
 
 
@@ -34,13 +35,15 @@ def fork_conv(graph: Graph, conv: Conv) -> Conv:
     steps = (*params["window_strides"], *params["lhs_dilation"], params["batch_group_count"])
     if refusal(eqn) or conv.upsampled or conv.gate or "scale" in conv.ending.stages:
         return conv
+    if isinstance(conv.prior, PriorNorm):  # XLA adds to its dx in a pass that it makes anyway.
+        return conv
     shared = dtypes == {conv.source.dtype} and set(steps) == {1} and _shared_input(graph, conv)
     return dataclasses.replace(conv, source=shared, forks=True) if shared else conv
 
 
 def fork_norm(graph: Graph, norm: Norm) -> Norm:
     """The kernels read `dskip` where they would read a residual."""
-    if norm.has_residual:
+    if norm.has_residual or norm.is_prior:
         return norm
     if not (shared := norm.result.dtype == norm.source.dtype and _shared_input(graph, norm)):
         return norm

@@ -14,7 +14,6 @@ import dataclasses
 import math
 
 from jaxconv._graph import costs
-from jaxconv._graph.match.chains import Chain
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.repeats import repeats_in
 from jaxconv._graph.nodes.conv import Conv
@@ -22,16 +21,11 @@ from jaxconv._graph.nodes.conv_stages import Upsampling
 from jaxconv._sharding.types import spec_of
 
 
-def _pays(found: Upsampling, chain: Chain, conv: Conv) -> bool:
+def _pays(found: Upsampling, conv: Conv) -> bool:
     """The one way moves the large input, and the other the summed kernel."""
     (large, kernel), params = (atom.aval for atom in conv.eqn.invars), conv.params
-    sizes = dict(zip(chain.view.axes, found.shape, strict=True))
-    small = tuple(sizes.get(axis, 1) for axis in range(kernel.ndim))
-    more_taps = dict(zip(params["dimension_numbers"].rhs_spec[2:], found.factors, strict=True))
-    summed = kernel.update(
-        shape=tuple(n + more_taps.get(i, 1) - 1 for i, n in enumerate(kernel.shape))
-    )
-    folded = costs.of_conv(small, summed, found.rewritten(params)) + costs.of_moving(kernel, summed)
+    small, summed, rewritten = found.folded_types(large.shape, kernel, params)
+    folded = costs.of_conv(small, summed, rewritten) + costs.of_moving(kernel, summed)
     return folded < costs.of_conv(large.shape, kernel, params) + costs.of_moving(
         found.source.var.aval, large
     )
@@ -51,7 +45,7 @@ def fold(graph: Graph, conv: Conv) -> Conv:
     if not 1 < math.prod(spatial) == math.prod(factors) or is_split:
         return conv
     found = Upsampling(source, shape, spatial)
-    if unrounded and (options.implementation == "native" or _pays(found, chain, conv)):
+    if unrounded and (options.implementation == "native" or _pays(found, conv)):
         return dataclasses.replace(conv, source=source, kernel=unrounded, upsampled=found)
     if options.may_be_split:
         return dataclasses.replace(conv, source=source, upsampled=found._replace(is_folded=False))

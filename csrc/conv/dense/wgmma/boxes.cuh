@@ -39,8 +39,8 @@ class Box {
   static constexpr int kSteps = ceil_div(kRows, kStepRows);
 
   // Of the group's `index`th slice or band. Unless it `exists`, it is all zeros.
-  __device__ __forceinline__ void place(const void* tensor, int instance, int tile, int group,
-                                        int index, const int (&origin)[kAxes], bool exists = true) {
+  __device__ __forceinline__ void place(const void* tensor, int run, int tile, int group, int index,
+                                        const int (&origin)[kAxes], bool exists = true) {
     constexpr int kTilePitch = kLayout.tile_pitch();
     first_ = static_cast<const char*>(tensor) + (group * kChannels + index * kWidth) * sizeof(T);
     channels_ = lesser(kChannels - index * kWidth, kWidth);
@@ -48,9 +48,8 @@ class Box {
     for (int i = 0; i < kOwnPixels; ++i) {
       const int row = (i * kRowThreads + own_piece()) * kStepRows + own_row();
       const int position = tile * kTilePitch + (kIsSource ? row : position_of_column(row));
-      pixels_[i] = exists && channels_ > 0 && row < kRows
-                       ? pixel_at<kIsSource>(instance, position, origin)
-                       : -1;
+      pixels_[i] =
+          exists && channels_ > 0 && row < kRows ? pixel_at<kIsSource>(run, position, origin) : -1;
     }
   }
 
@@ -80,7 +79,8 @@ struct Chunk {
   Box<true> sources[kSources];
   Box<false> targets[greater(kTargets, 1)];
   bool starts_sums;
-  int band, slice;  // of the packed weights that it meets, if any
+  int run, group, slice;  // of its first source box
+  int band;               // of the packed weights that it meets, if any
 
   __device__ __forceinline__ Row row(int step) const {
     Row found = sources[0].row(step);
@@ -98,17 +98,20 @@ struct Chunk {
                                     step * kStepRows * kRowBytes);
   }
 
-  // Starts to copy 16-bit data.
-  __device__ __forceinline__ void copy_to(char* slot) const {
+  // Starts to copy 16-bit data. It returns a bit for each step of the source that is not zeros.
+  __device__ __forceinline__ uint64_t copy_to(char* slot) const {
+    uint64_t copied = 0;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       bool is_inside;
       const Row own = row(step);
       const int channel = own_piece() * kPieceChannels;
       const char* from = own.address(channel, is_inside);
-      cuda::copy_async_or_clear<16, true>(in_slot(slot, step), from,
-                                          is_inside && channel < own.channels);
+      is_inside = is_inside && channel < own.channels;
+      cuda::copy_async_or_clear<16, true>(in_slot(slot, step), from, is_inside);
+      if (step < kSourceSteps && is_inside) copied |= 1ull << step;
     }
+    return copied;
   }
 };
 

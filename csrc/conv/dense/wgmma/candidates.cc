@@ -44,9 +44,10 @@ class Search {
 
  private:
   static std::string name_of(const Layout& l) {
-    const std::string name = concat("wgmma", l.is_fp8 ? " fp8" : "", " strip=", l.strip_columns,
-                                    "/", l.columns, " views=", l.views, " tile=", l.tile_groups,
-                                    "x", l.group_rows, " slice=", l.slice, " bands=", l.bands);
+    const std::string name =
+        concat("wgmma", l.is_fp8 ? " fp8" : "", " strip=", l.strip_columns, "/", l.columns,
+               " views=", l.views, " tile=", l.tile_groups, "x", l.group_rows, " slice=", l.slice,
+               " bands=", l.bands, l.ahead ? " ahead" : "");
     if (l.gathers()) return name;
     return concat(name, " job=", l.job_slices, "x", l.job_taps, " atoms=", l.consumers,
                   l.joins_atoms ? "x" : "+", l.atoms, " parts=", l.parts);
@@ -127,18 +128,25 @@ class Search {
     for (int waves = 1; waves <= 2 && rest; ++waves) {
       const int64_t affordable = workspace_bytes_ / (int64_t(rest) * l.job_vectors() * 16);
       l.whole_jobs = l.jobs() - rest,
-      l.parts = int(lesser(lesser(waves * blocks / rest, l.tiles), affordable));
+      l.parts = int(lesser(lesser(waves * blocks / rest, l.job_tiles()), affordable));
       if (l.parts > 1) add(l);
     }
   }
 
+  void add(Layout l) {
+    // Copies can run ahead of a prologue only at the cost of a slot.
+    const bool may_run_ahead = l.has_prologue() && !l.converts() && l.slots > 2;
+    keep(l);
+    if (may_run_ahead) l.ahead = l.slots / 2, keep(l);
+  }
+
   // Of those that differ only in their sizes, it keeps the best.
-  void add(const Layout& l) {
+  void keep(const Layout& l) {
     const Cut cut{stream_, l};
     if (cut.workspace_bytes() > workspace_bytes_ || l.items() > INT_MAX / 2) return;
     const double cycles = cycles_of(pass_, cut, device_);
-    const auto [kept, is_new] =
-        best_.try_emplace({streams_, l.slice, l.consumers, l.bands}, Rated<Cut>{cut, cycles});
+    const auto [kept, is_new] = best_.try_emplace(
+        {streams_, l.slice, l.consumers, l.bands, l.ahead > 0}, Rated<Cut>{cut, cycles});
     if (cycles < kept->second.cycles) kept->second = {cut, cycles};
   }
 
@@ -147,7 +155,7 @@ class Search {
   const int64_t workspace_bytes_;
   std::shared_ptr<const Stream> stream_;
   int streams_ = 0;
-  std::map<std::array<int, 4>, Rated<Cut>> best_;
+  std::map<std::array<int, 5>, Rated<Cut>> best_;
 };
 
 }  // namespace

@@ -35,9 +35,10 @@ class Converter {
 
  public:
   // The first guess comes from a few rows.
-  __device__ __forceinline__ Converter(const Launch& launch, const Chunk& first) : launch_(launch) {
-    const Piece source = Staging::sample(first.row(Box<true>::kSteps / 2));
-    const Piece target = Staging::sample(first.row(lesser(Chunk::kSourceSteps, Chunk::kSteps - 1)));
+  __device__ __forceinline__ Converter(const Launch& launch, const Chunk& first)
+      : launch_(launch), staging_(launch) {
+    const Piece source = staging_.sample(first, Box<true>::kSteps / 2);
+    const Piece target = staging_.sample(first, lesser(Chunk::kSourceSteps, Chunk::kSteps - 1));
     Extremes found[2];
     found[0].add(source), found[1].add(target);
     is_trusted_ = adapt_to(found, 0);
@@ -45,6 +46,8 @@ class Converter {
 
   __device__ __forceinline__ void stage(const Chunk& chunk, const Chunk& next, Ring& ring) {
     if (chunk.starts_sums) summed_ = {};
+    // The compiler may round a prologue otherwise where it measures, so it does that only once.
+    bool has_measured = false;
 #pragma unroll 1
     for (int round = 0; round < kRounds;) {
       if (!has_started_) staging_.start(chunk);
@@ -61,8 +64,9 @@ class Converter {
         return unscaled(piece, round, is_target);
       });
       has_started_ = round + 1 < kRounds;
-      if (round > 0 || !(is_trusted_ = adapt_to(found, weights_.bottom(launch_, chunk))))
+      if (has_measured || !(is_trusted_ = adapt_to(found, weights_.bottom(launch_, chunk))))
         ring.publish({0, round++});
+      has_measured = true;
     }
   }
 

@@ -10,7 +10,8 @@ namespace jaxconv::conv::wgmma {
 
 inline constexpr int kAtoms = kLayout.atoms, kJobTaps = kLayout.job_taps,
                      kJobViews = kLayout.job_views;
-inline constexpr int kJobSlices = kLayout.job_slices, kTapCount = kLayout.taps;
+inline constexpr int kJobSlices = kLayout.job_slices, kTapCount = kLayout.taps,
+                     kJobTiles = kLayout.job_tiles();
 inline constexpr int kWholeJobs = kLayout.whole_jobs, kSplitJobs = kLayout.split_jobs(),
                      kParts = kLayout.parts;
 inline constexpr int kJobVectors = kLayout.job_vectors(),
@@ -32,13 +33,13 @@ struct Job {
 
 // Neighbouring blocks take the same part of different jobs, so L2 serves most of their reads.
 struct Item {
-  int job, begin = 0, end = kTiles;
+  int job, begin = 0, end = kJobTiles;
 
   __device__ __forceinline__ explicit Item(int number) : job(number) {
     if (number < kWholeJobs) return;
     unsigned part = number - kWholeJobs;
     job = kWholeJobs + take<greater(kSplitJobs, 1)>(part);
-    begin = int64_t(kTiles) * part / kParts, end = int64_t(kTiles) * (part + 1) / kParts;
+    begin = int64_t(kJobTiles) * part / kParts, end = int64_t(kJobTiles) * (part + 1) / kParts;
   }
 };
 
@@ -83,19 +84,21 @@ class Chunks {
       if ((number_ += gridDim.x) >= kItems) return false;
       item_ = Item(number_), job_ = Job(item_.job);
     }
-    const int tile = item_.begin++,
-              last_view = kTaps[lesser(job_.first_tap + kJobTaps, kTapCount) - 1].view;
+    unsigned tiles = item_.begin++;
+    const int tile = kRuns == 1 ? tiles : take<kTiles>(tiles);
+    chunk.run = job_.instance * kRuns + (kRuns == 1 ? 0 : tiles);
+    chunk.group = job_.group, chunk.slice = job_.first_slice;
+    const int last_view = kTaps[lesser(job_.first_tap + kJobTaps, kTapCount) - 1].view;
 #pragma unroll
     for (int i = 0; i < Chunk::kSources; ++i) {
       const int view = kTaps[job_.first_tap].view + i % kJobViews;
-      chunk.sources[i].place(launch_.source, job_.instance, tile, job_.group,
+      chunk.sources[i].place(launch_.source, chunk.run, tile, job_.group,
                              job_.first_slice + i / kJobViews,
                              kViews[lesser(view, last_view)].origin, view <= last_view);
     }
 #pragma unroll
     for (int i = 0; i < kBands; ++i)
-      chunk.targets[i].place(launch_.target, job_.instance, tile, job_.group, job_.first_band + i,
-                             {});
+      chunk.targets[i].place(launch_.target, chunk.run, tile, job_.group, job_.first_band + i, {});
     return true;
   }
 

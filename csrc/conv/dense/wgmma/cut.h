@@ -13,7 +13,7 @@ namespace jaxconv::conv::wgmma {
 // How a pass's positions and taps lie in the stream.
 struct Stream {
   Layout layout;   // up to its tiles
-  int64_t length;  // of an instance's, up to its last position that is not idle
+  int64_t length;  // of a run's, up to its last position that is not idle
   std::vector<Phase> phases;
   std::vector<View> views;
   std::vector<Tap> taps;
@@ -28,11 +28,15 @@ struct Cut {
 
   int64_t scales_bytes() const {
     return layout.row_scales() * sizeof(RowScales) +
-           layout.is_fp8 * sizeof(uint32_t) * layout.instances * layout.samples;
+           layout.is_fp8 * sizeof(uint32_t) * layout.batch();
+  }
+  int64_t partial_bytes() const {
+    return layout.partial_rows() * layout.groups * layout.target.channels * layout.partial_floats *
+           sizeof(float);
   }
   int64_t workspace_bytes() const {
     return layout.gathers()
-               ? layout.packed_bytes() + scales_bytes()
+               ? layout.packed_bytes() + partial_bytes() + scales_bytes()
                : int64_t(layout.split_jobs()) * layout.parts * layout.job_vectors() * 16;
   }
 };

@@ -95,6 +95,7 @@ extern const Engine kWgmmaEngine{
     .takes_kio = true,
     .takes_wide_kernel = true,
     .folds = true,
-    .has_fp8 = [] { return wgmma::is_hopper() && jit::is_available(); }};
+    .has_fp8 = [] { return wgmma::is_hopper() && jit::is_available(); },
+    .serves_neighbours = true};
 
 }  // namespace jaxconv::conv

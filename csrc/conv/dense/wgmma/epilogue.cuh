@@ -1,12 +1,10 @@
 // Takes a consumer's sums through the epilogue, in float32, and straight to global memory.
-//
-// A lane has two neighbouring channels, so their parameters take few registers, and a warp writes
-// whole sectors. Each lane works out the pixels of every 32nd column, and shuffles pass those on.
 #pragma once
 
-#include "conv/dense/wgmma/feed.cuh"
+#include "conv/cuda/prologue.cuh"
 #include "conv/dense/wgmma/fp8.cuh"
-#include "device/cuda/activator.cuh"
+#include "conv/dense/wgmma/lane.cuh"
+#include "device/moments.h"
 
 namespace jaxconv::conv::wgmma {
 
@@ -33,56 +31,91 @@ __device__ __forceinline__ void unscale_fp8(const Launch& launch, const Patch& p
   }
 }
 
-__device__ __forceinline__ void finish(const Launch& launch, const Patch& patch, const Sums& sums,
-                                       Feed& feed) {
-  using Pair = cuda::Floats<2>;
+// A lane's results as they are stored. They take the sums' registers until their mean is known.
+class Results {
+ public:
+  __device__ __forceinline__ void add(int index, const Pair& y, bool exists) {
+    values_[index] = cuda::unpack(cuda::pack<T>(y));
+    if (exists) sum_ += values_[index], existing_[index / 32] |= 1u << index % 32;
+  }
+
+  __device__ __forceinline__ void write_moments(const Launch& launch, const Lane& lane) const {
+    const float count = Lane::total(__popc(existing_[0]) + __popc(existing_[1])),
+                share = cuda::approximate_reciprocal(fmaxf(count, 1));
+    PartialMoments found[2];
+#pragma unroll
+    for (int c = 0; c < 2; ++c) found[c] = {Lane::total(sum_[c]) * share, 0, 0, count};
+#pragma unroll
+    for (int i = 0; i < 2 * Lane::kColumns; ++i) {
+      PartialMoments& m = found[i % 2];
+      const float deviation = values_[i / 2][i % 2] - m.centre;
+      if (existing_[i / 64] & 1u << i / 2 % 32)
+        m.deviations += deviation, m.squares = fmaf(deviation, deviation, m.squares);
+    }
+#pragma unroll
+    for (PartialMoments& m : found)
+      m.deviations = Lane::total(m.deviations), m.squares = Lane::total(m.squares);
+    lane.write_partial<1>(launch, 0, found[0], found[1]);
+  }
+
+ private:
+  Pair values_[Lane::kColumns], sum_{};
+  uint32_t existing_[2] = {};
+};
+
+__device__ __forceinline__ void finish_forward(const Launch& launch, const Lane& lane,
+                                               const Sums& sums, Feed& feed) {
   using Pending = cuda::PendingVector<2>;
-  constexpr int kStages = kLayout.stages, kSamples = kLayout.samples;
-  constexpr int kLaneColumns = kLayout.tile_columns() / 4, kOfSlot = Feed::kSlotColumns / 4,
-                kOfWarp = kWarp / 4;
+  constexpr int kStages = kLayout.stages;
   const Epilogue& e = launch.epilogue;
-  const int lane = threadIdx.x % kWarp, own = patch.band * kBand + threadIdx.x % kWarpgroup / 4 * 2;
-  const int channel = patch.group * kTargetChannels + lesser(own, kTargetChannels - 2),
-            sample = patch.instance * kSamples;
-  const bool has_channels = kTargetChannels % (kBands * kBand) == 0 || own < kTargetChannels;
-  auto store = [&](void* tensor, int pixel, const Pair& values) {
-    const auto packed = cuda::pack<T>(values);
-    cuda::store_row<kTargetPixelBytes>(static_cast<char*>(tensor) + channel * sizeof(T),
-                                       has_channels ? pixel : -1,
-                                       reinterpret_cast<const cuda::Word<sizeof(packed)>&>(packed));
-  };
   auto request = [&](int stage, const Parameter& from) {
-    return kStages & stage ? Pending::of(from, sample, channel) : Pending{};
+    return kStages & stage ? Pending::of(from, lane.sample, lane.channel) : Pending{};
   };
   const Pending coming[] = {request(Epilogue::kOffset, e.offset),
                             request(Epilogue::kScale, e.scale), request(Epilogue::kBias, e.bias)};
-  const Coefficients coefficients[] = {cuda::coefficients_of(e, sample, channel),
-                                       cuda::coefficients_of(e, sample, channel + 1)};
+  const Coefficients coefficients[] = {cuda::coefficients_of(e, lane.sample, lane.channel),
+                                       cuda::coefficients_of(e, lane.sample, lane.channel + 1)};
   const Pair offset = coming[0].values(e.offset), scale = coming[1].values(e.scale),
              bias = coming[2].values(e.bias);
   const cuda::CompiledActivator<T> activator(e);
-
-  int pixels = 0;
-  const char* residuals = nullptr;
-#pragma unroll
-  for (int i = 0; i < kLaneColumns; ++i) {
-    const int column = i / 2 * kGroupColumns + i % 2;  // of lane 0
-    if (i % kOfWarp == 0) pixels = patch.pixel_of(column + lane);
-    if (Feed::kResidualSlots && i % kOfSlot == 0) residuals = feed.await_residual();
-    Pair z = i % 2 ? Pair{sums[i / 2].y, sums[i / 2].w} : Pair{sums[i / 2].x, sums[i / 2].z};
+  Results results;
+  lane.for_columns(sums, feed, [&](int index, int pixel, Pair z, const Pair* fed) {
     if (kStages & Epilogue::kOffset) z += offset;
     if (kStages & Epilogue::kScale) z = {z[0] * scale[0], z[1] * scale[1]};
     if (kStages & Epilogue::kBias) z += bias;
-    if (kStages & Epilogue::kResidual)
-      z +=
-          cuda::load<2>(reinterpret_cast<const T*>(residuals + i % kOfSlot * Feed::kResidualPitch));
+    if (kStages & Epilogue::kResidual) z += fed[0];
     const Pair y{activator.value(z[0], coefficients[0]), activator.value(z[1], coefficients[1])};
-    const int pixel = __shfl_sync(cuda::kAllLanes, pixels, column % kWarp + lane % 4 * 2);
-    if (kStages & Epilogue::kPreactivation) store(e.preactivation.data, pixel, z);
-    store(launch.target, pixel, y);
-    if (Feed::kResidualSlots && ((i + 1) % kOfSlot == 0 || i + 1 == kLaneColumns))
-      __syncwarp(), feed.refill();
+    if (kStages & Epilogue::kPreactivation) lane.store(e.preactivation.data, pixel, z);
+    lane.store(launch.target, pixel, y);
+    results.add(index, y, pixel >= 0);
+  });
+  if (kNeighbours & Neighbours::kMoments) results.write_moments(launch, lane);
+}
+
+// Back through the prologue of x.
+__device__ __forceinline__ void finish_gradient(const Launch& launch, const Lane& lane,
+                                                const Sums& sums, Feed& feed) {
+  CompiledPrologue<T, kNeighbours, 2> prologue(launch.neighbours.prologue);
+  prologue.load<2>(lane.sample, Lane::kChannels, [&](int) { return lane.channel; });
+  lane.for_columns(sums, feed, [&](int, int pixel, Pair dh, const Pair* fed) {
+    Pair dx = prologue.gradient(fed[0], dh, pixel >= 0);
+    if (kNeighbours & Neighbours::kSkip) dx += fed[1];
+    lane.store(launch.target, pixel, dx);
+  });
+  constexpr int kRows = kLayout.partial_floats;
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    const Pair& own = prologue.sums(row);
+    lane.write_partial<kRows>(launch, row, Lane::total(own[0]), Lane::total(own[1]));
   }
+}
+
+__device__ __forceinline__ void finish(const Launch& launch, const Patch& patch, const Sums& sums,
+                                       Feed& feed) {
+  if constexpr (kNeighbours & Neighbours::kGradient)
+    finish_gradient(launch, Lane(patch), sums, feed);
+  else
+    finish_forward(launch, Lane(patch), sums, feed);
 }
 
 }  // namespace jaxconv::conv::wgmma

@@ -22,7 +22,9 @@ constexpr double kCyclesPerColumn = 12, kCyclesPerProgramStep = 2.5;
 // These two are counted from the machine code, and not fitted: for a step that becomes FP8, and for
 // carrying or unscaling a column's sums.
 constexpr double kCyclesPerQuantisedStep = 150, kCyclesPerAdjustedColumn = 4;
-constexpr double kCyclesToStart = 6500, kCyclesOfSecondKernel = 4000;
+// For the neighbours' work.
+constexpr double kCyclesPerInstruction = 1.2, kInstructionsForMoments = 7;
+constexpr double kCyclesToStart = 6500, kCyclesOfSecondKernel = 4000, kCyclesOfLastKernel = 7000;
 
 // The busiest resource bounds the time, and the others delay it the more the closer they come.
 double together(std::initializer_list<double> cycles) {
@@ -31,55 +33,77 @@ double together(std::initializer_list<double> cycles) {
   return std::cbrt(std::sqrt(sum));
 }
 
+// For each element, in either direction.
+double prologue_instructions(const Pass& pass) {
+  constexpr double kAround = 2.5;  // unpacking, masking and packing
+  const Neighbours& n = pass.neighbours;
+  return kAround + 2 * n.prologue.is_affine + instructions_of(n.prologue.program, bool(n.x));
+}
+
 // For so many instructions of so many columns, which read `more` bytes of weights or of the target.
-double chunk_cycles(const Layout& l, double instructions, int columns, double more,
-                    double weight_bytes) {
+double chunk_cycles(const Pass& pass, const Layout& l, double instructions, int columns,
+                    double more, double weight_bytes) {
   const double steps = l.slot_bytes() / (kStepRows * kRowBytes), element = size_of(l.dtype);
   const double loaded = weight_bytes + element * (l.source_boxes() * l.source_rows() * l.slice +
                                                   l.target_boxes() * l.tile_columns() * kBand);
   const double tensor_cores =
       instructions * (columns * kCyclesPerProductColumn + !l.gathers() * kCyclesBetweenProducts) +
       kCyclesBetweenChunks;
-  const double shared = (instructions * columns * kStepBytes + more + loaded +
-                         l.converts() * (element / l.operand_bytes() + 1) * l.slot_bytes()) /
-                        kSharedBytesPerCycle;
+  const double source_bytes = l.source_boxes() * l.source_box_bytes(),
+               in_place = l.has_prologue() * !l.converts() * source_bytes;
+  const double shared =
+      (instructions * columns * kStepBytes + more + loaded +
+       l.converts() * (element / l.operand_bytes() + 1) * l.slot_bytes() + 2 * in_place) /
+      kSharedBytesPerCycle;
   const double per_step = l.is_fp8 ? kCyclesPerQuantisedStep : kCyclesPerConvertedStep;
-  const double producer = l.converts() ? kCyclesPerConversion + steps * per_step +
-                                             !l.gathers() * kShareOfIssue * tensor_cores
-                                       : kCyclesPerCopy + steps * kCyclesPerCopiedStep;
+  const double prologue = l.has_prologue() * source_bytes / l.operand_bytes() / kWarpgroup *
+                          kCyclesPerInstruction * prologue_instructions(pass);
+  const double producer = prologue + (l.converts() ? kCyclesPerConversion + steps * per_step +
+                                                         !l.gathers() * kShareOfIssue * tensor_cores
+                                                   : kCyclesPerCopy + steps * kCyclesPerCopiedStep);
   const double l2 = loaded / kL2BytesPerCycle;
-  return together(
-      {tensor_cores, 0.8 * shared, producer, l2, !l.converts() * (kLatency + l2) / (l.slots - 1)});
+  // A prologue in place waits for its copies, and a slot is not full before that is done.
+  const double filling =
+      in_place ? (kLatency + l2 + prologue) / (l.ahead + 1) + !l.ahead * kCyclesPerCopy
+               : !l.converts() * (kLatency + l2) / (l.slots - 1);
+  return together({tensor_cores, 0.8 * shared, producer, l2, filling});
 }
 
-double gather_cycles(const Layout& l, const Program& program, int blocks) {
+double gather_cycles(const Pass& pass, const Layout& l, int blocks) {
   const double taps = double(l.bands) * l.taps / l.views,
                instructions = taps * l.slice / l.step_depth();
-  const double chunk = chunk_cycles(l, instructions, l.tile_columns(),
+  const double chunk = chunk_cycles(pass, l, instructions, l.tile_columns(),
                                     instructions * kBand * kStepBytes, taps * kWeightBytes);
   const int carries =
       l.carries * ceil_div(l.taps * l.slices() * l.slice / l.phases, kMostFp8Products);
-  const double epilogue = (kCyclesPerColumn + kCyclesPerProgramStep * program.size +
-                           (l.is_fp8 + carries) * kCyclesPerAdjustedColumn) *
+  // A lane has half an element of each column.
+  const Neighbours& n = pass.neighbours;
+  const double for_neighbours = kCyclesPerInstruction / 2 *
+                                (n.moments ? kInstructionsForMoments
+                                 : n.x     ? prologue_instructions(pass) + l.partial_floats
+                                           : 0);
+  const double epilogue = (kCyclesPerColumn + kCyclesPerProgramStep * pass.epilogue.program.size +
+                           for_neighbours + (l.is_fp8 + carries) * kCyclesPerAdjustedColumn) *
                           l.tile_columns(),
                products = chunk * l.slices() * l.views / l.phases;
   // A consumer's products and its epilogue take turns.
   const double item = greater(products, (products / l.bands + epilogue) * l.bands / l.consumers);
   return ceil_div(l.items(), blocks) *
              (item + kCyclesBetweenItems * size_of(l.dtype) * l.tile_columns() / kMostColumns) +
-         epilogue + chunk / 4 + kCyclesOfSecondKernel;
+         epilogue + chunk / 4 + kCyclesOfSecondKernel +
+         (l.partial_floats > 0) * kCyclesOfLastKernel;
 }
 
-double correlation_cycles(const Cut& cut, int blocks) {
+double correlation_cycles(const Pass& pass, const Cut& cut, int blocks) {
   const Layout& l = cut.layout;
   const double steps = l.consumers * l.tile_columns() / l.step_depth();
-  const double chunk = chunk_cycles(l, steps * l.atoms * l.slice / l.product_columns(),
+  const double chunk = chunk_cycles(pass, l, steps * l.atoms * l.slice / l.product_columns(),
                                     l.product_columns(), steps * kBand * kStepBytes, 0);
   const double leaving = l.job_vectors() * 16 / kL2BytesPerCycle;
-  double cycles = ceil_div(l.whole_jobs, blocks) * (l.tiles * chunk + leaving) + chunk / 2;
+  double cycles = ceil_div(l.whole_jobs, blocks) * (l.job_tiles() * chunk + leaving) + chunk / 2;
   if (l.parts == 1) return cycles;
-  cycles +=
-      ceil_div(l.split_jobs() * l.parts, blocks) * (ceil_div(l.tiles, l.parts) * chunk + leaving);
+  cycles += ceil_div(l.split_jobs() * l.parts, blocks) *
+            (ceil_div(l.job_tiles(), l.parts) * chunk + leaving);
   return cycles + kCyclesOfSecondKernel + cut.workspace_bytes() / (blocks * kL2BytesPerCycle);
 }
 
@@ -89,9 +113,9 @@ double cycles_of(const Pass& pass, const Cut& cut, const cuda::Device& device) {
   const Geometry& g = pass.geometry;
   const int blocks = device.multiprocessors;
   const double per_element = size_of(pass.dtype) / (blocks * kDramBytesPerCycle);
-  const double tensors = bytes_of(pass) / (blocks * kDramBytesPerCycle);
-  const double own = cut.layout.gathers() ? gather_cycles(cut.layout, pass.epilogue.program, blocks)
-                                          : correlation_cycles(cut, blocks);
+  const double tensors = (bytes_of(pass) + 2 * cut.partial_bytes()) / (blocks * kDramBytesPerCycle);
+  const double own = cut.layout.gathers() ? gather_cycles(pass, cut.layout, blocks)
+                                          : correlation_cycles(pass, cut, blocks);
   const double measuring = kCyclesOfSecondKernel + pass.batch * cut.layout.sample_vectors() * 16 /
                                                        (blocks * kDramBytesPerCycle);
   return together({own, tensors}) + kCyclesToStart + cut.layout.is_fp8 * measuring +

@@ -1,7 +1,8 @@
-// A consumer's own ring. It brings each item's packed weights, tap by tap, and then its residual.
+// A consumer's own ring. It brings each item's packed weights, tap by tap, and then the tensors
+// that its epilogue reads: the residual, or x and any dskip.
 //
 // Each warp has 16 channels of the band, and fills and reads its quarter of a slot on its own. The
-// ring runs ahead, from one item into the next. Loaded to registers instead, the residual would
+// ring runs ahead, from one item into the next. Loaded to registers instead, those would
 // share the warp's few scoreboards with the epilogue's shuffles, and each of those would await it.
 #pragma once
 
@@ -18,9 +19,11 @@ class Feed {
                        kColumnBytes = kWarpChannels * sizeof(T);
 
  public:
-  static constexpr int kSlotColumns = kWarpBytes / kColumnBytes;  // of the residual
-  static constexpr int kResidualSlots =
-      kLayout.stages & Epilogue::kResidual ? ceil_div(kLayout.tile_columns(), kSlotColumns) : 0;
+  static constexpr int kTensors = bool(kLayout.stages & Epilogue::kResidual) +
+                                  bool(kNeighbours & Neighbours::kGradient) +
+                                  bool(kNeighbours & Neighbours::kSkip);
+  static constexpr int kSlotColumns = kWarpBytes / kColumnBytes;  // of those, which take turns
+  static constexpr int kTensorSlots = kTensors * ceil_div(kLayout.tile_columns(), kSlotColumns);
 
   __device__ __forceinline__ Feed(const Launch& launch, Turns turns, int warp)
       : launch_(launch), turns_(turns), warp_(warp), item_(turns.first() - turns.step()) {
@@ -31,21 +34,23 @@ class Feed {
 
   __device__ __forceinline__ Matrix await_weights() { return {await(), kGroupColumns}; }
 
-  // Where this lane's two channels lie, for its first column of the slot.
-  __device__ __forceinline__ const char* await_residual() {
+  // Where this lane's two channels lie, for its first column of the next slot of each tensor.
+  __device__ __forceinline__ void await_tensors(const char* (&firsts)[2]) {
     const int lane = threadIdx.x % kWarp;
-    cuda::wait_for_copies<kWeightSlots - 1>();
+    cuda::wait_for_copies<kWeightSlots - kTensors>();
     __syncwarp();
-    return await() + own_bytes() + lane % 4 * kColumnBytes + lane / 4 * 2 * sizeof(T);
+#pragma unroll
+    for (int i = 0; i < kTensors; ++i)
+      firsts[i] = await() + own_bytes() + lane % 4 * kColumnBytes + lane / 4 * 2 * sizeof(T);
   }
 
   // From there to its next columns. Even ones come before odd ones, which spares bank conflicts.
-  static constexpr int kResidualPitch = 4 * kColumnBytes;
+  static constexpr int kColumnPitch = 4 * kColumnBytes;
 
   // Of the oldest slot, whose products and reads must have ended.
   __device__ __forceinline__ void refill() {
     request_next();
-    if (kResidualSlots) cuda::commit_copies();  // One group for each slot, even an empty one.
+    if (kTensorSlots) cuda::commit_copies();  // One group for each slot, even an empty one.
   }
 
  private:
@@ -54,12 +59,17 @@ class Feed {
       if (item_ + turns_.step() >= kItems) return;
       const Patch p = turns_.patch(item_ += turns_.step());
       next_ = (band_among_all(p) * kTapCount + kPhases[p.phase].first_tap) * kSlices,
-      left_ = kPhases[p.phase].taps * kSlices + kResidualSlots;
+      left_ = kPhases[p.phase].taps * kSlices + kTensorSlots;
     }
     cuda::Barrier& full = control().weights[warp_][written_.slot()];
     char* to = data(written_.slot()) + own_bytes();
-    if (kResidualSlots && left_ <= kResidualSlots) {
-      copy_residual(to, (kResidualSlots - left_) * kSlotColumns);
+    if (kTensorSlots && left_ <= kTensorSlots) {
+      unsigned slot = kTensorSlots - left_;
+      const bool is_second = take<greater(kTensors, 1)>(slot);
+      const Neighbours& n = launch_.neighbours;
+      const Tensor& tensor = kNeighbours & Neighbours::kGradient ? (is_second ? n.dskip : n.x)
+                                                                 : launch_.epilogue.residual;
+      copy_columns(tensor.data, to, slot * kSlotColumns);
       if (threadIdx.x % kWarp == 0) full.arrive();  // only to keep its phases in step
     } else {
       const char* from =
@@ -83,14 +93,15 @@ class Feed {
     return found;
   }
 
-  __device__ __forceinline__ void copy_residual(char* to, int first_column) const {
+  __device__ __forceinline__ void copy_columns(const void* tensor, char* to,
+                                               int first_column) const {
     constexpr int kPieces = kColumnBytes / 16, kPlaces = kWarp / kPieces;  // of one instruction
     const Patch patch = turns_.patch(item_);
     const int lane = threadIdx.x % kWarp;
     const int channel =
         patch.band * kBand + warp_ % 4 * kWarpChannels + lane % kPieces * (kWarpChannels / kPieces);
-    const char* from = static_cast<const char*>(launch_.epilogue.residual.data) +
-                       (patch.group * kTargetChannels + channel) * sizeof(T);
+    const char* from =
+        static_cast<const char*>(tensor) + (patch.group * kTargetChannels + channel) * sizeof(T);
 #pragma unroll
     for (int first = 0; first < kSlotColumns; first += kWarp) {
       const int own =

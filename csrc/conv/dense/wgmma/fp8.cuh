@@ -16,7 +16,7 @@ __device__ __forceinline__ uint32_t* largest_of_samples(const Launch& launch) {
 
 // By the whole grid.
 __device__ __forceinline__ void clear_largest_of_samples(const Launch& launch) {
-  constexpr int kSamples = kLayout.instances * kLayout.samples;
+  constexpr int kSamples = kLayout.batch();
   for (int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x; i < kSamples;
        i += int64_t(gridDim.x) * blockDim.x)
     largest_of_samples(launch)[i] = 0;

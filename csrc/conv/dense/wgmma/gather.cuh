@@ -22,10 +22,10 @@ class Chunks {
     if (item_ >= kItems) return false;
     const Patch p = patch_of(item_);
     const Phase& phase = kPhases[p.phase];
-    chunk.sources[0].place(launch_.source, p.instance, p.tile, p.group, slice_,
+    chunk.sources[0].place(launch_.source, p.run, p.tile, p.group, slice_,
                            kViews[kViewCount == 1 ? 0 : phase.first_view + view_].origin);
     chunk.starts_sums = slice_ == 0 && view_ == 0;
-    chunk.band = band_among_all(p), chunk.slice = slice_;
+    chunk.run = p.run, chunk.group = p.group, chunk.slice = slice_, chunk.band = band_among_all(p);
     if (++view_ == phase.views) view_ = 0, ++slice_;
     if (slice_ == kSlices) slice_ = 0, item_ += gridDim.x;
     return true;

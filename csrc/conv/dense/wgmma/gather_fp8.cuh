@@ -22,8 +22,22 @@ extern "C" __global__ void __launch_bounds__(kMeasureThreads)
     reinterpret_cast<uint4&>(vectors[i]) =
         __ldg(from + lesser(first + i * kMeasureThreads, kVectors - 1));
   float own = 0;
+  CompiledPrologue<T, kNeighbours, kVectorChannels> prologue(launch.neighbours.prologue);
 #pragma unroll
-  for (const auto& vector : vectors) own = largest_finite(own, cuda::unpack(vector));
+  for (int i = 0; i < kMeasuredVectors; ++i) {
+    auto values = cuda::unpack(vectors[i]);
+    if constexpr (kHasPrologue) {
+      constexpr unsigned kPixelVectors = kGroups * kSourceChannels / kVectorChannels;
+      const int64_t index = lesser(first + i * kMeasureThreads, kVectors - 1);
+      if (i == 0 || kMeasureThreads % kPixelVectors ||
+          kVectors % (kMeasureThreads * kMeasuredVectors))
+        prologue.template load<kVectorChannels>(sample, kGroups * kSourceChannels, [&](int) {
+          return int(index % kPixelVectors) * kVectorChannels;
+        });
+      values = cuda::unpack(cuda::pack<T>(prologue(values)));
+    }
+    own = largest_finite(own, values);
+  }
 
   uint32_t* of_warps = reinterpret_cast<uint32_t*>(cuda::dynamic_shared_memory());
   uint32_t largest = __reduce_max_sync(cuda::kAllLanes, __float_as_uint(own));

@@ -1,3 +1,4 @@
+#include "conv/cuda/neighbours.h"
 #include "conv/dense/wgmma/cut.h"
 #include "runtime/jit/cuda/module.h"
 
@@ -40,8 +41,9 @@ cuda::Grid persistent_grid(const Layout& l) {
 
 void gather(const Cut& cut, jit::Module& kernels, Launch launch, const Context& context) {
   const Layout& l = cut.layout;
-  launch.scales =
-      reinterpret_cast<RowScales*>(static_cast<char*>(launch.workspace) + l.packed_bytes());
+  char* const behind_weights = static_cast<char*>(launch.workspace) + l.packed_bytes();
+  launch.partial_sums = behind_weights;
+  launch.scales = reinterpret_cast<RowScales*>(behind_weights + cut.partial_bytes());
   kernels.launch("jaxconv_wgmma_pack", {l.packing_blocks(), kPackThreads, kControlBytes}, context,
                  &launch);
   if (l.is_fp8) {
@@ -52,6 +54,7 @@ void gather(const Cut& cut, jit::Module& kernels, Launch launch, const Context& 
   cuda::Grid grid = persistent_grid(l);
   grid.overlaps = true;
   kernels.launch("jaxconv_wgmma_gather", grid, context, &launch);
+  finish_neighbours(launch.neighbours, launch.partial_sums, l.partial_rows(), context);
 }
 
 void correlate(const Layout& l, jit::Module& kernels, const Launch& launch,
@@ -74,7 +77,7 @@ jit::Source source_of(const Pass& pass, const Cut& cut) {
   source.definitions = define_table("JAXCONV_PHASES", cut.stream->phases) +
                        define_table("JAXCONV_VIEWS", cut.stream->views) +
                        define_table("JAXCONV_TAPS", cut.stream->taps) +
-                       define_products(l.product_columns());
+                       define_products(l.product_columns()) + define_prologue(pass);
   return source;
 }
 
@@ -87,11 +90,12 @@ Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
                         tensors.kernel,
                         workspace.take(cut.workspace_bytes()),
                         nullptr,
-                        tensors.epilogue};
+                        tensors.epilogue,
+                        tensors.neighbours};
     cut.layout.gathers() ? gather(cut, *kernels, launch, context)
                          : correlate(cut.layout, *kernels, launch, context);
   };
-  return {rated.name, run, true};
+  return {.name = rated.name, .launch = run, .absorbs = true, .serves_neighbours = true};
 }
 
 }  // namespace jaxconv::conv::wgmma

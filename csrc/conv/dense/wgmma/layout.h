@@ -1,7 +1,7 @@
 // All that a wgmma kernel is compiled for. Host and device code.
 //
 // A pass multiplies a *source* tensor, and has a *target* tensor on its other side. The positions
-// of an instance's target lie in one *stream*, as [sample][plane][strip][line][column], with just
+// of a *run* of samples lie in one *stream*, as [sample][plane][strip][line][column], with just
 // enough idle lines and columns between them to serve as padding. A *box* holds a stretch of the
 // stream for a slice of one tensor's channels, in 16 or 8 bits, with a 128-byte row for each
 // position. So a tap is an offset of whole rows, which wgmma's swizzle allows.
@@ -9,12 +9,15 @@
 // A *tile* has groups of 8 consecutive columns. They follow one another directly, or if a strip is
 // 8 columns wide they are its lines, and then no column is idle.
 //
+// A run shares all parameters and sums. So it is a whole instance of the kernel, unless the
+// neighbours have some for each sample.
+//
 // Strides and planes disappear into *views*. Each is a regular part of the source, with the taps
 // that read it. The target of a strided input gradient has *phases*, each with its own views.
 #pragma once
 
+#include "conv/neighbours.h"
 #include "device/dtype.h"
-#include "device/stages.h"
 
 namespace jaxconv::conv::wgmma {
 
@@ -71,8 +74,8 @@ struct Tap {
 // Every field is as large as an int.
 struct Layout {
   DType dtype, kernel_dtype;
-  int stages;  // of the epilogue
-  int instances, samples, groups;
+  int stages;                      // of the epilogue
+  int instances, samples, groups;  // The samples are those of a run.
   Side source, target;
   // Of the kernel, in elements: from one group, tap, source or target channel to the next.
   int group_pitch, tap_pitch, source_pitch, target_pitch, kernel_size;
@@ -99,9 +102,16 @@ struct Layout {
   int is_fp8;
   int carries;  // whether a phase has more than kMostFp8Products
 
+  int runs;  // of an instance
+  int neighbours, partial_floats;
+  int ahead;  // slots whose copies start before a prologue is applied in place to an earlier one
+
   // float32 on float16 products.
   JAXCONV_INLINE constexpr bool is_scaled() const { return dtype == DType::kFloat32 && !is_fp8; }
   JAXCONV_INLINE constexpr bool converts() const { return is_scaled() || is_fp8; }
+  JAXCONV_INLINE constexpr bool has_prologue() const { return neighbours & Neighbours::kPrologue; }
+  JAXCONV_INLINE constexpr int batch() const { return instances * runs * samples; }
+  JAXCONV_INLINE constexpr int job_tiles() const { return runs * tiles; }
   JAXCONV_INLINE constexpr int operand_bytes() const { return is_fp8 ? 1 : 2; }
   JAXCONV_INLINE constexpr int row_channels() const { return kRowBytes / operand_bytes(); }
   JAXCONV_INLINE constexpr int step_depth() const { return kStepBytes / operand_bytes(); }
@@ -191,15 +201,20 @@ struct Layout {
     return int(ceil_div(sample_vectors(), kMeasureThreads * kMeasuredVectors));
   }
   JAXCONV_INLINE constexpr int64_t measuring_blocks() const {
-    return int64_t(instances) * samples * sample_blocks();
+    return int64_t(batch()) * sample_blocks();
   }
   JAXCONV_INLINE constexpr int64_t summing_blocks() const {
     return int64_t(split_jobs()) * job_vectors() * turns() / kSumThreads;
   }
 
+  // Of sums for the neighbours: [run][tile][phase].
+  JAXCONV_INLINE constexpr int64_t partial_rows() const {
+    return int64_t(instances) * job_tiles() * phases;
+  }
+
   // Blocks take turns at these.
   JAXCONV_INLINE constexpr int64_t items() const {
-    return gathers() ? int64_t(instances) * tiles * phases * groups * band_sets()
+    return gathers() ? partial_rows() * groups * band_sets()
                      : whole_jobs + int64_t(split_jobs()) * parts;
   }
 };
@@ -218,6 +233,8 @@ struct Launch {
   void* workspace;        // the packed weights, or the parts' sums
   RowScales* scales;      // With FP8, the samples' largest magnitudes follow.
   Epilogue epilogue;
+  Neighbours neighbours;
+  void* partial_sums;  // for those
 };
 
 }  // namespace jaxconv::conv::wgmma

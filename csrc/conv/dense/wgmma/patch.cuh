@@ -11,12 +11,15 @@ inline constexpr bool kAlternates = kBands == 1;
 
 // One band of a tile of the target.
 struct Patch {
-  int instance, tile, phase, group, band;
+  int run, tile, phase, group, band;
 
   __device__ __forceinline__ int pixel_of(int column) const {
     constexpr int kTilePitch = kLayout.tile_pitch();
-    return pixel_at<false>(instance, tile * kTilePitch + position_of_column(column),
+    return pixel_at<false>(run, tile * kTilePitch + position_of_column(column),
                            kPhases[phase].origin);
+  }
+  __device__ __forceinline__ int64_t partial_row() const {
+    return (int64_t(run) * kTiles + tile) * kPhaseCount + phase;
   }
 };
 
@@ -27,12 +30,12 @@ __device__ __forceinline__ Patch patch_of(unsigned item) {
   const int turn = take<kPhaseCount>(item);
   // Phases differ in their taps, so a block gets another one in each wave.
   p.phase = (turn + item / max(gridDim.x / (kBandSets * kGroups * kPhaseCount), 1u)) % kPhaseCount;
-  p.tile = take<kTiles>(item), p.instance = item;
+  p.tile = take<kTiles>(item), p.run = item;
   return p;
 }
 
 __device__ __forceinline__ int band_among_all(const Patch& p) {
-  return (p.instance * kGroups + p.group) * kBandSets * kBands + p.band;
+  return (int(unsigned(p.run) / kRuns) * kGroups + p.group) * kBandSets * kBands + p.band;
 }
 
 // A consumer's items, and the band that it has of each.

@@ -22,6 +22,8 @@ __device__ __forceinline__ void produce(const Launch& launch) {
       converter.stage(chunk, next, ring);
       chunk = next;
     }
+  } else if constexpr (kHasPrologue) {
+    copy_and_activate(launch, chunks);
   } else {
     while (chunks.next(chunk)) ring.await_room(), chunk.copy_to(ring.data()), ring.publish_copies();
   }
@@ -31,11 +33,12 @@ __device__ __forceinline__ void produce(const Launch& launch) {
 // The body of a kernel. So many warps read each slot.
 template <class Consumer, class Chunks>
 __device__ __forceinline__ void take_roles(const Launch& launch, int readers) {
-  // The consumers take registers from the producer, which needs most to convert float32.
-  constexpr int kShare = kConsumers == 2 ? 168 : 128, kMore = kLayout.carries   ? 40
-                                                              : !kIsScaled      ? 24
-                                                              : kConsumers == 2 ? 16
-                                                                                : 8;
+  // The consumers take registers from the producer, which needs most to convert float32, or for a
+  // prologue.
+  constexpr int kShare = kConsumers == 2 ? 168 : 128, kMore = kLayout.carries               ? 40
+                                                              : !kIsScaled && !kHasPrologue ? 24
+                                                              : kConsumers == 2             ? 16
+                                                                                            : 8;
   set_up_ring(readers);
   if (const int warp = cuda::warp_index(); warp < kConsumerWarps) {
     cuda::set_registers<kShare, kShare + kMore>();

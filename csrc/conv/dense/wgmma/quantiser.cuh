@@ -8,7 +8,8 @@ namespace jaxconv::conv::wgmma {
 
 class Quantiser {
  public:
-  __device__ __forceinline__ Quantiser(const Launch& launch, const Chunk& first) : launch_(launch) {
+  __device__ __forceinline__ Quantiser(const Launch& launch, const Chunk& first)
+      : launch_(launch), staging_(launch) {
     staging_.start(first);
     cuda::wait_for_previous_kernel();
   }

@@ -3,7 +3,7 @@
 // Loads to registers could not run far enough ahead: ptxas moves them down to their uses.
 #pragma once
 
-#include "conv/dense/wgmma/boxes.cuh"
+#include "conv/dense/wgmma/prologue.cuh"
 
 namespace jaxconv::conv::wgmma {
 
@@ -15,6 +15,8 @@ class Staging {
   static constexpr int kAhead = lesser(kBatches, kLayout.staged_batches);
 
  public:
+  __device__ __forceinline__ explicit Staging(const Launch& launch) : launch_(launch) {}
+
   // Drops what is on its way.
   __device__ __forceinline__ void start(const Chunk& chunk) {
     cuda::wait_for_copies<0>();
@@ -27,6 +29,7 @@ class Staging {
   template <bool kIsUnrolled, class Convert>
   __device__ __forceinline__ void convert(const Chunk& chunk, const Chunk& following, char* slot,
                                           Convert&& convert) {
+    BoxPrologue prologue(launch_);
 #pragma unroll(kIsUnrolled ? kBatches : 1)
     for (int batch = 0; batch < kBatches; ++batch) {
       const int first = batch * kBatchSteps, ahead = batch + kAhead;
@@ -40,19 +43,23 @@ class Staging {
             ahead < kBatches ? ahead : ahead - kBatches);
 #pragma unroll
       for (int i = 0; i < kBatchSteps; ++i) {
-        if (first + i < kSteps)
-          *Chunk::in_slot(slot, first + i) = convert(cuda::unpack(pieces[i]), first + i);
+        const int step = first + i;
+        const bool moves = !kIsUnrolled || step % Box<true>::kSteps == 0;
+        if (step < kSteps)
+          *Chunk::in_slot(slot, step) =
+              convert(activated(pieces[i], chunk, step, prologue, moves), step);
       }
     }
   }
 
   // Straight from global memory.
-  static __device__ __forceinline__ Piece sample(const Row& row) {
+  __device__ __forceinline__ Piece sample(const Chunk& chunk, int step) const {
     Stored piece;
-    for_vectors(row, [&](int i, const char* from, bool exists) {
+    for_vectors(chunk.row(step), [&](int i, const char* from, bool exists) {
       reinterpret_cast<float4*>(&piece)[i] = cuda::load_or_zero<float4>(from, exists);
     });
-    return cuda::unpack(piece);
+    BoxPrologue prologue(launch_);
+    return activated(piece, chunk, step, prologue, true);
   }
 
  private:
@@ -68,6 +75,21 @@ class Staging {
     for (int i = 0; i < kPieceVectors; ++i)
       body(i, from + i * part * sizeof(T),
            is_inside && channel < lesser(part, row.channels - i * part));
+  }
+
+  // If the prologue `moves`, it has been at another box.
+  static __device__ __forceinline__ Piece activated(const Stored& stored, const Chunk& chunk,
+                                                    int step, BoxPrologue& prologue, bool moves) {
+    Piece piece = cuda::unpack(stored);
+    if (!kHasPrologue || step >= Chunk::kSourceSteps) return piece;
+    if (moves) prologue.move_to(chunk.run, chunk.group, chunk.slice, step);
+    piece = cuda::unpack(cuda::pack<T>(prologue(piece)));
+    for_vectors(chunk.row(step), [&](int i, const char*, bool exists) {
+#pragma unroll
+      for (int j = i * kVectorChannels; j < (i + 1) * kVectorChannels; ++j)
+        piece[j] = exists ? piece[j] : 0;
+    });
+    return piece;
   }
 
   __device__ __forceinline__ float4* vector(int index) const {
@@ -90,6 +112,7 @@ class Staging {
     offset_ = offset_ == (kAhead - 1) * kStagedBytes ? 0 : offset_ + kStagedBytes;
   }
 
+  const Launch& launch_;
   int offset_ = 0;  // of the oldest batch
 };
 

@@ -31,7 +31,7 @@ inline constexpr int kSlice = kLayout.slice, kSlices = kLayout.slices(), kBands 
 inline constexpr int kSourceChannels = kLayout.source.channels,
                      kTargetChannels = kLayout.target.channels;
 inline constexpr int kGroups = kLayout.groups, kBandSets = kLayout.band_sets(),
-                     kTiles = kLayout.tiles;
+                     kTiles = kLayout.tiles, kRuns = kLayout.runs, kNeighbours = kLayout.neighbours;
 inline constexpr int kItems = int(kLayout.items());
 
 // Returns n % kCount, and leaves n / kCount.
@@ -57,15 +57,15 @@ __device__ __forceinline__ void move_along(int index, const int (&origin)[kAxes]
   is_inside &= unsigned(at) < kExtent, pixel = pixel * kExtent + at;
 }
 
-// A *pixel* is a position in a whole tensor, across its samples. It is -1 outside.
+// A *pixel* is a position in a whole tensor, across its samples. It is -1 outside. Runs count
+// through all instances.
 template <bool kIsSource>
-__device__ __forceinline__ int pixel_at(int instance, unsigned position,
-                                        const int (&origin)[kAxes]) {
+__device__ __forceinline__ int pixel_at(int run, unsigned position, const int (&origin)[kAxes]) {
   constexpr int kSamples = kLayout.samples, kStripColumns = kLayout.strip_columns;
   const int column = take<kLayout.columns>(position), line = take<kLayout.lines>(position);
   const int strip = take<kLayout.strips>(position), plane = take<kLayout.planes>(position);
   bool is_inside = position < kSamples && (kIsSource || column < kStripColumns);
-  int pixel = instance * kSamples + position;
+  int pixel = run * kSamples + position;
   move_along<kIsSource, 0>(plane, origin, pixel, is_inside);
   move_along<kIsSource, 1>(line, origin, pixel, is_inside);
   move_along<kIsSource, 2>(strip * kStripColumns + column, origin, pixel, is_inside);

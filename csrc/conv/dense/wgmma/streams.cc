@@ -67,12 +67,8 @@ Layout bare_layout(const Pass& pass) {
   const Geometry& g = pass.geometry;
   const int inputs = int(g.group_inputs()), outputs = int(g.group_outputs());
   const bool oki = g.layout == KernelLayout::kOki;
-  Layout l{pass.dtype,
-           pass.kernel_dtype(),
-           pass.epilogue.stages(),
-           int(pass.instances),
-           int(pass.samples_per_instance()),
-           int(g.groups)};
+  Layout l{pass.dtype,          pass.kernel_dtype(),         pass.epilogue.stages(),
+           int(pass.instances), int(pass.samples_per_run()), int(g.groups)};
   for (int i = 0; i < kAxes; ++i) {
     l.source.steps[i] = int(g.axes[i].stride), l.source.extents[i] = int(g.axes[i].input);
     l.target.steps[i] = 1, l.target.extents[i] = int(g.axes[i].output);
@@ -82,6 +78,8 @@ Layout bare_layout(const Pass& pass) {
   l.group_pitch = outputs * l.target_pitch, l.tap_pitch = inputs * l.source_pitch,
   l.kernel_size = int(g.kernel_size());
   l.is_fp8 = pass.in_fp8();
+  l.runs = int(pass.samples_per_instance()) / l.samples;
+  l.neighbours = pass.neighbours.stages(), l.partial_floats = pass.neighbours.partial_floats();
   if (pass.writes == Writes::kInput)
     std::swap(l.source, l.target), std::swap(l.source_pitch, l.target_pitch);
   return l;

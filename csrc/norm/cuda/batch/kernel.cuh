@@ -197,9 +197,9 @@ class Pass {
   __device__ __forceinline__ Kept kept_parameters() const {
     auto of = [&](const Parameter& from) { return cuda::PendingElement::of(from, 0, channel_); };
     const auto scale = of(p_.epilogue.scale), bias = of(p_.epilogue.bias),
-               input_bias = of(p_.prologue.bias);
+               input_bias = of(p_.input_bias);
     return {scale.value(p_.epilogue.scale, 1), bias.value(p_.epilogue.bias, 0),
-            input_bias.value(p_.prologue.bias, 0)};
+            input_bias.value(p_.input_bias, 0)};
   }
 
   // For the kept channel.

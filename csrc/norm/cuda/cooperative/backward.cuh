@@ -90,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentThreads / kThrea
     const float scale = kept.parameters.scale.value(p.epilogue.scale, 1),
                 inverse_deviation = kept.statistics.inverse_deviation;
     const auto centre =
-        kept.statistics.mean.plus(-kept.parameters.input_bias.value(p.prologue.bias, 0));
+        kept.statistics.mean.plus(-kept.parameters.input_bias.value(p.input_bias, 0));
     if (tile.is_keeper()) {
       tile.kept_entry(tile.layout.before) = {centre.value, inverse_deviation * scale,
                                              kept.parameters.bias.value(p.epilogue.bias, 0), 0};

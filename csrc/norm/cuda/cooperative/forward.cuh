@@ -68,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentThreads / kThrea
     float shift = kept.shift();
     const float scale = kept.parameters.scale.value(p.epilogue.scale, 1);
     const float bias = kept.parameters.bias.value(p.epilogue.bias, 0);
-    const float input_bias = kept.parameters.input_bias.value(p.prologue.bias, 0);
+    const float input_bias = kept.parameters.input_bias.value(p.input_bias, 0);
     if (tile.is_keeper()) tile.kept_entry(tile.layout.before).x = shift;
     __syncthreads();
     kept.load(tile, next);

@@ -112,7 +112,7 @@ struct Tile {
     auto of = [&](const Parameter& from) {
       return cuda::PendingElement::of(from, u.sample, kept_channel(u));
     };
-    return {of(p.epilogue.scale), of(p.epilogue.bias), of(p.prologue.bias)};
+    return {of(p.epilogue.scale), of(p.epilogue.bias), of(p.input_bias)};
   }
   // Those of this thread's column.
   __device__ void load_coefficients(const Unit& u, Coefficients (&own)[kChannels]) const {

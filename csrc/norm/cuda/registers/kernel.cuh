@@ -82,7 +82,7 @@ class Member {
     first_sample_ = has_subblock_ * (row_ / l_.parts) * l_.segment_samples;
     scale_ = parameter<kShape.scale>(p_.epilogue.scale, 1);
     bias_ = parameter<kShape.bias>(p_.epilogue.bias, 0);
-    input_bias_ = parameter<kShape.input_bias>(p_.prologue.bias, 0);
+    input_bias_ = parameter<kShape.input_bias>(p_.input_bias, 0);
 #pragma unroll
     for (int i = 0; i < kOwnChannels; ++i) {
       const int own = lesser(channel_ + channel_step(i / kVectorChannels) + i % kVectorChannels,

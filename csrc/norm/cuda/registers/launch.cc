@@ -28,7 +28,7 @@ Shape shape_of(const Problem& p) {
   s.positions = int(p.positions), s.group_channels = int(p.group_channels()),
   s.groups = int(p.groups);
   s.vector = std::gcd(p.widest_access(), p.channels_last ? s.group_channels : s.positions);
-  s.input_bias = dtype_of(p.prologue.bias);
+  s.input_bias = dtype_of(p.input_bias);
   s.scale = dtype_of(p.epilogue.scale), s.bias = dtype_of(p.epilogue.bias);
   s.has_residual = bool(p.epilogue.residual), s.residual_is_y = p.affine_weight == 0;
   s.has_dskip = bool(p.dskip);
@@ -78,7 +78,7 @@ std::optional<Config> choose_config(const Problem& p, const cuda::Device& device
   if (least == INFINITY) return {};
 
   const int64_t samples =
-      p.epilogue.samples_sharing(p.prologue.bias.shared_by(p.samples_summed_together()));
+      p.epilogue.samples_sharing(p.input_bias.shared_by(p.samples_summed_together()));
   config.segments = int(p.batch / samples);
   const int64_t row_bytes = config.segments * p.gradient_count() * p.channels * sizeof(float);
   // Where a block has several whole samples, their sums need only one row.

@@ -1,0 +1,62 @@
+// What a convolution does for the layers beside it, so that they need no pass over memory of their
+// own. Host and device code. jaxconv/_neighbours makes norms of these parts.
+//
+//   forward  It reads x through a *prologue*, and gives the *moments* of each channel of y.
+//   dw       It reads x through the prologue again.
+//   dx       It takes its result back through the prologue's activation, and sums that.
+#pragma once
+
+#include "device/stages.h"
+
+namespace jaxconv::conv {
+
+// activation((x + offset) * scale + bias, coefficients), rounded to x's dtype. Padding stays zero.
+struct Prologue {
+  enum Row { kOffset, kScale, kBias, kAffineRows };
+
+  bool is_affine = false;  // If not, it is only the activation.
+  // float32 rows of a value for each channel: the affine ones, if any, and then the coefficients.
+  Parameter table;
+  Program program = {};
+  double slope = 0;  // of a leaky ReLU
+
+  JAXCONV_INLINE explicit operator bool() const {
+    return is_affine || program.size || program.name != Activation::kNone;
+  }
+  JAXCONV_INLINE int rows() const { return is_affine * kAffineRows + program.coefficients; }
+  // Of the table's gradient, which lacks the offset's.
+  JAXCONV_INLINE int summed_rows() const { return rows() - is_affine; }
+};
+
+// Those of one pass.
+struct Neighbours {
+  Prologue prologue;
+  Parameter moments;  // float32 [channel][mean, variance, what rounding dropped of the mean]
+
+  // The pass that writes dx has x, and the derivative as its prologue's program. What it stores is
+  // the gradient of the activation's input, plus `dskip`. The sums are of that gradient as rounded:
+  // only then does a norm's backward pass cancel their errors.
+  Tensor x, dskip;
+  Parameter sums;  // the table's gradient
+
+  enum Stage { kPrologue = 1, kAffine = 2, kMoments = 4, kGradient = 8, kSkip = 16, kSums = 32 };
+
+  JAXCONV_INLINE int stages() const {
+    return (x ? kGradient : kPrologue * bool(prologue)) | kAffine * prologue.is_affine |
+           kMoments * bool(moments) | kSkip * bool(dskip) | kSums * bool(sums);
+  }
+  JAXCONV_INLINE explicit operator bool() const { return stages(); }
+
+  // As Parameter::shared_by, for all of its own.
+  JAXCONV_INLINE int64_t samples_sharing(int64_t samples) const {
+    return prologue.table.shared_by(moments.shared_by(sums.shared_by(samples)));
+  }
+
+  // The floats for each channel that a part of the positions leaves, to be added up by another
+  // kernel.
+  JAXCONV_INLINE int partial_floats() const {
+    return moments ? 4 : sums ? prologue.summed_rows() : 0;
+  }
+};
+
+}  // namespace jaxconv::conv

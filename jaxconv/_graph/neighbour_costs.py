@@ -1,0 +1,108 @@
+"""Whether a convolution gains by its neighbours' work, over a forward and a backward pass."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxconv._arrays import Results
+from jaxconv._conv import canonical
+from jaxconv._graph import costs
+from jaxconv._graph.nodes.conv import Conv
+from jaxconv._graph.nodes.neighbours import PriorActivation
+from jaxconv._graph.nodes.norm import Norm
+from jaxconv._neighbours.call import CallProblem
+from jaxconv._neighbours.lowering import call_types
+from jaxconv._neighbours.problem import PRIOR, Prior, Span, recast, span_of, summed_axes
+from jaxconv._norm import known_moments
+from jaxconv._norm.problem import NormProblem
+from jaxconv._norm.rules import NORM
+
+_FLOAT32 = np.dtype(np.float32)
+_SMALL_KERNELS = 3  # in which XLA goes from a norm's sums to its coefficients
+
+
+def _problem(conv: Conv, prior: Prior | None, inputs: tuple[str, ...] = ()) -> CallProblem:
+    """With what matters of its epilogue."""
+    lhs, rhs, params = conv.operand_types
+    bare, residual = canonical.described(lhs, rhs, params), {"residual"} & conv.ending.stages
+    names = (
+        *((name, rhs.dtype) for name in ("x", "w", *residual)),
+        *((n, _FLOAT32) for n in inputs),
+    )
+    options = bare.options._replace(fp8=conv.scope.options.fp8)
+    return recast(bare, CallProblem, inputs=names, options=options, prior=prior)
+
+
+@functools.lru_cache(1024)
+def _of_calls(problem: CallProblem, batch: int, instances: int, results: Results) -> float:
+    """The prior's inputs have so many `instances`."""
+    is_backward = results[0][0] != "y"
+    own = CallProblem.of(problem, is_backward)
+    counts = {name: instances if name.startswith(PRIOR) else batch for name in own.input_names}
+    counts = ({"dy": batch} if is_backward else {}) | counts | {"w": 1}
+    types = {n: jax.ShapeDtypeStruct((k, *own.item_shape(n)), _FLOAT32) for n, k in counts.items()}
+    calls = call_types(own, types, results)
+    return sum(costs.of_call(target, own, operands, some) for target, operands, some in calls)
+
+
+def _of_prior(conv: Conv, prior: Prior, inputs: tuple[str, ...], instances: int = 1) -> float:
+    """What it adds to the three passes."""
+    gradients = (("dx", ()), ("dw", (0,)), *(("d" + name, (0,)) for name in inputs))
+    fused, bare = _problem(conv, prior, inputs), _problem(conv, None)
+    return sum(
+        _of_calls(fused, conv.batch, instances, results)
+        - _of_calls(bare, conv.batch, 1, results[:2])
+        for results in ((("y", ()),), gradients)
+    )
+
+
+def _of_moments(conv: Conv, span: Span) -> float:
+    """What they add to the forward pass."""
+    results = ("y", ()), ("moments", summed_axes(span, (conv.batch,)))
+    with_them, without = (
+        _of_calls(_problem(conv, None), conv.batch, 1, results[:n]) for n in (2, 1)
+    )
+    return with_them - without
+
+
+def _of_norm(problem: NormProblem, x: Any, operands: tuple[str, ...], results: Results) -> float:
+    batch = problem.batch_shape("x", x)
+    types = {n: jax.ShapeDtypeStruct(batch + problem.item_shape(n), _FLOAT32) for n in operands}
+    target = NORM.backward_p if "dy" in operands else NORM.forward_p
+    return costs.of_call(target.name, problem, types, results)
+
+
+def activation_pays(conv: Conv, prior: PriorActivation, has_epilogue: bool) -> bool:
+    """Otherwise its result is written, by XLA or an epilogue, and its gradient takes a pass."""
+    x = conv.eqn.invars[0].aval
+    apart = costs.of_moving(*[x] * (1 if has_epilogue else 2)) + costs.of_moving(x, x, x)
+    inputs = tuple(PRIOR + name for name, _ in prior.steps)
+    return costs.are_known() and _of_prior(conv, Prior(prior.activation), inputs) < apart
+
+
+def cheapest(
+    norm: Norm, writer: Conv | None, reader: Conv | None
+) -> tuple[Conv | None, Conv | None]:
+    """Those of the two that should take their half of the norm."""
+    if not costs.are_known() or not (writer or reader):
+        return None, None
+    x, y, span = norm.source.var.aval, norm.result.var.aval, span_of(norm.problem)
+    small, bare = _SMALL_KERNELS * costs.of_moving(), known_moments.measuring(norm.problem)
+    own = dataclasses.replace(bare, groups=norm.problem.groups)
+    forward = _of_norm(own, norm.x.aval, ("x",), (("y", ()),))
+    given = _of_moments(writer, span) if writer else math.inf
+    offers: list[tuple[float, Conv | None, Conv | None]] = [(0.0, None, None)]
+    offers += [(given + small + costs.of_moving(x, y) - forward, writer, None)]
+    if reader:
+        measured = _of_norm(bare, norm.x.aval, ("x",), known_moments.MEASURED)
+        backward = _of_norm(own, norm.x.aval, ("dy", "x", "statistics"), (("dx", ()),))
+        prior = Prior(norm.after.activation, own)
+        instances = reader.batch if span == "sample" else 1
+        taken = _of_prior(reader, prior, (PRIOR + "scale",), instances)
+        taken += 2 * small + costs.of_moving(x, x, x) - forward - backward
+        offers += [(given + taken, writer, reader), (measured + taken, None, reader)]
+    return min((offer for offer in offers if offer[0] <= 0), key=lambda offer: offer[0])[1:]

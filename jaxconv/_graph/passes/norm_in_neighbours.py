@@ -1,0 +1,107 @@
+"""A group or batch norm between convolutions:
+
+    y = conv(silu(norm(conv(x, first))), second)
+
+The first gives its result's moments, and the second normalises that as it reads it. So the norm's
+result never exists. Either half works alone.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+from jax.extend.core import Var
+
+from jaxconv._core.arguments import is_static
+from jaxconv._graph import neighbour_costs
+from jaxconv._graph.match.chains import View
+from jaxconv._graph.match.graph import Graph
+from jaxconv._graph.match.jaxprs import Equation
+from jaxconv._graph.nodes.conv import Conv
+from jaxconv._graph.nodes.fusion import Node
+from jaxconv._graph.nodes.neighbours import Moments, PriorNorm
+from jaxconv._graph.nodes.norm import Norm
+from jaxconv._neighbours.problem import span_of
+from jaxconv._norm.problem import CHANNEL_MOMENTS
+from jaxconv._sharding.types import derived_type, spec_of
+
+
+def _may_move(norm: Norm) -> bool:
+    problem, x = norm.problem, norm.x.aval
+    is_whole = not problem.split and problem.axis_name is None
+    is_typed_apart = problem.kind == "batch norm" and any(spec_of(x))
+    is_known = CHANNEL_MOMENTS in problem.input_names
+    is_kind = problem.kind in ("group norm", "batch norm") and is_static(x.shape)
+    has_names = norm.source.has_names or norm.result.has_names
+    return is_kind and is_whole and not (is_typed_apart or is_known or has_names)
+
+
+def _axes_agree(norm: Norm, of_norm: View, of_conv: View, spec: tuple[int, ...]) -> bool:
+    """The views are of one variable, and `spec` names the convolution's batch and channels."""
+    batch = len(norm.problem.batch_shape("x", norm.x.aval))
+    own = dict.fromkeys(range(batch), "batch") | {norm.parameter_axes[-1]: "channels"}
+    theirs = {spec[1]: "channels"} | (
+        {spec[0]: "batch"} if span_of(norm.problem) == "sample" else {}
+    )
+    pairs = zip(of_norm.axes, of_conv.axes, strict=True)
+    return all(own.get(a) == theirs.get(b) for a, b in pairs if a is not None and b is not None)
+
+
+def _writer(norm: Norm, by_result: Mapping[Var, Conv]) -> Conv | None:
+    for chain in norm.source.upstream():
+        if conv := by_result.get(chain.var):
+            spec = conv.params["dimension_numbers"].out_spec
+            is_free = not conv.moments or conv.moments.span == span_of(norm.problem)
+            fits = is_free and conv.may_have_neighbours(chain.graph, is_reader=False)
+            return conv if fits and _axes_agree(norm, chain.view, conv.result.view, spec) else None
+    return None
+
+
+def _reader(norm: Norm, by_source: Mapping[Var, Conv]) -> Conv | None:
+    """With a source chain that ends at the norm's result."""
+    conv, graph = by_source.get(norm.result.var), norm.result.graph
+    if not conv or norm.has_residual or norm.gating or len(graph.users(norm.result.var)) > 1:
+        return None
+    source, spec = conv.source.past_idle(onward=False), conv.params["dimension_numbers"].lhs_spec
+    is_exact = norm.source.dtype == norm.result.dtype == conv.dtype and not source.has_names
+    fits = is_exact and not conv.prior and conv.may_have_neighbours(graph, is_reader=True)
+    if not fits or not _axes_agree(norm, norm.result.view, source.view, spec):
+        return None
+    return dataclasses.replace(conv, source=source)
+
+
+def _moments_of(norm: Norm) -> Var:
+    problem, x = norm.problem, norm.x.aval
+    batch = problem.batch_shape("x", x)
+    leading = [names for size, names in zip(batch, spec_of(x), strict=False) if size > 1]
+    shape = int(np.prod(batch)), problem.channels, 3
+    return Var(derived_type(x, shape, np.dtype(np.float32), leading))
+
+
+def link(graph: Graph, nodes: Mapping[Equation, Node]) -> dict[Equation, Node]:
+    """Norms are visited in the jaxpr's order, which decides if two need different moments."""
+    convs = {eqn: node for eqn, node in nodes.items() if isinstance(node, Conv)}
+    norms = [node for node in nodes.values() if isinstance(node, Norm) and _may_move(node)]
+    by_result = {conv.result.var: conv for conv in convs.values()}
+    sources = ((conv.source.past_idle(onward=False).var, conv) for conv in convs.values())
+    by_source = {var: conv for var, conv in sources if isinstance(var, Var)}
+    moments: dict[Equation, Moments] = {}
+    priors: dict[Equation, Conv] = {}
+    linked: dict[Equation, Node] = {}
+    for norm in sorted(norms, key=lambda norm: graph.position[norm.eqn]):
+        writer, reader = neighbour_costs.cheapest(
+            norm, _writer(norm, by_result), _reader(norm, by_source)
+        )
+        if not writer and not reader:
+            continue
+        own = Moments(_moments_of(norm), span_of(norm.problem))
+        if writer:
+            own = moments.setdefault(writer.eqn, own)
+            by_result[writer.result.var] = dataclasses.replace(writer, moments=own)
+        norm = dataclasses.replace(norm, known=own.var, measures=not writer, is_prior=bool(reader))
+        linked[norm.eqn] = norm
+        if reader:
+            priors[reader.eqn] = dataclasses.replace(reader, prior=PriorNorm(norm))
+    for eqn in (*moments, *priors):
+        linked[eqn] = dataclasses.replace(priors.get(eqn, convs[eqn]), moments=moments.get(eqn))
+    return linked

@@ -1,0 +1,1 @@
+"""A convolution that does the work of the layers beside it. Only `accelerate` makes one."""

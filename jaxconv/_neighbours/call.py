@@ -1,0 +1,82 @@
+"""The custom call's side of a convolution with its neighbours; csrc/conv/neighbours.h has it too.
+
+It knows no norm, only a *prologue* with a table of values for each channel. It is never
+differentiated.
+"""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import jax
+
+from jaxconv._arrays import Results, Shape
+from jaxconv._neighbours.problem import PRIOR, FusedProblem, is_prior, recast, span_of, summed_axes
+from jaxconv._norm import by_channel
+from jaxconv._stages.activations import attributes_of, coefficients_of
+
+
+@dataclasses.dataclass(frozen=True)
+class CallProblem(FusedProblem):
+    """Its operand `prologue` stands for all of the prior's."""
+
+    may_leave_stages = False
+
+    @classmethod
+    def of(cls, problem: FusedProblem, is_backward: bool) -> "CallProblem":
+        """Going backward, it starts from the gradient of the bare convolution."""
+        own = recast(problem, cls)
+        inputs = own.inputs[:2] + tuple(pair for pair in own.inputs if is_prior(pair[0]))
+        return dataclasses.replace(own, inputs=inputs, activation=None) if is_backward else own
+
+    @property
+    def is_affine(self) -> bool:
+        return bool(self.prior and self.prior.norm) or PRIOR + "input_bias" in self.input_names
+
+    @property
+    def rows(self) -> tuple[str, ...]:
+        """Of the table. Its gradient lacks the offset's."""
+        affine = ("offset", "scale", "bias") * self.is_affine
+        return affine + coefficients_of(self.prior.activation) if self.prior else ()
+
+    def is_parameter(self, name: str) -> bool:
+        return self.primal(name) == "prologue" or super().is_parameter(name)
+
+    def item_shape(self, name: str) -> Shape:
+        if self.primal(name) != "prologue":
+            return super().item_shape(name)
+        return len(self.rows) - (name == "dprologue" and self.is_affine), self.geometry.in_channels
+
+    def item_dtype(self, name: str) -> Any:
+        return super().item_dtype("moments" if self.primal(name) == "prologue" else name)
+
+    def total(self, name: str, parts: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        return by_channel.combined(parts, axes) if name == "moments" else parts.sum(axes)
+
+    def backward_results(self, batch: Shape, wanted: Results) -> Results:
+        """Those that lead to the gradients of x, w and the prior's inputs."""
+        own = self.conv_gradients(dict(wanted))
+        results = [(name, dict(wanted).get(name, ())) for name in own if name in ("dx", "dw")]
+        shared = [set(summed) for name, summed in wanted if is_prior(name)]
+        if self.prior and self.prior.norm and "dx" in own:
+            results.append(("dprologue", summed_axes(span_of(self.prior.norm), batch)))
+        elif shared:
+            results.append(("dprologue", tuple(sorted(set.intersection(*shared)))))
+        return tuple(results)
+
+    def backward_operands(self, gradients: Collection[str]) -> tuple[str, ...]:
+        """A norm's gradient still needs a pass behind the call, which adds any `dskip`."""
+        adds = self.prior and not self.prior.norm
+        return "dy", "x", "prologue", *(("w", "dskip")[: 1 + bool(adds)] * ("dx" in gradients))
+
+    def kernel_gradients(self, gradients: Collection[str]) -> tuple[str, ...]:
+        return tuple(gradients)
+
+    def attributes(self, is_backward: bool = False) -> dict[str, Any]:
+        attributes = super().attributes(is_backward)
+        if not self.prior:
+            return attributes
+        for prefix in ("prologue_", "prologue_gradient_")[: 1 + is_backward]:
+            own = attributes_of(self.prior.activation, "gradient" in prefix)
+            attributes |= {prefix + name: value for name, value in own.items()}
+        return attributes | {"prologue_affine": int(self.is_affine)}

@@ -1,0 +1,135 @@
+"""Lowers a convolution with its neighbours to its custom calls, and to what XLA does around them.
+
+Going forward, that is the prologue's table. Going backward, a norm needs one elementwise pass.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxconv._arrays import Arrays, Results, Shape
+from jaxconv._conv.rules import CONVOLUTION
+from jaxconv._core.lowering import KernelCall, Lowering, plan_call
+from jaxconv._core.op import pick
+from jaxconv._neighbours import parts
+from jaxconv._neighbours.call import CallProblem
+from jaxconv._neighbours.problem import PRIOR, FusedProblem, is_prior, of_prior
+from jaxconv._norm.by_channel import Line
+
+
+def _table(problem: CallProblem, arrays: Arrays) -> Arrays:
+    own, norm = dict(of_prior(arrays)), problem.prior and problem.prior.norm
+    if norm:
+        line = Line(norm, own)
+        own |= {"offset": line.offset, "scale": line.gain, "bias": line.bias}
+    elif problem.is_affine:
+        own |= {"offset": jnp.zeros(()), "scale": jnp.ones(()), "bias": own["input_bias"]}
+    rows = [own[name].astype(jnp.float32) for name in problem.rows]
+    return {"prologue": jnp.stack(jnp.broadcast_arrays(*rows), -2)} if rows else {}
+
+
+def call_types(
+    problem: CallProblem, types: Mapping[str, Any], results: Results
+) -> list[tuple[str, dict[str, Any], Results]]:
+    """The target, the operands' types and the results of each call for a primitive's."""
+    batch = problem.batch_shape(*next(iter(types.items())))
+    shapes = [problem.batch_shape(name, types[name]) for name in types if is_prior(name)]
+    operands = {name: types[name] for name in types if not is_prior(name)}
+    if shapes and problem.rows:
+        shape = jnp.broadcast_shapes(*shapes) + problem.item_shape("prologue")
+        operands["prologue"] = jax.ShapeDtypeStruct(shape, jnp.float32)
+    if "dy" not in types:
+        return [(CONVOLUTION.forward_p.name, operands, results)]
+    results = problem.backward_results(batch, results)
+    apart = problem.worth_a_call(batch, results)
+    calls = []
+    for some in filter(None, (tuple(r for r in results if r not in apart), apart)):
+        read = {n: operands[n] for n in problem.backward_operands(dict(some)) if n in operands}
+        calls.append((CONVOLUTION.backward_p.name, read, some))
+    return calls
+
+
+def planned(
+    platform: str, problem: FusedProblem, types: Mapping[str, Any], results: Results, devices: int
+) -> list[tuple[KernelCall, tuple[str, ...]]]:
+    """The calls that take the neighbours' work, with their operands. None do unless all can."""
+    if not problem.prior and "moments" not in dict(results):
+        return []
+    own, calls = CallProblem.of(problem, "dy" in types), []
+    for target, operands, some in call_types(own, types, results):
+        call = plan_call(target, platform, own, operands, some, devices)
+        insists = problem.options.implementation == "native" and call and call.plan.engines
+        if not call or not (insists or (call.plan.absorbs_stages and not call.falls_back)):
+            return []
+        calls.append((call, tuple(operands)))
+    return calls
+
+
+def _prior_gradients(problem: CallProblem, arrays: Arrays, found: Arrays, batch: Shape) -> Arrays:
+    """dx, and for each instance of the call's sums, the gradients of the prior's inputs."""
+    assert problem.prior
+    rows = jnp.unstack(found["dprologue"], axis=-2)
+    sums = dict(zip(problem.rows[problem.is_affine :], rows, strict=True))
+    gradients = {f"d{PRIOR}{name}": value for name, value in sums.items()}
+    if not problem.prior.norm:
+        return gradients | {f"d{PRIOR}input_bias": sums.get("bias", rows[0])}
+    line = Line(problem.prior.norm, of_prior(arrays))
+    slope, level, of_parameters = line.correction(sums["scale"], sums["bias"])
+    gradients |= {f"d{PRIOR}{name[1:]}": value for name, value in of_parameters.items()}
+    # Or XLA might work them out again for each element.
+    terms = jax.lax.optimization_barrier(
+        jnp.stack(jnp.broadcast_arrays(line.offset, line.gain, slope, level))
+    )
+    offset, gain, slope, level = jnp.expand_dims(terms, range(-1 - len(problem.geometry.axes), -1))
+    dx = gain * found["dx"].astype(gain.dtype) + (slope * (arrays["x"] + offset) + level)
+    return gradients | {
+        "dx": (dx + arrays["dskip"] if "dskip" in arrays else dx).astype(problem.dtype)
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedLowering(Lowering):
+    def compute(self, devices: int, problem: Any, arrays: Arrays, results: Results) -> Arrays:
+        platform, is_backward = self.platform or "this platform", "dy" in arrays
+        calls = planned(platform, problem, arrays, results, devices)
+        if not calls:
+            return (parts.backward if is_backward else parts.forward)(problem, arrays, results)
+        own = CallProblem.of(problem, is_backward)
+
+        def run(operands: Arrays) -> Arrays:
+            operands, outputs = {**operands, **_table(own, arrays)}, dict[str, jax.Array]()
+            for call, names in calls:
+                outputs |= self.emit(call, own, pick(operands, names), devices)
+            return outputs
+
+        if not is_backward:
+            return run(arrays)
+        return _backward(problem, own, arrays, results, run)
+
+
+def _backward(
+    problem: FusedProblem, own: CallProblem, arrays: Arrays, results: Results, run: Any
+) -> Arrays:
+    """XLA takes dy through any epilogue."""
+    wanted, found = dict(results), dict[str, jax.Array]()
+
+    def core(_: Any, operands: Arrays, __: Results) -> Arrays:
+        found.update(run({**arrays, "dy": operands["dy"]}))
+        return found
+
+    of_conv = tuple((name, wanted.get(name, ())) for name in problem.conv_gradients(wanted))
+    behind = {
+        name: array for name, array in arrays.items() if not is_prior(name) and name != "dskip"
+    }
+    outputs = dict(CONVOLUTION.around_core(problem.conv, behind, of_conv, core))
+    if "dprologue" in found:
+        outputs |= _prior_gradients(own, arrays, found, problem.batch_shape("dy", arrays["dy"]))
+    return {
+        name: outputs[name].sum(summed, keepdims=True).astype(problem.item_dtype(name))
+        if is_prior(name)
+        else outputs[name]
+        for name, summed in results
+    }

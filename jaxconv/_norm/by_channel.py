@@ -1,0 +1,99 @@
+"""A norm whose x comes with each channel's moments, so that it needs no sums over x of its own.
+
+`channel_moments` is `[*batch, channels, 3]`: the mean, the variance, and what rounding dropped of
+the mean. It is a cache, without a derivative. All that follows from it here is as small as it is.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxconv._arrays import Arrays, Results
+from jaxconv._norm import plain
+from jaxconv._norm.problem import CHANNEL_MOMENTS, NormProblem
+
+
+class Correction(NamedTuple):
+    """dx = gain * dz + slope * (x + offset) + level"""
+
+    slope: jax.Array
+    level: jax.Array
+    gradients: Arrays  # of the parameters, for each sample
+
+
+class Line:
+    """z = (x + offset) * gain + bias, each for a sample and channel.
+
+    The offset is the channel's own mean, so that x + offset is exact beside a large one.
+    """
+
+    def __init__(self, problem: NormProblem, arrays: Arrays) -> None:
+        self._problem = problem
+        mean, variance, self._rest = jnp.unstack(arrays[CHANNEL_MOMENTS], axis=-1)
+        self._scale, bias, input_bias = (
+            arrays[name].astype(mean.dtype) if name in arrays else mean.dtype.type(name == "scale")
+            for name in ("scale", "bias", "input_bias")
+        )
+        rough = self._grouped(mean + input_bias)[..., 0]
+        distance = mean - self._spread(rough) + input_bias + self._rest
+        step = self._grouped(distance).mean(-1)
+        distance -= self._spread(step)
+        self._mean = rough + step
+        self._mean_rest = step - (self._mean - rough)
+        self._variance = self._grouped(variance + jnp.square(distance)).mean(-1)
+        self._inverse = plain.inverse_deviation(problem, self._variance)
+        self._lead = distance - self._rest  # What x + offset lacks of being centred.
+        self.offset, self.gain = -mean, self._spread(self._inverse) * self._scale
+        self.bias = bias + self._lead * self.gain
+
+    def _grouped(self, per_channel: jax.Array) -> jax.Array:
+        groups = self._problem.groups
+        return per_channel.reshape(*per_channel.shape[:-1], groups, per_channel.shape[-1] // groups)
+
+    def _spread(self, per_group: jax.Array) -> jax.Array:
+        return per_group.repeat(self._problem.channels // self._problem.groups, -1)
+
+    @property
+    def moments(self) -> jax.Array:
+        return jnp.stack([self._mean, self._variance], -1)
+
+    @property
+    def statistics(self) -> jax.Array:
+        return jnp.stack([self._mean, self._inverse, self._mean_rest], -1)
+
+    def correction(self, products: jax.Array, sums: jax.Array) -> Correction:
+        """From each channel's sums of dz * (x + offset), and of dz."""
+        inverse, positions = self._spread(self._inverse), math.prod(self._problem.spatial)
+        dscale = (products + self._lead * sums) * inverse
+        level, slope = (
+            self._spread(self._grouped(self._scale * terms).mean(-1)) * -inverse / positions
+            for terms in (sums, dscale * inverse)
+        )
+        if self._problem.floor:
+            slope = jnp.where(inverse == plain.ceiling(self._problem), 0, slope)
+        level += slope * self._lead
+        of_input = self.gain * sums + positions * (level + slope * self._rest)
+        return Correction(slope, level, {"dscale": dscale, "dbias": sums, "dinput_bias": of_input})
+
+
+def forward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
+    line = Line(problem, arrays)
+    # Or XLA might work them out again for each element.
+    statistics = jax.lax.optimization_barrier(line.statistics)
+    operands = {name: array for name, array in arrays.items() if name != CHANNEL_MOMENTS}
+    y = plain.applied(problem, operands, statistics)
+    outputs = {"y": y, "statistics": statistics, "moments": line.moments}
+    return {name: outputs[name] for name, _ in results}
+
+
+def combined(moments: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """The channels' moments over equal parts that lie along these axes, which go."""
+    mean, variance, rest = jnp.unstack(moments, axis=-1)
+    rough = mean.mean(axes, keepdims=True)
+    distance = mean - rough + rest
+    step = distance.mean(axes, keepdims=True)
+    variance = (variance + jnp.square(distance - step)).mean(axes, keepdims=True)
+    mean = rough + step
+    return jnp.stack([mean, variance, step - (mean - rough)], -1).squeeze(axes)
