@@ -28,8 +28,10 @@ double result_bytes(const Pass& pass) {
 
 int epilogue_tensors(const Pass& pass) {
   return bool(pass.epilogue.residual) + bool(pass.epilogue.preactivation) +
-         bool(pass.neighbours.x) + bool(pass.neighbours.dskip);
+         bool(pass.neighbours.x) + bool(pass.neighbours.dskip) + bool(pass.neighbours.activated);
 }
+
+double epilogue_bytes(const Pass& pass) { return epilogue_tensors(pass) * result_bytes(pass); }
 
 double bytes_of(const Pass& pass) {
   const Geometry& g = pass.geometry;
@@ -38,7 +40,7 @@ double bytes_of(const Pass& pass) {
     read *= pass.writes == Writes::kInput ? 1 : lesser(double(a.kernel) / a.stride, 1);
   const double elements = pass.batch * (read * g.input_size() + g.output_size()) +
                           double(pass.instances) * g.kernel_size();
-  return elements * size_of(pass.dtype) + epilogue_tensors(pass) * result_bytes(pass);
+  return elements * size_of(pass.dtype) + epilogue_bytes(pass);
 }
 
 double products_of(const Pass& pass) {
@@ -59,7 +61,7 @@ double instructions_of(const Program& program, bool is_backward) {
 }
 
 double cost_of_epilogue(const Pass& pass) {
-  return pass.epilogue ? cost_of_moving((2 + epilogue_tensors(pass)) * result_bytes(pass)) : 0;
+  return pass.epilogue ? cost_of_moving(2 * result_bytes(pass) + epilogue_bytes(pass)) : 0;
 }
 
 double cost_on(const Engine& engine, const Pass& pass) {

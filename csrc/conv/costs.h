@@ -16,6 +16,7 @@ inline double cost_of_moving(double bytes) {
 
 // Those of the result's size, besides it.
 int epilogue_tensors(const Pass& pass);
+double epilogue_bytes(const Pass& pass);
 
 // Of a pass's tensors, with its epilogue's.
 double bytes_of(const Pass& pass);

@@ -48,7 +48,9 @@ struct Pass {
     for (int field : jit::fields_of(epilogue.program)) key.push_back(field);
     if (!neighbours) return key;
     key.insert(key.end(), {-1, neighbours.stages(), samples_per_run()});
-    for (int field : jit::fields_of(neighbours.prologue.program)) key.push_back(field);
+    for (const Program* program : {&neighbours.prologue.program, &neighbours.prologue.derivative}) {
+      for (int field : jit::fields_of(*program)) key.push_back(field);
+    }
     return key;
   }
 

@@ -2,7 +2,7 @@
 // own. Host and device code. jaxconv/_neighbours makes norms of these parts.
 //
 //   forward  It reads x through a *prologue*, and gives the *moments* of each channel of y.
-//   dw       It reads x through the prologue again.
+//   dw       It reads x through the prologue again, or what dx has written.
 //   dx       It takes its result back through the prologue's activation, and sums that.
 #pragma once
 
@@ -17,8 +17,8 @@ struct Prologue {
   bool is_affine = false;  // If not, it is only the activation.
   // float32 rows of a value for each channel: the affine ones, if any, and then the coefficients.
   Parameter table;
-  Program program = {};
-  double slope = 0;  // of a leaky ReLU
+  Program program = {}, derivative = {};  // Only the pass that writes dx has the latter.
+  double slope = 0;                       // of a leaky ReLU
 
   JAXCONV_INLINE explicit operator bool() const {
     return is_affine || program.size || program.name != Activation::kNone;
@@ -33,17 +33,27 @@ struct Neighbours {
   Prologue prologue;
   Parameter moments;  // float32 [channel][mean, variance, what rounding dropped of the mean]
 
-  // The pass that writes dx has x, and the derivative as its prologue's program. What it stores is
+  // The pass that writes dx has x. What it stores is
   // the gradient of the activation's input, plus `dskip`. The sums are of that gradient as rounded:
   // only then does a norm's backward pass cancel their errors.
   Tensor x, dskip;
-  Parameter sums;  // the table's gradient
+  Parameter sums;    // the table's gradient
+  Tensor activated;  // It may also write the prologue's result, so that dw need not make that.
 
-  enum Stage { kPrologue = 1, kAffine = 2, kMoments = 4, kGradient = 8, kSkip = 16, kSums = 32 };
+  enum Stage {
+    kPrologue = 1,
+    kAffine = 2,
+    kMoments = 4,
+    kGradient = 8,
+    kSkip = 16,
+    kSums = 32,
+    kActivated = 64
+  };
 
   JAXCONV_INLINE int stages() const {
     return (x ? kGradient : kPrologue * bool(prologue)) | kAffine * prologue.is_affine |
-           kMoments * bool(moments) | kSkip * bool(dskip) | kSums * bool(sums);
+           kMoments * bool(moments) | kSkip * bool(dskip) | kSums * bool(sums) |
+           kActivated * bool(activated);
   }
   JAXCONV_INLINE explicit operator bool() const { return stages(); }
 

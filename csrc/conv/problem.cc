@@ -61,7 +61,7 @@ Geometry parse_geometry(const Call& call, bool transposed) {
   return g;
 }
 
-Prologue parse_prologue(const Call& call, const Problem& p, bool is_derivative) {
+Prologue parse_prologue(const Call& call, const Problem& p) {
   Prologue prologue{call.flag("prologue_affine")};
   const int64_t affine_rows = prologue.is_affine * Prologue::kAffineRows;
   const int64_t rows = call.find("prologue") || prologue.is_affine
@@ -70,8 +70,7 @@ Prologue parse_prologue(const Call& call, const Problem& p, bool is_derivative) 
   require(affine_rows <= rows && rows <= affine_rows + kMaxCoefficients, "'prologue' cannot have ",
           rows, " rows");
   std::tie(prologue.program, prologue.slope) =
-      call.activation(is_derivative ? "prologue_gradient_" : "prologue_", p.dtype,
-                      int(rows - affine_rows), is_derivative);
+      call.activation("prologue_", p.dtype, int(rows - affine_rows), false);
   prologue.table = call.parameter("prologue", DType::kFloat32, false, p.batch,
                                   {prologue.rows(), p.geometry.in_channels});
   require(bool(prologue), "a prologue must be affine or have an activation");
@@ -85,10 +84,15 @@ void parse_neighbours(const Call& call, const Shape& x_shape, Problem& p) {
     require(!p.transposed && !(p.backward && (p.epilogue || p.dbias)),
             "a prologue takes no transposed convolution, and going backward no epilogue");
     call.get("x");
-    of_x.prologue = parse_prologue(call, p, false);
+    of_x.prologue = parse_prologue(call, p);
   }
   if (of_x.prologue && p.dx) {
-    of_dx.prologue = parse_prologue(call, p, true);
+    Prologue& prologue = of_dx.prologue = of_x.prologue;
+    prologue.derivative =
+        call.activation("prologue_gradient_", p.dtype, prologue.program.coefficients, true).first;
+    require(prologue.derivative.name == prologue.program.name,
+            "a prologue and its gradient must have one activation");
+    of_dx.activated = call.tensor("activated", p.dtype, x_shape);
     of_dx.x = call.tensor("x", p.dtype, x_shape);
     of_dx.dskip = call.tensor("dskip", p.dtype, x_shape);
     of_dx.sums = call.parameter("dprologue", DType::kFloat32, false, p.batch,
@@ -96,8 +100,8 @@ void parse_neighbours(const Call& call, const Shape& x_shape, Problem& p) {
     require(!of_dx.sums || of_dx.sums.size, "'dprologue' needs a 'prologue'");
   }
   require(of_x.prologue || !call.find("prologue"), "'prologue' needs 'prologue_affine'");
-  require(of_dx || !(call.find("dskip") || call.find("dprologue")),
-          "'dskip' and 'dprologue' need a prologue and 'dx'");
+  require(of_dx || !(call.find("dskip") || call.find("dprologue") || call.find("activated")),
+          "'dskip', 'dprologue' and 'activated' need a prologue and 'dx'");
   const int64_t samples = p.w.samples_per_instance;
   require(!of_x.moments || p.epilogue.samples_sharing(samples) == samples,
           "'moments' needs an epilogue whose parameters have one instance, or those of 'w'");
@@ -115,7 +119,7 @@ Problem parse_problem(const Call& call, bool backward) {
                 call.flag("fp8", false) ? Fp8::kAlways : Fp8::kNever};
   if (backward) {
     call.expect_roles({"dy", "x", "w", "bias", "y", "preactivation", "prologue", "dskip"},
-                      {"dx", "dw", "dbias", "dprologue", "workspace"});
+                      {"dx", "dw", "dbias", "dprologue", "activated", "workspace"});
   } else {
     call.expect_roles({"x", "w", "offset", "scale", "bias", "residual", "prologue"},
                       {"y", "preactivation", "moments", "workspace"});

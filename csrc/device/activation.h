@@ -38,7 +38,14 @@ struct Activator<Activation::kNone, Math, V, Real> {
 // Its gradient may be given the output in place of z.
 template <class Math, class V, class Real>
 struct Activator<Activation::kRelu, Math, V, Real> {
-  static JAXCONV_KERNEL_INLINE V value(V z) { return z < 0 ? V{} : z; }
+  static JAXCONV_KERNEL_INLINE V value(V z) {
+#ifdef __CUDA_ARCH__
+    asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(z));  // one instruction
+    return z;
+#else
+    return z < 0 ? V{} : z;
+#endif
+  }
   static JAXCONV_KERNEL_INLINE V gradient(V z, V dy) { return z > 0 ? dy : V{}; }
 };
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -15,10 +15,9 @@ from jaxconv._core.shards import is_taken_apart
 from jaxconv._explain import times
 from jaxconv._explain.records import Record
 from jaxconv._graph.match.jaxprs import Equation, jaxprs_of, trace
-from jaxconv._neighbours.call import CallProblem
-from jaxconv._neighbours.lowering import call_types, planned
 from jaxconv._neighbours.problem import PRIOR, FusedProblem, is_prior
 from jaxconv._neighbours.rules import FUSED
+from jaxconv._neighbours.steps import planned
 from jaxconv._norm.problem import CHANNEL_MOMENTS
 from jaxconv._norm.rules import NORM
 from jaxconv._pool.rules import POOLING
@@ -52,15 +51,14 @@ def _on_a_shard(eqn: Equation) -> list[Equation]:
 
 def _calls(
     eqn: Equation, platform: str, devices: int
-) -> Iterator[tuple[str, Any, dict[str, Any], Any]]:
+) -> Iterator[tuple[str, Any, Mapping[str, Any], Any]]:
     """The target, problem, operands and results of each call that it is lowered to."""
     problem, results = eqn.params["problem"], eqn.params["results"]
     types = dict(zip(eqn.params["operands"], (var.aval for var in eqn.invars), strict=True))
     target = eqn.primitive.name
     if isinstance(problem, FusedProblem):
-        if planned(platform, problem, types, results, devices):
-            own = CallProblem.of(problem, "dy" in types)
-            yield from ((call[0], own, *call[1:]) for call in call_types(own, types, results))
+        if calls := planned(platform, problem, types, results, devices):
+            yield from (step for step, _ in calls)
             return
         target = (CONVOLUTION.backward_p if "dy" in types else CONVOLUTION.forward_p).name
         names = [name for name in problem.conv_gradients(dict(results)) if name != "moments"]

@@ -10,12 +10,13 @@ import numpy as np
 
 from jaxconv._arrays import Results
 from jaxconv._conv import canonical
+from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._graph import costs
 from jaxconv._graph.nodes.conv import Conv
 from jaxconv._graph.nodes.neighbours import PriorActivation
 from jaxconv._graph.nodes.norm import Norm
+from jaxconv._neighbours import steps
 from jaxconv._neighbours.call import CallProblem
-from jaxconv._neighbours.lowering import call_types
 from jaxconv._neighbours.problem import PRIOR, Prior, Span, recast, span_of, summed_axes
 from jaxconv._norm import known_moments
 from jaxconv._norm.problem import NormProblem
@@ -45,8 +46,9 @@ def _of_calls(problem: CallProblem, batch: int, instances: int, results: Results
     counts = {name: instances if name.startswith(PRIOR) else batch for name in own.input_names}
     counts = ({"dy": batch} if is_backward else {}) | counts | {"w": 1}
     types = {n: jax.ShapeDtypeStruct((k, *own.item_shape(n)), _FLOAT32) for n, k in counts.items()}
-    calls = call_types(own, types, results)
-    return sum(costs.of_call(target, own, operands, some) for target, operands, some in calls)
+    if not problem.prior and is_backward:
+        return costs.of_call(CONVOLUTION.backward_p.name, own.conv, types, results)
+    return steps.cost_of(steps.steps_of(problem, types, results))
 
 
 def _of_prior(conv: Conv, prior: Prior, inputs: tuple[str, ...], instances: int = 1) -> float:

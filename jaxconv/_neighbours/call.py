@@ -44,7 +44,7 @@ class CallProblem(FusedProblem):
 
     def item_shape(self, name: str) -> Shape:
         if self.primal(name) != "prologue":
-            return super().item_shape(name)
+            return super().item_shape("x" if name == "activated" else name)
         return len(self.rows) - (name == "dprologue" and self.is_affine), self.geometry.in_channels
 
     def item_dtype(self, name: str) -> Any:

@@ -4,7 +4,6 @@ Going forward, that is the prologue's table. Going backward, a norm needs one el
 """
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,11 +11,12 @@ import jax.numpy as jnp
 
 from jaxconv._arrays import Arrays, Results, Shape
 from jaxconv._conv.rules import CONVOLUTION
-from jaxconv._core.lowering import KernelCall, Lowering, plan_call
+from jaxconv._core.lowering import Lowering
 from jaxconv._core.op import pick
 from jaxconv._neighbours import parts
 from jaxconv._neighbours.call import CallProblem
 from jaxconv._neighbours.problem import PRIOR, FusedProblem, is_prior, of_prior
+from jaxconv._neighbours.steps import planned
 from jaxconv._norm.by_channel import Line
 
 
@@ -29,43 +29,6 @@ def _table(problem: CallProblem, arrays: Arrays) -> Arrays:
         own |= {"offset": jnp.zeros(()), "scale": jnp.ones(()), "bias": own["input_bias"]}
     rows = [own[name].astype(jnp.float32) for name in problem.rows]
     return {"prologue": jnp.stack(jnp.broadcast_arrays(*rows), -2)} if rows else {}
-
-
-def call_types(
-    problem: CallProblem, types: Mapping[str, Any], results: Results
-) -> list[tuple[str, dict[str, Any], Results]]:
-    """The target, the operands' types and the results of each call for a primitive's."""
-    batch = problem.batch_shape(*next(iter(types.items())))
-    shapes = [problem.batch_shape(name, types[name]) for name in types if is_prior(name)]
-    operands = {name: types[name] for name in types if not is_prior(name)}
-    if shapes and problem.rows:
-        shape = jnp.broadcast_shapes(*shapes) + problem.item_shape("prologue")
-        operands["prologue"] = jax.ShapeDtypeStruct(shape, jnp.float32)
-    if "dy" not in types:
-        return [(CONVOLUTION.forward_p.name, operands, results)]
-    results = problem.backward_results(batch, results)
-    apart = problem.worth_a_call(batch, results)
-    calls = []
-    for some in filter(None, (tuple(r for r in results if r not in apart), apart)):
-        read = {n: operands[n] for n in problem.backward_operands(dict(some)) if n in operands}
-        calls.append((CONVOLUTION.backward_p.name, read, some))
-    return calls
-
-
-def planned(
-    platform: str, problem: FusedProblem, types: Mapping[str, Any], results: Results, devices: int
-) -> list[tuple[KernelCall, tuple[str, ...]]]:
-    """The calls that take the neighbours' work, with their operands. None do unless all can."""
-    if not problem.prior and "moments" not in dict(results):
-        return []
-    own, calls = CallProblem.of(problem, "dy" in types), []
-    for target, operands, some in call_types(own, types, results):
-        call = plan_call(target, platform, own, operands, some, devices)
-        insists = problem.options.implementation == "native" and call and call.plan.engines
-        if not call or not (insists or (call.plan.absorbs_stages and not call.falls_back)):
-            return []
-        calls.append((call, tuple(operands)))
-    return calls
 
 
 def _prior_gradients(problem: CallProblem, arrays: Arrays, found: Arrays, batch: Shape) -> Arrays:
@@ -101,8 +64,14 @@ class FusedLowering(Lowering):
 
         def run(operands: Arrays) -> Arrays:
             operands, outputs = {**operands, **_table(own, arrays)}, dict[str, jax.Array]()
-            for call, names in calls:
-                outputs |= self.emit(call, own, pick(operands, names), devices)
+            for step, call in calls:
+                read = pick(operands, step.types)
+                if call:
+                    outputs |= self.emit(call, own, read, devices)
+                else:
+                    outputs |= CONVOLUTION.call(
+                        step.problem, read | {"x": outputs["activated"]}, step.results
+                    )
             return outputs
 
         if not is_backward:

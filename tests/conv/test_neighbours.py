@@ -13,10 +13,10 @@ from helpers.support import DTYPES, ON_GPU, assert_accurate, forced
 
 SMALL = {"x": (4, 13, 11, 72), "w": (3, 3, 72, 80), "precision": None}
 KINDS = {
-    "each-sample": {"runs": 4},
+    "each-sample": {"runs": 4, "writes_input": True},
     "batch": {"activation": "relu"},
     "affine": {"activation": None, "runs": 2},
-    "snake": {"activation": "snake", "is_affine": False, "skips": True},
+    "snake": {"activation": "snake", "is_affine": False, "skips": True, "writes_input": True},
     "affine-snake": {"activation": "snake", "runs": 4},
     "no-table": {"activation": "gelu", "is_affine": False, "skips": True},
 }
@@ -34,11 +34,13 @@ def check(case, arrays, ours):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("plans", ["reference", *["wgmma"] * ON_HOPPER, *["cudnn"] * ON_GPU])
+@pytest.mark.parametrize(
+    "plans", ["implicit-gemm" if ON_GPU else "reference", *["wgmma"] * ON_HOPPER]
+)
 def test_kinds(plans, kind, dtype):
     """Around a plan that knows no neighbours, plain kernels do their work."""
     case = Served(Conv(**SMALL, dtype=dtype, bias="float32", residual=True), **KINDS[kind])
-    with forced(plans if plans != "cudnn" else "implicit-gemm", passes=3):
+    with forced(plans, passes=3):
         check(case, arrays := case.arrays(), case.ours(arrays))
 
 

@@ -14,6 +14,7 @@
 #define __launch_bounds__(...)
 #define __expf expf
 #define __popc __builtin_popcount
+#define __ffs __builtin_ffs
 
 template <class T>
 struct Two {
@@ -76,4 +77,6 @@ T reduce_lanes(T own, Combine combine) {
 #define __reduce_or_sync(mask, own) reduce_lanes(own, std::bit_or())
 #define __reduce_max_sync(mask, own) reduce_lanes(own, [](auto a, auto b) { return max(a, b); })
 #define __reduce_min_sync(mask, own) reduce_lanes(own, [](auto a, auto b) { return min(a, b); })
+#define __ballot_sync(mask, own) \
+  reduce_lanes(uint32_t(bool(own)) << threadIdx.x % 32, std::bit_or())
 #define __any_sync(mask, own) reduce_lanes(bool(own), std::logical_or())

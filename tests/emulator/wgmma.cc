@@ -48,8 +48,8 @@ static void add_up(const std::vector<float4>& partial, float* totals) {
 // dx has `dskip` as its residual. Each run has its own `table` and `totals`.
 extern "C" [[gnu::visibility("default")]] bool run(void* source, void* target, void* kernel,
                                                    void* bias, void* residual, void* table, void* x,
-                                                   float* totals, int table_size, int blocks,
-                                                   unsigned seed) {
+                                                   void* activated, float* totals, int table_size,
+                                                   int blocks, unsigned seed) {
   constexpr Layout l = kLayout;
   emulator::chance.seed(seed);
   const int64_t scales = l.row_scales() * sizeof(RowScales) + l.is_fp8 * 4 * l.batch();
@@ -60,7 +60,8 @@ extern "C" [[gnu::visibility("default")]] bool run(void* source, void* target, v
   argument.epilogue.bias = {bias, DType::kFloat32, bias != nullptr};
   argument.epilogue.residual = {residual, residual != nullptr};
   argument.neighbours.prologue.table = {table, DType::kFloat32, l.runs, l.samples, table_size};
-  argument.neighbours.x = {x}, argument.neighbours.dskip = {residual};
+  argument.neighbours.x = {x}, argument.neighbours.activated = {activated},
+  argument.neighbours.dskip = {residual};
   std::vector<float4> partial(l.partial_rows() * kGroups * kTargetChannels * 2,
                               {NAN, NAN, NAN, NAN});
   argument.partial_sums = partial.data();

@@ -40,8 +40,8 @@ def compiled(source):
     function.restype = ctypes.c_bool
 
     def run(source, target, kernel, bias=None, residual=None, blocks=2, seed=0, **others):
-        table, x, totals = map(others.get, ("table", "x", "totals"))
-        arrays = source, target, kernel, bias, residual, table, x, totals
+        table, *more = map(others.get, ("table", "x", "activated", "totals"))
+        arrays = source, target, kernel, bias, residual, table, *more
         addresses = (ctypes.c_void_p(None if a is None else a.ctypes.data) for a in arrays)
         assert function(*addresses, 0 if table is None else table[0].size, blocks, seed), (
             "a block never ended"
@@ -97,7 +97,7 @@ def emulated_with_neighbours(case, arrays, rng):
     (forward, _), (backward, _) = case.calls("cuda", arrays)
     arrays = {name: fenced(array, rng) for name, array in arrays.items()}
     x, dy, w, table = map(arrays.get, ("x", "dy", "w", "prologue"))
-    y, dx, dw = (fenced(np.full_like(like, np.nan), rng) for like in (dy, x, w))
+    y, dx, dw, h = (fenced(np.full_like(like, np.nan), rng) for like in (dy, x, w, x))
     moments = np.zeros((case.runs, y.shape[-1], 3), np.float32)
     rows = 0 if table is None else table.shape[1] - case.is_affine
     sums = np.zeros((case.runs, rows, x.shape[-1]), np.float32)
@@ -108,7 +108,12 @@ def emulated_with_neighbours(case, arrays, rng):
             (x, y, w, arrays.get("bias"), arrays.get("residual")),
             {"totals": moments},
         ),
-        (backward, "gather", (dy, dx, w, None, arrays.get("dskip")), {"x": x, "totals": sums}),
+        (
+            backward,
+            "gather",
+            (dy, dx, w, None, arrays.get("dskip")),
+            {"x": x, "activated": h, "totals": sums},
+        ),
         (backward, "correlate", (x, dy, dw), {}),
     ):
         kernels = [kernel for kernel in call.plan.kernels if f"wgmma/{header}" in kernel[0]]
@@ -120,6 +125,9 @@ def emulated_with_neighbours(case, arrays, rng):
             table=table,
             **others,
         )
-    return {"y": y, "moments": moments, "dx": dx, "dw": dw[None]} | (
-        {"dprologue": sums} if rows else {}
+    results = {"y": y, "moments": moments, "dx": dx, "dw": dw[None]}
+    return (
+        results
+        | ({"dprologue": sums} if rows else {})
+        | ({"activated": h} if case.writes_input else {})
     )

@@ -5,6 +5,7 @@ gradient whose error is above twice stock JAX's.
 """
 
 import argparse
+import functools
 import math
 import random
 import sys
@@ -199,11 +200,15 @@ def faults_of(seed):
         with jax.enable_x64():
             exact = results(model, *map(np.float64, (dy, x, *parameters)))
 
+    # XLA takes seconds to tune for a GPU, so that is asked only where the CPU's stock is better.
+    on_this_device = functools.cache(lambda: results(model, dy, x, *parameters))
     names = ["y", "y under vjp", "dx", *(f"gradient {i}" for i in range(len(parameters)))]
     # Float32 sums differ by their order.
     floor = 16 * float(jnp.finfo("float32").eps)
     for name, mine, theirs, truth in zip(names, ours, stock, exact, strict=True):
         error, stocks = (typical(values - truth) / rms(truth) for values in (mine, theirs))
+        if jax.default_backend() != "cpu" and not error <= 2 * stocks + floor:
+            stocks = typical(on_this_device()[names.index(name)] - truth) / rms(truth)
         if np.isfinite(stocks) and not error <= 2 * stocks + floor:
             off = f"{error:.2g}, and stock's by {stocks:.2g}"
             about = f"seed {seed}, {dtype}, {kind}, {program.steps}"

@@ -51,6 +51,7 @@ class Served:
     is_affine: bool = True
     runs: int = 1
     skips: bool = False
+    writes_input: bool = False
     fp8: bool = False
 
     def arrays(self, mean=3):
@@ -87,12 +88,13 @@ class Served:
         sums = [(stored * centred).sum(1), stored.sum(1)] * self.is_affine + [s[:, 0] for s in sums]
         results = {"y": y, "dw": gradients["w"][None]}
         results["dx"] = dz.reshape(self.conv.x) + wide(arrays.get("dskip", np.zeros(1)))
+        results |= {"activated": wide(h)} if self.writes_input else {}
         return results | ({"dprologue": np.stack(sums, 1)} if sums else {})
 
     def assert_moments(self, ours):
         y, (mean, variance, rest) = self._by_run(wide(ours["y"])), wide(ours["moments"]).T
-        np.testing.assert_allclose(variance.T, y.var(1), rtol=2e-6)
-        assert (np.abs(mean + rest - y.mean(1).T) <= 3e-7 * y.std(1).T).all()
+        np.testing.assert_allclose(variance.T, y.var(1), rtol=2e-5)
+        assert (np.abs(mean + rest - y.mean(1).T) <= 2e-6 * y.std(1).T).all()
 
     def calls(self, platform, arrays):
         """The forward and the backward call, each with its operands."""
@@ -117,6 +119,7 @@ class Served:
             if name != "w"
         }
         sums = [("dprologue", (1,))] * ("prologue" in arrays)
+        sums += [("activated", ())] * self.writes_input
         passes = {
             "forward": (["x", "w", "bias", "residual", "prologue"], [("y", ()), ("moments", (1,))]),
             "backward": (

@@ -10,7 +10,9 @@ struct Apart;
 // For prologue.cuh.
 inline std::string define_prologue(const Pass& pass) {
   const Prologue& prologue = pass.neighbours.prologue;
-  return prologue ? jit::define("JAXCONV_PROLOGUE", jit::fields_of(prologue.program)) : "";
+  if (!prologue) return "";
+  return jit::define("JAXCONV_PROLOGUE", jit::fields_of(prologue.program)) +
+         jit::define("JAXCONV_DERIVATIVE", jit::fields_of(prologue.derivative));
 }
 
 // Adds up rows of `partial_floats` for each channel. Each instance has an equal run of them.

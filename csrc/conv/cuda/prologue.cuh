@@ -1,4 +1,4 @@
-// The prologue that a kernel is compiled for, or its derivative. Only for NVRTC.
+// The prologue that a kernel is compiled for, and its derivative. Only for NVRTC.
 #pragma once
 
 #include "conv/neighbours.h"
@@ -6,11 +6,12 @@
 
 #ifndef JAXCONV_PROLOGUE
 #define JAXCONV_PROLOGUE
+#define JAXCONV_DERIVATIVE
 #endif
 
 namespace jaxconv::conv {
 
-inline constexpr Program kPrologueProgram{JAXCONV_PROLOGUE};
+inline constexpr Program kPrologueProgram{JAXCONV_PROLOGUE}, kDerivativeProgram{JAXCONV_DERIVATIVE};
 
 // On kSize channels of an x of type T. Their parameters and their sums stay in registers.
 template <class T, int kStages, int kSize>
@@ -25,7 +26,7 @@ class CompiledPrologue {
   static constexpr int kSummedRows = kRows - kIsAffine;
 
   __device__ __forceinline__ explicit CompiledPrologue(const Prologue& prologue)
-      : table_(prologue.table), activator_(prologue.slope) {}
+      : table_(prologue.table), activator_(prologue.slope), derivative_(prologue.slope) {}
 
   // Of a tensor with so many channels. `channel_of(i)` is the first of kRun in a row.
   template <int kRun, class ChannelOf>
@@ -40,7 +41,7 @@ class CompiledPrologue {
       const float* from = rows + channel_of(i / kRun * kRun) + i % kRun;
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
-        const Word word = __ldg(reinterpret_cast<const Word*>(from + row * channels));
+        const Word word = *reinterpret_cast<const Word*>(from + row * channels);
 #pragma unroll
         for (int j = 0; j < kAtOnce; ++j)
           rows_[row][i + j] = reinterpret_cast<const float*>(&word)[j];
@@ -55,12 +56,13 @@ class CompiledPrologue {
     return x;
   }
 
-  // Of the activation's input, for that of its result. It joins the sums if it `counts`.
+  // Of the activation's input, for that of its result. As rounded, it joins the sums if it
+  // `counts`.
   __device__ __forceinline__ Values gradient(const Values& x, Values dh, bool counts) {
     Coefficients terms[kSize] = {};
 #pragma unroll
     for (int i = 0; i < kSize; ++i)
-      dh[i] = activator_.gradient(input(x[i], i), dh[i], coefficients(i), terms[i]);
+      dh[i] = derivative_.gradient(input(x[i], i), dh[i], coefficients(i), terms[i]);
     const Values dz = cuda::unpack(cuda::pack<T>(dh));
 #pragma unroll
     for (int i = 0; i < kSize && counts; ++i) {
@@ -69,7 +71,7 @@ class CompiledPrologue {
 #pragma unroll
       for (int k = 0; k < kCoefficients; ++k) sums_[2 * kIsAffine + k][i] += terms[i].value[k];
     }
-    return dz;
+    return dh;
   }
 
   __device__ __forceinline__ const Values& sums(int row) const { return sums_[row]; }
@@ -95,6 +97,7 @@ class CompiledPrologue {
 
   const Parameter& table_;
   const cuda::CompiledActivator<T, kPrologueProgram> activator_;
+  const cuda::CompiledActivator<T, kDerivativeProgram> derivative_;
   Values rows_[greater(kRows, 1)], sums_[greater(kSummedRows, 1)] = {};
 };
 

@@ -20,7 +20,7 @@ __global__ void fill_with_noise(Parameter array) {
 // The bytes of each part, in their order in memory. Those before the bias get noise of the pass's
 // dtype.
 struct Parts {
-  int64_t input, kernel, output, written, residual, preactivation, bias, table, sums;
+  int64_t input, kernel, output, written, residual, preactivation, activated, bias, table, sums;
 
   explicit Parts(const Pass& pass) {
     const Geometry& g = pass.geometry;
@@ -36,12 +36,13 @@ struct Parts {
     const Neighbours& n = pass.neighbours;
     residual = (pass.epilogue.residual || n.dskip) * written;
     preactivation = (pass.epilogue.preactivation || n.x) * written;
+    activated = bool(n.activated) * written;
     bias = bytes(greater(g.in_channels, g.out_channels), DType::kFloat32);
     auto of = [&](const Parameter& one) { return bytes(one.instances * one.size, one.dtype); };
     table = of(n.prologue.table), sums = of(n.moments) + of(n.sums);
   }
 
-  int64_t tensors() const { return input + kernel + output + residual + preactivation; }
+  int64_t tensors() const { return input + kernel + output + residual + preactivation + activated; }
   int64_t all_but_workspace() const {
     return tensors() + bias + table + sums + kWorkspaceAlignment;
   }
@@ -80,6 +81,7 @@ Scratch::Scratch(const Pass& pass, int64_t workspace_bytes, const Context& conte
   Neighbours& neighbours = tensors.neighbours = pass.neighbours;
   epilogue.residual.data = neighbours.dskip.data = take(parts.residual);
   epilogue.preactivation.data = neighbours.x.data = take(parts.preactivation);
+  neighbours.activated.data = take(parts.activated);
   neighbours.moments.data = neighbours.sums.data = take(parts.sums);
   if ((neighbours.prologue.table.data = take(parts.table))) {
     const Parameter all{neighbours.prologue.table.data, DType::kFloat32, 1, 1, parts.table / 4};

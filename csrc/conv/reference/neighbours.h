@@ -61,7 +61,7 @@ struct Apart {
                                               int64_t begin, int64_t end) const {
     const Neighbours& n = neighbours;
     const Prologue& p = n.prologue;
-    const Interpreter activator(p.program, p.slope);
+    const Interpreter activator(p.program, p.slope), derivative(p.derivative, p.slope);
     auto row = [&](int index) {
       return read<float>(p.table.data, p.table.offset(sample) + index * channels + channel);
     };
@@ -74,12 +74,12 @@ struct Apart {
     for (int64_t at = begin; at < end; at += channels) {
       const float centred = read<T>(job == kActivate ? from : n.x.data, at) + offset;
       const float z = fmaf(centred, scale, bias);
-      if (job == kActivate) {
-        static_cast<T*>(to)[at] = T(activator.value(z, coefficients));
-        continue;
-      }
-      const float dz = float(T(activator.gradient(z, read<T>(from, at), coefficients, terms)));
-      static_cast<T*>(to)[at] = T(n.dskip ? dz + read<T>(n.dskip.data, at) : dz);
+      if (void* h = job == kActivate ? to : n.activated.data)
+        static_cast<T*>(h)[at] = T(activator.value(z, coefficients));
+      if (job == kActivate) continue;
+      const float exact = derivative.gradient(z, read<T>(from, at), coefficients, terms),
+                  dz = float(T(exact));
+      static_cast<T*>(to)[at] = T(n.dskip ? exact + read<T>(n.dskip.data, at) : dz);
       affine[0] += dz * centred, affine[1] += dz;
     }
     for (int i = 0; n.sums && i < p.summed_rows(); ++i) {

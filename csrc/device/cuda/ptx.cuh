@@ -62,6 +62,12 @@ __device__ __forceinline__ T* opaque(T* global) {
   return global;
 }
 
+// A copy that stays in its branch. The compiler would select among all branches' values instead.
+__device__ __forceinline__ float pinned(float value) {
+  asm volatile("mov.b32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -131,6 +137,14 @@ __device__ __forceinline__ void store_row(char* first, int index, uint2 value) {
 }
 
 #undef JAXCONV_STORE_ROW
+
+// Without a branch, behind which all that it needs would move.
+__device__ __forceinline__ void store_shared_if(bool stores, uint4* shared, uint4 value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          int(stores)),
+      "r"(shared_address(shared)), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
 
 // Left to itself, the compiler may split a vector that was built from parts into narrow stores.
 __device__ __forceinline__ void store_global(void* global, uint4 value) {

@@ -23,6 +23,7 @@ from jax.ad_checkpoint import checkpoint_name, print_saved_residuals
 from jax.nn import gelu, relu, silu
 
 import jaxconv
+from jaxconv._neighbours import steps
 
 FILM = normal(4, (4, 1, 1, 8))
 
@@ -130,6 +131,17 @@ def test_results_and_gradients(name):
 def test_either_half_works_alone(which, function):
     with always(*which):
         assert halves(check(function, X, W, BIAS)) == which
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_the_kernels_gradient_makes_the_input_again_or_reads_it(is_written, monkeypatch):
+    monkeypatch.setattr(
+        steps, "cost_of", lambda some: ("activated" in dict(some[0].results)) != is_written
+    )
+    with always(), jaxconv.options(implementation="native"):
+        check(block, X, W, BIAS)
+        calls = custom_calls(jax.jit(with_pullback(jaxconv.accelerate(block))).lower(X, W, BIAS))
+    assert any("activated" in call.results for call in calls) == is_written
 
 
 def gradient(function, wanted):

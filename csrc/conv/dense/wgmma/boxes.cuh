@@ -53,13 +53,13 @@ class Box {
     }
   }
 
-  // A step need not be a constant. The selections then keep the pixels in registers.
   __device__ __forceinline__ Row row(int step) const {
-    int pixel = pixels_[0];
-#pragma unroll
-    for (int i = 1; i < kOwnPixels; ++i) pixel = step >= i * kRowThreads ? pixels_[i] : pixel;
-    return {first_,      pixel,  step & kRowThreads - 1,
-            kPixelBytes, kWidth, kChannels % kWidth ? channels_ : kWidth};
+    return {first_,
+            pixels_[step / kRowThreads],
+            step % kRowThreads,
+            kPixelBytes,
+            kWidth,
+            kChannels % kWidth ? channels_ : kWidth};
   }
 
  private:
@@ -83,14 +83,9 @@ struct Chunk {
   int band;               // of the packed weights that it meets, if any
 
   __device__ __forceinline__ Row row(int step) const {
-    Row found = sources[0].row(step);
-#pragma unroll
-    for (int i = 1; i < kSources + kTargets; ++i) {
-      const int own = step - (i < kSources ? i * Box<true>::kSteps
-                                           : kSourceSteps + (i - kSources) * Box<false>::kSteps);
-      if (own >= 0) found = i < kSources ? sources[i].row(own) : targets[i - kSources].row(own);
-    }
-    return found;
+    constexpr int kOfSource = Box<true>::kSteps, kOfTarget = Box<false>::kSteps;
+    if (step < kSourceSteps) return sources[step / kOfSource].row(step % kOfSource);
+    return targets[(step - kSourceSteps) / kOfTarget].row((step - kSourceSteps) % kOfTarget);
   }
 
   static __device__ __forceinline__ uint4* in_slot(char* slot, int step) {

@@ -1,9 +1,9 @@
 // Keeps long sums of FP8 products in float32.
 //
 // The tensor cores cut each such product off about 13 bits below the sum that it joins, so a large
-// sum swallows them. Every kMostFp8Products, a sum's leading bits therefore move out, and only its
-// exact remainder stays. They are a bfloat16, since a second float32 would cost a third of a tile's
-// columns, and with those the weights' reuse.
+// sum swallows them. At least every kMostFp8Products, a sum's leading bits therefore move out, and
+// only its exact remainder stays. They are a bfloat16, since a second float32 would cost a third of
+// a tile's columns, and with those the weights' reuse.
 #pragma once
 
 #include "conv/dense/wgmma/products.cuh"
@@ -12,10 +12,12 @@ namespace jaxconv::conv::wgmma {
 
 class Carry {
  public:
-  __device__ __forceinline__ void before_tap(Sums& sums) {
-    if (!kLayout.carries || taps_++ < kMostFp8Products / kSlice) return;
-    taps_ = 1;
-    await(sums);
+  static constexpr int kTaps = kMostFp8Products / kSlice;
+
+  // For at most kTaps more. No product may be running.
+  __device__ __forceinline__ void make_room(int taps, Sums& sums) {
+    if ((taps_ += taps) <= kTaps) return;
+    taps_ = taps;
     add_to(sums);
     for_pairs(sums, [&](int i, float& a, float& b) {
       leading_[i] = cuda::pack<cuda::BFloat16, 2>({a, b});

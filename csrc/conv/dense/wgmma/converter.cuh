@@ -58,11 +58,11 @@ class Converter {
         continue;
       }
       Extremes found[2];
-      staging_.convert<false>(chunk, chunk, ring.data(), [&](const Piece& piece, int step) {
-        const bool is_target = step >= Chunk::kSourceSteps;
-        is_target ? found[1].add(piece) : found[0].add(piece);
-        return unscaled(piece, round, is_target);
-      });
+      staging_.convert<false>(chunk, chunk, ring.data(),
+                              [&](const Piece& piece, int, bool is_target) {
+                                is_target ? found[1].add(piece) : found[0].add(piece);
+                                return unscaled(piece, round, is_target);
+                              });
       has_started_ = round + 1 < kRounds;
       if (has_measured || !(is_trusted_ = adapt_to(found, weights_.bottom(launch_, chunk))))
         ring.publish({0, round++});
@@ -76,9 +76,10 @@ class Converter {
   __device__ __forceinline__ bool stage_scaled(const Chunk& chunk, const Chunk& next, char* slot) {
     constexpr Range kHalf{kHalfTop, kHalfBottom};
     Halver source(exponents_[0]), target(exponents_[1]);
-    staging_.convert<true>(chunk, next, slot, [&](const Piece& piece, int step) {
-      return step >= Chunk::kSourceSteps ? target(piece) : source(piece);
-    });
+    staging_.convert<!kHasPrologue>(chunk, next, slot,
+                                    [&](const Piece& piece, int, bool is_target) {
+                                      return is_target ? target(piece) : source(piece);
+                                    });
     const bool is_lossless =
         barrier_.all(source.was_lossless() && (!kHasTarget || target.was_lossless()));
     if (!is_lossless || weights_.bottom(launch_, chunk)) return false;

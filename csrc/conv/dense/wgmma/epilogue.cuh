@@ -31,91 +31,141 @@ __device__ __forceinline__ void unscale_fp8(const Launch& launch, const Patch& p
   }
 }
 
-// A lane's results as they are stored. They take the sums' registers until their mean is known.
-class Results {
- public:
-  __device__ __forceinline__ void add(int index, const Pair& y, bool exists) {
-    values_[index] = cuda::unpack(cuda::pack<T>(y));
-    if (exists) sum_ += values_[index], existing_[index / 32] |= 1u << index % 32;
-  }
+// Whether the epilogue is worth unrolling.
+constexpr bool is_short(const Program& program) {
+  return !program.size && program.name <= Activation::kSilu;
+}
 
-  __device__ __forceinline__ void write_moments(const Launch& launch, const Lane& lane) const {
-    const float count = Lane::total(__popc(existing_[0]) + __popc(existing_[1])),
-                share = cuda::approximate_reciprocal(fmaxf(count, 1));
-    PartialMoments found[2];
+// Of a lane's two channels of the results, as they are stored. Their centre is the patch's first.
+// If that is an outlier, the variance loses 8 bits at most, which leaves it 5 more than the
+// results.
+class Moments {
+ public:
+  __device__ __forceinline__ void add(const Stretch& s) {
+    if (count_ == 0 && s.existing) centre_on(s, __ffs(s.existing) - 1);
+    count_ += __popc(s.existing);
 #pragma unroll
-    for (int c = 0; c < 2; ++c) found[c] = {Lane::total(sum_[c]) * share, 0, 0, count};
-#pragma unroll
-    for (int i = 0; i < 2 * Lane::kColumns; ++i) {
-      PartialMoments& m = found[i % 2];
-      const float deviation = values_[i / 2][i % 2] - m.centre;
-      if (existing_[i / 64] & 1u << i / 2 % 32)
+    for (int i = 0; i < 2 * Stretch::kColumns; ++i) {
+      PartialMoments& m = found_[i % 2];
+      const float deviation = s.values[i / 2][i % 2] - m.centre;
+      if (s.pixels[i / 2] >= 0)
         m.deviations += deviation, m.squares = fmaf(deviation, deviation, m.squares);
     }
+  }
+
+  __device__ __forceinline__ void write(const Launch& launch, const Lane& lane) {
 #pragma unroll
-    for (PartialMoments& m : found)
-      m.deviations = Lane::total(m.deviations), m.squares = Lane::total(m.squares);
-    lane.write_partial<1>(launch, 0, found[0], found[1]);
+    for (PartialMoments& m : found_)
+      m = {m.centre, Lane::total(m.deviations), Lane::total(m.squares), float(count_)};
+    lane.write_partial<1>(launch, 0, found_[0], found_[1]);
   }
 
  private:
-  Pair values_[Lane::kColumns], sum_{};
-  uint32_t existing_[2] = {};
+  __device__ __forceinline__ void centre_on(const Stretch& s, int column) {
+    Pair own;
+    branch_to<0, Stretch::kColumns>(column / kGroupColumns * 2 + column % 2, [&](int i) {
+      own = {cuda::pinned(s.values[i][0]), cuda::pinned(s.values[i][1])};
+    });
+#pragma unroll
+    for (int c = 0; c < 2; ++c)
+      found_[c].centre = __shfl_sync(cuda::kAllLanes, own[c], column % kGroupColumns / 2, 4);
+  }
+
+  PartialMoments found_[2] = {};
+  int count_ = 0;
 };
 
-__device__ __forceinline__ void finish_forward(const Launch& launch, const Lane& lane,
-                                               const Sums& sums, Feed& feed) {
+// Both kinds ask for their parameters before the products. L1 answers loads in order, so even a hit
+// waits for the copies from DRAM that the producer has started.
+class Forward {
   using Pending = cuda::PendingVector<2>;
-  constexpr int kStages = kLayout.stages;
-  const Epilogue& e = launch.epilogue;
-  auto request = [&](int stage, const Parameter& from) {
-    return kStages & stage ? Pending::of(from, lane.sample, lane.channel) : Pending{};
-  };
-  const Pending coming[] = {request(Epilogue::kOffset, e.offset),
-                            request(Epilogue::kScale, e.scale), request(Epilogue::kBias, e.bias)};
-  const Coefficients coefficients[] = {cuda::coefficients_of(e, lane.sample, lane.channel),
-                                       cuda::coefficients_of(e, lane.sample, lane.channel + 1)};
-  const Pair offset = coming[0].values(e.offset), scale = coming[1].values(e.scale),
-             bias = coming[2].values(e.bias);
-  const cuda::CompiledActivator<T> activator(e);
-  Results results;
-  lane.for_columns(sums, feed, [&](int index, int pixel, Pair z, const Pair* fed) {
-    if (kStages & Epilogue::kOffset) z += offset;
-    if (kStages & Epilogue::kScale) z = {z[0] * scale[0], z[1] * scale[1]};
-    if (kStages & Epilogue::kBias) z += bias;
-    if (kStages & Epilogue::kResidual) z += fed[0];
-    const Pair y{activator.value(z[0], coefficients[0]), activator.value(z[1], coefficients[1])};
-    if (kStages & Epilogue::kPreactivation) lane.store(e.preactivation.data, pixel, z);
-    lane.store(launch.target, pixel, y);
-    results.add(index, y, pixel >= 0);
-  });
-  if (kNeighbours & Neighbours::kMoments) results.write_moments(launch, lane);
-}
+  static constexpr int kStages = kLayout.stages;
+  static constexpr bool kHasMoments = kNeighbours & Neighbours::kMoments;
+
+ public:
+  __device__ __forceinline__ Forward(const Launch& launch, const Patch& patch)
+      : launch_(launch), e_(launch.epilogue), lane_(patch) {
+    auto request = [&](bool is_there, const Parameter& from) {
+      return is_there ? Pending::of(from, lane_.sample, lane_.channel) : Pending{};
+    };
+    offset_ = request(kStages & Epilogue::kOffset, e_.offset);
+    scale_ = request(kStages & Epilogue::kScale, e_.scale);
+    bias_ = request(kStages & Epilogue::kBias, e_.bias);
+#pragma unroll
+    for (int k = 0; k < kMaxCoefficients; ++k)
+      coefficients_[k] = request(k < cuda::kCoefficients, e_.coefficients[k]);
+  }
+
+  __device__ __forceinline__ void finish(const Sums& sums, Feed& feed) const {
+    const Pair offset = offset_.values(e_.offset), scale = scale_.values(e_.scale),
+               bias = bias_.values(e_.bias);
+    Coefficients coefficients[2];
+#pragma unroll
+    for (int i = 0; i < 2 * kMaxCoefficients; ++i)
+      coefficients[i % 2].value[i / 2] = coefficients_[i / 2].values(e_.coefficients[i / 2])[i % 2];
+    const cuda::CompiledActivator<T> activator(e_);
+    Moments moments;
+    lane_.for_stretches<is_short(cuda::kProgram)>(sums, feed, [&](Stretch& s) {
+#pragma unroll
+      for (int i = 0; i < Stretch::kColumns; ++i) {
+        Pair z = s.values[i];
+        if (kStages & Epilogue::kOffset) z += offset;
+        if (kStages & Epilogue::kScale) z = {z[0] * scale[0], z[1] * scale[1]};
+        if (kStages & Epilogue::kBias) z += bias;
+        if (kStages & Epilogue::kResidual) z += s.read(0, i);
+        const Pair y{activator.value(z[0], coefficients[0]),
+                     activator.value(z[1], coefficients[1])};
+        if (kStages & Epilogue::kPreactivation) lane_.store(e_.preactivation.data, s.pixels[i], z);
+        lane_.store(launch_.target, s.pixels[i], y);
+        if (kHasMoments) s.values[i] = cuda::unpack(cuda::pack<T>(y));
+      }
+      if (kHasMoments) moments.add(s);
+    });
+    if (kHasMoments) moments.write(launch_, lane_);
+  }
+
+ private:
+  const Launch& launch_;
+  const Epilogue& e_;
+  const Lane lane_;
+  Pending offset_, scale_, bias_, coefficients_[kMaxCoefficients];
+};
 
 // Back through the prologue of x.
-__device__ __forceinline__ void finish_gradient(const Launch& launch, const Lane& lane,
-                                                const Sums& sums, Feed& feed) {
-  CompiledPrologue<T, kNeighbours, 2> prologue(launch.neighbours.prologue);
-  prologue.load<2>(lane.sample, Lane::kChannels, [&](int) { return lane.channel; });
-  lane.for_columns(sums, feed, [&](int, int pixel, Pair dh, const Pair* fed) {
-    Pair dx = prologue.gradient(fed[0], dh, pixel >= 0);
-    if (kNeighbours & Neighbours::kSkip) dx += fed[1];
-    lane.store(launch.target, pixel, dx);
-  });
-  constexpr int kRows = kLayout.partial_floats;
-#pragma unroll
-  for (int row = 0; row < kRows; ++row) {
-    const Pair& own = prologue.sums(row);
-    lane.write_partial<kRows>(launch, row, Lane::total(own[0]), Lane::total(own[1]));
+class Gradient {
+ public:
+  __device__ __forceinline__ Gradient(const Launch& launch, const Patch& patch)
+      : launch_(launch), lane_(patch), prologue_(launch.neighbours.prologue) {
+    prologue_.load<2>(lane_.sample, Lane::kChannels, [&](int) { return lane_.channel; });
   }
-}
 
-__device__ __forceinline__ void finish(const Launch& launch, const Patch& patch, const Sums& sums,
-                                       Feed& feed) {
-  if constexpr (kNeighbours & Neighbours::kGradient)
-    finish_gradient(launch, Lane(patch), sums, feed);
-  else
-    finish_forward(launch, Lane(patch), sums, feed);
-}
+  __device__ __forceinline__ void finish(const Sums& sums, Feed& feed) {
+    constexpr bool kIsUnrolled = !kIsScaled && is_short(kPrologueProgram);
+    lane_.for_stretches<kIsUnrolled>(sums, feed, [&](const Stretch& s) {
+#pragma unroll
+      for (int i = 0; i < Stretch::kColumns; ++i) {
+        const Pair x = s.read(0, i);
+        if (kNeighbours & Neighbours::kActivated)
+          lane_.store(launch_.neighbours.activated.data, s.pixels[i], prologue_(x));
+        Pair dx = prologue_.gradient(x, s.values[i], s.pixels[i] >= 0);
+        if (kNeighbours & Neighbours::kSkip) dx += s.read(1, i);
+        lane_.store(launch_.target, s.pixels[i], dx);
+      }
+    });
+    constexpr int kRows = kLayout.partial_floats;
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const Pair& own = prologue_.sums(row);
+      lane_.write_partial<kRows>(launch_, row, Lane::total(own[0]), Lane::total(own[1]));
+    }
+  }
+
+ private:
+  const Launch& launch_;
+  const Lane lane_;
+  CompiledPrologue<T, kNeighbours, 2> prologue_;
+};
+
+using Finisher = std::conditional_t<bool(kNeighbours& Neighbours::kGradient), Gradient, Forward>;
 
 }  // namespace jaxconv::conv::wgmma

@@ -22,8 +22,12 @@ constexpr double kCyclesPerColumn = 12, kCyclesPerProgramStep = 2.5;
 // These two are counted from the machine code, and not fitted: for a step that becomes FP8, and for
 // carrying or unscaling a column's sums.
 constexpr double kCyclesPerQuantisedStep = 150, kCyclesPerAdjustedColumn = 4;
-// For the neighbours' work.
-constexpr double kCyclesPerInstruction = 1.2, kInstructionsForMoments = 7;
+// For an instruction of the neighbours' work. A producer's warp is alone with its latencies, and
+// a consumer's hides none of its own behind the other's products.
+constexpr double kCyclesPerProducerInstruction = 4.5, kCyclesPerConsumerInstruction = 0.8,
+                 kInstructionsForMoments = 6;
+// Nor do the products hide much of the time that an epilogue's own tensors take to move.
+constexpr double kShareOfEpilogueTensors = 0.85;
 constexpr double kCyclesToStart = 6500, kCyclesOfSecondKernel = 4000, kCyclesOfLastKernel = 7000;
 
 // The busiest resource bounds the time, and the others delay it the more the closer they come.
@@ -35,9 +39,10 @@ double together(std::initializer_list<double> cycles) {
 
 // For each element, in either direction.
 double prologue_instructions(const Pass& pass) {
-  constexpr double kAround = 2.5;  // unpacking, masking and packing
   const Neighbours& n = pass.neighbours;
-  return kAround + 2 * n.prologue.is_affine + instructions_of(n.prologue.program, bool(n.x));
+  const double repacking = size_of(pass.dtype) == 2 ? 2.5 : 0;
+  return repacking + 2 * n.prologue.is_affine +
+         instructions_of(n.x ? n.prologue.derivative : n.prologue.program, bool(n.x));
 }
 
 // For so many instructions of so many columns, which read `more` bytes of weights or of the target.
@@ -57,7 +62,7 @@ double chunk_cycles(const Pass& pass, const Layout& l, double instructions, int 
       kSharedBytesPerCycle;
   const double per_step = l.is_fp8 ? kCyclesPerQuantisedStep : kCyclesPerConvertedStep;
   const double prologue = l.has_prologue() * source_bytes / l.operand_bytes() / kWarpgroup *
-                          kCyclesPerInstruction * prologue_instructions(pass);
+                          kCyclesPerProducerInstruction * prologue_instructions(pass);
   const double producer = prologue + (l.converts() ? kCyclesPerConversion + steps * per_step +
                                                          !l.gathers() * kShareOfIssue * tensor_cores
                                                    : kCyclesPerCopy + steps * kCyclesPerCopiedStep);
@@ -76,20 +81,21 @@ double gather_cycles(const Pass& pass, const Layout& l, int blocks) {
                                     instructions * kBand * kStepBytes, taps * kWeightBytes);
   const int carries =
       l.carries * ceil_div(l.taps * l.slices() * l.slice / l.phases, kMostFp8Products);
-  // A lane has half an element of each column.
   const Neighbours& n = pass.neighbours;
-  const double for_neighbours = kCyclesPerInstruction / 2 *
+  const double for_neighbours = kCyclesPerConsumerInstruction * l.bands * kBand * l.tile_columns() /
+                                kWarpgroup *
                                 (n.moments ? kInstructionsForMoments
                                  : n.x     ? prologue_instructions(pass) + l.partial_floats
                                            : 0);
   const double epilogue = (kCyclesPerColumn + kCyclesPerProgramStep * pass.epilogue.program.size +
-                           for_neighbours + (l.is_fp8 + carries) * kCyclesPerAdjustedColumn) *
+                           (l.is_fp8 + carries) * kCyclesPerAdjustedColumn) *
                           l.tile_columns(),
                products = chunk * l.slices() * l.views / l.phases;
   // A consumer's products and its epilogue take turns.
   const double item = greater(products, (products / l.bands + epilogue) * l.bands / l.consumers);
   return ceil_div(l.items(), blocks) *
-             (item + kCyclesBetweenItems * size_of(l.dtype) * l.tile_columns() / kMostColumns) +
+             (item + for_neighbours +
+              kCyclesBetweenItems * size_of(l.dtype) * l.tile_columns() / kMostColumns) +
          epilogue + chunk / 4 + kCyclesOfSecondKernel +
          (l.partial_floats > 0) * kCyclesOfLastKernel;
 }
@@ -113,12 +119,15 @@ double cycles_of(const Pass& pass, const Cut& cut, const cuda::Device& device) {
   const Geometry& g = pass.geometry;
   const int blocks = device.multiprocessors;
   const double per_element = size_of(pass.dtype) / (blocks * kDramBytesPerCycle);
-  const double tensors = (bytes_of(pass) + 2 * cut.partial_bytes()) / (blocks * kDramBytesPerCycle);
+  const double later =
+      kShareOfEpilogueTensors * epilogue_bytes(pass) / (blocks * kDramBytesPerCycle);
+  const double tensors =
+      (bytes_of(pass) + 2 * cut.partial_bytes()) / (blocks * kDramBytesPerCycle) - later;
   const double own = cut.layout.gathers() ? gather_cycles(pass, cut.layout, blocks)
                                           : correlation_cycles(pass, cut, blocks);
   const double measuring = kCyclesOfSecondKernel + pass.batch * cut.layout.sample_vectors() * 16 /
                                                        (blocks * kDramBytesPerCycle);
-  return together({own, tensors}) + kCyclesToStart + cut.layout.is_fp8 * measuring +
+  return together({own, tensors}) + later + kCyclesToStart + cut.layout.is_fp8 * measuring +
          (cut.layout.gathers() ? 2 + cut.layout.converts() : 1) * pass.instances * g.kernel_size() *
              (1 + pass.has_wide_kernel / 2.0) * per_element;
 }

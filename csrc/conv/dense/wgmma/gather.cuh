@@ -46,11 +46,12 @@ class Consumer {
 #pragma unroll 1
     for (int item = turns_.first(); item < kItems; item += turns_.step()) {
       const Patch patch = turns_.patch(item);
+      Finisher finisher(launch_, patch);
       if (kAlternates && item != blockIdx.x)
         turn_of(turns_.consumer).sync(),
             ring_.count = __shfl_sync(cuda::kAllLanes, control().handed_over[turns_.consumer], 0);
       multiply(item, patch);
-      finish(launch_, patch, sums_, feed_);
+      finisher.finish(sums_, feed_);
     }
   }
 
@@ -110,20 +111,38 @@ class Consumer {
   }
 
   __device__ __forceinline__ void multiply_packed(const View& view, Matrix box, Carry& carry) {
+    const int end = view.first_tap + view.taps;
+    if (!kLayout.carries) return multiply_taps(view.first_tap, end, box);
 #pragma unroll 1
-    for (int tap = 0; tap < view.taps; ++tap) {
-      carry.before_tap(sums_);
-      const Matrix b = box + kTaps[view.first_tap + tap].offset * kRowBytes,
-                   a = feed_.await_weights();
+    for (int first = view.first_tap; first < end; first += Carry::kTaps) {
+      const int taps = min(end - first, Carry::kTaps);
+      carry.make_room(taps, sums_);
+      multiply_taps(first, first + taps, box);
+    }
+  }
+
+  // While the other consumer is in its epilogue, this one must keep the tensor cores busy alone.
+  // Each branch in a tap costs a tenth of that time, so most taps take a loop that has no other.
+  __device__ __forceinline__ void multiply_taps(int first, int end, Matrix box) {
+    auto multiply = [&](int tap) {
+      const Matrix b = box + kTaps[tap].offset * kRowBytes, a = feed_.await_weights();
       begin_products();
 #pragma unroll
       for (int step = 0; step < kSteps; ++step)
         add_product<Operand>(sums_, a + step * kStepBytes, b + step * kStepBytes);
       end_products<1>();
-      if (tap) feed_.refill();
+    };
+#pragma unroll 1
+    for (int tap = first; tap < end;) {
+      multiply(tap);
+      if (tap++ > first) feed_.refill(2);
+#pragma unroll 1
+      for (const int last = tap + (kTapCount > kViewCount ? feed_.reserve_weights(end - tap) : 0);
+           tap < last; ++tap)
+        multiply(tap), feed_.refill_with_weights(2);
     }
     await(sums_);
-    feed_.refill();
+    feed_.refill(1);
   }
 
   // The weights come from the kernel itself, and the packed ones are passed over.
@@ -157,7 +176,7 @@ class Consumer {
           add_tf32_product(sums_, a[step], b + step * kStepBytes);
         end_products<0>();
         await(sums_);
-        if (round == 0) feed_.await_weights(), feed_.refill();
+        if (round == 0) feed_.await_weights(), feed_.refill(1);
       }
     }
   }

@@ -10,9 +10,24 @@ namespace jaxconv::conv::wgmma {
 
 using Pair = cuda::Floats<2>;
 
+// A lane's share of 32 columns.
+struct Stretch {
+  static constexpr int kColumns = kWarp / 4;
+
+  uint32_t existing;  // a bit for each of the 32 that has a pixel
+  int pixels[kColumns];
+  Pair values[kColumns];
+  const char* fed[2];
+
+  // Of one of the feed's tensors.
+  __device__ __forceinline__ Pair read(int tensor, int column) const {
+    return cuda::load<2>(reinterpret_cast<const T*>(fed[tensor] + column * Feed::kColumnPitch));
+  }
+};
+
 class Lane {
  public:
-  static constexpr int kColumns = kLayout.tile_columns() / 4, kChannels = kGroups * kTargetChannels;
+  static constexpr int kChannels = kGroups * kTargetChannels;
 
   __device__ __forceinline__ explicit Lane(const Patch& patch) : patch_(patch) {
     constexpr int kSamples = kLayout.samples;
@@ -22,30 +37,37 @@ class Lane {
     has_channels_ = kTargetChannels % (kBands * kBand) == 0 || own < kTargetChannels;
   }
 
-  // Calls `body(index, pixel, sums, fed)`, where `fed` has the values of the feed's tensors.
-  template <class Body>
-  __device__ __forceinline__ void for_columns(const Sums& sums, Feed& feed, Body&& body) const {
-    constexpr int kOfSlot = Feed::kSlotColumns / 4, kOfWarp = kWarp / 4;
+  template <bool kIsUnrolled, class Body>
+  __device__ __forceinline__ void for_stretches(const Sums& sums, Feed& feed, Body&& body) const {
+    constexpr int kColumns = kLayout.tile_columns(), kStretches = ceil_div(kColumns, kWarp),
+                  kOfSlot = Feed::kSlotColumns / kWarp, kVectors = Stretch::kColumns / 2;
     const int lane = threadIdx.x % kWarp;
-    int pixels = 0;
-    const char* firsts[2] = {};
+    Stretch s{};
+#pragma unroll(kIsUnrolled ? kStretches : 1)
+    for (int index = 0; index < kStretches; ++index) {
+      const int column = index * kWarp + lane;
+      const int own = kColumns % kWarp == 0 || column < kColumns ? patch_.pixel_of(column) : -1;
+      s.existing = __ballot_sync(cuda::kAllLanes, own >= 0);
+      branch_to<0, kStretches>(index, [&](int constant) {
+        auto copy = [](float sum) { return kIsUnrolled ? sum : cuda::pinned(sum); };
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i) {
-      const int column = i / 2 * kGroupColumns + i % 2;  // of lane 0
-      if (i % kOfWarp == 0) pixels = patch_.pixel_of(column + lane);
-      if (Feed::kTensors && i % kOfSlot == 0) feed.await_tensors(firsts);
-      Pair fed[2] = {};
+        for (int i = 0; i < kVectors && (constant * kVectors + i) * kGroupColumns < kColumns; ++i) {
+          const float4& from = sums[constant * kVectors + i];
+          s.values[2 * i] = {copy(from.x), copy(from.z)};
+          s.values[2 * i + 1] = {copy(from.y), copy(from.w)};
+        }
+      });
 #pragma unroll
-      for (int t = 0; t < Feed::kTensors; ++t)
-        fed[t] =
-            cuda::load<2>(reinterpret_cast<const T*>(firsts[t] + i % kOfSlot * Feed::kColumnPitch));
-      const float4& s = sums[i / 2];
-      body(i, __shfl_sync(cuda::kAllLanes, pixels, column % kWarp + lane % 4 * 2),
-           i % 2 ? Pair{s.y, s.w} : Pair{s.x, s.z}, fed);
-      if (!Feed::kTensors || ((i + 1) % kOfSlot && i + 1 < kColumns)) continue;
+      for (int i = 0; i < Stretch::kColumns; ++i)
+        s.pixels[i] =
+            __shfl_sync(cuda::kAllLanes, own, i / 2 * kGroupColumns + i % 2 + lane % 4 * 2);
+      for (const char*& first : s.fed) first += Stretch::kColumns * Feed::kColumnPitch;
+      if (Feed::kTensors && index % kOfSlot == 0) feed.await_tensors(s.fed);
+      body(s);
+      if (!Feed::kTensors || ((index + 1) % kOfSlot && index + 1 < kStretches)) continue;
       __syncwarp();
-#pragma unroll
-      for (int t = 0; t < Feed::kTensors; ++t) feed.refill();
+#pragma unroll 1
+      for (int held = Feed::kTensors; held; --held) feed.refill(held);
     }
   }
 

@@ -35,10 +35,9 @@ template <class Consumer, class Chunks>
 __device__ __forceinline__ void take_roles(const Launch& launch, int readers) {
   // The consumers take registers from the producer, which needs most to convert float32, or for a
   // prologue.
-  constexpr int kShare = kConsumers == 2 ? 168 : 128, kMore = kLayout.carries               ? 40
-                                                              : !kIsScaled && !kHasPrologue ? 24
-                                                              : kConsumers == 2             ? 16
-                                                                                            : 8;
+  constexpr int kShare = kConsumers == 2 ? 168 : 128;
+  constexpr bool kIsLight = !kHasPrologue && (!kIsScaled || kLayout.gathers());
+  constexpr int kMore = kLayout.carries ? 40 : kIsLight ? 24 : kConsumers == 2 ? 16 : 8;
   set_up_ring(readers);
   if (const int warp = cuda::warp_index(); warp < kConsumerWarps) {
     cuda::set_registers<kShare, kShare + kMore>();

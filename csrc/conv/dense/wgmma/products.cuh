@@ -21,7 +21,7 @@ struct Matrix {
                  block_bytes / 16 << 16 | cuda::shared_address(shared) / 16;
   }
 
-  __device__ __forceinline__ Matrix operator+(int bytes) const {
+  __device__ __forceinline__ Matrix operator+(unsigned bytes) const {
     Matrix moved = *this;
     reinterpret_cast<uint2&>(moved.descriptor).x += bytes / 16;
     return moved;

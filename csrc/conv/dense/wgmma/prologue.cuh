@@ -14,11 +14,14 @@ struct BoxPrologue : CompiledPrologue<T, kNeighbours, kPieceChannels> {
   __device__ __forceinline__ explicit BoxPrologue(const Launch& launch)
       : CompiledPrologue(launch.neighbours.prologue) {}
 
-  // For the box that has this step of a chunk. Channels that a group lacks get its last.
-  __device__ __forceinline__ void move_to(int run, int group, int slice, int step) {
-    constexpr int kSamples = kLayout.samples,
-                  kSliceSteps = Box<true>::kSteps * (kLayout.gathers() ? 1 : kLayout.job_views);
-    const int first = (slice + step / kSliceSteps) * kSlice;
+  static constexpr int kSliceSteps =
+                           Box<true>::kSteps * (kLayout.gathers() ? 1 : kLayout.job_views),
+                       kChunkSlices = Chunk::kSourceSteps / kSliceSteps;
+
+  // Channels that a group lacks get its last.
+  __device__ __forceinline__ void move_to(int run, int group, int slice) {
+    constexpr int kSamples = kLayout.samples;
+    const int first = slice * kSlice;
     load<kVectorChannels>(run * kSamples, kGroups * kSourceChannels, [&](int i) {
       return group * kSourceChannels +
              lesser(first + channel_at(own_piece() * kPieceChannels + i, kSlice),
@@ -29,24 +32,39 @@ struct BoxPrologue : CompiledPrologue<T, kNeighbours, kPieceChannels> {
 
 // A chunk whose copies are on their way.
 struct Landing {
+  static constexpr int kStepPieces = kStepRows * kRowBytes / kPieceBytes;
+
   uint64_t copied;
   int run, group, slice;
 
-  // No barrier precedes it, since a thread changes only what it has copied.
+  // No barrier precedes it, since a thread changes only what it has copied. The prologue must be
+  // at its first slice.
   template <int kPending>
-  __device__ __forceinline__ void activate(const Launch& launch, char* slot) const {
+  __device__ __forceinline__ void activate(BoxPrologue& prologue, char* slot) const {
     using Stored = cuda::Packed<T, kPieceChannels>;
-    BoxPrologue prologue(launch);
+    constexpr int kSteps = BoxPrologue::kSliceSteps, kAtOnce = kPrologueProgram.size ? 2 : 4;
+    uint4* own = Chunk::in_slot(slot, 0);
+    uint64_t left = copied;
+#pragma unroll 1
+    for (int index = 0; index < BoxPrologue::kChunkSlices; ++index) {
+      if (index) prologue.move_to(run, group, slice + index);
+      cuda::wait_for_copies<kPending>();
+      uint4 coming[kAtOnce];
 #pragma unroll
-    for (int step = 0; step < Chunk::kSourceSteps; ++step) {
-      if (step % Box<true>::kSteps == 0) prologue.move_to(run, group, slice, step);
-      if (step == 0) cuda::wait_for_copies<kPending>();
-      uint4* own = Chunk::in_slot(slot, step);
-      const Stored piece =
-          cuda::pack<T>(prologue(cuda::load<kPieceChannels>(reinterpret_cast<const T*>(own))));
-      const uint4& words = reinterpret_cast<const uint4&>(piece);
-      const uint32_t mask = -uint32_t(copied >> step & 1);
-      *own = {words.x & mask, words.y & mask, words.z & mask, words.w & mask};
+      for (int i = 0; i < kAtOnce; ++i) coming[i] = own[lesser(i, kSteps - 1) * kStepPieces];
+#pragma unroll 1
+      for (int step = 0; step < kSteps; step += kAtOnce) {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const Piece x = cuda::unpack(reinterpret_cast<const Stored&>(coming[i]));
+          if (step + i + kAtOnce < kSteps) coming[i] = own[(step + i + kAtOnce) * kStepPieces];
+          const Stored piece = cuda::pack<T>(prologue(x));
+          cuda::store_shared_if(left >> (step + i) & 1 && step + i < kSteps,
+                                own + (step + i) * kStepPieces,
+                                reinterpret_cast<const uint4&>(piece));
+        }
+      }
+      own += kSteps * kStepPieces, left >>= kSteps;
     }
   }
 };
@@ -57,19 +75,24 @@ __device__ __forceinline__ void copy_and_activate(const Launch& launch, Chunks& 
   Ring copying, activating;
   Landing queue[kAhead + 1];  // the oldest first
   Chunk chunk;
+  BoxPrologue prologue(launch);
   int started = 0;
 #pragma unroll 1
   for (int done = -kAhead; done < started || started == done + kAhead; ++done) {
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) queue[i] = queue[i + 1];
-    if (started == done + kAhead && chunks.next(chunk)) {
+    const bool starts = started == done + kAhead && chunks.next(chunk);
+    if (starts) queue[kAhead] = {0, chunk.run, chunk.group, chunk.slice};
+    // Behind the copies, this would wait for them.
+    if (done >= 0) prologue.move_to(queue[0].run, queue[0].group, queue[0].slice);
+    if (starts) {
       copying.await_room();
-      queue[kAhead] = {chunk.copy_to(copying.data()), chunk.run, chunk.group, chunk.slice};
+      queue[kAhead].copied = chunk.copy_to(copying.data());
       copying.advance(), ++started;
     }
     cuda::commit_copies();
     if (done < 0 || done == started) continue;
-    queue[0].template activate<kAhead>(launch, activating.data());
+    queue[0].template activate<kAhead>(prologue, activating.data());
     activating.publish({0, kScaled});
   }
 }

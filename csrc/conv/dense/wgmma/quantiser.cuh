@@ -22,9 +22,11 @@ class Quantiser {
     for (int i = 0; i < kOwn; ++i)
       factors[i] = power_of_two(exponent_at<true>(launch_, chunk.row(i * kRowThreads).pixel));
     ring.await_room();
-    staging_.convert<true>(chunk, next, ring.data(), [&](const Piece& piece, int step) {
-      return to_fp8(piece, __shfl_sync(cuda::kAllLanes, factors[step / kRowThreads],
-                                       step % kRowThreads, kRowThreads));
+    staging_.convert<false>(chunk, next, ring.data(), [&](const Piece& piece, int step, bool) {
+      float factor = factors[0];
+#pragma unroll
+      for (int i = 1; i < kOwn; ++i) factor = step >= i * kRowThreads ? factors[i] : factor;
+      return to_fp8(piece, __shfl_sync(cuda::kAllLanes, factor, step % kRowThreads, kRowThreads));
     });
     ring.publish({0, kScaled});
   }

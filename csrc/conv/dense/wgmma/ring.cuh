@@ -46,17 +46,13 @@ __device__ __forceinline__ void set_up_ring(int readers) {
   __syncthreads();
 }
 
-// A place in a ring: the slot, and the parity of the lap.
-template <int kSize>
-struct Place {
+struct Ring {
   unsigned count = 0;  // modulo two laps
 
-  __device__ __forceinline__ int slot() const { return count % kSize; }
-  __device__ __forceinline__ int parity() const { return count / kSize; }
-  __device__ __forceinline__ void advance() { count = (count + 1) % (2 * kSize); }
-};
+  __device__ __forceinline__ int slot() const { return count % kSlots; }
+  __device__ __forceinline__ int parity() const { return count / kSlots; }
+  __device__ __forceinline__ void advance() { count = (count + 1) % (2 * kSlots); }
 
-struct Ring : Place<kSlots> {
   __device__ __forceinline__ char* data() const {
     return cuda::dynamic_shared_memory() + slot() * kSlotBytes;
   }

@@ -42,6 +42,20 @@ __device__ __forceinline__ int take(unsigned& n) {
   return rest;
 }
 
+// Calls `body` with an index from [kBegin, kEnd) as a constant, in a branch for each. So a loop
+// that names registers need not be unrolled. That matters, since all warps' loops together must fit
+// the instruction cache: beyond about 2,000 instructions, fetching them bounds a kernel.
+template <int kBegin, int kEnd, class Body>
+__device__ __forceinline__ void branch_to(int index, Body&& body) {
+  constexpr int kMiddle = (kBegin + kEnd) / 2;
+  if constexpr (kEnd - kBegin <= 1)
+    body(kBegin);
+  else if (index < kMiddle)
+    branch_to<kBegin, kMiddle>(index, body);
+  else
+    branch_to<kMiddle, kEnd>(index, body);
+}
+
 // The stream position of one of a tile's columns, from the tile's first.
 __device__ __forceinline__ int position_of_column(unsigned column) {
   constexpr int kGroupRows = kLayout.group_rows;

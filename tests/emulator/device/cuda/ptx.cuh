@@ -25,6 +25,8 @@ T* opaque(T* global) {
   return global;
 }
 
+inline float pinned(float value) { return value; }
+
 // Kernels run one after the other.
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
@@ -37,6 +39,10 @@ void store_global(void* global, Word value) {
 template <int kPitch, class Word>
 void store_row(char* first, int index, Word value) {
   if (index >= 0) store_global(first + int64_t(index) * kPitch, value);
+}
+
+inline void store_shared_if(bool stores, uint4* shared, uint4 value) {
+  if (stores) *shared = value;
 }
 
 inline uint4 load_transposed_matrix(const void* shared) {

@@ -15,7 +15,7 @@ struct Matrix {
         group_bytes(group_rows * kRowBytes),
         block_bytes(block_bytes) {}
 
-  Matrix operator+(int bytes) const {
+  Matrix operator+(unsigned bytes) const {
     Matrix moved = *this;
     return moved.start += bytes, moved;
   }
