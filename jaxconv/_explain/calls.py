@@ -118,6 +118,8 @@ def records_of(is_part: bool, eqns: list[Equation], platform: str) -> list[Recor
 def _record_of(is_part: bool, eqns: list[Equation], platform: str) -> Record:
     """`eqns` are its passes. `is_part` says that it reads one part of a concatenation."""
     problem = eqns[0].params["problem"]
+    if isinstance(problem, FusedProblem) and "moments" not in dict(eqns[0].params["results"]):
+        problem = dataclasses.replace(problem, moments=None)
     note = problem.options.note or Note()
     wanted = {*note.summed, *_wanted(eqns)}
     engines: list[str] = []
@@ -142,7 +144,7 @@ def _record_of(is_part: bool, eqns: list[Equation], platform: str) -> Record:
                 in_fp8.append("dx" if eqn.primitive in BACKWARD else "y")
             reasons += [call.plan.reason] * bool(call.plan.reason)
             if eqn is eqns[0]:
-                has_stages &= own.stages == problem.stages and (
+                has_stages &= {*own.stages} >= {*problem.stages} and (
                     call.falls_back or not call.leaves_stages
                 )
             adds = "dskip" in types or ("dy" in step.params["operands"] and "dy" not in types)

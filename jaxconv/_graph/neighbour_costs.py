@@ -1,9 +1,9 @@
-"""Whether a convolution gains by its neighbours' work, over a forward and a backward pass."""
+"""Whether a convolution gains by its neighbours' work: in training, unless inference is named."""
 
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -51,15 +51,15 @@ def _of_calls(problem: CallProblem, batch: int, instances: int, results: Results
     return steps.cost_of(steps.steps_of(problem, types, results))
 
 
-def _of_prior(conv: Conv, prior: Prior, inputs: tuple[str, ...], instances: int = 1) -> float:
-    """What it adds to the three passes."""
+def _of_prior(conv: Conv, prior: Prior, inputs: tuple[str, ...], instances: int = 1) -> list[float]:
+    """What it adds going forward, and going backward."""
     gradients = (("dx", ()), ("dw", (0,)), *(("d" + name, (0,)) for name in inputs))
     fused, bare = _problem(conv, prior, inputs), _problem(conv, None)
-    return sum(
+    return [
         _of_calls(fused, conv.batch, instances, results)
         - _of_calls(bare, conv.batch, 1, results[:2])
         for results in ((("y", ()),), gradients)
-    )
+    ]
 
 
 def _of_moments(conv: Conv, span: Span) -> float:
@@ -83,28 +83,37 @@ def activation_pays(conv: Conv, prior: PriorActivation, has_epilogue: bool) -> b
     x = conv.eqn.invars[0].aval
     apart = costs.of_moving(*[x] * (1 if has_epilogue else 2)) + costs.of_moving(x, x, x)
     inputs = tuple(PRIOR + name for name, _ in prior.steps)
-    return costs.are_known() and _of_prior(conv, Prior(prior.activation), inputs) < apart
+    return costs.are_known() and sum(_of_prior(conv, Prior(prior.activation), inputs)) < apart
 
 
-def cheapest(
-    norm: Norm, writer: Conv | None, reader: Conv | None
-) -> tuple[Conv | None, Conv | None]:
-    """Those of the two that should take their half of the norm."""
+class Takers(NamedTuple):
+    """The convolutions that take their half of a norm."""
+
+    writer: Conv | None = None
+    reader: Conv | None = None
+    in_training: bool = True
+
+
+def cheapest(norm: Norm, writer: Conv | None, reader: Conv | None) -> Takers:
     if not costs.are_known() or not (writer or reader):
-        return None, None
+        return Takers()
     x, y, span = norm.source.var.aval, norm.result.var.aval, span_of(norm.problem)
     small, bare = _SMALL_KERNELS * costs.of_moving(), known_moments.measuring(norm.problem)
     own = dataclasses.replace(bare, groups=norm.problem.groups)
     forward = _of_norm(own, norm.x.aval, ("x",), (("y", ()),))
     given = _of_moments(writer, span) if writer else math.inf
-    offers: list[tuple[float, Conv | None, Conv | None]] = [(0.0, None, None)]
-    offers += [(given + small + costs.of_moving(x, y) - forward, writer, None)]
     if reader:
         measured = _of_norm(bare, norm.x.aval, ("x",), known_moments.MEASURED)
         backward = _of_norm(own, norm.x.aval, ("dy", "x", "statistics"), (("dx", ()),))
-        prior = Prior(norm.after.activation, own)
-        instances = reader.batch if span == "sample" else 1
-        taken = _of_prior(reader, prior, (PRIOR + "scale",), instances)
-        taken += 2 * small + costs.of_moving(x, x, x) - forward - backward
-        offers += [(given + taken, writer, reader), (measured + taken, None, reader)]
-    return min((offer for offer in offers if offer[0] <= 0), key=lambda offer: offer[0])[1:]
+        prior, instances = (
+            Prior(norm.after.activation, own),
+            reader.batch if span == "sample" else 1,
+        )
+        in_forward, in_backward = _of_prior(reader, prior, (PRIOR + "scale",), instances)
+        gain = forward - min(given, measured) - small - in_forward
+        takers = Takers(writer if given < measured else None, reader)
+        if gain + backward - in_backward - small - costs.of_moving(x, x, x) > 0:
+            return takers
+        if gain > 0 and not norm.moments:
+            return takers._replace(in_training=False)
+    return Takers(writer if given + small + costs.of_moving(x, y) < forward else None)

@@ -21,9 +21,13 @@ from jaxconv._neighbours.problem import Prior
 
 
 @contextlib.contextmanager
-def always(writers=True, readers=True):
+def always(writers=True, readers=True, in_training=True):
     """`accelerate` gives a layer's work to its neighbours, whatever that costs."""
-    cheapest = lambda _, writer, reader: (writer if writers else None, reader if readers else None)
+    cheapest = lambda norm, writer, reader: (
+        writer if writers else None,
+        reader if readers else None,
+        in_training or bool(norm.moments),
+    )
     jax.clear_caches()
     with (
         mock.patch.object(neighbour_costs, "cheapest", cheapest),

@@ -141,6 +141,8 @@ class Conv:
             options.note.fused += tuple(filter(taken.get, taken))
         made = [self.result.var, *([self.moments.var] if self.moments else [])]
         function = _activating(_Call(self, options))
+        if isinstance(self.prior, PriorNorm) and not self.prior.in_training:
+            function = unless_differentiated(function, _behind(self.prior, _Call(self, options)))
         fusion = Fusion(self.eqn, self.claims, self.inputs, made, function)
         return [forking(fusion) if self.forks else fusion]
 
@@ -203,16 +205,29 @@ class _Call:
         bias, residual = operands.pop("bias", None), operands.pop("residual", None)
         span = conv.moments.span if conv.moments else None
         neighbours = Neighbours(prior, span) if prior or span else None
+        forks = conv.forks and not isinstance(conv.prior, PriorNorm)  # That is `_behind`'s.
 
         def call(lhs: jax.Array, w: jax.Array, residual: jax.Array | None) -> Any:
-            rest = activation, self.options, residual, conv.forks, operands, neighbours, of_prior
+            rest = activation, self.options, residual, forks, operands, neighbours, of_prior
             return api.convolve(
                 lhs, w if self.options.wide_kernel else w.astype(dtype), bias, arguments, *rest
             )
 
         whole = for_each_sample(call, conv.eqn, self.options) if conv.gate else call
         found = whole(lhs, w, residual)
-        return found if conv.forks or neighbours else {"y": found}
+        return found if forks or neighbours else {"y": found}
+
+
+def _behind(prior: PriorNorm, call: _Call) -> Function:
+    """The same call, as a norm and a convolution without it."""
+    conv, own = call.conv, len(call.conv.ending.steps)
+    bare = _activating(_Call(dataclasses.replace(conv, prior=None, forks=False), call.options))
+
+    def function(x: jax.Array, w: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+        result, *skip = prior.apart(x, arrays[own:], conv.forks)
+        return [*bare(result, w, *arrays[:own]), *skip]
+
+    return function
 
 
 def _activating(call: _Call) -> Function:

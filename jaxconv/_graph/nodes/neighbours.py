@@ -47,6 +47,7 @@ class PriorNorm(NamedTuple):
     """The convolution's source chain ends at its result, and the call reads its x instead."""
 
     norm: Norm
+    in_training: bool  # If not, differentiation gives the norm its own kernels back.
 
     @property
     def atoms(self) -> list[Atom]:
@@ -61,6 +62,10 @@ class PriorNorm(NamedTuple):
         }
         bare = dataclasses.replace(problem, inputs=(), gives_moments=False, channels_last=True)
         return Applied(x, Prior(problem.activation, bare), own)
+
+    def apart(self, x: jax.Array, arrays: Sequence[jax.Array], forks: bool) -> list[jax.Array]:
+        """The norm's result, and if it forks `skip`. Nothing reads the known moments then."""
+        return dataclasses.replace(self.norm, forks=forks).whole(x, *arrays[:-1])
 
 
 class Applied(NamedTuple):

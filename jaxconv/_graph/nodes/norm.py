@@ -120,7 +120,7 @@ class Norm:
         y = y.astype(self.result.dtype)
         return self.result.view.from_op(y) if self.result.eqns else y
 
-    def _whole(self, *arrays: jax.Array) -> list[jax.Array]:
+    def whole(self, *arrays: jax.Array) -> list[jax.Array]:
         problem, inputs = self.operands(*arrays)
         outputs = _apply(problem, inputs)
         results = [self.result.named(self.as_result(outputs["y"]))]
@@ -160,7 +160,7 @@ class Norm:
                 Fusion(self.eqn, eqns, atoms, [*own, *self.moments], self._statistics, self.held)
             ]
         made = [self.result.var, *twins, *self.moments]
-        fusion = Fusion(self.eqn, eqns, self.inputs, made, self._whole, self.held)
+        fusion = Fusion(self.eqn, eqns, self.inputs, made, self.whole, self.held)
         products = (gating(self.gating, self.result.var, twin) for twin in twins)
         return [forking(fusion) if self.forks else fusion, *products]
 

@@ -18,9 +18,9 @@ from jaxconv._graph.nodes.neighbours import PriorNorm
 from jaxconv._graph.nodes.norm import Norm
 
 
-def _shared_input(graph: Graph, node: Conv | Norm) -> Chain | None:
+def _shared_input(graph: Graph, node: Conv | Norm, source: Chain) -> Chain | None:
     """If it has readers behind the call, and XLA would add their gradients in a pass."""
-    chain = dataclasses.replace(node.source, may_cast=False).past_idle(onward=False)
+    chain = dataclasses.replace(source, may_cast=False).past_idle(onward=False)
     if not isinstance(chain.var, Var) or node.scope.is_differentiated:
         return None
     last = max(map(graph.position.__getitem__, (node.eqn, *node.result.eqns)))
@@ -28,16 +28,26 @@ def _shared_input(graph: Graph, node: Conv | Norm) -> Chain | None:
     return chain if later and all(readers.stores_gradient(graph, user) for user in later) else None
 
 
+def _forks_for(graph: Graph, conv: Conv, prior: PriorNorm) -> bool:
+    """For the norm's own backward kernel. Without that, XLA adds in a pass that it makes anyway."""
+    shared = not prior.in_training and _shared_input(graph, conv, prior.norm.source)
+    return bool(shared and shared.var is prior.norm.source.var)
+
+
 def fork_conv(graph: Graph, conv: Conv) -> Conv:
     """The op must get lax's input as it is, but for its layout and padding."""
     eqn, params = conv.eqn, conv.params
     dtypes = {atom.aval.dtype for atom in (eqn.invars[0], *eqn.outvars)}
     steps = (*params["window_strides"], *params["lhs_dilation"], params["batch_group_count"])
+    if isinstance(conv.prior, PriorNorm):
+        return dataclasses.replace(conv, forks=_forks_for(graph, conv, conv.prior))
     if refusal(eqn) or conv.upsampled or conv.gate or "scale" in conv.ending.stages:
         return conv
-    if isinstance(conv.prior, PriorNorm):  # XLA adds to its dx in a pass that it makes anyway.
-        return conv
-    shared = dtypes == {conv.source.dtype} and set(steps) == {1} and _shared_input(graph, conv)
+    shared = (
+        dtypes == {conv.source.dtype}
+        and set(steps) == {1}
+        and _shared_input(graph, conv, conv.source)
+    )
     return dataclasses.replace(conv, source=shared, forks=True) if shared else conv
 
 
@@ -45,6 +55,7 @@ def fork_norm(graph: Graph, norm: Norm) -> Norm:
     """The kernels read `dskip` where they would read a residual."""
     if norm.has_residual or norm.is_prior:
         return norm
-    if not (shared := norm.result.dtype == norm.source.dtype and _shared_input(graph, norm)):
+    is_alike = norm.result.dtype == norm.source.dtype
+    if not (shared := is_alike and _shared_input(graph, norm, norm.source)):
         return norm
     return dataclasses.replace(norm, before=norm.before._replace(chain=shared), forks=True)

@@ -89,7 +89,7 @@ def link(graph: Graph, nodes: Mapping[Equation, Node]) -> dict[Equation, Node]:
     priors: dict[Equation, Conv] = {}
     linked: dict[Equation, Node] = {}
     for norm in sorted(norms, key=lambda norm: graph.position[norm.eqn]):
-        writer, reader = neighbour_costs.cheapest(
+        writer, reader, in_training = neighbour_costs.cheapest(
             norm, _writer(norm, by_result), _reader(norm, by_source)
         )
         if not writer and not reader:
@@ -101,7 +101,7 @@ def link(graph: Graph, nodes: Mapping[Equation, Node]) -> dict[Equation, Node]:
         norm = dataclasses.replace(norm, known=own.var, measures=not writer, is_prior=bool(reader))
         linked[norm.eqn] = norm
         if reader:
-            priors[reader.eqn] = dataclasses.replace(reader, prior=PriorNorm(norm))
+            priors[reader.eqn] = dataclasses.replace(reader, prior=PriorNorm(norm, in_training))
     for eqn in (*moments, *priors):
         linked[eqn] = dataclasses.replace(priors.get(eqn, convs[eqn]), moments=moments.get(eqn))
     return linked

@@ -89,6 +89,7 @@ BOTH = {
     "film": lambda x, w, b: conv(silu(group_norm(conv(x, w) + FILM, b) * (FILM + b) + FILM), w),
     "snake": lambda x, w, b: conv(snake(group_norm(conv(x, w), b), b**2 + 1), w),
     "activated": lambda x, w, b: gelu(conv(group_norm(gelu(conv(x, w) + b), b), w) + b),
+    "skipped": lambda x, w, b: (h := conv(x, w)) + conv(conv(silu(group_norm(h, b)), w), w),
     "one-sample": lambda x, w, b: block(x[:1], w, b),
     "scan": lambda x, w, b: lax.scan(lambda x, b: (block(x, w, b), None), x, jnp.stack([b, -b]))[0],
     "remat": jax.checkpoint(block),
@@ -131,6 +132,21 @@ def test_results_and_gradients(name):
 def test_either_half_works_alone(which, function):
     with always(*which):
         assert halves(check(function, X, W, BIAS)) == which
+
+
+@pytest.mark.parametrize("name", ["group", "channels-first", "film", "padded", "remat", "skipped"])
+def test_a_norm_that_pays_in_inference_alone_gets_its_kernels_back_for_training(name):
+    function = BOTH.get(name) or HALVES[name][0]
+    with always(in_training=False), jaxconv.options(implementation="native"):
+        check(function, X, W, BIAS)
+        ours = jaxconv.accelerate(function)
+        inference, training = (
+            custom_calls(jax.jit(f).lower(X, W, BIAS)) for f in (ours, with_pullback(ours))
+        )
+    assert any("prologue" in call.operands for call in inference)
+    assert not any("prologue" in call.operands for call in training)
+    assert any("dskip" in call.operands for call in training) == (name == "skipped")
+    assert not any(c.target == "conv_forward" and "moments" in c.results for c in training)
 
 
 @pytest.mark.parametrize("is_written", [False, True])
