@@ -6,6 +6,7 @@ It checks no values. test_kernels.py fails if csrc has a kernel that no problem 
 import argparse
 import contextlib
 import dataclasses
+import itertools
 import os
 import re
 from typing import NamedTuple
@@ -18,6 +19,7 @@ import jax
 import numpy as np
 from helpers.cases import Case, Conv, Forked, Norm, OneShard
 from helpers.geometries import depthwise, implicit_gemm, pooling, wgmma
+from helpers.neighbours import Served
 from helpers.support import forced, with_gradients
 
 import jaxconv
@@ -39,7 +41,7 @@ EPILOGUE = "jaxconv_conv_epilogue"
 
 class Problem(NamedTuple):
     kernels: str  # that it must launch
-    case: Case
+    case: Case | Served
     plans: str = ""  # the prefix to force
     rank: int = 0
     autotune: bool = False
@@ -71,6 +73,13 @@ def problems():
     for index, name in enumerate(wgmma.FP8_CASES):
         case = wgmma.fp8_case_of(name, ["bfloat16", "float32"][index % 2])
         yield Problem(f"{WGMMA} jaxconv_wgmma_measure", case, "wgmma", fp8=True)
+    for dtype, kind in itertools.product(
+        ["bfloat16", "float32"],
+        [{"writes_input": True}, {"activation": "snake", "is_affine": False, "skips": True}],
+    ):
+        case = Served(wgmma.case_of("3x3", dtype, bias="float32", residual=True), **kind)
+        yield Problem(f"{WGMMA} combine_moments", case, "wgmma")
+    yield Problem("plain_neighbours", case, "implicit-gemm")
 
     case = Conv((2, 9, 12), (3, 12, 5), bias="float32", activation="relu")
     yield Problem(f"reference_pass {EPILOGUE}", case, "reference")
@@ -122,21 +131,29 @@ def problems():
             yield Problem("pool_windows", case.reduced_by(reduction))
 
 
-def run(problem):
-    kernels, case, plans, rank, autotune, has_nvrtc, is_hostile, fp8 = problem
-    if plans == "wgmma" and not wgmma.ON_HOPPER:
-        return
+def step_of(problem):
+    case = problem.case
+    if isinstance(case, Served):
+        return lambda: case.ours(case.arrays())
     inputs = case.inputs()
-    if is_hostile:
+    if problem.is_hostile:
         inputs["x"][..., 0] *= 1e20
     y = jax.eval_shape(case.plain, **inputs)
+    step = jax.jit(with_gradients(case.ours, tuple(inputs)))
+    return lambda: step(inputs, np.ones(y.shape, y.dtype))
+
+
+def run(problem):
+    kernels, _, plans, rank, autotune, has_nvrtc, _, fp8 = problem
+    if plans == "wgmma" and not wgmma.ON_HOPPER:
+        return
+    step = step_of(problem)
     native.module.launched_kernels()
     options = jaxconv.options(implementation="native", autotune=autotune, fp8=fp8)
     with options, forced(plans, rank, 0), contextlib.ExitStack() as at_end:
         at_end.callback(native.module.set_compiler_available, True)
         native.module.set_compiler_available(has_nvrtc)
-        step = jax.jit(with_gradients(case.ours, tuple(inputs)))
-        jax.block_until_ready(step(inputs, np.ones(y.shape, y.dtype)))
+        jax.block_until_ready(step())
     symbols = " ".join(native.module.launched_kernels())
     # A mangled name follows its length.
     missing = [k for k in kernels.split() if not re.search(rf"\b{k}\b|{len(k)}{k}", symbols)]

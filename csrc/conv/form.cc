@@ -156,7 +156,7 @@ void choose_rewrite(Form& form, const Pass& pass, bool on_gpu) {
   const bool is_large_product = channels >= kLargeDepth && g.out_channels >= kLargeColumns;
   // A lone 16-bit element cannot be copied to shared memory without passing through a register.
   const bool is_odd = !form.planar && g.in_channels * size_of(pass.dtype) % 4;
-  if (!is_odd && is_folded() && !(is_large_product && gains_by_depth(pass, form.blocks, channels)))
+  if (is_folded() && !((is_odd || is_large_product) && gains_by_depth(pass, form.blocks, channels)))
     return form.blocks.assign(g.rank, 1);
   form.rewrite = "space to depth",
   form.spare_channels = round_up(channels, kChannelTile) - channels;

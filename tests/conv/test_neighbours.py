@@ -1,14 +1,18 @@
 """The custom calls' prologue, its gradient, and the moments of y."""
 
+import dataclasses
+import math
 import sys
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import fp8, problems
 from helpers.cases import TF32_ROUNDING, Conv
 from helpers.emulated import emulated_with_neighbours
 from helpers.geometries.wgmma import CASES, ON_HOPPER, case_of
 from helpers.neighbours import Served
+from helpers.oracle import wide
 from helpers.support import DTYPES, ON_GPU, assert_accurate, forced
 
 SMALL = {"x": (4, 13, 11, 72), "w": (3, 3, 72, 80), "precision": None}
@@ -54,6 +58,35 @@ def test_geometries(name, rank, dtype):
     case = Served(conv, runs=1 if dtype == "float16" else conv.x[0])
     with forced("wgmma", rank, passes=3):
         check(case, arrays := case.arrays(), case.ours(arrays))
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs Hopper")
+@pytest.mark.parametrize("seed", range(30))
+def test_drawn_geometries(seed):
+    rng = np.random.default_rng(seed)
+    while True:
+        conv = dataclasses.replace(problems.draw_wide(rng), activation=None, layout=None)
+        is_small = math.prod(conv.x[:-1]) * math.prod(conv.w) < 2e8
+        if is_small and conv.lhs_dilation == 1 and min(map(min, conv.pads)) >= 0:
+            break
+    kind = list(KINDS.values())[seed % len(KINDS)]
+    case = Served(conv, **kind | {"runs": conv.x[0] if "runs" in kind else 1})
+    with forced("wgmma", passes=3):
+        check(case, arrays := case.arrays(), case.ours(arrays))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_fp8_rounds_the_prologues_result(activation, dtype):
+    conv = Conv((2, 9, 7, 128), (3, 3, 128, 128), dtype=dtype, precision=None)
+    case = Served(conv, activation, runs=2, writes_input=True, fp8=True)
+    ours = case.ours(arrays := case.arrays())
+    case.assert_moments(ours)
+    inputs = {"x": ours["activated"], "w": arrays["w"]}
+    assert_accurate({"x": inputs["x"]}, {"x": wide(case.activated(arrays)[0])}, rounding=2**-7)
+    results = {"y": ours["y"]} | ({} if activation else {"x": ours["dx"]})
+    summing = ON_HOPPER * fp8.HOPPERS_SUMS["mixed signs"]
+    fp8.assert_as_rounded(conv, inputs, arrays["dy"], results, summing)
 
 
 def test_moments_beside_a_large_mean():

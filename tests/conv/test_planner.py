@@ -37,7 +37,8 @@ def geometry(size, kernel, inputs, outputs, groups=1, stride=1, dilation=1, rank
     [
         (geometry(56, 3, 64, 64), "", [1, 1], 0),
         (geometry(56, 3, 64, 128, stride=2), "", [1, 1], 0),
-        (geometry(224, 7, 3, 64, stride=2), "space to depth", [2, 2], 4),
+        (geometry(224, 7, 3, 64, stride=2), "", [1, 1], 0),
+        (geometry(224, 14, 3, 768, stride=14), "space to depth", [14, 14], 4),
         (geometry(56, 4, 96, 192, stride=4), "", [1, 1], 0),
         (geometry(56, 2, 96, 192, stride=2), "", [1, 1], 0),
         (geometry(512, 21, 256, 320, stride=2, rank=1), "space to depth", [2], 0),

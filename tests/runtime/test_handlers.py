@@ -192,7 +192,27 @@ def _valid_calls():
     pairs = statistics[:, :, :1]
     pooled, choice = X[:, :, :3], np.full((1, 4, 3, 8), 200, np.uint8)
     sine, dsine, a = {"expression": SINE}, {"expression": DSINE}, {"coefficient0": bias}
+    table, moments = X[:, :2, :3], X[:, :2, :3].swapaxes(2, 3)
+    affine = CONV | {"prologue_affine": 1, "prologue_activation": "silu"}
+    affine |= {"prologue_gradient_activation": "silu"}
+    snake = CONV | {"prologue_affine": 0, "prologue_activation": "none"}
+    snake |= {"prologue_gradient_activation": "none", "prologue_expression": SINE}
+    snake |= {"prologue_gradient_expression": DSINE}
     return [
+        ("conv_forward", affine, {"x": X, "w": W, "prologue": table}, {"y": X, "moments": moments}),
+        ("conv_forward", snake, {"x": X, "w": W, "prologue": table[:, :, :1]}, {"y": X}),
+        (
+            "conv_backward",
+            affine,
+            {"dy": X, "x": X, "w": W, "prologue": table},
+            {"dx": X, "dprologue": table[:, :, :2], "activated": X},
+        ),
+        (
+            "conv_backward",
+            snake,
+            {"dy": X, "x": X, "w": W, "prologue": table[:, :, :1], "dskip": X},
+            {"dx": X, "dw": W, "dprologue": table[:, :, :1]},
+        ),
         ("conv_forward", CONV | sine, {"x": X, "w": W, **a}, {"y": X, "preactivation": X}),
         (
             "conv_backward",
@@ -252,18 +272,37 @@ def _valid_calls():
     ]
 
 
+ROLES = [
+    "x",
+    "y",
+    "w",
+    "dy",
+    "dx",
+    "bias",
+    "dw",
+    "statistics",
+    "z",
+    "coefficient1",
+    "dcoefficient3",
+]
+ROLES += ["prologue", "dprologue", "moments", "dskip", "activated"]
+
+
 def _mutate(rng, attributes, operands, results):
     """Changes one thing. Returns whether that is sure to make a valid call invalid."""
     pick = lambda options: options[rng.integers(len(options))]
     buffers = pick([side for side in (operands, results) if side])
     name, kind = pick(list(buffers)), rng.integers(6)
     shape, dtype = list(buffers[name].shape), buffers[name].dtype
-    if isinstance(text := attributes.get("expression"), str) and rng.random() < 0.5:
-        words = text.split(" ")
+    texts = [
+        key for key, text in attributes.items() if "expression" in key and isinstance(text, str)
+    ]
+    if texts and rng.random() < 0.5:
+        words = attributes[key := pick(texts)].split(" ")
         words[rng.integers(len(words))] = pick(
             ["", ";", "0", "1", "5", "9;", "255", "2**9", "not", "select_n 0", "return", "constant"]
         )
-        attributes["expression"] = " ".join(words)
+        attributes[key] = " ".join(words)
         return False
     if kind == 0:
         shape[rng.integers(len(shape))] = pick([0, 1, 2, 3, 5, 16])
@@ -274,23 +313,7 @@ def _mutate(rng, attributes, operands, results):
     elif kind == 3:
         moved = buffers.pop(name)
         if rng.random() < 0.7 or not results:
-            buffers[
-                pick(
-                    [
-                        "x",
-                        "y",
-                        "w",
-                        "dy",
-                        "dx",
-                        "bias",
-                        "dw",
-                        "statistics",
-                        "z",
-                        "coefficient1",
-                        "dcoefficient3",
-                    ]
-                )
-            ] = moved
+            buffers[pick(ROLES)] = moved
         return False
     else:
         key = pick([*attributes, "shard_axis"])
@@ -302,9 +325,13 @@ def _mutate(rng, attributes, operands, results):
             del attributes[key]
         return False
     buffers[name] = np.ones(shape, jnp.dtype(dtype))
-    # A norm's forward call may read 16 bits and write 32.
-    is_wider = name == "x" and {"statistics", "moments"} & results.keys() and "float" in str(dtype)
-    return kind == 2 and not is_wider and (name, dtype) != ("choice", "uint8")
+    # A norm's forward call may read one width and write another.
+    is_cast = name in ("x", "y") and "epsilon" in attributes and "dy" not in operands
+    return (
+        kind == 2
+        and not (is_cast and "float" in str(dtype))
+        and (name, dtype) != ("choice", "uint8")
+    )
 
 
 @pytest.mark.host

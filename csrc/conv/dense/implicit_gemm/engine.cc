@@ -13,8 +13,10 @@ constexpr int64_t kMostPartialSumBytes = 16 << 20;
 // Faster cuts have more zeros in their packed weights than the smallest.
 constexpr int kPackingSlack = 3, kLeastSlackBytes = 1 << 20, kMostSlackBytes = 16 << 20;
 // Each costs most of a second to compile. The best estimate is 5% off the fastest on average, and
-// the better of two that differ enough 2%. For a pass of 10 µs, that is not worth having.
-constexpr int kPlansToCompile = 2, kPlanDistance = 4, kLeastTimedCycles = 18000;
+// the better of two that differ enough 2%. For a pass of 10 µs, that is not worth having. One of
+// 250 µs is worth a third.
+constexpr int kPlansToCompile = 3, kPlanDistance = 4, kLeastTimedCycles = 18000,
+              kLongCycles = 440000;
 // A wide layer that is too large for cuDNN is left to XLA, which has Hopper's larger instructions.
 constexpr int kWideChannels = 64;
 
@@ -53,7 +55,9 @@ WorkspaceSize workspace(const Pass& pass) {
 std::vector<Rated<Cut>> worth_compiling(const Pass& pass, int64_t workspace_bytes, int limit) {
   auto cuts = cuts_for(pass, cuda::planning_device(), workspace_bytes,
                        lesser(limit, kPlansToCompile), kPlanDistance);
-  if (!cuts.empty() && cuts[0].cycles < kLeastTimedCycles) cuts.resize(1);
+  if (cuts.empty()) return cuts;
+  const int worth = 1 + (cuts[0].cycles >= kLeastTimedCycles) + (cuts[0].cycles >= kLongCycles);
+  cuts.resize(lesser(int(cuts.size()), worth));
   return cuts;
 }
 
