@@ -325,8 +325,8 @@ def _mutate(rng, attributes, operands, results):
             del attributes[key]
         return False
     buffers[name] = np.ones(shape, jnp.dtype(dtype))
-    # A norm's forward call may read one width and write another.
-    is_cast = name in ("x", "y") and "epsilon" in attributes and "dy" not in operands
+    # A norm may read one width and write another.
+    is_cast = name in ("x", "y", "dy") and "epsilon" in attributes
     return (
         kind == 2
         and not (is_cast and "float" in str(dtype))
