@@ -12,6 +12,9 @@ namespace jaxconv::conv {
 namespace {
 
 constexpr int kPlansToAudit = 40;
+// Loading one of cuDNN's kernels takes longer than timing it. Where another engine is as promising,
+// its later plans seldom win.
+constexpr int kPlansAmongRivals = 4;
 // A fallback takes a second to compile. It is timed once the best plan takes this many times
 // its estimate.
 constexpr double kDisappointment = 1.05;
@@ -85,7 +88,9 @@ class Chooser {
   std::optional<Plan> timed() {
     std::vector<Plan> plans;
     for (const Engine* engine : candidates_.tuned) {
-      for (Plan& plan : plans_of(engine, kPlansToTime)) plans.push_back(std::move(plan));
+      const bool is_rivalled = engine->is_opaque() && candidates_.tuned.size() > 1;
+      for (Plan& plan : plans_of(engine, is_rivalled ? kPlansAmongRivals : kPlansToTime))
+        plans.push_back(std::move(plan));
     }
     const Engine* fallback = candidates_.fallback;
     if (plans.size() < 2 && !fallback) return std::nullopt;
