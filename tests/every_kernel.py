@@ -80,6 +80,9 @@ def problems():
         case = Served(wgmma.case_of("3x3", dtype, bias="float32", residual=True), **kind)
         yield Problem(f"{WGMMA} combine_moments", case, "wgmma")
     yield Problem("plain_neighbours", case, "implicit-gemm")
+    for name in ("3x3", "stride-2", "5x5-22-channels"):
+        case = Served(dataclasses.replace(depthwise.CASES[name], dtype="bfloat16"))
+        yield Problem("jaxconv_depthwise_scalar combine_moments", case)
 
     case = Conv((2, 9, 12), (3, 12, 5), bias="float32", activation="relu")
     yield Problem(f"reference_pass {EPILOGUE}", case, "reference")

@@ -94,6 +94,8 @@ struct WholeCalls {
   CallPlan (*plan)(const Problem&);
   // False if it cannot on this device.
   bool (*run)(const Problem&, Workspace, const Context&);
+  // What their work adds to a call that it takes. Without this, it takes none that has any.
+  double (*cost_of_neighbours)(const Problem&) = nullptr;
 };
 
 enum class Channels { kLast, kFirst, kEither };

@@ -124,8 +124,10 @@ CallPlan plan_call(const Problem& p, Destination to) {
 }
 
 double cost_of_call(const Problem& p) {
-  double total = 0;
-  for (const Step& step : steps_of(p)) {
+  const Engine* whole = p.neighbours ? whole_call_engine(p, Platform::kCuda) : nullptr;
+  double total = whole ? whole->whole_calls->cost_of_neighbours(p) : 0;
+  for (Step step : steps_of(p)) {
+    if (whole) step.pass.neighbours = {};
     const Candidates candidates = candidates_for(step.pass, Platform::kCuda);
     total +=
         !step.pass.neighbours || is_absorbed(step.pass, candidates) ? candidates.cost : INFINITY;
@@ -135,7 +137,7 @@ double cost_of_call(const Problem& p) {
 
 const Engine* whole_call_engine(const Problem& p, Platform platform) {
   const std::vector<Step> steps = steps_of(p);
-  if (steps.empty() || p.neighbours) return nullptr;
+  if (steps.empty()) return nullptr;
   // This runs for every call, and wording a refusal is slow, so the others are asked last.
   auto takes_first = [&](const Engine* engine) { return takes(engine, steps.front().pass); };
   const auto& engines = backend_for(platform).engines;
@@ -143,8 +145,9 @@ const Engine* whole_call_engine(const Problem& p, Platform platform) {
     return engine->whole_calls && takes_first(engine);
   });
   if (found == engines.end() || std::any_of(engines.begin(), found, takes_first)) return nullptr;
+  if (p.neighbours && !(*found)->whole_calls->cost_of_neighbours) return nullptr;
   const bool is_best = std::all_of(steps.begin(), steps.end(), [&](Step step) {
-    step.pass.epilogue = {};
+    step.pass.epilogue = {}, step.pass.neighbours = {};
     return takes(*found, step.pass) && (cost_on(**found, step.pass) <= least_cost(step.pass) ||
                                         candidates_for(step.pass, platform).cheapest() == *found);
   });

@@ -24,6 +24,13 @@ struct MomentSums {
     deviations += other.deviations, squares += other.squares, count += other.count;
   }
 
+  JAXCONV_INLINE PartialMoments as_part(float origin) const {
+    const float centre = float(origin + deviations / greater(count, 1.0));
+    const double shift = double(centre) - origin, moved = shift * count;
+    return {centre, float(deviations - moved), float(squares + shift * (moved - 2 * deviations)),
+            float(count)};
+  }
+
   // The mean, the variance, and what rounding has dropped of the mean.
   JAXCONV_INLINE void store(float origin, float* moments) const {
     const double rest = deviations / count, variance = squares / count - rest * rest;

@@ -68,7 +68,7 @@ class FusedProblem(ConvProblem):
         """cuDNN takes no prior, so its needs do not count."""
         form = super().form(platform, batch, instances)
         ours = form._replace(kernel_layout="kio", rounding_passes=("y", "dx", "dw"))
-        return ours if self.prior else form
+        return ours if self.prior and not self.geometry.is_depthwise else form
 
     @property
     def outputs(self) -> tuple[str, ...]:

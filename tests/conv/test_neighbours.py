@@ -10,10 +10,13 @@ import pytest
 from helpers import fp8, problems
 from helpers.cases import TF32_ROUNDING, Conv
 from helpers.emulated import emulated_with_neighbours
+from helpers.geometries import depthwise
 from helpers.geometries.wgmma import CASES, ON_HOPPER, case_of
 from helpers.neighbours import Served
 from helpers.oracle import wide
 from helpers.support import DTYPES, ON_GPU, assert_accurate, forced
+
+from jaxconv._core import native
 
 SMALL = {"x": (4, 13, 11, 72), "w": (3, 3, 72, 80), "precision": None}
 KINDS = {
@@ -75,6 +78,33 @@ def test_drawn_geometries(seed):
         check(case, arrays := case.arrays(), case.ours(arrays))
 
 
+def check_on_depthwise_kernels(case, arrays):
+    native.module.launched_kernels()
+    ours, launched = case.ours(arrays), " ".join(native.module.launched_kernels())
+    assert "jaxconv_depthwise_scalar" in launched and "plain_neighbours" not in launched
+    check(case, arrays, ours)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("name", depthwise.SCALAR)
+def test_depthwise_geometries(name, dtype):
+    conv = dataclasses.replace(depthwise.SCALAR[name], dtype=dtype)
+    case = Served(conv, runs=1 if dtype == "float32" else conv.x[0])
+    check_on_depthwise_kernels(case, case.arrays())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("kind", KINDS)
+def test_depthwise_kinds(kind, stride):
+    conv = depthwise.depthwise(
+        (4, 45, 52, 72), (3, 3), stride=stride, dtype="float16", bias="float32"
+    )
+    case = Served(conv, **KINDS[kind] | {"writes_input": False})
+    check_on_depthwise_kernels(case, case.arrays())
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("activation", [None, "silu"])
 def test_fp8_rounds_the_prologues_result(activation, dtype):
@@ -89,9 +119,11 @@ def test_fp8_rounds_the_prologues_result(activation, dtype):
     fp8.assert_as_rounded(conv, inputs, arrays["dy"], results, summing)
 
 
-def test_moments_beside_a_large_mean():
-    case = Served(Conv(**SMALL, bias="float32"), runs=2)
+@pytest.mark.parametrize("shapes", [{}, {"x": (4, 150, 30, 16), "w": (3, 3, 1, 16)}])
+def test_moments_beside_a_large_mean_or_an_outlier(shapes):
+    case = Served(Conv(**SMALL | shapes, bias="float32"), runs=2)
     arrays = case.arrays()
+    arrays["x"][0, 0, 0] = 1e5
     arrays["bias"] = np.float32(1e4) * arrays["bias"]
     arrays["w"][..., :8] = 0
     case.assert_moments(case.ours(arrays))

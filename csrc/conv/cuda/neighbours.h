@@ -8,8 +8,7 @@ namespace jaxconv::conv {
 struct Apart;
 
 // For prologue.cuh.
-inline std::string define_prologue(const Pass& pass) {
-  const Prologue& prologue = pass.neighbours.prologue;
+inline std::string define_prologue(const Prologue& prologue) {
   if (!prologue) return "";
   return jit::define("JAXCONV_PROLOGUE", jit::fields_of(prologue.program)) +
          jit::define("JAXCONV_DERIVATIVE", jit::fields_of(prologue.derivative));

@@ -33,6 +33,7 @@ Task task_of(const Problem& p) {
             p.batch,
             p.backward == p.transposed};
   if (p.backward && !task.recomputes()) task.epilogue.bias = {};
+  task.neighbours = p.dx ? p.dx_neighbours : p.neighbours;
   return task;
 }
 
@@ -55,9 +56,10 @@ std::optional<Schedule> schedule_of(const Task& task, int64_t workspace = INT64_
   Shape key = task.geometry.key();
   key.insert(key.end(),
              {int(task.dtype), task.batch, task.toward_output, task.gathers, task.gated,
-              task.differentiates, task.epilogue.stages(), task.samples_per_segment(),
-              task.kernel.instances, task.kernel_gradient.instances, task.bias_gradient.instances,
-              device.multiprocessors, device.shared_bytes, workspace, jit::is_available()});
+              task.differentiates, task.epilogue.stages(), task.neighbour_stages(),
+              task.neighbour_floats(), task.samples_per_segment(), task.kernel.instances,
+              task.kernel_gradient.instances, task.bias_gradient.instances, device.multiprocessors,
+              device.shared_bytes, workspace, jit::is_available()});
   const std::lock_guard lock(mutex);
   if (cache.size() >= kMostCachedSchedules) cache.clear();
   const auto [entry, is_new] = cache.try_emplace(std::move(key));
@@ -73,7 +75,9 @@ WorkspaceSize workspace_of(const Task& task) {
   const int64_t rows = schedule_of(task)->rows_of_sums();
   if (task.batch > 1) return {task.partial_sum_bytes(rows), 0};
   // A symbolic batch is sized as one sample, and more may need as many partial sums each.
-  return {0, int64_t(rows * sizeof(float) * (task.kernel_gradient.size + task.bias_gradient.size))};
+  return {0,
+          int64_t(rows * sizeof(float) *
+                  (task.kernel_gradient.size + task.bias_gradient.size + task.neighbour_floats()))};
 }
 
 // One task, or one for each gradient. None if the kernels cannot do that.
@@ -81,7 +85,7 @@ std::vector<Task> whole_or_split(const Task& whole) {
   if (schedule_of(whole)) return {whole};
   Task gather = whole, correlate = whole;
   gather.kernel_gradient = gather.bias_gradient = {};
-  correlate.gathers = false;
+  correlate.gathers = false, correlate.neighbours = {whole.neighbours.prologue};
   const bool splits = whole.gathers && (whole.kernel_gradient || whole.bias_gradient) &&
                       !whole.recomputes() && schedule_of(gather) && schedule_of(correlate);
   return splits ? std::vector{gather, correlate} : std::vector<Task>{};
@@ -93,6 +97,7 @@ std::vector<Task> tasks_of(const Problem& p, void* dz = nullptr) {
   if (!p.epilogue.has_only(kKnown | p.backward * Epilogue::kPreactivation) ||
       p.epilogue_gradient_count() > bool(p.dbias))
     return {};
+  if (p.neighbours && (p.transposed || p.dx_neighbours.activated)) return {};
   std::vector<Task> tasks = whole_or_split(task_of(p));
   if (!tasks.empty() || !p.recomputes_activation()) return tasks;
 
@@ -154,6 +159,20 @@ double estimate(const Pass& pass) {
                              : least_cost(pass);
 }
 
+// Their instructions delay a thread's copies, and a last kernel adds up their sums.
+double cost_of_neighbours(const Problem& p) {
+  constexpr double kInstructionsPerMicrosecond = 5e7, kForMoments = 6, kForSums = 5;
+  const Neighbours n = task_of(p).neighbours;
+  const Geometry& g = p.geometry;
+  const double value = n.prologue ? 4 + instructions_of(n.prologue.program, false) : 0;
+  const double gradient = n.x ? kForSums + instructions_of(n.prologue.derivative, true) : 0;
+  const double instructions = g.input_size() * ((!p.backward || p.dw) * value + gradient) +
+                              g.output_size() * bool(n.moments) * kForMoments;
+  const double bytes = g.input_size() * size_of(p.dtype) * ((n.x && !p.dw) + bool(n.dskip));
+  return p.batch * (instructions / kInstructionsPerMicrosecond + bytes / kBytesPerMicrosecond) +
+         bool(n.moments) * kLaunchMicroseconds;
+}
+
 WorkspaceSize workspace(const Pass& pass) { return workspace_of(task_of(pass, {})); }
 
 std::vector<Plan> plans(const Pass& pass, int64_t workspace, int) {
@@ -166,7 +185,7 @@ std::vector<Plan> plans(const Pass& pass, int64_t workspace, int) {
 }
 
 constexpr WholeCalls kWholeCalls{[](const Problem& p) { return !tasks_of(p).empty(); }, plan_whole,
-                                 run_whole};
+                                 run_whole, cost_of_neighbours};
 
 }  // namespace
 }  // namespace depthwise

@@ -6,7 +6,7 @@
 // result dx and the partner x, so both gradients come from one read of dy.
 #pragma once
 
-#include "device/stages.h"
+#include "conv/neighbours.h"
 
 namespace jaxconv::conv::depthwise {
 
@@ -24,6 +24,8 @@ struct Operands {
   // If so, the result is dz: the gradient of the activation's input, for its own gradient `dy`.
   bool differentiates = false;
   const void* dy = nullptr;
+  // The prologue applies to x, be that the source or the partner.
+  Neighbours neighbours = {};
 
   // The activation's input comes from the partner, unless it is saved or ReLU's output is.
   JAXCONV_INLINE bool recomputes() const {
@@ -35,6 +37,7 @@ struct Operands {
 // Where a kernel writes its rows of sums: the gradients themselves, or float32 partial sums.
 struct SumTargets {
   Parameter kernel, bias;
+  float* neighbours;  // These are always partial.
 };
 
 }  // namespace jaxconv::conv::depthwise

@@ -29,14 +29,14 @@ std::string Task::refusal() const {
 }
 
 int64_t Task::samples_per_segment() const {
-  int64_t samples = epilogue.samples_sharing(batch);
+  int64_t samples = neighbours.samples_sharing(epilogue.samples_sharing(batch));
   for (const Parameter& p : {kernel, kernel_gradient, bias_gradient})
     samples = p.shared_by(samples);
   return samples;
 }
 
 int64_t Task::partial_sum_bytes(int64_t rows) const {
-  int64_t floats = 0;
+  int64_t floats = rows * neighbour_floats();
   for (const Parameter& gradient : {kernel_gradient, bias_gradient}) {
     if (needs_partial_sums(gradient, rows)) floats += rows * gradient.size;
   }
@@ -46,6 +46,7 @@ int64_t Task::partial_sum_bytes(int64_t rows) const {
 void summing(const Task& task, int64_t rows, Workspace workspace, const Context& context,
              const std::function<void(const SumTargets&)>& launch) {
   float* unused = reinterpret_cast<float*>(workspace.take(task.partial_sum_bytes(rows)));
+  float* const of_neighbours = std::exchange(unused, unused + rows * task.neighbour_floats());
   auto sums_for = [&](const Parameter& gradient) -> cuda::PartialSums {
     if (!needs_partial_sums(gradient, rows)) return {};
     return {std::exchange(unused, unused + rows * gradient.size), rows, gradient};
@@ -54,8 +55,10 @@ void summing(const Task& task, int64_t rows, Workspace workspace, const Context&
     return sums.gradient ? Parameter{sums.data, DType::kFloat32} : gradient;
   };
   const auto kernel = sums_for(task.kernel_gradient), bias = sums_for(task.bias_gradient);
-  launch({target(kernel, task.kernel_gradient), target(bias, task.bias_gradient)});
-  cuda::finish_sums({kernel, bias}, context);
+  launch({target(kernel, task.kernel_gradient), target(bias, task.bias_gradient), of_neighbours});
+  cuda::finish_sums({kernel, bias, {of_neighbours, rows, task.neighbours.sums}}, context);
+  if (const Parameter& moments = task.neighbours.moments)
+    cuda::finish_moments(of_neighbours, rows, moments, context);
 }
 
 }  // namespace jaxconv::conv::depthwise

@@ -17,6 +17,11 @@ struct Task : Operands {
   // The most samples in a row that share an instance of every parameter.
   int64_t samples_per_segment() const;
   int64_t input_bytes() const { return batch * geometry.input_size() * size_of(dtype); }
+  // With both gradients, it has the stages of the dx pass and of the dw pass.
+  int neighbour_stages() const {
+    return neighbours.stages() | Neighbours::kPrologue * (neighbours.prologue && kernel_gradient);
+  }
+  int64_t neighbour_floats() const { return neighbours.partial_floats() * geometry.in_channels; }
   int64_t partial_sum_bytes(int64_t rows) const;
 };
 

@@ -90,6 +90,8 @@ BOTH = {
     "snake": lambda x, w, b: conv(snake(group_norm(conv(x, w), b), b**2 + 1), w),
     "activated": lambda x, w, b: gelu(conv(group_norm(gelu(conv(x, w) + b), b), w) + b),
     "skipped": lambda x, w, b: (h := conv(x, w)) + conv(conv(silu(group_norm(h, b)), w), w),
+    "depthwise": lambda x, w, b: with_averages(x, w[:, :, :1], b),
+    "depthwise-group": lambda x, w, b: block(x, w[:, :, :1], b),
     "one-sample": lambda x, w, b: block(x[:1], w, b),
     "scan": lambda x, w, b: lax.scan(lambda x, b: (block(x, w, b), None), x, jnp.stack([b, -b]))[0],
     "remat": jax.checkpoint(block),
@@ -107,6 +109,7 @@ HALVES = {
     "other-axes": (lambda x, w, b: conv(norm_of_rows(x, b), w), False, False),
     "cropped": (lambda x, w, b: conv(group_norm(x, b), w, [(-1, 1), (1, 1)]), False, False),
     "named": (lambda x, w, b: conv(checkpoint_name(group_norm(x, b), "h"), w), False, False),
+    "gated-depthwise": (lambda x, w, b: gelu(conv(group_norm(x, b), w[:, :, :1])), False, False),
     "activation": (lambda x, w, b: x + conv(jax.nn.leaky_relu(x, 0.2), w), False, True),
     "expression": (lambda x, w, b: x + conv(snake(x, b**2 + 1), w), False, True),
     "between": (lambda x, w, b: conv(snake(conv(x, w) + b, b**2 + 1), w), False, True),
@@ -190,7 +193,7 @@ DERIVATIVES = {
 }
 
 
-@pytest.mark.parametrize("name", ["group", "batch", "between", "expression"])
+@pytest.mark.parametrize("name", ["group", "batch", "between", "expression", "depthwise"])
 @pytest.mark.parametrize("derivative", DERIVATIVES)
 def test_other_derivatives(derivative, name):
     function, derive = BOTH.get(name) or HALVES[name][0], DERIVATIVES[derivative]

@@ -77,7 +77,8 @@ jit::Source source_of(const Pass& pass, const Cut& cut) {
   source.definitions = define_table("JAXCONV_PHASES", cut.stream->phases) +
                        define_table("JAXCONV_VIEWS", cut.stream->views) +
                        define_table("JAXCONV_TAPS", cut.stream->taps) +
-                       define_products(l.product_columns()) + define_prologue(pass);
+                       define_products(l.product_columns()) +
+                       define_prologue(pass.neighbours.prologue);
   return source;
 }
 

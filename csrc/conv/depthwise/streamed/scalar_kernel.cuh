@@ -6,8 +6,12 @@
 // one age per step, for free: it is just another destination of its first multiply-add.
 // Correlating mirrors that, with rows of the partner in place of the rows of sums. No barrier is
 // needed, since a thread reads only what it copied itself.
+//
+// A thread keeps to its channels, so the neighbours' parameters and sums stay in registers too.
 #pragma once
 
+#include "conv/cuda/prologue.cuh"
+#include "conv/depthwise/streamed/moments.cuh"
 #include "conv/depthwise/streamed/stream.cuh"
 
 namespace jaxconv::conv::depthwise::streamed {
@@ -17,7 +21,14 @@ class Walker {
   using Word = cuda::Packed<T, kChannels>;
   using Values = cuda::Floats<kChannels>;
   using Rows = Values[F::kAges][F::kResultStep][F::kResults];  // Age 0 completes in this step.
+  using Sources = Cursor<F::kSourceStep, F::kSources>;
   using Results = Cursor<F::kResultStep, F::kResults>;
+  using Beside = Word[F::kResultStep][F::kResults];  // a row of results, of another tensor
+  using ThePrologue = CompiledPrologue<T, F::kNeighbours, kChannels>;
+  static constexpr bool kHasPrologue = F::kNeighbours & Neighbours::kPrologue,
+                        kHasGradient = F::kNeighbours & Neighbours::kGradient,
+                        kHasSkip = F::kNeighbours & Neighbours::kSkip,
+                        kHasMoments = F::kNeighbours & Neighbours::kMoments;
   // Skipping the arithmetic on rows of padding pays only where there is much of both.
   static constexpr bool kSkipsPadding = F::kAges >= 5;
 
@@ -27,20 +38,28 @@ class Walker {
         task_(launch.task),
         s_(launch.schedule),
         place_(s_, kChannels),
-        activator_(task_.epilogue) {}
+        activator_(task_.epilogue),
+        prologue_(task_.neighbours.prologue) {}
 
   __device__ __forceinline__ void run() {
     if (place_.units > 0) walk();
     if constexpr (F::kCorrelates) write_sums();
+    if constexpr (F::kNeighbours & Neighbours::kSums) write_prologue_sums();
+    if constexpr (kHasMoments) write_moments();
   }
 
  private:
   __device__ __forceinline__ void walk() {
     Queue<Word> queue(task_, s_, place_, words() + threadIdx.x);
-    Results results(s_, s_.result, task_.result, place_);
+    Results results(s_, s_.result, task_.result, place_), partners = results;
+    Sources sources(s_, s_.source, nullptr, place_);  // Like `partners`, it only finds the padding.
 #pragma unroll 1
     for (int step = 0; step < F::kDepth - 1; ++step) queue.request(step);
     if constexpr (F::kGathers) load_parameters();
+    if constexpr (kHasPrologue || kHasGradient) {
+      prologue_.template load<kChannels>(place_.first_sample, channels(),
+                                         [&](int) { return place_.channel; });
+    }
 #pragma unroll 1
     for (int step = 0; step < place_.units + F::kAges - 1; ++step) {
       queue.request(step + F::kDepth - 1);
@@ -48,17 +67,18 @@ class Walker {
       Word* slot = words() + threadIdx.x + queue.oldest_offset();
       if constexpr (F::kGate == Gate::kSaved) gate_at_saved(slot);
       if constexpr (F::kGate == Gate::kRecomputed) gate_at_partner(slot);
-      if (F::kGate == Gate::kResult && step >= F::kAges - 1) request_dy(results);
+      if (step >= F::kAges - 1) request_beside(results);
       if constexpr (F::kCorrelates) {
         if (task_.bias_gradient && step < place_.units) add_to_bias_sum(slot, results);
-        shift_partners(slot);
+        shift_partners(slot, partners, step < place_.units);
       }
       if (kSkipsPadding && queue.oldest_is_padding()) {
         shift_sums();  // In each branch, so that the other one's shift is free.
       } else {
         shift_sums();
-        multiply(slot);
+        multiply(slot, sources);
       }
+      sources.advance(), partners.advance();
       if (step < F::kAges - 1) continue;
       if (F::kGathers && task_.gathers) write_results(results);
       results.advance();
@@ -71,6 +91,14 @@ class Walker {
 
   static __device__ __forceinline__ Values read(const Word* slot, int index) {
     return cuda::load<kChannels>(slot[index * kThreads].element);
+  }
+
+  // What the prologue makes of x.
+  __device__ __forceinline__ Values activated(const Values& x, bool is_inside) const {
+    if constexpr (!kHasPrologue) return x;
+    const Word rounded = cuda::pack<T>(prologue_(x));
+    const uint32_t bits = is_inside ? reinterpret_cast<const uint32_t&>(rounded) : 0;
+    return cuda::unpack(reinterpret_cast<const Word&>(bits));
   }
 
   __device__ __forceinline__ void load_parameters() {
@@ -110,20 +138,28 @@ class Walker {
     });
   }
 
-  __device__ __forceinline__ void shift_partners(const Word* slot) {
+  __device__ __forceinline__ void shift_partners(const Word* slot, const Results& partners,
+                                                 bool is_own) {
+    auto newest = [&](int row, int column) {
+      return activated(read(slot, F::kSourceWords + row * F::kPartners + F::kHalo + column),
+                       is_own && partners.inside(0, row) >> column & 1);
+    };
     for_rows_and_columns([&](int age, int row, int column) {
       partners_[age][row][column] =
-          age + 1 < F::kAges ? partners_[(age + 1) % F::kAges][row][column]
-                             : read(slot, F::kSourceWords + row * F::kPartners + F::kHalo + column);
+          age + 1 < F::kAges ? partners_[(age + 1) % F::kAges][row][column] : newest(row, column);
     });
   }
 
-  __device__ __forceinline__ void multiply(const Word* slot) {
+  __device__ __forceinline__ void multiply(const Word* slot, const Sources& cursor) {
 #pragma unroll
     for (int line = 0; line < F::kPlanes * F::kSourceStep; ++line) {
+      const auto inside = cursor.inside(line / F::kSourceStep, line % F::kSourceStep);
       Values sources[F::kSources];
 #pragma unroll
-      for (int j = 0; j < F::kSources; ++j) sources[j] = read(slot, line * F::kSources + j);
+      for (int j = 0; j < F::kSources; ++j) {
+        sources[j] = read(slot, line * F::kSources + j);
+        if constexpr (!F::kCorrelates) sources[j] = activated(sources[j], inside >> j & 1);
+      }
       for_rows_and_columns([&](int age, int row, int column) {
         const int taps_row = tap_row(age, line % F::kSourceStep, row);
 #pragma unroll
@@ -153,6 +189,7 @@ class Walker {
 #pragma unroll
     for (int row = 0; row < F::kResultStep; ++row) {
       const uint32_t inside = results.inside(0, row);
+      Values stored[F::kResults];
 #pragma unroll
       for (int j = 0; j < F::kResults; ++j) {
         T* to = reinterpret_cast<T*>(results.address(0, row, j));
@@ -161,18 +198,29 @@ class Walker {
 #pragma unroll
         for (int c = 0; c < kChannels && F::kGate == Gate::kNone; ++c)
           z[c] = activator_.value(z[c], coefficients_[c]);
+        if constexpr (kHasGradient)
+          z = prologue_.gradient(cuda::unpack(x_[row][j]), z, inside & 1 << j);
+        if constexpr (kHasSkip) z += cuda::unpack(dy_[row][j]);
         if (inside & 1 << j) cuda::store(to, z);
+        stored[j] = cuda::unpack(cuda::pack<T>(z));
       }
+      if constexpr (kHasMoments) moments_.add(stored, inside);
     }
   }
 
   // For the row of results that this step completes.
-  __device__ __forceinline__ void request_dy(const Results& results) {
+  __device__ __forceinline__ void request_beside(const Results& results) {
+    if constexpr (F::kGate == Gate::kResult) request(results, task_.dy, dy_);
+    if constexpr (kHasGradient) request(results, task_.neighbours.x.data, x_);
+    if constexpr (kHasSkip) request(results, task_.neighbours.dskip.data, dy_);
+  }
+
+  __device__ __forceinline__ void request(const Results& results, const void* tensor, Beside& to) {
 #pragma unroll
     for (int i = 0; i < F::kResultStep * F::kResults; ++i) {
       const int row = i / F::kResults, j = i % F::kResults;
-      const T* from = Results::beside(results.address(0, row, j), task_.result, task_.dy);
-      if (results.inside(0, row) & 1 << j) dy_[row][j] = cuda::load_packed<kChannels>(from);
+      const T* from = Results::beside(results.address(0, row, j), task_.result, tensor);
+      if (results.inside(0, row) & 1 << j) to[row][j] = cuda::load_packed<kChannels>(from);
     }
   }
 
@@ -221,35 +269,62 @@ class Walker {
     }
   }
 
-  // Adds up the block's threads of each lane, for each tap and then the bias.
-  __device__ __forceinline__ void write_sums() const {
-    Values* table = reinterpret_cast<Values*>(cuda::dynamic_shared_memory());
+  // Adds up `term(i)` over the block's threads of each lane, and calls `write(i, channel, total)`.
+  template <class Total, int kCount, class TermOf, class Write>
+  __device__ __forceinline__ void add_up(TermOf&& term, Write&& write) const {
+    auto* table = reinterpret_cast<decltype(term(0))*>(cuda::dynamic_shared_memory());
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < F::kTaps; ++i) table[i * kThreads + threadIdx.x] = tap_sums_[i];
-    table[F::kTaps * kThreads + threadIdx.x] = bias_sum_;
+    for (int i = 0; i < kCount; ++i) table[i * kThreads + threadIdx.x] = term(i);
     __syncthreads();
 
-    const int row = place_.row_of_sums, lanes = s_.lanes.value, first_lane = place_.slab * lanes;
-    int segment = row;
+    const int lanes = s_.lanes.value, first_lane = place_.slab * lanes;
+    int segment = place_.row_of_sums;
     const int first_thread = s_.segment_blocks.take(segment) * kThreads;
 #pragma unroll 1
-    for (int entry = threadIdx.x; entry < (F::kTaps + 1) * lanes; entry += kThreads) {
+    for (int entry = threadIdx.x; entry < kCount * lanes; entry += kThreads) {
       int i = entry;
       int thread = s_.lanes.take(i), lane = first_thread + thread;
       const int channel = (first_lane + s_.lanes.take(lane)) * kChannels;
+      if (channel >= channels()) continue;
+      Total total{};
+      for (; thread < kThreads; thread += lanes) total += table[i * kThreads + thread];
+      write(i, channel, total);
+    }
+  }
+
+  // Those of each tap, and then the bias's.
+  __device__ __forceinline__ void write_sums() const {
+    auto term = [&](int i) { return i < F::kTaps ? tap_sums_[i % F::kTaps] : bias_sum_; };
+    add_up<Values, F::kTaps + 1>(term, [&](int i, int channel, const Values& total) {
       const bool is_bias = i == F::kTaps;
       const Parameter& gradient = is_bias ? task_.bias_gradient : task_.kernel_gradient;
-      if (!gradient || channel >= channels()) continue;
-      Values total{};
-      for (; thread < kThreads; thread += lanes) total += table[i * kThreads + thread];
+      if (!gradient) return;
       const int tap = is_bias ? 0 : s_.flipped ? F::kTaps - 1 - i : i;
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
         cuda::store_element(is_bias ? launch_.sums.bias : launch_.sums.kernel,
-                            row * gradient.size + tap * channels() + channel + c, total[c]);
+                            place_.row_of_sums * gradient.size + tap * channels() + channel + c,
+                            total[c]);
       }
-    }
+    });
+  }
+
+  __device__ __forceinline__ void write_prologue_sums() const {
+    constexpr int kSums = ThePrologue::kSummedRows;
+    float* row = launch_.sums.neighbours + int64_t(place_.row_of_sums) * kSums * channels();
+    add_up<Values, kSums>([&](int i) { return prologue_.sums(i); },
+                          [&](int i, int channel, const Values& total) {
+                            cuda::store(row + i * channels() + channel, total);
+                          });
+  }
+
+  __device__ __forceinline__ void write_moments() const {
+    auto* row = reinterpret_cast<PartialMoments*>(launch_.sums.neighbours) +
+                int64_t(place_.row_of_sums) * channels();
+    add_up<JointMoments<kChannels>, 1>(
+        [&](int) { return moments_; },
+        [&](int, int channel, const auto& total) { total.store(row + channel); });
   }
 
   const Launch& launch_;
@@ -258,7 +333,9 @@ class Walker {
   const Place place_;
   const cuda::CompiledActivator<T> activator_;
   Coefficients coefficients_[kChannels] = {};
-  Word dy_[F::kResultStep][F::kResults] = {};
+  ThePrologue prologue_;
+  RunningMoments<kChannels> moments_;
+  Beside dy_ = {}, x_ = {};  // `dy_` may be dskip.
   Values weights_[F::kTaps] = {}, bias_{};
   Values tap_sums_[F::kTaps] = {}, bias_sum_{};
   Rows sums_ = {}, partners_ = {};

@@ -80,7 +80,8 @@ Schedule lay_out(const Task& task, const Stencil& stencil) {
   if (stencil.is_tensor()) return s;
   // In the end, sums replace the queue.
   const int floats = stencil.threads() * stencil.word_bytes() / s.element_bytes * sizeof(float);
-  s.shared_bytes = std::max(s.shared_bytes, stencil.correlates() * (stencil.taps() + 1) * floats);
+  s.shared_bytes = std::max({s.shared_bytes, stencil.correlates() * (stencil.taps() + 1) * floats,
+                             task.neighbours.partial_floats() * floats});
   return s;
 }
 

@@ -74,6 +74,7 @@ bool does_job(const Stencil& s, const Task& task) {
   if (s.splits_planes() && task.bias_gradient && sources_are_deeper) return false;
   if (task.gathers && !s.gathers()) return false;
   if ((task.kernel_gradient || task.bias_gradient) && !s.correlates()) return false;
+  if (task.neighbours && task.toward_output && s.correlates()) return false;
   // They gate the padding too, where an expression's derivative need not be finite.
   if (task.gated && task.epilogue.program.size) return false;
   if (gate_of(task) == Gate::kSaved && s.is_tensor()) return false;
@@ -116,10 +117,14 @@ std::vector<Stencil> stencils_for(const Task& task) {
     const std::optional<Stencil> s = is_swept ? std::nullopt : by_rule(task, job);
     if (s && has_window(*s, g) && takes_channels(*s, task) && does_job(*s, task)) all.push_back(*s);
   }
+  // Where the tensor kernel is faster, the scalar one has no instructions to spare.
+  if (task.neighbours && !all.empty() && all[0].is_tensor()) return {};
   auto dilation = [](const Axis& a) { return a.kernel > 1 ? int(a.dilation) : 1; };
   for (Stencil& s : all) {
     s.dtype = task.dtype, s.gate = gate_of(task);
     s.row_dilation = dilation(g.axes[1]), s.column_dilation = dilation(g.axes[2]);
+    s.neighbours = task.neighbour_stages();
+    if (s.neighbours && s.blocks > 2) --s.blocks;  // for their registers
   }
   return all;
 }

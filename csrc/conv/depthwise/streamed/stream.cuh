@@ -28,6 +28,7 @@ struct F {
   static constexpr int kRowDilation = s.row_dilation, kColumnDilation = s.column_dilation;
   static constexpr int kColumnPitch = kSpacing * kColumnDilation;  // between a thread's columns
   static constexpr Gate kGate = s.gate;
+  static constexpr int kNeighbours = s.neighbours;
   static constexpr int kFirstSaved = kSourceWords + s.partner_words();
 };
 
