@@ -31,7 +31,9 @@ struct Operands {
   JAXCONV_INLINE bool recomputes() const {
     return gated && epilogue.activates() && !epilogue.preactivation;
   }
-  JAXCONV_INLINE bool has_partner() const { return bool(kernel_gradient) || recomputes(); }
+  JAXCONV_INLINE bool has_partner() const {
+    return bool(kernel_gradient) || recomputes() || neighbours.x;
+  }
 };
 
 // Where a kernel writes its rows of sums: the gradients themselves, or float32 partial sums.

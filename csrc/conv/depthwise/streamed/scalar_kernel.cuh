@@ -140,13 +140,16 @@ class Walker {
 
   __device__ __forceinline__ void shift_partners(const Word* slot, const Results& partners,
                                                  bool is_own) {
-    auto newest = [&](int row, int column) {
-      return activated(read(slot, F::kSourceWords + row * F::kPartners + F::kHalo + column),
-                       is_own && partners.inside(0, row) >> column & 1);
-    };
     for_rows_and_columns([&](int age, int row, int column) {
-      partners_[age][row][column] =
-          age + 1 < F::kAges ? partners_[(age + 1) % F::kAges][row][column] : newest(row, column);
+      Word& x = x_[age][row][column];
+      Values& partner = partners_[age][row][column];
+      if (const int next = age + 1; next < F::kAges) {
+        x = x_[next][row][column], partner = partners_[next][row][column];
+      } else {
+        x = cuda::load_packed<kChannels>(
+            slot[(F::kSourceWords + row * F::kPartners + F::kHalo + column) * kThreads].element);
+        partner = activated(cuda::unpack(x), is_own & partners.inside(0, row) >> column);
+      }
     });
   }
 
@@ -199,7 +202,7 @@ class Walker {
         for (int c = 0; c < kChannels && F::kGate == Gate::kNone; ++c)
           z[c] = activator_.value(z[c], coefficients_[c]);
         if constexpr (kHasGradient)
-          z = prologue_.gradient(cuda::unpack(x_[row][j]), z, inside & 1 << j);
+          z = prologue_.gradient(cuda::unpack(x_[0][row][j]), z, inside & 1 << j);
         if constexpr (kHasSkip) z += cuda::unpack(dy_[row][j]);
         if (inside & 1 << j) cuda::store(to, z);
         stored[j] = cuda::unpack(cuda::pack<T>(z));
@@ -211,7 +214,7 @@ class Walker {
   // For the row of results that this step completes.
   __device__ __forceinline__ void request_beside(const Results& results) {
     if constexpr (F::kGate == Gate::kResult) request(results, task_.dy, dy_);
-    if constexpr (kHasGradient) request(results, task_.neighbours.x.data, x_);
+    if constexpr (kHasGradient && !F::kCorrelates) request(results, task_.neighbours.x.data, x_[0]);
     if constexpr (kHasSkip) request(results, task_.neighbours.dskip.data, dy_);
   }
 
@@ -335,7 +338,7 @@ class Walker {
   Coefficients coefficients_[kChannels] = {};
   ThePrologue prologue_;
   RunningMoments<kChannels> moments_;
-  Beside dy_ = {}, x_ = {};  // `dy_` may be dskip.
+  Beside dy_ = {}, x_[F::kAges] = {};  // `dy_` may be dskip. `x_` is the partners as they came.
   Values weights_[F::kTaps] = {}, bias_{};
   Values tap_sums_[F::kTaps] = {}, bias_sum_{};
   Rows sums_ = {}, partners_ = {};
