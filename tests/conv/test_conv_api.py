@@ -253,9 +253,11 @@ def test_rewrites_leave_no_zeros_or_padded_copies():
     text = lower_for_cuda(dilated, normal(0, (2, 80, 128)), normal(1, (3, 128, 128))).as_text()
     assert "tensor<2x5x16x128xf32>" in text and "stablehlo.pad" not in text
 
-    patches = lambda x, w: jaxconv.conv_general_dilated(x, w, (4, 4), "VALID", None, None, numbers)
-    odd = normal(0, (2, 16, 16, 3), "bfloat16"), normal(1, (4, 4, 3, 256), "bfloat16")
-    assert "tensor<2x4x4x48xbf16>" in lower_for_cuda(patches, *odd).as_text()
+    patches = lambda x, w: jaxconv.conv_general_dilated(
+        x, w, (16, 16), "VALID", None, None, numbers
+    )
+    odd = normal(0, (8, 224, 224, 3), "bfloat16"), normal(1, (16, 16, 3, 768), "bfloat16")
+    assert "tensor<8x14x16x14x16x3xbf16>" in lower_for_cuda(patches, *odd).as_text()
 
     # Padding that is no multiple of the stride adds no block of taps.
     upsampling = lambda x, w: jaxconv.conv_transpose(x, w, (4, 4), "SAME")
