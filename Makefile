@@ -74,7 +74,7 @@ sanitize-gpu: $(addprefix sanitize-gpu-,memcheck racecheck initcheck synccheck)
 # initcheck has to see XLA's kernels too, since they write what ours read.
 flags_memcheck := --kernel-name kns=jaxconv
 flags_racecheck := $(flags_memcheck)
-flags_synccheck := $(flags_memcheck) --num-cuda-barriers 64
+flags_synccheck := $(flags_memcheck) --num-cuda-barriers 1024
 sanitize-gpu-%: install
 	compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no $(flags_$*) \
 	  $(RUN) tests/every_kernel.py $(ARGS)

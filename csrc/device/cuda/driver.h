@@ -9,7 +9,7 @@
   do {                                                                                            \
     static const auto function = reinterpret_cast<decltype(&name)>(cuda::driver_function(#name)); \
     const CUresult status = function(__VA_ARGS__);                                                \
-    require(status == CUDA_SUCCESS, #name " failed with status ", int(status));                   \
+    if (status != CUDA_SUCCESS) cuda::fail_in_driver(#name, status);                              \
   } while (false)
 
 namespace jaxconv::cuda {
@@ -19,6 +19,12 @@ inline void* driver_function(const char* name) {
   check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr), name);
   require(function, "the driver lacks ", name);
   return function;
+}
+
+[[noreturn]] inline void fail_in_driver(const char* name, CUresult status) {
+  const char* text = nullptr;
+  reinterpret_cast<decltype(&cuGetErrorString)>(driver_function("cuGetErrorString"))(status, &text);
+  fail(name, " failed with status ", int(status), ": ", text ? text : "unknown error");
 }
 
 }  // namespace jaxconv::cuda
