@@ -98,7 +98,8 @@ class Conv:
         is_apart = options.may_be_split or options.is_named or self.scope.is_differentiated
         has_more = self.gate or self.ending.is_maximum or "scale" in self.ending.stages
         # Going backward, that would make its activation's input again, through the prologue.
-        has_more = has_more or (is_reader and is_depthwise(self.eqn) and self.ending.activation)
+        if is_reader and is_depthwise(self.eqn) and self.ending.activation:
+            return False
         if refusal(self.eqn) or is_apart or has_more or graph.is_eager or self.result.has_names:
             return False
         x, _, y = (spec[:1] for spec in params["dimension_numbers"])
