@@ -4,6 +4,7 @@
 the mean. It is a cache, without a derivative. All that follows from it here is as small as it is.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ class Line:
     def __init__(self, problem: NormProblem, arrays: Arrays) -> None:
         self._problem = problem
         mean, variance, self._rest = jnp.unstack(arrays[CHANNEL_MOMENTS], axis=-1)
-        self._scale, bias, input_bias = (
+        self._scale, self._bias, input_bias = (
             arrays[name].astype(mean.dtype) if name in arrays else mean.dtype.type(name == "scale")
             for name in ("scale", "bias", "input_bias")
         )
@@ -43,10 +44,21 @@ class Line:
         self._mean = rough + step
         self._mean_rest = step - (self._mean - rough)
         self._variance = self._grouped(variance + jnp.square(distance)).mean(-1)
-        self._inverse = plain.inverse_deviation(problem, self._variance)
         self._lead = distance - self._rest  # What x + offset lacks of being centred.
-        self.offset, self.gain = -mean, self._spread(self._inverse) * self._scale
-        self.bias = bias + self._lead * self.gain
+        self.offset = -mean
+
+    @functools.cached_property
+    def _inverse(self) -> jax.Array:
+        """Only on demand: `explain` would take an unused root in a custom rule for a norm's."""
+        return plain.inverse_deviation(self._problem, self._variance)
+
+    @functools.cached_property
+    def gain(self) -> jax.Array:
+        return self._spread(self._inverse) * self._scale
+
+    @property
+    def bias(self) -> jax.Array:
+        return self._bias + self._lead * self.gain
 
     def _grouped(self, per_channel: jax.Array) -> jax.Array:
         groups = self._problem.groups

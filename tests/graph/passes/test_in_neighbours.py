@@ -23,6 +23,7 @@ from jax.ad_checkpoint import checkpoint_name, print_saved_residuals
 from jax.nn import gelu, relu, silu
 
 import jaxconv
+from jaxconv._core.contexts import has_remat3
 from jaxconv._neighbours import steps
 
 FILM = normal(4, (4, 1, 1, 8))
@@ -147,6 +148,8 @@ def test_a_norm_that_pays_in_inference_alone_gets_its_kernels_back_for_training(
             custom_calls(jax.jit(f).lower(X, W, BIAS)) for f in (ours, with_pullback(ours))
         )
     assert any("prologue" in call.operands for call in inference)
+    if name == "remat" and has_remat3():  # Its first run is not differentiated.
+        training = [call for call in training if call.target.endswith("backward")]
     assert not any("prologue" in call.operands for call in training)
     assert any("dskip" in call.operands for call in training) == (name == "skipped")
     assert not any(c.target == "conv_forward" and "moments" in c.results for c in training)
