@@ -79,7 +79,12 @@ def problems():
     ):
         case = Served(wgmma.case_of("3x3", dtype, bias="float32", residual=True), **kind)
         yield Problem(f"{WGMMA} combine_moments", case, "wgmma")
-    yield Problem("plain_neighbours", case, "implicit-gemm")
+        yield Problem(f"{IMPLICIT_GEMM} combine_moments", case, "implicit-gemm")
+    yield Problem("plain_neighbours", case, "reference")
+    for name in ("groups-of-3", "stride-and-dilation", "groups-of-8-strided"):
+        yield Problem(f"{IMPLICIT_GEMM} combine_moments", Served(implicit_gemm.case_of(name)))
+    case = Served(dataclasses.replace(depthwise.TENSOR["5x5"], dtype="bfloat16"))
+    yield Problem("jaxconv_depthwise_tensor combine_moments", case)
     for name in ("3x3", "stride-2", "5x5-22-channels"):
         case = Served(dataclasses.replace(depthwise.CASES[name], dtype="bfloat16"))
         yield Problem("jaxconv_depthwise_scalar combine_moments", case)

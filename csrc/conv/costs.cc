@@ -60,6 +60,19 @@ double instructions_of(const Program& program, bool is_backward) {
          kOfValue[int(program.name)] * (is_backward ? kMoreForGradient : 1);
 }
 
+double prologue_instructions(const Pass& pass) {
+  const Neighbours& n = pass.neighbours;
+  const double repacking = size_of(pass.dtype) == 2 ? 2.5 : 0;
+  return repacking + 2 * n.prologue.is_affine +
+         instructions_of(n.x ? n.prologue.derivative : n.prologue.program, bool(n.x));
+}
+
+double neighbours_instructions(const Pass& pass) {
+  constexpr double kForMoments = 6;
+  const Neighbours& n = pass.neighbours;
+  return n.moments ? kForMoments : n.x ? prologue_instructions(pass) + n.partial_floats() : 0;
+}
+
 double cost_of_epilogue(const Pass& pass) {
   return pass.epilogue ? cost_of_moving(2 * result_bytes(pass) + epilogue_bytes(pass)) : 0;
 }

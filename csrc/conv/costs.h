@@ -27,6 +27,10 @@ double least_cost(const Pass& pass);
 
 // For each element.
 double instructions_of(const Program& program, bool is_backward);
+// Of the pass's prologue, in either direction.
+double prologue_instructions(const Pass& pass);
+// And of what its neighbours add to its epilogue.
+double neighbours_instructions(const Pass& pass);
 
 // Of a kernel of its own for the pass's epilogue.
 double cost_of_epilogue(const Pass& pass);

@@ -39,6 +39,8 @@ struct Pass {
     return neighbours.samples_sharing(samples_per_instance());
   }
 
+  int64_t runs_per_instance() const { return samples_per_instance() / samples_per_run(); }
+
   // All that tells one pass from another, for caches.
   Shape key() const {
     Shape key = geometry.key();

@@ -43,4 +43,11 @@ JAXCONV_INLINE constexpr auto greater(A a, B b) {
   return a < b ? b : a;
 }
 
+// The least one that is at least n.
+JAXCONV_INLINE constexpr int power_of_two_from(int n) {
+  int power = 1;
+  while (power < n) power *= 2;
+  return power;
+}
+
 }  // namespace jaxconv

@@ -10,7 +10,7 @@ import pytest
 from helpers import fp8, problems
 from helpers.cases import TF32_ROUNDING, Conv
 from helpers.emulated import emulated_with_neighbours
-from helpers.geometries import depthwise
+from helpers.geometries import depthwise, implicit_gemm
 from helpers.geometries.wgmma import CASES, ON_HOPPER, case_of
 from helpers.neighbours import Served
 from helpers.oracle import wide
@@ -42,7 +42,7 @@ def check(case, arrays, ours):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    "plans", ["implicit-gemm" if ON_GPU else "reference", *["wgmma"] * ON_HOPPER]
+    "plans", ["reference", *["implicit-gemm"] * ON_GPU, *["wgmma"] * ON_HOPPER]
 )
 def test_kinds(plans, kind, dtype):
     """Around a plan that knows no neighbours, plain kernels do their work."""
@@ -78,11 +78,21 @@ def test_drawn_geometries(seed):
         check(case, arrays := case.arrays(), case.ours(arrays))
 
 
-def check_on_depthwise_kernels(case, arrays):
+def check_on(kernel, case):
     native.module.launched_kernels()
-    ours, launched = case.ours(arrays), " ".join(native.module.launched_kernels())
-    assert "jaxconv_depthwise_scalar" in launched and "plain_neighbours" not in launched
+    ours = case.ours(arrays := case.arrays())
+    launched = " ".join(native.module.launched_kernels())
+    assert f"jaxconv_{kernel}" in launched and "plain_neighbours" not in launched
     check(case, arrays, ours)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rank", "dtype"), [(0, "bfloat16"), (1, "float32")])
+@pytest.mark.parametrize("name", [n for n, c in implicit_gemm.CASES.items() if c.lhs_dilation == 1])
+def test_narrow_geometries(name, rank, dtype):
+    conv = implicit_gemm.case_of(name, dtype)
+    with forced("implicit-gemm", rank, passes=3):
+        check_on("implicit_gemm", Served(conv, runs=1 if rank else conv.x[0]))
 
 
 @pytest.mark.gpu
@@ -91,18 +101,25 @@ def check_on_depthwise_kernels(case, arrays):
 def test_depthwise_geometries(name, dtype):
     conv = dataclasses.replace(depthwise.SCALAR[name], dtype=dtype)
     case = Served(conv, runs=1 if dtype == "float32" else conv.x[0])
-    check_on_depthwise_kernels(case, case.arrays())
+    check_on("depthwise_scalar", case)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("name", depthwise.TENSOR)
+def test_depthwise_geometries_on_the_tensor_cores(name):
+    conv = dataclasses.replace(depthwise.TENSOR[name], dtype="bfloat16")
+    check_on("depthwise_tensor", Served(conv, runs=conv.x[0] if len(name) % 2 else 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (5, 1)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_depthwise_kinds(kind, stride):
+def test_depthwise_kinds(kind, size, stride):
     conv = depthwise.depthwise(
-        (4, 45, 52, 72), (3, 3), stride=stride, dtype="float16", bias="float32"
+        (4, 45, 52, 72), (size, size), stride=stride, dtype="float16", bias="float32"
     )
     case = Served(conv, **KINDS[kind] | {"writes_input": False})
-    check_on_depthwise_kernels(case, case.arrays())
+    check_on("depthwise_tensor" if size == 5 else "depthwise_scalar", case)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -135,13 +152,31 @@ def test_moments_beside_a_large_mean_or_an_outlier(shapes):
 @pytest.mark.parametrize(
     ("kind", "dtype", "window"),
     [
-        ("each-sample", "bfloat16", {}),
+        pytest.param("each-sample", "bfloat16", {}, marks=pytest.mark.slow),
         pytest.param("each-sample", "float32", {"stride": 2}, marks=pytest.mark.slow),
         pytest.param("snake", "float32", {}, marks=pytest.mark.slow),
-        pytest.param("no-table", "float16", {"w": (1, 1, 72, 80)}, marks=pytest.mark.slow),
+        pytest.param("no-table", "float16", {"w": (1, 2, 136, 120)}, marks=pytest.mark.slow),
     ],
 )
 def test_wgmma_on_the_cpu(kind, dtype, window):
-    case = Served(Conv(**SMALL | window, dtype=dtype, bias="float32", residual=True), **KINDS[kind])
+    shapes = {"x": (4, 36, 37, 136), "w": (3, 3, 136, 120), "precision": None} | window
+    case = Served(Conv(**shapes, dtype=dtype, bias="float32", residual=True), **KINDS[kind])
     arrays = case.arrays()
     check(case, arrays, emulated_with_neighbours(case, arrays, np.random.default_rng(0)))
+
+
+@pytest.mark.host
+@pytest.mark.cuda_build
+@pytest.mark.skipif(sys.platform != "linux", reason="its fibers need glibc")
+@pytest.mark.parametrize(
+    ("kind", "dtype", "name"),
+    [
+        ("batch", "bfloat16", "groups-of-8-strided"),
+        pytest.param("snake", "float32", "odd-channels", marks=pytest.mark.slow),
+        pytest.param("affine", "float16", "stride-and-dilation", marks=pytest.mark.slow),
+    ],
+)
+def test_the_general_engine_on_the_cpu(kind, dtype, name):
+    case = Served(implicit_gemm.case_of(name, dtype, bias="float32", residual=True), **KINDS[kind])
+    arrays, rng = case.arrays(), np.random.default_rng(0)
+    check(case, arrays, emulated_with_neighbours(case, arrays, rng, "implicit_gemm"))

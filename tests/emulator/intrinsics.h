@@ -1,4 +1,4 @@
-// What CUDA C++ has built in, as far as the wgmma kernels use it.
+// What CUDA C++ has built in, as far as the dense kernels use it.
 #pragma once
 
 #include <cmath>
@@ -13,6 +13,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __expf expf
+#define __fdividef(a, b) (float(a) / (b))
 #define __popc __builtin_popcount
 #define __ffs __builtin_ffs
 
@@ -45,6 +46,7 @@ T __ldg(const T* from) {
   return *from;
 }
 #define __ldcg __ldg
+#define __ldca __ldg
 
 template <class T>
 void atomicMax(T* to, T value) {

@@ -1,4 +1,4 @@
-"""Compiles a wgmma kernel for the CPU, against the stand-ins for PTX in tests/emulator."""
+"""Compiles a dense kernel for the CPU, against the stand-ins for PTX in tests/emulator."""
 
 import ctypes
 import mmap
@@ -19,7 +19,7 @@ _STAGES, _SOURCE, _TARGET, _SOURCE_PITCH, _TARGET_PITCH = 2, slice(9, 13), slice
 
 
 def compiled(source):
-    """`source` is one of a plan's `kernels`. The result is `run` of tests/emulator/wgmma.cc."""
+    """`source` is one of a plan's `kernels`. The result is `run` of tests/emulator/launch.h."""
     header, constants, program, definitions = source
     fields = lambda values: ", ".join(f"Field{{{value}}}" for value in values)
     with tempfile.TemporaryDirectory() as folder:
@@ -32,7 +32,7 @@ def compiled(source):
         flags = ["-std=c++17", "-O2", "-w", "-shared", "-fPIC", "-fvisibility=hidden"]
         flags += ["-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
         flags += [*["-DGATHERS"] * ("gather" in header), *["-DFP8"] * ("fp8" in header)]
-        library, main = f"{folder}/kernel.so", TESTS / "emulator/wgmma.cc"
+        library, main = f"{folder}/kernel.so", TESTS / f"emulator/{header.split('/')[-2]}.cc"
         subprocess.run(
             [os.getenv("CXX", "c++"), *flags, *includes, main, "-o", library], check=True
         )
@@ -41,11 +41,10 @@ def compiled(source):
 
     def run(source, target, kernel, bias=None, residual=None, blocks=2, seed=0, **others):
         table, *more = map(others.get, ("table", "x", "activated", "totals"))
-        arrays = source, target, kernel, bias, residual, table, *more
-        addresses = (ctypes.c_void_p(None if a is None else a.ctypes.data) for a in arrays)
-        assert function(*addresses, 0 if table is None else table[0].size, blocks, seed), (
-            "a block never ended"
-        )
+        arrays, runs = (source, target, kernel, bias, residual, table, *more), others.get("runs", 1)
+        call = [0 if array is None else array.ctypes.data for array in arrays]
+        call += [0 if table is None else table[0].size, runs, len(source) // runs, blocks, seed]
+        assert function((ctypes.c_int64 * len(call))(*call)), "a block never ended"
 
     return run
 
@@ -92,7 +91,7 @@ def emulated(case, inputs, dy, rng, names="yxw", fp8=False):
     return results
 
 
-def emulated_with_neighbours(case, arrays, rng):
+def emulated_with_neighbours(case, arrays, rng, engine="wgmma"):
     """The same for a `Served`, by the names of its calls' results."""
     (forward, _), (backward, _) = case.calls("cuda", arrays)
     arrays = {name: fenced(array, rng) for name, array in arrays.items()}
@@ -116,13 +115,14 @@ def emulated_with_neighbours(case, arrays, rng):
         ),
         (backward, "correlate", (x, dy, dw), {}),
     ):
-        kernels = [kernel for kernel in call.plan.kernels if f"wgmma/{header}" in kernel[0]]
+        kernels = [kernel for kernel in call.plan.kernels if f"{engine}/{header}" in kernel[0]]
         run = compiled(kernels[rng.integers(len(kernels))])
         run(
             *tensors,
             blocks=int(rng.choice([1, 2, 3])),
             seed=int(rng.integers(1000)),
             table=table,
+            runs=case.runs,
             **others,
         )
     results = {"y": y, "moments": moments, "dx": dx, "dw": dw[None]}

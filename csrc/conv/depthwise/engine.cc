@@ -166,7 +166,9 @@ double cost_of_neighbours(const Problem& p) {
   const Geometry& g = p.geometry;
   const double value = n.prologue ? 4 + instructions_of(n.prologue.program, false) : 0;
   const double gradient = n.x ? kForSums + instructions_of(n.prologue.derivative, true) : 0;
-  const double instructions = g.input_size() * ((!p.backward || p.dw) * value + gradient) +
+  // The tensor kernel copies each source twice.
+  const int copies = p.backward ? bool(p.dw) : 1 + schedule_of(task_of(p))->stencil.is_tensor();
+  const double instructions = g.input_size() * (copies * value + gradient) +
                               g.output_size() * bool(n.moments) * kForMoments;
   const double bytes = g.input_size() * size_of(p.dtype) * ((n.x && !p.dw) + bool(n.dskip));
   return p.batch * (instructions / kInstructionsPerMicrosecond + bytes / kBytesPerMicrosecond) +

@@ -15,6 +15,17 @@ __device__ __forceinline__ int warp_index() {
   return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
 }
 
+// That of the lane whose number differs in these bits.
+template <class Value>
+__device__ __forceinline__ Value of_other_lane(Value own, int bits) {
+  uint32_t words[sizeof own / 4];
+  memcpy(words, &own, sizeof own);
+#pragma unroll
+  for (uint32_t& word : words) word = __shfl_xor_sync(kAllLanes, word, bits);
+  memcpy(&own, words, sizeof own);
+  return own;
+}
+
 template <DType kDType>
 using Element = std::conditional_t<
     kDType == DType::kFloat16, Float16,

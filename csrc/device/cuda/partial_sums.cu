@@ -27,15 +27,6 @@ struct Jobs {
   Job job[kMaxPartialSums];
 };
 
-template <class Number>
-__device__ Number of_other_lane(Number own, int distance) {
-  return __shfl_xor_sync(kAllLanes, own, distance);
-}
-__device__ MomentSums of_other_lane(MomentSums own, int distance) {
-  return {of_other_lane(own.deviations, distance), of_other_lane(own.squares, distance),
-          of_other_lane(own.count, distance)};
-}
-
 // A thread's column of an instance.
 template <class Term>
 struct Column {

@@ -1,6 +1,7 @@
 // What the blocks of both implicit-GEMM kernels do: rounds of fetching and of multiplying.
 #pragma once
 
+#include "conv/cuda/prologue.cuh"
 #include "conv/dense/implicit_gemm/box.cuh"
 
 namespace jaxconv::conv::implicit_gemm {
@@ -56,20 +57,44 @@ __device__ __forceinline__ void add_products(float4 (&sums)[kColumns], Operand<u
   }
 }
 
-// Calls `fetch(round, buffer)`, and once that has landed `multiply(round, buffer)`. With a single
-// buffer, it is the other blocks on the multiprocessor that hide the wait.
-template <bool kGathers, class Fetch, class Multiply>
-__device__ __forceinline__ void for_rounds(int rounds, Fetch&& fetch, Multiply&& multiply) {
+// Waits for this thread's copies of the oldest box, and applies any prologue to them. So no barrier
+// need precede it.
+template <int kPending>
+__device__ __forceinline__ void land(const Launch& launch, const Corner& corner, char* box) {
+  if constexpr (kLayout.has_prologue()) {
+    const Mover<true> mover(launch, corner);
+    CompiledPrologue<T, kLayout.neighbours, Mover<true>::kStrand> prologue(
+        launch.neighbours.prologue);
+    mover.load_own(prologue);
+    cuda::wait_for_copies<kPending>();
+    mover.for_each_strand(box, [&](const auto& item, auto x) {
+      const auto h = cuda::pack<T>(prologue(cuda::unpack(x)));
+      if (item.has(0)) item.put(box, h);
+    });
+  } else {
+    cuda::wait_for_copies<kPending>();
+  }
+}
+
+// Fetches the source's box at `corner_of(round)`, and calls `fetch_more(round, buffer)`. Once that
+// has landed, it calls `multiply(round, buffer)`. With a single buffer, it is the other blocks on
+// the multiprocessor that hide the wait.
+template <bool kGathers, class CornerOf, class Fetch, class Multiply>
+__device__ __forceinline__ void for_rounds(const Launch& launch, int rounds, CornerOf&& corner_of,
+                                           Fetch&& fetch_more, Multiply&& multiply) {
   constexpr int kAhead = kLayout.buffers - 1, kBytes = kLayout.buffer_bytes(kGathers);
   auto buffer = [](unsigned round) {
     return cuda::dynamic_shared_memory() + round % (kAhead + 1) * kBytes;
   };
 #pragma unroll 1
   for (int round = -kAhead; round < rounds; ++round) {
-    if (round + kAhead < rounds) fetch(round + kAhead, buffer(round + kAhead));
+    if (const int next = round + kAhead; next < rounds) {
+      Mover<true>(launch, corner_of(next)).fetch(launch.source, buffer(next));
+      fetch_more(next, buffer(next));
+    }
     cuda::commit_copies();
     if (round < 0) continue;
-    cuda::wait_for_copies<kAhead>();
+    land<kAhead>(launch, corner_of(round), buffer(round));
     __syncthreads();
     multiply(round, buffer(round));
     __syncthreads();

@@ -23,7 +23,7 @@ __device__ __forceinline__ int take(unsigned& n, unsigned count) {
 
 // Where a box lies.
 struct Corner {
-  int instance, sample;  // Each of a sample's maps counts as one.
+  int run, sample;  // Runs count through all instances. Each of a sample's maps counts as one.
   int tile[kAxes], turn[kAxes];
   int group, slice;
 
@@ -38,13 +38,19 @@ class Mover {
   static __device__ constexpr const Box& box() {
     return kIsSource ? kLayout.source : kLayout.target;
   }
-  static constexpr int kRun = box().run, kVector = box().vector, kPiece = box().piece;
-  static constexpr int kCount = box().runs_per_thread();
+
+ public:
+  static constexpr int kStrand = box().strand, kChannels = kLayout.groups * box().group_channels;
+  using Strand = cuda::Packed<T, kStrand>;
+
+ private:
+  static constexpr int kVector = box().vector, kPiece = box().piece;
+  static constexpr int kCount = box().strands_per_thread();
   // The loops' bodies use only scalars like these. The compiler would fold a part of kLayout just
   // as well, but only after unrolling, which takes it several times as long.
   static constexpr int kSlice = box().slice, kGroupChannels = box().group_channels;
   static constexpr int kGroups = kLayout.groups, kBlockGroups = kLayout.block_groups;
-  static constexpr int kChannels = kGroups * kGroupChannels, kMaps = kLayout.maps();
+  static constexpr int kMaps = kLayout.maps();
   static constexpr int kArea =
       box().sides[0].extent * box().sides[1].extent * box().sides[2].extent;
   static constexpr int kSampleSize = kArea * kChannels, kSamplePitch = box().sample_pitch;
@@ -53,12 +59,10 @@ class Mover {
   using Piece = cuda::Word<kPiece * sizeof(T)>;
 
  public:
-  using Run = cuda::Packed<T, kRun>;
-
   __device__ __forceinline__ Mover(const Launch& launch, const Corner& corner)
       : samples_(launch.samples), corner_(corner) {
-    constexpr int kOrder[2][kDimensions] = {{kRuns, kPositions, 2, 1, 0, kSamples},
-                                            {kPositions, 2, 1, 0, kRuns, kSamples}};
+    constexpr int kOrder[2][kDimensions] = {{kStrands, kPositions, 2, 1, 0, kSamples},
+                                            {kPositions, 2, 1, 0, kStrands, kSamples}};
     unsigned rest = threadIdx.x;
 #pragma unroll
     for (int i : kOrder[kLayout.is_planar]) thread_[i] = take(rest, box().threads[i]);
@@ -79,28 +83,36 @@ class Mover {
       }
     } else {
       constexpr int kRegisters = 32;
-      constexpr int kBatch = kRegisters / (kRun / kVector * ceil_div(int(sizeof(Vector)), 4));
+      constexpr int kBatch = kRegisters / (kStrand / kVector * ceil_div(int(sizeof(Vector)), 4));
 #pragma unroll
       for (int first = 0; first < kCount; first += kBatch) {
-        Run runs[kBatch];
+        Strand strands[kBatch];
 #pragma unroll
         for (int i = 0; i < kBatch && first + i < kCount; ++i)
-          runs[i] = locate(first + i).load(tensor);
+          strands[i] = locate(first + i).load(tensor);
 #pragma unroll
         for (int i = 0; i < kBatch && first + i < kCount; ++i) {
-          const Item item = locate(first + i);
-#pragma unroll
-          for (int j = 0; j < kRun / kPiece && item.exists; ++j)
-            *reinterpret_cast<Piece*>(shared + item.piece(j)) = word<Piece>(runs[i], j);
+          if (const Item item = locate(first + i); item.exists) item.put(shared, strands[i]);
         }
       }
     }
   }
 
-  // Of a channel of the box. Past the tensor's, it gives the last.
-  static __device__ __forceinline__ int channel_in_tensor(const Corner& corner, unsigned channel) {
-    const int group = group_of(channel), own = corner.slice * kSlice + channel - group * kSlice;
-    return lesser((corner.group + group) * kGroupChannels + own, kChannels - 1);
+  // Of a channel of the box, or -1 if the tensor lacks it.
+  __device__ __forceinline__ int channel_in_tensor(unsigned channel) const {
+    const int group = group_of(channel), own = corner_.slice * kSlice + channel - group * kSlice;
+    const bool exists = own < kGroupChannels && corner_.group + group < kGroups;
+    return exists ? (corner_.group + group) * kGroupChannels + own : -1;
+  }
+
+  // The run's first.
+  __device__ __forceinline__ int sample() const { return corner_.run * samples_; }
+
+  // Of a thread that keeps to its channels.
+  template <class Prologue>
+  __device__ __forceinline__ void load_own(Prologue& prologue) const {
+    const int first = max(channel_in_tensor(thread_[kStrands] * kStrand), 0);
+    prologue.template load<kStrand>(sample(), kChannels, [&](int) { return first; });
   }
 
   // Starts to bring the box into L2.
@@ -113,29 +125,29 @@ class Mover {
     }
   }
 
-  // Calls `body(item, run)` with each run of the box that lies in the tensor.
+  // Calls `body(item, strand)` with each of this thread's strands of the box.
   template <class Body>
-  __device__ __forceinline__ void for_each_run(const char* shared, Body&& body) const {
+  __device__ __forceinline__ void for_each_strand(const char* shared, Body&& body) const {
     if (!is_active_) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Item item = locate(i);
-      Run run;
+      Strand strand;
 #pragma unroll
-      for (int j = 0; j < kRun / kPiece; ++j)
-        word<Piece>(run, j) =
+      for (int j = 0; j < kStrand / kPiece; ++j)
+        word<Piece>(strand, j) =
             item.exists ? *reinterpret_cast<const Piece*>(shared + item.piece(j)) : Piece{};
-      body(item, run);
+      body(item, strand);
     }
   }
 
  private:
   template <class Word>
-  static __device__ __forceinline__ Word& word(Run& run, int index) {
-    return reinterpret_cast<Word*>(&run)[index];
+  static __device__ __forceinline__ Word& word(Strand& strand, int index) {
+    return reinterpret_cast<Word*>(&strand)[index];
   }
 
-  // One run. Each address has a part that a thread's runs share, and a constant.
+  // One strand. Each address has a part that a thread's strands share, and a constant.
   struct Item {
     bool exists, is_inside;
     unsigned channel;  // in the box
@@ -155,18 +167,23 @@ class Mover {
       const int own = channel + index * kPiece;
       return shared + own * int(sizeof(T)) + group_of(own) * kGap + shared_step;
     }
-    __device__ __forceinline__ Run load(const void* tensor) const {
-      Run run;
+    __device__ __forceinline__ Strand load(const void* tensor) const {
+      Strand strand;
 #pragma unroll
-      for (int j = 0; j < kRun / kVector; ++j)
-        word<Vector>(run, j) =
+      for (int j = 0; j < kStrand / kVector; ++j)
+        word<Vector>(strand, j) =
             cuda::load_or_zero<Vector>(vector(static_cast<const T*>(tensor), j), has(j));
-      return run;
+      return strand;
     }
-    __device__ __forceinline__ void store(void* tensor, Run run) const {
+    __device__ __forceinline__ void put(char* box, Strand strand) const {
 #pragma unroll
-      for (int j = 0; j < kRun / kVector; ++j) {
-        if (has(j)) cuda::store_global(vector(static_cast<T*>(tensor), j), word<Vector>(run, j));
+      for (int j = 0; j < kStrand / kPiece; ++j)
+        *reinterpret_cast<Piece*>(box + piece(j)) = word<Piece>(strand, j);
+    }
+    __device__ __forceinline__ void store(void* tensor, Strand strand) const {
+#pragma unroll
+      for (int j = 0; j < kStrand / kVector; ++j) {
+        if (has(j)) cuda::store_global(vector(static_cast<T*>(tensor), j), word<Vector>(strand, j));
       }
     }
   };
@@ -175,7 +192,7 @@ class Mover {
     return kBlockGroups == 1 ? 0 : channel / kSlice;
   }
 
-  // How far a run lies from the thread's first, along one dimension.
+  // How far a strand lies from the thread's first, along one dimension.
   template <int kDimension>
   __device__ __forceinline__ int step_along(unsigned& number, Item& item) const {
     constexpr int kTrips = box().trips(kDimension), kThreads = box().threads[kDimension];
@@ -216,17 +233,18 @@ class Mover {
     const int cells = step_along<2>(number, item), lines = step_along<1>(number, item);
     const int planes = step_along<0>(number, item),
               positions = step_along<kPositions>(number, item);
-    const int runs = step_along<kRuns>(number, item), samples = step_along<kSamples>(number, item);
+    const int strands = step_along<kStrands>(number, item),
+              samples = step_along<kSamples>(number, item);
     // Where steps are even in the tensor, they go into the constant.
-    const int channel_step = kBlockGroups == 1 || kSlice == kGroupChannels ? runs * kRun : 0;
+    const int channel_step = kBlockGroups == 1 || kSlice == kGroupChannels ? strands * kStrand : 0;
     const int sample_step = kMaps == 1 && kSampleSize < 1 << 20 ? samples : 0;
     item.global_step = channel_step * kChannelPitch + sample_step * kSampleSize;
 
-    item.channel = (thread_[kRuns] + runs) * kRun;
+    item.channel = (thread_[kStrands] + strands) * kStrand;
     const int group = group_of(item.channel);
     item.channels = kGroupChannels % kSlice
                         ? kGroupChannels - (corner_.slice - group) * kSlice - item.channel
-                        : kRun;
+                        : kStrand;
     unsigned sample = corner_.sample + thread_[kSamples] + samples;
     item.is_inside = item.exists & (sample < samples_ * kMaps);
     if constexpr (kGroups % kBlockGroups) item.is_inside &= corner_.group + group < kGroups;
@@ -241,7 +259,7 @@ class Mover {
     move<1>(item, global, sample, lines, 0);
     move<0>(item, global, sample, planes, 0);
     item.global =
-        int64_t(corner_.instance * samples_ + int(sample) - sample_step) * kSampleSize + global;
+        int64_t(corner_.run * samples_ + int(sample) - sample_step) * kSampleSize + global;
     return item;
   }
 

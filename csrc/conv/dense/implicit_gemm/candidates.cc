@@ -139,6 +139,9 @@ class Search {
   void add(const Layout& layout) {
     Cut cut{layout, gathers_};
     Layout& l = cut.layout;
+    for (const Box* box : {&l.source, &l.target}) {
+      if (l.keeps_channels(box == &l.source) && box->sizes[kStrands] > l.threads()) return;
+    }
     const int registers = registers_of(cut);
     l.blocks =
         std::min({kRegisters / (l.threads() * registers), kMostThreads / l.threads(), kMostBlocks});
@@ -146,11 +149,12 @@ class Search {
     if (!l.blocks || registers > 255) return;
 
     cut.sample_tiles = ceil_div(all_rows(pass_, l)[0], l.source.sizes[kSamples]);
-    const int64_t tiles = int64_t(cut.sample_tiles) * l.tiles();
+    const int64_t tiles = pass_.runs_per_instance() * cut.sample_tiles * l.tiles();
     cut.blocks = pass_.instances * l.group_sets() * l.target.slices();
     if (gathers_) {
       cut.parts = 1, cut.blocks *= tiles * l.turns();
-      cut.workspace_bytes = pass_.instances * l.matrices_per_instance() * kMatrixBytes;
+      cut.workspace_bytes =
+          pass_.instances * l.matrices_per_instance() * kMatrixBytes + cut.partial_bytes();
     } else {
       cut.blocks *= l.source.slices() * l.pieces();
       const int64_t row_bytes = pass_.instances * l.kernel_size() * sizeof(float);

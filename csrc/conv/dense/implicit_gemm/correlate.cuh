@@ -1,7 +1,7 @@
 // sums[element, column] = sum over rows of source[row + element] * target[row, column].
 //
 // A block owns a piece of the depth, for some groups and a slice of each tensor's channels, and
-// axes over its part of one instance's tiles. A warp keeps a stack of the piece and a band of
+// walks over its part of one instance's tiles. A warp keeps a stack of the piece and a band of
 // columns in registers, and splits take turns at the rows. In the end, the sums of all splits and
 // phases that belong to one weight are added up in shared memory. The bounds are as in gather.cuh.
 #pragma once
@@ -41,18 +41,14 @@ class Correlator {
     const Layout& l = kLayout;
     fill_table<false>(l.row_steps() * l.step_elements(),
                       [&](int row) { return l.row_offset(l.source, row); });
-    const int parts = launch_.parts.value, tiles = launch_.sample_tiles.value * l.tiles();
+    const int parts = launch_.parts.value,
+              tiles = launch_.runs.value * launch_.sample_tiles.value * l.tiles();
     for_rounds<false>(
-        launch_.parts.quotient(tiles - part_ + parts - 1),
+        launch_, launch_.parts.quotient(tiles - part_ + parts - 1),
+        [&](int round) { return corner_of(round, source_slice_); },
         [&](int round, char* buffer) {
-          Corner corner{instance_};
-          unsigned rest = part_ + round * parts;
-          corner.take_tile(rest);
-          corner.sample = rest * l.source.sizes[kSamples], corner.group = first_group_;
-          corner.slice = source_slice_;
-          Mover<true>(launch_, corner).fetch(launch_.source, buffer);
-          corner.slice = target_slice_;
-          Mover<false>(launch_, corner).fetch(launch_.target, buffer + l.source.bytes);
+          Mover<false>(launch_, corner_of(round, target_slice_))
+              .fetch(launch_.target, buffer + l.source.bytes);
         },
         [&](int, const char* buffer) {
 #pragma unroll 2
@@ -63,6 +59,18 @@ class Correlator {
   }
 
  private:
+  __device__ __forceinline__ Corner corner_of(int round, int slice) const {
+    Corner corner{};
+    unsigned rest = part_ + round * launch_.parts.value;
+    corner.take_tile(rest);
+    int run = rest;
+    if (kLayout.neighbours) rest = launch_.sample_tiles.take(run);
+    corner.run = kLayout.neighbours ? instance_ * launch_.runs.value + run : instance_;
+    corner.sample = rest * kLayout.source.sizes[kSamples];
+    corner.group = first_group_, corner.slice = slice;
+    return corner;
+  }
+
   __device__ __forceinline__ int element_of(int m) const {
     return (warp_.stack * kRows + m) * kMatrixRows;
   }

@@ -60,13 +60,13 @@ void choose_accesses(const Layout& l, Box& box, bool is_fetched) {
     box.vector = 1, box.piece = std::gcd(box.slice, widest);
   else
     box.piece = lesser(box.piece, box.vector);
-  box.run = greater(box.vector, box.piece);
-  box.sizes[kRuns] = channels / box.run, box.sizes[kPositions] = box.sides[kLast].step;
+  box.strand = greater(box.vector, box.piece);
+  box.sizes[kStrands] = channels / box.strand, box.sizes[kPositions] = box.sides[kLast].step;
 }
 
 void spread_threads(const Layout& l, Box& box) {
-  const int last[] = {kRuns, kPositions, 2, 1, 0, kSamples};
-  const int first[] = {kPositions, 2, 1, 0, kRuns, kSamples};
+  const int last[] = {kStrands, kPositions, 2, 1, 0, kSamples};
+  const int first[] = {kPositions, 2, 1, 0, kStrands, kSamples};
   const int* order = l.is_planar ? first : last;
   Box trial = box;
   double least = INFINITY;
@@ -80,7 +80,8 @@ void spread_threads(const Layout& l, Box& box) {
     }
     const int size = box.sizes[order[rank]];
     int& threads = trial.threads[order[rank]];
-    for (int most = lesser(room, size); most > 0; most = threads - 1) {
+    const bool is_kept = order[rank] == kStrands && l.keeps_channels(&box == &l.source);
+    for (int most = lesser(room, size); most > 0; most = is_kept ? 0 : threads - 1) {
       const int count = ceil_div(size, most);
       threads = ceil_div(size, count);
       self(self, rank + 1, room / threads, trips * count, is_whole ? together * threads : together,
@@ -93,7 +94,7 @@ void spread_threads(const Layout& l, Box& box) {
 }  // namespace
 
 Sizes all_rows(const Pass& pass, const Layout& l) {
-  Sizes rows{int(pass.samples_per_instance()) * l.maps()};
+  Sizes rows{int(pass.samples_per_run()) * l.maps()};
   for (int i = 0; i < kAxes; ++i) {
     const Side& side = l.target.sides[i];
     rows[1 + i] = ceil_div(side.extent + side.lead, side.step * side.scale);

@@ -23,7 +23,7 @@ std::vector<Product> products_for(const Pass& pass);
 // A layout with one row to a tile, and no warps yet.
 Layout layout_of(const Pass& pass, const Product& product);
 
-// The samples of an instance, and the rows along each axis.
+// The samples of a run, and the rows along each axis.
 Sizes all_rows(const Pass& pass, const Layout& layout);
 
 // The tile of up to `rows` that wastes least on halos, on short lines, and on overhanging the
@@ -42,8 +42,16 @@ void spread_threads(Layout& layout);
 struct Cut {
   Layout layout;
   bool gathers;
-  int sample_tiles, parts;  // of an instance
-  int64_t blocks, workspace_bytes;
+  int sample_tiles;  // of a run
+  int parts;         // of an instance
+  int64_t blocks;
+  int64_t workspace_bytes;  // Any sums for the neighbours come last.
+
+  int64_t partial_rows() const { return blocks / (layout.group_sets() * layout.target.slices()); }
+  int64_t partial_bytes() const {
+    return partial_rows() * layout.groups * layout.target.group_channels * layout.partial_floats *
+           sizeof(float);
+  }
 
   int shared_bytes() const {
     return layout.table_start(gathers) + layout.table_entries(gathers) * sizeof(int);

@@ -12,6 +12,8 @@ constexpr int kMostExtent = 1 << 24;
 constexpr int64_t kMostPartialSumBytes = 16 << 20;
 // Faster cuts have more zeros in their packed weights than the smallest.
 constexpr int kPackingSlack = 3, kLeastSlackBytes = 1 << 20, kMostSlackBytes = 16 << 20;
+// A tile leaves a row of sums for the neighbours, so it may not have fewer positions than this.
+constexpr int kLeastSummedRows = 48;
 // Each costs most of a second to compile. The best estimate is 5% off the fastest on average, and
 // the better of two that differ enough 2%. For a pass of 10 µs, that is not worth having. One of
 // 250 µs is worth a third.
@@ -49,7 +51,15 @@ WorkspaceSize workspace(const Pass& pass) {
     return {parts > 1 ? parts * row_bytes : 0, 0};
   }
   const int64_t least = least_packed_bytes(pass);
-  return {least + std::clamp<int64_t>(kPackingSlack * least, kLeastSlackBytes, kMostSlackBytes), 0};
+  const bool writes_input = pass.writes == Writes::kInput;
+  const int64_t positions = writes_input ? g.input_positions() : g.output_positions();
+  const int64_t rows = pass.instances * pass.runs_per_instance() *
+                       (ceil_div(pass.samples_per_run() * positions, kLeastSummedRows) + 1);
+  const int64_t sums = rows * (writes_input ? g.in_channels : g.out_channels) *
+                       pass.neighbours.partial_floats() * sizeof(float);
+  return {
+      least + std::clamp<int64_t>(kPackingSlack * least, kLeastSlackBytes, kMostSlackBytes) + sums,
+      0};
 }
 
 std::vector<Rated<Cut>> worth_compiling(const Pass& pass, int64_t workspace_bytes, int limit) {
@@ -94,6 +104,7 @@ extern const Engine kImplicitGemmEngine{.name = "implicit-gemm",
                                         .channels = Channels::kEither,
                                         .takes_kio = true,
                                         .takes_wide_kernel = true,
-                                        .folds = true};
+                                        .folds = true,
+                                        .serves_neighbours = true};
 
 }  // namespace jaxconv::conv

@@ -16,6 +16,7 @@ constexpr double kCyclesPerProduct = 1.9, kCyclesPerAccess = 0.75;
 constexpr double kCyclesPerMatrixLoad = 3.7, kCyclesPerWeightLoad = 2.5;
 constexpr double kInstructionsPerWarp = 50, kInstructionsPerVector = 6, kInstructionsPerPiece = 1.5;
 constexpr double kInstructionsPerSum = 3.6, kInstructionsPerWeight = 28, kCyclesPerIssue = 1.8;
+constexpr double kInstructionsPerPartialSum = 5;
 constexpr double kLatencyPerRound = 780, kLatencyOfBatch = 200, kLatencyOfWeights = 360;
 constexpr double kLatencyPerStep = 35, kLatencyPerInstruction = 2.6;
 // A block on its own reaches only part of the rates above, but may use other blocks' share of
@@ -31,7 +32,7 @@ bool passes_through_registers(const Layout& l, const Box& box) {
 }
 
 double accesses_of(const Layout& l, const Box& box, int elements_each) {
-  double elements = box.run;
+  double elements = box.strand;
   for (int size : box.sizes) elements *= size;
   return elements / elements_each / kWarp;
 }
@@ -52,6 +53,13 @@ void add_traffic(Load& load, const Layout& l, const Box& box, double times, bool
   load.l2 += times * bytes * (1 + kL2BytesPerBurst / contiguous) / kL2BytesPerCycle;
   if (is_fetched && !is_copied)
     load.latency += times * kLatencyOfBatch * std::ceil(vectors / l.threads());
+}
+
+// And what the neighbours' work on it costs, at so many instructions for each element.
+void add_neighbours(Load& load, const Layout& l, const Box& box, double times,
+                    double instructions) {
+  const double elements = accesses_of(l, box, 1);
+  load.instructions += times * (elements * instructions + l.warps() * kInstructionsPerWarp);
 }
 
 // And what `steps` of each warp cost.
@@ -85,37 +93,51 @@ double add_ends(Load& load, const Cut& cut) {
   load.l2 += weights * missed / kL2BytesPerCycle;
   load.instructions += 2 * sums, load.shared_memory += sums * (l.splits > 1 ? 2 : 0.5);
   if (l.splits > 1) load.latency += kLatencyPerRound;
-  return kSecondKernelCycles + cut.workspace_bytes / kWorkspaceBytesPerCycle;
+  if (l.partial_floats) {
+    load.instructions +=
+        l.warps() * l.target.strand * l.partial_floats * kInstructionsPerPartialSum;
+    load.latency += kLatencyPerRound;
+  }
+  return kSecondKernelCycles * (l.partial_floats ? 2 : 1) +
+         cut.workspace_bytes / kWorkspaceBytesPerCycle;
 }
 
 }  // namespace
 
 int registers_of(const Cut& cut) {
-  constexpr int kOtherRegisters = 28, kStagingRegisters = 44;
+  constexpr int kOtherRegisters = 28, kStagingRegisters = 44, kRegistersPerChannel = 4;
   const Layout& l = cut.layout;
   const int operands = (2 * l.matrix_columns + 8) * (1 + l.is_exact) + l.matrix_rows;
   const int kept = cut.gathers ? 2 * l.steps_ahead() * l.matrix_columns : l.matrix_columns + 16;
   const bool stages = passes_through_registers(l, l.source) ||
                       (!cut.gathers && passes_through_registers(l, l.target));
   const bool stages_beside_sums = stages && (!cut.gathers || l.source.slices() > 1);
-  const int passing = greater(operands, stages_beside_sums * kStagingRegisters);
-  return round_up(
-      greater(4 * l.matrix_rows * l.matrix_columns + kept + passing, stages * kStagingRegisters) +
-          kOtherRegisters,
-      8);
+  const int for_prologue = l.has_prologue() * (kRegistersPerChannel * l.source.strand);
+  const int passing = std::max({operands, stages_beside_sums * kStagingRegisters, for_prologue});
+  const int for_results = l.keeps_channels(false) * 2 * kRegistersPerChannel * l.target.strand;
+  return round_up(std::max({4 * l.matrix_rows * l.matrix_columns + kept + passing,
+                            stages * kStagingRegisters, for_results}) +
+                      kOtherRegisters,
+                  8);
 }
 
 double cycles_of(const Pass& pass, const Cut& cut, const cuda::Device& device) {
   const Layout& l = cut.layout;
   const Geometry& g = pass.geometry;
   const double rounds =
-      cut.gathers ? l.source.slices() : ceil_div(int64_t(cut.sample_tiles) * l.tiles(), cut.parts);
+      cut.gathers ? l.source.slices()
+                  : ceil_div(pass.runs_per_instance() * cut.sample_tiles * l.tiles(), cut.parts);
   Load load{};
   add_traffic(load, l, l.source, rounds, true);
   const int targets = 1 + epilogue_tensors(pass);
   add_traffic(load, l, l.target, cut.gathers ? targets : rounds, !cut.gathers);
   add_products(load, cut,
                rounds * (cut.gathers ? l.split_steps() : ceil_div(l.row_steps(), l.splits)));
+  if (l.has_prologue()) {
+    add_neighbours(load, l, l.source, rounds, prologue_instructions(pass));
+    load.shared_memory += rounds * 2 * l.source.bytes / kSharedBytesPerCycle;
+  }
+  if (l.keeps_channels(false)) add_neighbours(load, l, l.target, 1, neighbours_instructions(pass));
   const double outside = add_ends(load, cut);
   double bytes = pass.instances * g.kernel_size(), accesses = 0;
   for (const Box* box : {&l.source, &l.target}) {

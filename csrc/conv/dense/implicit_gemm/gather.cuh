@@ -7,9 +7,7 @@
 // and shared memory's bandwidth the others.
 #pragma once
 
-#include "conv/dense/implicit_gemm/block.cuh"
-#include "device/cuda/activator.cuh"
-#include "device/cuda/epilogue.cuh"
+#include "conv/dense/implicit_gemm/epilogue.cuh"
 
 namespace jaxconv::conv::implicit_gemm {
 
@@ -62,22 +60,22 @@ class Gatherer {
     corner_.group = take(rest, l.group_sets()) * l.block_groups;
     for (int i = kLast - 1; i >= 0; --i) corner_.turn[i] = take(rest, l.axes[i].turns);
     corner_.take_tile(rest);
-    corner_.instance = rest;
-    corner_.sample = launch.sample_tiles.take(corner_.instance) * l.source.sizes[kSamples];
+    corner_.run = rest;
+    corner_.sample = launch.sample_tiles.take(corner_.run) * l.source.sizes[kSamples];
     group_ = lesser(corner_.group + warp_.group, l.groups - 1);
   }
 
   __device__ __forceinline__ void run() {
     const Layout& l = kLayout;
     for_rounds<true>(
-        l.source.slices(),
-        [&](int slice, char* buffer) {
+        launch_, l.source.slices(),
+        [&](int slice) {
           Corner corner = corner_;
-          corner.slice = slice;
-          Mover<true>(launch_, corner).fetch(launch_.source, buffer);
+          return corner.slice = slice, corner;
+        },
+        [&](int slice, char*) {
           if (slice > 0) return;
-          if (kLayout.stages & Epilogue::kResidual)
-            Mover<false>(launch_, corner_).prefetch(launch_.epilogue.residual.data);
+          Finisher(launch_, corner_).prefetch();
           fill_table<true>(2 * l.depth_steps(),
                            [&](int i) { return l.depth_offset(i * l.chunk_elements()); });
           start_sums();
@@ -88,7 +86,7 @@ class Gatherer {
     if (l.splits > 1) add_splits();
     if (warp_.split == 0) apply_parameters(), round_into(cuda::dynamic_shared_memory());
     __syncthreads();
-    store(cuda::dynamic_shared_memory());
+    Finisher(launch_, corner_).store(cuda::dynamic_shared_memory());
   }
 
  private:
@@ -113,7 +111,7 @@ class Gatherer {
       const int channel = corner_.slice * box.slice + kLayout.place_of_column(column).channel;
       return group_ * box.group_channels + lesser(channel, box.group_channels - 1);
     };
-    cuda::apply_parameters(launch_.epilogue, kLayout.stages, corner_.instance * launch_.samples,
+    cuda::apply_parameters(launch_.epilogue, kLayout.stages, corner_.run * launch_.samples,
                            channel_of, sums_);
   }
 
@@ -126,7 +124,8 @@ class Gatherer {
   // Starts to load the weights of its first steps.
   __device__ __forceinline__ void begin_slice(int slice) {
     const Layout& l = kLayout;
-    const int set = (corner_.instance * l.groups + group_) * l.target.slices() + corner_.slice;
+    const int instance = kLayout.neighbours ? launch_.runs.quotient(corner_.run) : corner_.run;
+    const int set = (instance * l.groups + group_) * l.target.slices() + corner_.slice;
     const int turn = corner_.turn[0] * l.axes[1].turns + corner_.turn[1];
     const int band = (set * l.turns() + turn) * l.bands + warp_.band;
     const int64_t matrix =
@@ -205,29 +204,6 @@ class Gatherer {
           *reinterpret_cast<Pair*>(start + offset) = reinterpret_cast<const Pair&>(pair);
       }
     }
-  }
-
-  __device__ __forceinline__ void store(const char* shared) const {
-    constexpr int kStages = kLayout.stages;
-    const Epilogue& epilogue = launch_.epilogue;
-    const cuda::CompiledActivator<T> activator(epilogue);
-    Mover<false>(launch_, corner_).for_each_run(shared, [&](const auto& item, auto run) {
-      if constexpr (kStages & (Epilogue::kResidual | Epilogue::kActivation | Epilogue::kExpression |
-                               Epilogue::kPreactivation)) {
-        auto z = cuda::unpack(run);
-        if (kStages & Epilogue::kResidual) z += cuda::unpack(item.load(epilogue.residual.data));
-        if (kStages & Epilogue::kPreactivation)
-          item.store(epilogue.preactivation.data, cuda::pack<T>(z));
-#pragma unroll
-        for (int i = 0; i < kLayout.target.run; ++i) {
-          const int sample = corner_.instance * launch_.samples;
-          const int channel = Mover<false>::channel_in_tensor(corner_, item.channel + i);
-          z[i] = activator.value(z[i], cuda::coefficients_of(epilogue, sample, channel));
-        }
-        run = cuda::pack<T>(z);
-      }
-      item.store(launch_.target, run);
-    });
   }
 
   const Launch& launch_;

@@ -1,3 +1,4 @@
+#include "conv/cuda/neighbours.h"
 #include "conv/dense/implicit_gemm/cut.h"
 #include "device/cuda/partial_sums.h"
 #include "runtime/jit/cuda/module.h"
@@ -11,12 +12,14 @@ constexpr int kPackThreads = 256;
 void gather(const Cut& cut, jit::Module& kernel, Launch launch, Workspace workspace,
             const Context& context) {
   launch.weights = workspace.take(cut.workspace_bytes);
-  const int64_t lanes = cut.workspace_bytes / 8;
+  const int64_t packed_bytes = cut.workspace_bytes - cut.partial_bytes(), lanes = packed_bytes / 8;
+  launch.partial_sums = static_cast<char*>(launch.weights) + packed_bytes;
   kernel.launch("jaxconv_implicit_gemm_pack", {ceil_div(lanes, kPackThreads), kPackThreads},
                 context, &launch);
   cuda::Grid grid{cut.blocks, cut.layout.threads(), cut.shared_bytes()};
   grid.overlaps = cuda::current_device().capability == 90;
   kernel.launch("jaxconv_implicit_gemm_gather", grid, context, &launch);
+  finish_neighbours(launch.neighbours, launch.partial_sums, cut.partial_rows(), context);
 }
 
 // The kernel leaves out taps that meet only padding.
@@ -44,9 +47,11 @@ void correlate(const Pass& pass, const Cut& cut, jit::Module& kernel, Launch lau
 bool absorbs(const Pass& pass) { return pass.epilogue.has_only(Epilogue::kAll); }
 
 jit::Source source_of(const Pass& pass, const Cut& cut) {
-  return jit::source_of(cut.gathers ? "conv/dense/implicit_gemm/gather.cuh"
-                                    : "conv/dense/implicit_gemm/correlate.cuh",
-                        cut.layout, pass.epilogue.program);
+  jit::Source source = jit::source_of(cut.gathers ? "conv/dense/implicit_gemm/gather.cuh"
+                                                  : "conv/dense/implicit_gemm/correlate.cuh",
+                                      cut.layout, pass.epilogue.program);
+  source.definitions = define_prologue(pass.neighbours.prologue);
+  return source;
 }
 
 Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
@@ -58,14 +63,17 @@ Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
                         tensors.kernel,
                         nullptr,
                         tensors.epilogue,
+                        tensors.neighbours,
+                        nullptr,
                         int(pass.instances),
-                        int(pass.samples_per_instance()),
-                        cut.sample_tiles,
-                        cut.parts};
+                        int(pass.runs_per_instance()),
+                        cut.parts,
+                        int(pass.samples_per_run()),
+                        cut.sample_tiles};
     if (cut.gathers) return gather(cut, *kernel, launch, workspace, context);
     correlate(pass, cut, *kernel, launch, workspace, context);
   };
-  return {rated.name, run, absorbs(pass)};
+  return {.name = rated.name, .launch = run, .absorbs = absorbs(pass), .serves_neighbours = true};
 }
 
 }  // namespace jaxconv::conv::implicit_gemm

@@ -10,10 +10,13 @@
 // [group][sample][plane][line][cell][position][channel]. A *cell* has the positions that one row
 // moves on by. So every element of the depth is a fixed offset from a row's first cell, whatever
 // the rank, stride and dilation.
+//
+// A box's samples lie in one *run*, which shares all parameters and sums. That is a whole instance
+// of the kernel, unless the neighbours have some for each sample.
 #pragma once
 
+#include "conv/neighbours.h"
 #include "device/divisor.h"
-#include "device/stages.h"
 
 namespace jaxconv::conv::implicit_gemm {
 
@@ -48,24 +51,24 @@ struct Side {
 };
 
 // What threads share out when they move a box: its three sides (the last in cells), and these.
-enum Dimension { kPositions = kAxes, kRuns, kSamples, kDimensions };
+enum Dimension { kPositions = kAxes, kStrands, kSamples, kDimensions };
 
 struct Box {
   Side sides[kAxes];
   int group_channels, slice;  // a group's channels in the tensor, and in the box
   int sample_pitch, group_pitch, bytes;
-  // A thread moves a *run* of one position's channels, in `vector`s of global memory and `piece`s
-  // of shared memory.
-  int run, vector, piece;
+  // A thread moves a *strand* of one position's channels, in `vector`s of global memory and
+  // `piece`s of shared memory.
+  int strand, vector, piece;
   int sizes[kDimensions], threads[kDimensions];
 
   JAXCONV_INLINE constexpr int cell_elements() const { return sides[kLast].step * slice; }
   JAXCONV_INLINE constexpr int slices() const { return ceil_div(group_channels, slice); }
   JAXCONV_INLINE constexpr int trips(int i) const { return ceil_div(sizes[i], threads[i]); }
-  JAXCONV_INLINE constexpr int runs_per_thread() const {
-    int runs = 1;
-    for (int i = 0; i < kDimensions; ++i) runs *= trips(i);
-    return runs;
+  JAXCONV_INLINE constexpr int strands_per_thread() const {
+    int strands = 1;
+    for (int i = 0; i < kDimensions; ++i) strands *= trips(i);
+    return strands;
   }
 };
 
@@ -85,6 +88,14 @@ struct Layout {
   // over.
   int splits, block_groups, bands, stacks, matrix_rows, matrix_columns;
   int buffers, blocks;  // blocks on a multiprocessor
+
+  int neighbours, partial_floats;
+
+  JAXCONV_INLINE constexpr bool has_prologue() const { return neighbours & Neighbours::kPrologue; }
+  // Whether each thread must keep to its channels of a box, for their parameters or their sums.
+  JAXCONV_INLINE constexpr bool keeps_channels(bool of_source) const {
+    return of_source ? has_prologue() : neighbours & (Neighbours::kMoments | Neighbours::kGradient);
+  }
 
   JAXCONV_INLINE constexpr int element_bytes() const { return size_of(dtype); }
   JAXCONV_INLINE constexpr int chunk_elements() const { return kChunkBytes / element_bytes(); }
@@ -212,7 +223,8 @@ struct Layout {
   JAXCONV_INLINE constexpr int table_start(bool gathers) const {
     const int sums = gathers ? (warps() - warps() / splits) * warp_rows() * warp_columns()
                              : splits * block_groups * piece_depth() * exit_pitch();
-    return greater(greater(buffers * buffer_bytes(gathers), target.bytes), 4 * sums);
+    const int floats = greater(sums, threads() * target.strand * partial_floats);
+    return greater(greater(buffers * buffer_bytes(gathers), target.bytes), 4 * floats);
   }
   JAXCONV_INLINE constexpr int table_entries(bool gathers) const {
     return gathers ? 2 * depth_steps() : greater(row_steps() * step_elements(), piece_depth());
@@ -227,8 +239,12 @@ struct Launch {
   void *target, *kernel;
   void* weights;
   Epilogue epilogue;
-  int instances, samples;  // of an instance
-  Divisor sample_tiles, parts;
+  Neighbours neighbours;
+  void* partial_sums;  // for those, with a row for each tile and turn
+  int instances;
+  Divisor runs, parts;  // of an instance
+  int samples;          // of a run
+  Divisor sample_tiles;
 };
 
 }  // namespace jaxconv::conv::implicit_gemm

@@ -136,6 +136,7 @@ Layout layout_of(const Pass& pass, const Product& p) {
                (!pass.numerics.tf32 || (g.narrower_side() == 1 && g.groups > 1));
   l.is_planar = g.planar, l.transposed = pass.writes == Writes::kInput;
   if (absorbs(pass)) l.stages = pass.epilogue.stages();
+  l.neighbours = pass.neighbours.stages(), l.partial_floats = pass.neighbours.partial_floats();
   l.groups = int(g.groups), l.out_pitch = oki ? int(g.taps()) * inputs : 1;
   l.tap_pitch = oki ? inputs : inputs * outputs, l.in_pitch = oki ? 1 : outputs;
   l.source.group_channels = inputs, l.target.group_channels = int(g.group_outputs());

@@ -24,8 +24,7 @@ constexpr double kCyclesPerColumn = 12, kCyclesPerProgramStep = 2.5;
 constexpr double kCyclesPerQuantisedStep = 150, kCyclesPerAdjustedColumn = 4;
 // For an instruction of the neighbours' work. A producer's warp is alone with its latencies, and
 // a consumer's hides none of its own behind the other's products.
-constexpr double kCyclesPerProducerInstruction = 4.5, kCyclesPerConsumerInstruction = 0.8,
-                 kInstructionsForMoments = 6;
+constexpr double kCyclesPerProducerInstruction = 4.5, kCyclesPerConsumerInstruction = 0.8;
 // Nor do the products hide much of the time that an epilogue's own tensors take to move.
 constexpr double kShareOfEpilogueTensors = 0.85;
 constexpr double kCyclesToStart = 6500, kCyclesOfSecondKernel = 4000, kCyclesOfLastKernel = 7000;
@@ -35,14 +34,6 @@ double together(std::initializer_list<double> cycles) {
   double sum = 0;
   for (double each : cycles) sum += each * each * each * each * each * each;
   return std::cbrt(std::sqrt(sum));
-}
-
-// For each element, in either direction.
-double prologue_instructions(const Pass& pass) {
-  const Neighbours& n = pass.neighbours;
-  const double repacking = size_of(pass.dtype) == 2 ? 2.5 : 0;
-  return repacking + 2 * n.prologue.is_affine +
-         instructions_of(n.x ? n.prologue.derivative : n.prologue.program, bool(n.x));
 }
 
 // For so many instructions of so many columns, which read `more` bytes of weights or of the target.
@@ -81,12 +72,8 @@ double gather_cycles(const Pass& pass, const Layout& l, int blocks) {
                                     instructions * kBand * kStepBytes, taps * kWeightBytes);
   const int carries =
       l.carries * ceil_div(l.taps * l.slices() * l.slice / l.phases, kMostFp8Products);
-  const Neighbours& n = pass.neighbours;
   const double for_neighbours = kCyclesPerConsumerInstruction * l.bands * kBand * l.tile_columns() /
-                                kWarpgroup *
-                                (n.moments ? kInstructionsForMoments
-                                 : n.x     ? prologue_instructions(pass) + l.partial_floats
-                                           : 0);
+                                kWarpgroup * neighbours_instructions(pass);
   const double epilogue = (kCyclesPerColumn + kCyclesPerProgramStep * pass.epilogue.program.size +
                            (l.is_fp8 + carries) * kCyclesPerAdjustedColumn) *
                           l.tile_columns(),

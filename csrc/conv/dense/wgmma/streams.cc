@@ -78,7 +78,7 @@ Layout bare_layout(const Pass& pass) {
   l.group_pitch = outputs * l.target_pitch, l.tap_pitch = inputs * l.source_pitch,
   l.kernel_size = int(g.kernel_size());
   l.is_fp8 = pass.in_fp8();
-  l.runs = int(pass.samples_per_instance()) / l.samples;
+  l.runs = int(pass.runs_per_instance());
   l.neighbours = pass.neighbours.stages(), l.partial_floats = pass.neighbours.partial_floats();
   if (pass.writes == Writes::kInput)
     std::swap(l.source, l.target), std::swap(l.source_pitch, l.target_pitch);

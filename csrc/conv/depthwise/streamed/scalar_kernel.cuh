@@ -10,8 +10,8 @@
 // A thread keeps to its channels, so the neighbours' parameters and sums stay in registers too.
 #pragma once
 
+#include "conv/cuda/moments.cuh"
 #include "conv/cuda/prologue.cuh"
-#include "conv/depthwise/streamed/moments.cuh"
 #include "conv/depthwise/streamed/stream.cuh"
 
 namespace jaxconv::conv::depthwise::streamed {
@@ -207,24 +207,16 @@ class Walker {
         if (inside & 1 << j) cuda::store(to, z);
         stored[j] = cuda::unpack(cuda::pack<T>(z));
       }
-      if constexpr (kHasMoments) moments_.add(stored, inside);
+      if (kHasMoments && inside) moments_.add(stored, inside), moments_.centre_on_mean();
     }
   }
 
   // For the row of results that this step completes.
   __device__ __forceinline__ void request_beside(const Results& results) {
-    if constexpr (F::kGate == Gate::kResult) request(results, task_.dy, dy_);
-    if constexpr (kHasGradient && !F::kCorrelates) request(results, task_.neighbours.x.data, x_[0]);
-    if constexpr (kHasSkip) request(results, task_.neighbours.dskip.data, dy_);
-  }
-
-  __device__ __forceinline__ void request(const Results& results, const void* tensor, Beside& to) {
-#pragma unroll
-    for (int i = 0; i < F::kResultStep * F::kResults; ++i) {
-      const int row = i / F::kResults, j = i % F::kResults;
-      const T* from = Results::beside(results.address(0, row, j), task_.result, tensor);
-      if (results.inside(0, row) & 1 << j) to[row][j] = cuda::load_packed<kChannels>(from);
-    }
+    if constexpr (F::kGate == Gate::kResult) results.load_beside(task_.result, task_.dy, dy_);
+    if constexpr (kHasGradient && !F::kCorrelates)
+      results.load_beside(task_.result, task_.neighbours.x.data, x_[0]);
+    if constexpr (kHasSkip) results.load_beside(task_.result, task_.neighbours.dskip.data, dy_);
   }
 
   __device__ __forceinline__ Values gradient(Values z, const Values& dy) const {

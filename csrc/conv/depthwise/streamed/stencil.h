@@ -41,7 +41,7 @@ struct Stencil {
   Gate gate = Gate::kNone;
   // A dilation leaves so many interleaved maps, and each thread keeps to one. Only for stride 1.
   int row_dilation = 1, column_dilation = 1;
-  int neighbours = 0;  // their stages. Only the scalar kernel has any.
+  int neighbours = 0;  // their stages
 
   constexpr bool is_tensor() const { return slab_words > 0; }
   // A thread copies a *word* of channels at a time, from every `spacing` columns of its strip.

@@ -117,8 +117,6 @@ std::vector<Stencil> stencils_for(const Task& task) {
     const std::optional<Stencil> s = is_swept ? std::nullopt : by_rule(task, job);
     if (s && has_window(*s, g) && takes_channels(*s, task) && does_job(*s, task)) all.push_back(*s);
   }
-  // Where the tensor kernel is faster, the scalar one has no instructions to spare.
-  if (task.neighbours && !all.empty() && all[0].is_tensor()) return {};
   auto dilation = [](const Axis& a) { return a.kernel > 1 ? int(a.dilation) : 1; };
   for (Stencil& s : all) {
     s.dtype = task.dtype, s.gate = gate_of(task);

@@ -110,10 +110,18 @@ class Cursor {
                          column * F::kColumnPitch, s_.pixel_bytes);
   }
 
-  // The same place in another tensor of this shape.
-  static __device__ const T* beside(const char* address, const void* own, const void* other) {
-    return reinterpret_cast<const T*>(static_cast<const char*>(other) +
-                                      (address - static_cast<const char*>(own)));
+  // The step's words that are inside, of an `other` tensor with the shape of its `own`.
+  template <class Word>
+  __device__ __forceinline__ void load_beside(const void* own, const void* other,
+                                              Word (&to)[kStep][kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kStep * kCount; ++i) {
+      const int row = i / kCount, j = i % kCount;
+      const char* from =
+          static_cast<const char*>(other) + (address(0, row, j) - static_cast<const char*>(own));
+      if (inside(0, row) & Mask(1) << j)
+        to[row][j] = cuda::load_packed<sizeof(Word) / sizeof(T)>(reinterpret_cast<const T*>(from));
+    }
   }
 
   // Starts to copy the step to `to`, or only zeros. Returns whether anything was inside.
@@ -184,13 +192,16 @@ class Queue {
     }
     cuda::commit_copies();
     filled_ = 2 * filled_ + has_sources;
-    oldest_ = oldest_ + 1 < F::kDepth ? oldest_ + 1 : 0;
+    oldest_ = next();
   }
 
   __device__ int oldest_offset() const { return oldest_ * F::kStepPitch; }
+  __device__ int next_offset() const { return next() * F::kStepPitch; }
   __device__ bool oldest_is_padding() const { return !(filled_ & 1 << (F::kDepth - 1)); }
 
  private:
+  __device__ int next() const { return oldest_ + 1 < F::kDepth ? oldest_ + 1 : 0; }
+
   Word* const own_words_;
   Cursor<F::kSourceStep, F::kSources> sources_, saved_;
   Cursor<F::kResultStep, F::kPartners, F::kHalo> partners_;

@@ -6,8 +6,12 @@
 // banded matrix for each row of taps, and the rows of sums age as in scalar_kernel.cuh. Correlating
 // multiplies its transpose by rows of the partner; the products' diagonals are the taps' gradients.
 // A product never mixes channels, nor does gathering mix strips.
+//
+// The neighbours' work is done on whole words, by the thread that copies or writes them.
 #pragma once
 
+#include "conv/cuda/block_sums.cuh"
+#include "conv/cuda/prologue.cuh"
 #include "conv/depthwise/streamed/stream.cuh"
 
 namespace jaxconv::conv::depthwise::streamed {
@@ -27,18 +31,27 @@ class StripBlock {
  protected:
   static constexpr int kWordChannels = F::kWordBytes / sizeof(T);
   using Word = cuda::Packed<T, kWordChannels>;
+  using Values = cuda::Floats<kWordChannels>;
+  using OfX = std::conditional_t<F::kGathers, Cursor<1, F::kSources>, Cursor<1, F::kPartners>>;
 
   __device__ explicit StripBlock(const Launch& launch)
       : task_(launch.task),
         s_(launch.schedule),
         place_(s_, kWordChannels),
         queue_(task_, s_, place_, own_words()),
-        channel_(place_.slab * F::kSlabWords * kWordChannels + warp_ * kChannels) {
+        channel_(first_channel() + warp_ * kChannels),
+        prologue_(task_.neighbours.prologue),
+        of_x_(s_, F::kGathers ? s_.source : s_.result, nullptr, place_) {
 #pragma unroll 1
     for (int step = 0; step < F::kDepth - 1; ++step) queue_.request(step);
+    if (F::kNeighbours & (Neighbours::kPrologue | Neighbours::kGradient) && place_.units > 0) {
+      prologue_.template load<kWordChannels>(place_.first_sample, channels(),
+                                             [&](int) { return place_.channel; });
+    }
   }
 
   __device__ int channels() const { return s_.words * kWordChannels; }
+  __device__ int first_channel() const { return place_.slab * F::kSlabWords * kWordChannels; }
   __device__ int steps() const { return s_.part_steps + F::kAges - 1; }
 
   // The first and last steps reach rows of other parts, whose products are skipped.
@@ -47,9 +60,23 @@ class StripBlock {
   // Waits for everyone's copies of a step, and returns its offset in the queue.
   __device__ int begin_step(int step) {
     cuda::wait_for_copies<F::kDepth - 2>();
+    if constexpr (F::kNeighbours & Neighbours::kPrologue) activate(step);
     __syncthreads();
     queue_.request(step + F::kDepth - 1);
     return queue_.oldest_offset();
+  }
+
+  // In place, on this thread's words of x in the step that comes next.
+  __device__ __forceinline__ void activate(int step) {
+    Word* own = own_words() + queue_.next_offset() + !F::kGathers * kTensorColumns;
+    const uint32_t inside = place_.units > (F::kGathers ? 0 : step) ? of_x_.inside(0, 0) : 0;
+#pragma unroll
+    for (int j = 0; j < (F::kGathers ? F::kSources : F::kPartners); ++j, own += F::kSpacing) {
+      const Word h = cuda::pack<T>(prologue_(cuda::load<kWordChannels>(own->element)));
+      cuda::store_shared_if(inside & 1 << j, reinterpret_cast<uint4*>(own),
+                            reinterpret_cast<const uint4&>(h));
+    }
+    of_x_.advance();
   }
 
   // A step is [word of the slab][strip][source columns, and then the partner's or the results'].
@@ -75,14 +102,19 @@ class StripBlock {
   const Place place_;
   Queue<Word> queue_;
   const int channel_;  // the warp's first
+  CompiledPrologue<T, F::kNeighbours, kWordChannels> prologue_;
+  OfX of_x_;  // It only finds the padding.
 };
 
 class Gatherer : StripBlock {
   using Results = Cursor<1, F::kResults>;
+  static constexpr bool kHasMoments = F::kNeighbours & Neighbours::kMoments,
+                        kHasGradient = F::kNeighbours & Neighbours::kGradient,
+                        kHasSkip = F::kNeighbours & Neighbours::kSkip;
 
  public:
   __device__ explicit Gatherer(const Launch& launch)
-      : StripBlock(launch), activator_(task_.epilogue) {}
+      : StripBlock(launch), activator_(task_.epilogue), partial_sums_(launch.sums.neighbours) {}
 
   __device__ __forceinline__ void run() {
     Results results(s_, s_.result, task_.result, place_);
@@ -91,16 +123,25 @@ class Gatherer : StripBlock {
 #pragma unroll 1
     for (int step = 0;; ++step) {
       const int offset = begin_step(step);
-      if (const int unit = step - F::kAges; unit >= 0 && unit < place_.units)
-        write_results(results, parked);
+      if (has_unit(step - F::kAges)) write_results(results, parked);
       if (step == steps()) break;
+      if (has_unit(step + 1 - F::kAges)) request_beside(results);
       multiply(step, offset);
       park_results(parked = offset);
     }
     cuda::wait_for_copies<0>();
+    const BlockSums<F::kThreads, F::kSlabWords, kWordChannels> sums(partial_sums_,
+                                                                    place_.row_of_sums, channels());
+    auto channel_of = [&](int own) {
+      return first_channel() + own < channels() ? first_channel() + own : -1;
+    };
+    if constexpr (kHasMoments) sums.write_moments(moments_, channel_of);
+    if constexpr (F::kNeighbours & Neighbours::kSums) sums.write_sums(prologue_, channel_of);
   }
 
  private:
+  __device__ bool has_unit(int unit) const { return unit >= 0 && unit < place_.units; }
+
   __device__ __forceinline__ void load_parameters() {
     bias_ = cuda::load_parameter<kChannels>(task_.epilogue.bias, place_.first_sample, channel_);
 #pragma unroll
@@ -155,37 +196,49 @@ class Gatherer : StripBlock {
     }
   }
 
-  __device__ __forceinline__ void write_results(Results& results, int offset) const {
+  // For the row of results that the next step writes.
+  __device__ __forceinline__ void request_beside(const Results& results) {
+    if constexpr (F::kGate == Gate::kResult) results.load_beside(task_.result, task_.dy, dy_);
+    if constexpr (kHasGradient) results.load_beside(task_.result, task_.neighbours.x.data, x_);
+    if constexpr (kHasSkip) results.load_beside(task_.result, task_.neighbours.dskip.data, dy_);
+  }
+
+  __device__ __forceinline__ void write_results(Results& results, int offset) {
     const uint32_t inside = results.inside(0, 0);
+    Values stored[F::kResults];
 #pragma unroll
     for (int j = 0; j < F::kResults; ++j) {
-      const auto* word = own_words() + offset + kTensorColumns + j * F::kSpacing;
-      if (!(inside & 1 << j)) continue;
-      char* to = results.address(0, 0, j);
-      if constexpr (F::kGate == Gate::kResult)
-        write_gradient(reinterpret_cast<T*>(to), *word,
-                       Results::beside(to, task_.result, task_.dy));
-      else
-        cuda::store_global(to, *reinterpret_cast<const uint4*>(word));
+      Word word = cuda::load_packed<kWordChannels>(
+          own_words()[offset + kTensorColumns + j * F::kSpacing].element);
+      Values z = stored[j] = cuda::unpack(word);
+      if constexpr (F::kGate == Gate::kResult) z = gradient(z, cuda::unpack(dy_[0][j]));
+      if constexpr (kHasGradient)
+        z = prologue_.gradient(cuda::unpack(x_[0][j]), z, inside & 1 << j);
+      if constexpr (kHasSkip) z += cuda::unpack(dy_[0][j]);
+      if constexpr (F::kGate == Gate::kResult || kHasGradient) word = cuda::pack<T>(z);
+      if (inside & 1 << j)
+        cuda::store_global(results.address(0, 0, j), reinterpret_cast<const uint4&>(word));
     }
+    if (kHasMoments && inside) moments_.add(stored, inside), moments_.centre_on_mean();
     results.advance();
   }
 
-  __device__ __forceinline__ void write_gradient(T* to, const Word& parked, const T* dy) const {
-    auto z = cuda::load<kWordChannels>(parked.element);
-    const auto incoming = cuda::load<kWordChannels>(dy);
+  __device__ __forceinline__ Values gradient(Values z, const Values& dy) const {
     Coefficients unused{};
 #pragma unroll
     for (int c = 0; c < kWordChannels; ++c) {
-      const auto own =
-          cuda::coefficients_of(task_.epilogue, place_.first_sample, place_.channel + c);
-      z[c] = activator_.gradient(z[c], incoming[c], own, unused);
+      const int channel = place_.channel + c;
+      z[c] = activator_.gradient(
+          z[c], dy[c], cuda::coefficients_of(task_.epilogue, place_.first_sample, channel), unused);
     }
-    cuda::store(to, z);
+    return z;
   }
 
   const cuda::CompiledActivator<T> activator_;
   Coefficients coefficients_[kChannels] = {};
+  void* const partial_sums_;
+  RunningMoments<kWordChannels> moments_;
+  Word dy_[1][F::kResults] = {}, x_[1][F::kResults] = {};  // `dy_` may be dskip.
 
   Pairs bands_[F::kRows][2] = {};
   cuda::Floats<kChannels> bias_{};
@@ -193,8 +246,6 @@ class Gatherer : StripBlock {
 };
 
 class Correlator : StripBlock {
-  using Values = cuda::Floats<kWordChannels>;
-
  public:
   __device__ explicit Correlator(const Launch& launch)
       : StripBlock(launch), targets_(launch.sums) {}
