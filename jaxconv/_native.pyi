@@ -34,7 +34,7 @@ def cost(
 
 def conv_form(
     forward: tuple[Any, ...], platform: str, in_model: bool
-) -> tuple[str, list[int], int, str, bool, bool, bool, list[str], bool]:
+) -> tuple[str, list[int], int, int, str, bool, bool, bool, list[str], bool, bool]:
     """The fields of `Form` in `_conv/problem.py`."""
 
 def conv_takes_fp8(forward: tuple[Any, ...], is_backward: bool, platform: str) -> bool: ...

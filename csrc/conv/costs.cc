@@ -74,7 +74,8 @@ double neighbours_instructions(const Pass& pass) {
 }
 
 double cost_of_epilogue(const Pass& pass) {
-  return pass.epilogue ? cost_of_moving(2 * result_bytes(pass) + epilogue_bytes(pass)) : 0;
+  const int moves = pass.writes == Writes::kKernel ? 1 : 2;
+  return pass.epilogue ? cost_of_moving(moves * result_bytes(pass) + epilogue_bytes(pass)) : 0;
 }
 
 double cost_on(const Engine& engine, const Pass& pass) {

@@ -22,7 +22,7 @@ struct Pass {
   int64_t instances;  // of the kernel, or of its gradient
   Numerics numerics;
   // Of a forward call. Its parameters have one instance or the kernel's. Its addresses are in
-  // Tensors.
+  // Tensors. The pass that writes the kernel may have a bias, whose gradient it writes too.
   Epilogue epilogue = {};
   // Beside 16-bit data, the kernel is float32 and is rounded as it is read. Its gradient is not.
   bool has_wide_kernel = false;
@@ -67,6 +67,7 @@ struct Tensors {
   void *input, *kernel, *output;
   Epilogue epilogue = {};
   Neighbours neighbours = {};
+  const void* head = nullptr;  // of a joined input
 };
 
 // A plan that is not fully trusted is audited before its first use. If there is no memory for that,
@@ -122,6 +123,7 @@ struct Engine {
   Channels channels = Channels::kLast;
   // It is as fast on a "kio" kernel, which most callers have, as on an "oki" one.
   bool takes_kio = false;
+  bool takes_padding_modes = false, takes_joins = false;
   bool takes_wide_kernel = false;
   // It is as fast with strides, so they need not be folded into the channels.
   bool folds = false;
@@ -138,7 +140,9 @@ struct Engine {
 
   bool reads(const Pass& pass) const {
     return channels != (pass.geometry.planar ? Channels::kLast : Channels::kFirst) &&
-           (takes_wide_kernel || !pass.has_wide_kernel);
+           (takes_wide_kernel || !pass.has_wide_kernel) &&
+           (takes_padding_modes || pass.geometry.pads_with_zeros()) &&
+           (takes_joins || !pass.geometry.head);
   }
 };
 

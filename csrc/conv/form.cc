@@ -26,10 +26,20 @@ constexpr int kLeastOutputsPerWeight = 2;
 // copies the windows tap by tap, up to so many along an axis.
 constexpr int kLeastBindingBytes = 4 << 20, kLeastOutputsPerWindow = 2, kMostCopiedTaps = 64;
 
+// Our engines read and write a kernel's taps one by one. Where those lie side by side, that beats a
+// transposition only up to this many weights.
+constexpr int kMostScatteredWeights = 1 << 17;
+// A rewrite that only suits another engine must gain more than the estimates may be off.
+constexpr double kLeastGain = 1.15;
+
 // XLA transposes this much more slowly than it copies.
 constexpr double kTransposingSlowdown = 1.5;
 
 constexpr Writes kPasses[] = {Writes::kOutput, Writes::kInput, Writes::kKernel};
+
+Writes other_way(Writes writes) {
+  return writes == Writes::kInput ? Writes::kOutput : Writes::kInput;
+}
 
 // Python crops x instead.
 Pass without_negative_padding(Pass pass) {
@@ -41,8 +51,22 @@ Pass without_negative_padding(Pass pass) {
   return pass;
 }
 
+// Of an input that has been copied with its padding.
+Pass behind_a_copy(Pass pass) {
+  for (Axis& a : pass.geometry.axes) {
+    if (a.mode != kZeros)
+      a = {a.pad_low + a.input + a.pad_high, a.output, a.kernel, a.stride, a.dilation};
+  }
+  return pass;
+}
+
+bool is_invertible(const Geometry& g) {
+  return std::all_of(g.axes, g.axes + kMaxRank, [](const Axis& a) { return a.is_invertible(); });
+}
+
 // One of the three passes, as the engines will get it.
 Pass settled(Pass pass, Writes writes, Platform platform) {
+  if (writes == Writes::kInput && !is_invertible(pass.geometry)) pass = behind_a_copy(pass);
   pass.writes = writes, pass.instances = writes == Writes::kKernel ? pass.instances : 1;
   return with_fp8_settled(without_negative_padding(pass), platform);
 }
@@ -140,6 +164,45 @@ bool gains_by_depth(const Pass& pass, const Shape& blocks, int64_t channels) {
          cost_of_all_passes(pass);
 }
 
+// The fastest engines take only whole vectors of channels.
+bool gains_by_spare_channels(const Pass& pass, Form& form) {
+  const Geometry& g = pass.geometry;
+  if (g.is_aligned(pass.dtype) || g.narrower_side() < 2 * kChannelTile) return false;
+  Pass padded = pass;
+  const int vector = 16 / size_of(pass.dtype);
+  const int64_t inputs = -g.group_inputs() & (vector - 1),
+                outputs = -g.group_outputs() & (vector - 1);
+  padded.geometry.in_channels += g.groups * inputs,
+      padded.geometry.out_channels += g.groups * outputs;
+  const double copies = bool(inputs) * cost_of_copies(pass, g.input_size()) +
+                        bool(outputs) * cost_of_copies(pass, g.output_size()) +
+                        2 * cost_of_moving(2.0 * g.kernel_size() * size_of(pass.dtype));
+  if (kLeastGain * (cost_of_all_passes(padded) + copies) >= cost_of_all_passes(pass)) return false;
+  form.spare_channels = inputs, form.spare_outputs = outputs;
+  return true;
+}
+
+// Where dx cannot be gathered, it is that of the copy either way.
+bool gains_by_gathering(const Pass& pass, Destination to) {
+  const Pass copied = behind_a_copy(pass);
+  const Form form = form_for(copied, to);
+  if (to.platform != Platform::kCuda || !form.rewrite.empty() || form.is_matrix_product)
+    return false;
+  double gain = 0;
+  for (Writes writes : kPasses) {
+    if (writes == Writes::kInput && !is_invertible(pass.geometry)) continue;
+    const double copy = cost_of_copies(pass, copied.geometry.input_size()) / 2;
+    gain += candidates_of(copied, writes).cost + (writes != Writes::kKernel) * copy -
+            candidates_of(pass, writes).cost;
+  }
+  return gain > 0;
+}
+
+bool is_read_in_place(const Geometry& g) {
+  const bool is_scattered = std::abs(g.pitches().tap) == 1 && g.taps() > 1;
+  return !is_scattered || g.kernel_size() <= kMostScatteredWeights;
+}
+
 // Rewrites are chosen for a GPU, since a traced program may be lowered for any platform.
 void choose_rewrite(Form& form, const Pass& pass, bool on_gpu) {
   const Geometry& g = pass.geometry;
@@ -170,7 +233,7 @@ bool is_bound_by_kernel(const Pass& pass, Destination to) {
   const Geometry& g = pass.geometry;
   const int64_t bytes = g.kernel_size() * size_of(pass.dtype);
   auto is_short = [](const Axis& a) { return a.kernel <= kMostCopiedTaps; };
-  return to.platform == Platform::kCuda && !to.in_model && g.groups == 1 &&
+  return to.platform == Platform::kCuda && !to.in_model && g.groups == 1 && g.pads_with_zeros() &&
          bytes >= kLeastBindingBytes &&
          kLeastOutputsPerWindow * pass.samples_per_instance() * g.output_positions() <=
              g.out_channels &&
@@ -184,16 +247,17 @@ double cost(Pass pass) {
 }
 
 bool takes_fp8(Pass pass, bool is_backward, Platform platform) {
-  const bool writes_output = (pass.writes == Writes::kOutput) != is_backward;
   pass.geometry.layout = KernelLayout::kKio;
-  return settled(pass, writes_output ? Writes::kOutput : Writes::kInput, platform).in_fp8();
+  return settled(pass, is_backward ? other_way(pass.writes) : pass.writes, platform).in_fp8();
 }
 
 Form form_for(Pass pass, Destination to) {
   Geometry& g = pass.geometry;
+  const KernelLayout in_place = is_read_in_place(g) ? g.layout : KernelLayout::kKio;
   g.layout = KernelLayout::kKio;
   const bool on_gpu = to.platform == Platform::kCuda;
   Form form{};
+  form.gathers_padding = !g.pads_with_zeros() && gains_by_gathering(pass, to);
   if (pass.writes == Writes::kOutput && is_bound_by_kernel(pass, to)) {
     form.layout = KernelLayout::kKio, form.is_matrix_product = true;
     return form;
@@ -202,18 +266,23 @@ Form form_for(Pass pass, Destination to) {
   form.planar =
       g.planar && (on_gpu ? !to.in_model : g.groups > 1) && stays_planar(pass, to.platform);
   g.planar = false;
-  choose_rewrite(form, pass, on_gpu);
+  if (g.pads_with_zeros()) choose_rewrite(form, pass, on_gpu);
+  if (on_gpu && form.rewrite.empty() && !form.planar && g.pads_with_zeros() &&
+      gains_by_spare_channels(pass, form))
+    form.rewrite = "spare channels";
   if (form.planar && on_gpu && form.rewrite != "space to depth") form.rewrite = "";
 
   // cuDNN wants a kernel's output channels first, which costs transposing it and its gradient.
-  const bool is_kio = !on_gpu || (g.is_depthwise() && g.groups > 1) || takes_kio(pass);
-  g.layout = form.layout = is_kio ? KernelLayout::kKio : KernelLayout::kOki;
+  form.layout = g.is_depthwise() && g.groups > 1 ? KernelLayout::kKio
+                : !on_gpu || takes_kio(pass)     ? in_place
+                                                 : KernelLayout::kOki;
+  if (form.layout == KernelLayout::kOki) g.layout = form.layout;
 
   const int64_t y = pass.writes == Writes::kInput ? g.input_size() : g.output_size();
   const bool outweighs_kernel = pass.batch * y >= kLeastOutputsPerWeight * g.kernel_size();
   if (!on_gpu || pass.instances > 1) return form;
   for (const auto& [writes, name] :
-       {std::pair{Writes::kOutput, "y"}, {Writes::kInput, "dx"}, {Writes::kKernel, "dw"}}) {
+       {std::pair{pass.writes, "y"}, {other_way(pass.writes), "dx"}, {Writes::kKernel, "dw"}}) {
     const Engine* engine = candidates_of(pass, writes).cheapest();
     if (form.rewrite.empty() && engine && engine->takes_wide_kernel)
       form.rounding_passes.push_back(name);

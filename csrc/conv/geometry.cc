@@ -1,8 +1,15 @@
 #include "conv/geometry.h"
 
+#include <algorithm>
 #include <climits>
 
 namespace jaxconv::conv {
+
+KernelLayout parse_kernel_layout(const std::string& name) {
+  const auto* found = std::find(std::begin(kKernelLayoutNames), std::end(kKernelLayoutNames), name);
+  require(found != std::end(kKernelLayoutNames), "unknown kernel_layout '", name, "'");
+  return KernelLayout(found - kKernelLayoutNames);
+}
 
 Geometry parse_steps(const Call& call) {
   Geometry g{};

@@ -1,6 +1,7 @@
 // Where a convolution's windows lie. jaxconv/_conv/geometry.py has the same for Python.
 #pragma once
 
+#include "conv/padding.h"
 #include "runtime/call.h"
 
 namespace jaxconv::conv {
@@ -9,6 +10,7 @@ inline constexpr int kMaxRank = 3;
 
 struct Axis {
   int64_t input = 1, output = 1, kernel = 1, stride = 1, dilation = 1, pad_low = 0, pad_high = 0;
+  int64_t mode = kZeros;  // of the padding
 
   // The distance from a window's first tap to its last.
   JAXCONV_INLINE int64_t reach() const { return (kernel - 1) * dilation; }
@@ -17,14 +19,27 @@ struct Axis {
     return floor_div(pad_low + input + pad_high - reach() - 1, stride) + 1;
   }
 
+  // If so, its input's gradient is a convolution of dy, with the same kind of padding.
+  bool is_invertible() const {
+    return mode == kZeros || (mode == kWrap && output * stride == input);
+  }
+
   // Where an output reads its input for a tap. The result may lie in the padding.
   JAXCONV_INLINE int64_t source(int64_t position, int64_t tap) const {
     return position * stride + tap * dilation - pad_low;
   }
 };
 
-// "oki" is [out channels][taps][in channels per group]; "kio" is [taps][in][out].
-enum class KernelLayout { kOki, kKio };
+// The order of a kernel's axes: "o" is the output channels, "i" the input channels of a group, "k"
+// the taps, and "r" the taps reversed, as a transposed convolution has them.
+enum class KernelLayout { kOki, kKio, kOik, kRoi, kIor };
+inline constexpr const char* kKernelLayoutNames[] = {"oki", "kio", "oik", "roi", "ior"};
+KernelLayout parse_kernel_layout(const std::string& name);
+
+// In elements: where a kernel's first tap lies, and from one tap or channel to the next.
+struct KernelPitches {
+  int64_t first, tap, input, output;
+};
 
 // An ordinary strided convolution. Lower ranks have trivial leading axes.
 struct Geometry {
@@ -34,6 +49,10 @@ struct Geometry {
   KernelLayout layout;
   // Data is [batch][channels][positions]. Only for a call with no epilogue.
   bool planar;
+  // The input may be *joined*: its first `head` positions along an axis lie in a tensor of their
+  // own.
+  int join_axis;
+  int64_t head;
 
   JAXCONV_INLINE int64_t input_positions() const {
     return axes[0].input * axes[1].input * axes[2].input;
@@ -52,6 +71,18 @@ struct Geometry {
   }
   int64_t strides() const { return axes[0].stride * axes[1].stride * axes[2].stride; }
 
+  bool pads_with_zeros() const { return (axes[0].mode | axes[1].mode | axes[2].mode) == kZeros; }
+
+  // In a joined input, the two tensors take turns. These are the positions of both turns together,
+  // and of the head's.
+  JAXCONV_INLINE int64_t joined_positions() const {
+    return axes[2].input * (join_axis < 2 ? axes[1].input : 1) *
+           (join_axis < 1 ? axes[0].input : 1);
+  }
+  JAXCONV_INLINE int64_t head_positions() const {
+    return joined_positions() / axes[join_axis].input * head;
+  }
+
   // One channel in and out per group, and a kernel that has them side by side.
   bool is_depthwise() const {
     return in_channels == groups && out_channels == groups && layout == KernelLayout::kKio;
@@ -62,23 +93,35 @@ struct Geometry {
   JAXCONV_INLINE int64_t output_size() const { return output_positions() * out_channels; }
   JAXCONV_INLINE int64_t kernel_size() const { return out_channels * taps() * group_inputs(); }
 
+  JAXCONV_INLINE KernelPitches pitches() const {
+    const int64_t k = taps(), i = group_inputs(), o = out_channels;
+    switch (layout) {
+      case KernelLayout::kOki: return {0, i, 1, k * i};
+      case KernelLayout::kKio: break;
+      case KernelLayout::kOik: return {0, 1, k, i * k};
+      case KernelLayout::kRoi: return {(k - 1) * o * i, -o * i, 1, i};
+      case KernelLayout::kIor: return {k - 1, -1, o * k, k};
+    }
+    return {0, i * o, o, 1};
+  }
+
   // The tap and the two channels of an element of the kernel. Channels count through all groups.
   struct Weight {
     int64_t tap, input, output;
   };
   JAXCONV_INLINE Weight weight_at(int64_t index) const {
-    const bool oki = layout == KernelLayout::kOki;
-    const int64_t inputs = group_inputs();
-    const int64_t output = oki ? index / inputs / taps() : index % out_channels;
-    const int64_t rest = oki ? index % (taps() * inputs) : index / out_channels;
-    return {rest / inputs, output / group_outputs() * inputs + rest % inputs, output};
+    const KernelPitches p = pitches();
+    const int64_t inputs = group_inputs(), output = index / p.output % out_channels;
+    const int64_t tap = p.tap > 0 ? index / p.tap % taps() : taps() - 1 - index / -p.tap % taps();
+    return {tap, output / group_outputs() * inputs + index / p.input % inputs, output};
   }
 
   // All that tells one geometry from another, for caches.
   Shape key() const {
-    Shape key{in_channels, out_channels, groups, int(layout), planar};
+    Shape key{in_channels, out_channels, groups, int(layout), planar, join_axis, head};
     for (const Axis& a : axes)
-      key.insert(key.end(), {a.input, a.kernel, a.stride, a.dilation, a.pad_low, a.pad_high});
+      key.insert(key.end(),
+                 {a.input, a.kernel, a.stride, a.dilation, a.pad_low, a.pad_high, a.mode});
     return key;
   }
 

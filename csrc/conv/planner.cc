@@ -29,7 +29,7 @@ bool is_captured(const Problem& p, bool in_model) {
 
 CallPlan plan_workspace(const Problem& p, Platform platform) {
   CallPlan plan;
-  bool serves_neighbours = true;
+  bool serves_neighbours = true, sums_bias = false;
   for (const Step& step : steps_of(p)) {
     const Candidates candidates = candidates_for(step.pass, platform);
     serves_neighbours &= !step.pass.neighbours || is_absorbed(step.pass, candidates);
@@ -37,8 +37,9 @@ CallPlan plan_workspace(const Problem& p, Platform platform) {
       plan.use(engine->name, engine->workspace(step.pass));
     if (candidates.fallback)
       plan.workspace = plan.workspace | candidates.fallback->workspace(step.pass);
+    sums_bias = p.sums_bias_with_dw() && is_absorbed(step.pass, candidates);
     plan.absorbs_stages =
-        serves_neighbours &&
+        serves_neighbours && (!p.geometry.head || candidates.cheapest()) &&
         (!p.epilogue || (step.pass.epilogue && is_absorbed(step.pass, candidates)));
     if (!candidates.tuned.empty()) {
       const auto& tuned = candidates.tuned;
@@ -56,7 +57,8 @@ CallPlan plan_workspace(const Problem& p, Platform platform) {
   }
   if (!p.backward || p.neighbours) return plan;
   // An expression's kernel makes dz and all sums in one pass, where XLA takes several.
-  plan.absorbs_stages = p.epilogue.program.size || (!p.epilogue.activates() && !p.dbias);
+  plan.absorbs_stages =
+      p.epilogue.program.size || (!p.epilogue.activates() && (!p.dbias || sums_bias));
   const Problem rest = after_epilogue(p);
   if (const Engine* engine = whole_call_engine(rest, platform)) {
     const CallPlan whole = engine->whole_calls->plan(rest);
@@ -80,13 +82,13 @@ std::vector<const Engine*> likely_to_run(const Pass& pass, Platform platform) {
 
 // As a kernel of its own. Even where cuDNN can absorb it, a bare plan may be faster.
 bool may_run_epilogue(const Problem& p, Platform platform) {
-  if (p.backward) return p.epilogue.activates() || p.dbias;
-  const Pass pass = steps_of(p).front().pass;
+  if (p.backward && !p.sums_bias_with_dw()) return p.epilogue.activates() || p.dbias;
+  const Pass pass = steps_of(p).back().pass;
   const auto engines = likely_to_run(pass, platform);
   auto may_leave = [&](const Engine* e) {
     return !pass.epilogue || is_opaque(e) || !e->absorbs(pass);
   };
-  return p.epilogue && std::any_of(engines.begin(), engines.end(), may_leave);
+  return (p.epilogue || p.dbias) && std::any_of(engines.begin(), engines.end(), may_leave);
 }
 
 }  // namespace
@@ -158,7 +160,8 @@ std::vector<Step> steps_of(const Problem& p, const void* z) {
   std::vector<Step> steps;
   auto add = [&](const char* name, Writes writes, const void* x, const Parameter& kernel,
                  const Neighbours& neighbours) {
-    Tensors tensors{const_cast<void*>(x), kernel.data, const_cast<void*>(z), {}, neighbours};
+    Tensors tensors{const_cast<void*>(x), kernel.data, const_cast<void*>(z), {},
+                    neighbours,           p.head};
     if (p.transposed) std::swap(tensors.input, tensors.output);
     const Pass pass{writes,           p.geometry, p.dtype, p.batch,
                     kernel.instances, p.numerics, {},      kernel.dtype != p.dtype,
@@ -174,6 +177,8 @@ std::vector<Step> steps_of(const Problem& p, const void* z) {
     add("input-gradient", p.transposed ? Writes::kOutput : Writes::kInput, p.dx.data, p.w,
         p.dx_neighbours);
   if (p.dw) add("kernel-gradient", Writes::kKernel, p.x, p.dw, p.neighbours);
+  if (p.sums_bias_with_dw())
+    steps.back().pass.epilogue.bias = steps.back().tensors.epilogue.bias = p.dbias;
   return steps;
 }
 

@@ -26,38 +26,73 @@ Shape output_shape(const Geometry& g, int64_t batch) {
   return data_shape(g, batch, &Axis::output, g.out_channels);
 }
 
+// Of the tensor that has so many of a joined input's positions along its axis.
+Shape part_shape(Geometry g, int64_t batch, int64_t positions) {
+  g.axes[g.join_axis].input = positions;
+  return input_shape(g, batch);
+}
+
 Shape kernel_shape(const Geometry& g) {
-  const Shape taps = g.per_axis(&Axis::kernel);
-  return g.layout == KernelLayout::kOki ? join({{g.out_channels}, taps, {g.group_inputs()}})
-                                        : join({taps, {g.group_inputs(), g.out_channels}});
+  Shape shape;
+  for (char axis : std::string_view(kKernelLayoutNames[int(g.layout)])) {
+    shape = join({shape, axis == 'o'   ? Shape{g.out_channels}
+                         : axis == 'i' ? Shape{g.group_inputs()}
+                                       : g.per_axis(&Axis::kernel)});
+  }
+  return shape;
+}
+
+void parse_kernel(const Call& call, Geometry& g) {
+  const std::string& layout = call.attribute<std::string>("kernel_layout");
+  g.layout = parse_kernel_layout(layout);
+  const int64_t* size = &call.either("w", "dw", g.rank + 3).shape[1];
+  for (char axis : layout) {
+    if (axis == 'o') g.out_channels = *size;
+    if (axis == 'o' || axis == 'i') ++size;
+    for (int i = kMaxRank - g.rank; i < kMaxRank && axis != 'o' && axis != 'i'; ++i, ++size) {
+      require(*size <= INT_MAX, "a kernel extent of ", *size, " exceeds ", INT_MAX);
+      g.axes[i].kernel = *size;
+    }
+  }
+}
+
+void parse_padding_modes(const Call& call, bool transposed, Geometry& g) {
+  if (!call.has_attribute("padding_modes")) return;
+  read_axes(call, "padding_modes", &Axis::mode, kZeros, g);
+  for (const Axis& a : g.axes) {
+    require(a.mode <= kEdge, "unknown padding mode ", a.mode);
+    const int64_t widest = greater(a.pad_low, a.pad_high);
+    require(a.mode == kZeros || a.mode == kEdge || widest <= a.input - (a.mode == kReflect),
+            "a padding of ", widest, " is too wide for mode ", a.mode, " on ", a.input,
+            " positions");
+    require(a.is_invertible() || !(transposed || call.find("dx")), "padding mode ", a.mode,
+            " gives no gradient of ", a.input, " inputs from ", a.output, " outputs");
+  }
 }
 
 // The output side follows from the rest; the caller checks its buffers against that.
 Geometry parse_geometry(const Call& call, bool transposed) {
   Geometry g = parse_steps(call);
   read_axes(call, "dilations", &Axis::dilation, 1, g);
-
-  const std::string& layout = call.attribute<std::string>("kernel_layout");
-  require(layout == "oki" || layout == "kio", "unknown kernel_layout '", layout, "'");
-  g.layout = layout == "oki" ? KernelLayout::kOki : KernelLayout::kKio;
-
   const size_t axes = g.rank + 2;
-  const Shape& input =
-      (transposed ? call.either("y", "dy", axes) : call.either("x", "dx", axes)).shape;
-  const Shape& kernel = call.either("w", "dw", axes + 1).shape;
-  const bool oki = g.layout == KernelLayout::kOki;
+  Shape input = (transposed ? call.either("y", "dy", axes) : call.either("x", "dx", axes)).shape;
+  parse_kernel(call, g);
   g.planar = !call.flag("channels_last");
   g.in_channels = g.planar ? input[1] : input.back();
-  g.out_channels = oki ? kernel[1] : kernel.back();
   g.groups = call.attribute<int64_t>("groups");
   require(g.groups > 0 && g.in_channels % g.groups == 0 && g.out_channels % g.groups == 0,
           "groups=", g.groups, " does not divide ", g.in_channels, " and ", g.out_channels,
           " channels");
-  for (int i = 0; i < g.rank; ++i) {
-    const int64_t taps = g.axes[kMaxRank - g.rank + i].kernel = kernel[1 + oki + i];
-    require(taps <= INT_MAX, "a kernel extent of ", taps, " exceeds ", INT_MAX);
+  if (call.find("head")) {
+    const int64_t axis = call.attribute<int64_t>("join_axis");
+    require(0 <= axis && axis < g.rank, "join_axis=", axis, " is not one of ", g.rank, " axes");
+    require(!transposed && !g.planar && !call.has_attribute("prologue_affine"),
+            "'head' needs channels_last=1, and takes no prologue or transposed convolution");
+    g.join_axis = kMaxRank - g.rank + int(axis);
+    input[1 + axis] += g.head = call.either("head", "head", axes).shape[1 + axis];
   }
   place_windows(g, &input[1 + g.planar]);
+  parse_padding_modes(call, transposed, g);
   return g;
 }
 
@@ -121,7 +156,7 @@ Problem parse_problem(const Call& call, bool backward) {
     call.expect_roles({"dy", "x", "w", "bias", "y", "preactivation", "prologue", "dskip"},
                       {"dx", "dw", "dbias", "dprologue", "activated", "workspace"});
   } else {
-    call.expect_roles({"x", "w", "offset", "scale", "bias", "residual", "prologue"},
+    call.expect_roles({"x", "w", "offset", "scale", "bias", "residual", "prologue", "head"},
                       {"y", "preactivation", "moments", "workspace"});
     for (const char* name : {"x", "w"}) call.get(name);
   }
@@ -134,9 +169,11 @@ Problem parse_problem(const Call& call, bool backward) {
   p.dtype = y.dtype;
   p.batch = y.shape[0];
 
-  Shape x_shape = input_shape(g, p.batch), y_shape = output_shape(g, p.batch);
+  Shape x_shape = part_shape(g, p.batch, g.axes[g.join_axis].input - g.head),
+        y_shape = output_shape(g, p.batch);
   if (p.transposed) std::swap(x_shape, y_shape);
   p.x = call.data("x", p.dtype, x_shape);
+  p.head = call.data("head", p.dtype, part_shape(g, p.batch, g.head));
   p.dx = call.tensor("dx", p.dtype, x_shape);
   p.dy = call.data("dy", p.dtype, y_shape);
   if (!backward) p.y = call.data("y", p.dtype, y_shape);
@@ -171,6 +208,9 @@ std::string reproduction(const Problem& p) {
   const std::string strides = to_tuple(g.per_axis(&Axis::stride));
   const std::string ones = to_tuple(Shape(g.rank, 1));
   std::string keywords = concat("precision='", p.numerics.tf32 ? "default" : "highest", "'");
+  constexpr const char* kModes[] = {"zeros", "wrap", "reflect", "edge"};
+  if (const int64_t mode = g.axes[kMaxRank - 1].mode)
+    keywords += concat(", padding_mode='", kModes[mode], "'");
   if (p.epilogue.bias || p.dbias) keywords += concat(", bias=jnp.ones(", p.y_channels(), ")");
   if (p.epilogue.program.name != Activation::kNone)
     keywords += concat(", activation='", p.epilogue.program.name, "'");

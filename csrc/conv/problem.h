@@ -33,7 +33,7 @@ struct Problem {
   Epilogue epilogue;
   Neighbours neighbours, dx_neighbours;  // of the pass that reads x, and of the one that writes dx
 
-  const void *x, *dy;
+  const void *x, *head, *dy;
   void* y;
   Tensor dx;
   Parameter w, dw, dbias, dcoefficients[kMaxCoefficients];
@@ -57,6 +57,13 @@ struct Problem {
   // Behind an activation, the backward pass may keep dz at the front of its workspace.
   int64_t dz_bytes_per_sample() const {
     return backward && epilogue.activates() ? y_positions() * y_channels() * size_of(dtype) : 0;
+  }
+
+  // Whether the pass that writes dw is asked for the bias's gradient too, since it reads all of dy.
+  // In float32, the tensor cores would round that.
+  bool sums_bias_with_dw() const {
+    return dw.instances == 1 && dbias.instances == 1 && !epilogue.activates() && !transposed &&
+           size_of(dtype) == 2 && !geometry.is_depthwise();
   }
 
   bool recomputes_activation() const {

@@ -102,19 +102,30 @@ void run_backward(const Call& call, const Context& context) {
   const WorkspaceOrLoan room = room_for_steps(p, call.workspace(), context);
   Workspace workspace = room.workspace;
   void* dz = take_dz(p, workspace);
+  // Returns whether the plan has done the step's epilogue.
   auto run = [&](const Step& step) {
-    explaining_failure(p, step.name, [&] {
+    return explaining_failure(p, step.name, [&] {
       const auto plan = plan_for(step.pass, workspace.bytes(), context, Tuning::kNone);
       with_neighbours(p, step, *plan, context,
                       [&](const Tensors& tensors) { plan->run(tensors, workspace, context); });
+      return step.pass.epilogue && plan->absorbs;
     });
   };
-  const Problem rest = after_epilogue(p, dz);
-  if (p.recomputes_activation()) run(steps_of(p, dz).front());
-  if (p.epilogue.activates() || p.dbias) {
+  auto start_backward = [&] {
     explaining_failure(p, "bias-gradient", [&] {
       backend_for(context.platform).start_backward(p, dz, workspace, context);
     });
+  };
+  if (p.sums_bias_with_dw()) {
+    bool has_summed = false;
+    for (const Step& step : steps_of(p, p.dy)) has_summed = run(step);
+    if (!has_summed) start_backward();
+    return;
+  }
+  const Problem rest = after_epilogue(p, dz);
+  if (p.recomputes_activation()) run(steps_of(p, dz).front());
+  if (p.epilogue.activates() || p.dbias) {
+    start_backward();
     if (run_whole(rest, workspace, context)) return;
   }
   for (const Step& step : steps_of(rest, rest.dy)) run(step);

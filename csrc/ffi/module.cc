@@ -100,17 +100,23 @@ double cost(const std::string& target, const BufferTypes& operands, const Buffer
 
 using GeometryFields = std::tuple<std::vector<Shape>, int64_t, int64_t, int64_t>;
 
-using PassFields =
-    std::tuple<GeometryFields, std::string, bool, bool, bool, int64_t, int64_t, std::string>;
+using PassFields = std::tuple<GeometryFields, std::string, bool, bool, bool, int64_t, int64_t,
+                              std::string, std::string>;
 
 conv::Pass pass_of(const PassFields& pass) {
-  const auto& [fields, dtype, tf32, transposed, planar, batch, instances, fp8] = pass;
+  const auto& [fields, dtype, tf32, transposed, planar, batch, instances, fp8, layout] = pass;
   const auto& [axes, in_channels, out_channels, groups] = fields;
-  conv::Geometry g{int(axes.size()), {}, in_channels, out_channels, groups, {}, planar};
+  conv::Geometry g{int(axes.size()),
+                   {},
+                   in_channels,
+                   out_channels,
+                   groups,
+                   conv::parse_kernel_layout(layout),
+                   planar};
   require(1 <= g.rank && g.rank <= conv::kMaxRank, "there must be 1 to 3 axes, got ", g.rank);
   conv::Axis* axis = g.axes + conv::kMaxRank - g.rank;
   for (const Shape& a : axes) {
-    *axis = {a.at(0), 0, a.at(1), a.at(2), a.at(3), a.at(4), a.at(5)};
+    *axis = {a.at(0), 0, a.at(1), a.at(2), a.at(3), a.at(4), a.at(5), a.at(6)};
     axis->output = axis->windows(), ++axis;
   }
   const conv::Writes writes = transposed ? conv::Writes::kInput : conv::Writes::kOutput;
@@ -122,9 +128,9 @@ conv::Pass pass_of(const PassFields& pass) {
 
 auto conv_form(const PassFields& pass, const std::string& platform, bool in_model) {
   const conv::Form f = conv::form_for(pass_of(pass), destination_of(platform, in_model));
-  return std::tuple(f.rewrite, f.blocks, f.spare_channels,
-                    f.layout == conv::KernelLayout::kKio ? "kio" : "oki", f.planar,
-                    f.is_matrix_product, f.beats_adding, f.rounding_passes, f.takes_expression);
+  return std::tuple(f.rewrite, f.blocks, f.spare_channels, f.spare_outputs,
+                    conv::kKernelLayoutNames[int(f.layout)], f.planar, f.is_matrix_product,
+                    f.beats_adding, f.rounding_passes, f.takes_expression, f.gathers_padding);
 }
 
 double conv_cost(const PassFields& fields, bool adds_residual) {

@@ -12,7 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv._arrays import Arrays
 from jaxconv._conv import canonical, rewrites
-from jaxconv._conv.plain import swap_channels
+from jaxconv._conv.geometry import Mode
+from jaxconv._conv.kernels import swap_channels
 from jaxconv._core.arguments import as_array, check_parameter, hashable
 from jaxconv._core.contexts import own_settings
 from jaxconv._core.lowering import refuse
@@ -153,7 +154,7 @@ def _lax_equation(function: Callable[..., jax.Array], lhs: Any, rhs: Any) -> tup
     return traced.eqns[-1].params, traced.out_avals[0]
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 7, 9))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 7, 9), static_argnames="modes")
 def convolve(
     lhs: Any,
     rhs: Any,
@@ -166,6 +167,9 @@ def convolve(
     parameters: Arrays | None = None,
     neighbours: Neighbours | None = None,
     theirs: Arrays | None = None,
+    *,
+    modes: tuple[Mode, ...] = (),
+    parts: tuple[jax.Array, jax.Array] | None = None,
 ) -> Any:
     """`arguments` are those of lax's function that follow the arrays.
 
@@ -173,6 +177,8 @@ def convolve(
     the epilogue's offset, scale and coefficients. `neighbours` applies another op, which also takes
     the arrays `theirs`. With that or `forks`, the outputs come by name. They lack `skip` if forking
     gains nothing.
+
+    The padding's `modes`, and two `parts` to read in place of `lhs`, need `canonical.may_gather`.
     """
     lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
     stored, rhs = rhs, rhs.astype(lhs.dtype) if options.wide_kernel else rhs
@@ -196,16 +202,21 @@ def convolve(
         if reason or options.implementation == "xla" or 0 in lhs.shape + rhs.shape + out.shape:
             y = canonical.through_lax(lhs, rhs, per_channel, residual, params, out, activation)
             return {"y": y} if forks else y
+        params = {**params, "padding_modes": modes}
         call = canonical.from_lax(
             lhs, stored, per_channel, residual, params, out, activation, options
         )
-        dilation = tuple(map(int, params["lhs_dilation"]))
+        dilation, others = tuple(map(int, params["lhs_dilation"])), dict(theirs or {})
+        if parts:
+            order = canonical.channels_last(params["dimension_numbers"].lhs_spec)
+            others["head"], x = (part.transpose(order).astype(call.x.dtype) for part in parts)
+            call = call.joining(others["head"], x)
         if forks and ((neighbours and neighbours.adds_to_dx) or rewrites.may_fork(call, dilation)):
             call = call.forking()
         if neighbours:
-            outputs = dict(neighbours.apply(call.with_input_dilation(dilation), theirs or {}))
-        elif call.problem.forks:
-            outputs = dict(rewrites.outputs_of(call))
+            outputs = dict(neighbours.apply(call.with_input_dilation(dilation), others))
+        elif call.problem.forks or parts:
+            outputs = dict(rewrites.outputs_of(call, others=others))
         else:
             outputs = {"y": rewrites.convolve(call, dilation)}
         outputs["y"] = canonical.to_lax(outputs["y"], params, out)
@@ -227,11 +238,16 @@ def _convolve_padded(
     mode: PaddingMode,
 ) -> jax.Array:
     lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
-    params, _ = _lax_equation(lambda x, w: lax.conv_general_dilated(x, w, *arguments), lhs, rhs)
+    params, out = _lax_equation(lambda x, w: lax.conv_general_dilated(x, w, *arguments), lhs, rhs)
+    canonical.check_window(params)
     if max(params["lhs_dilation"], default=1) > 1:
         raise ValueError(
             f"padding_mode={mode!r} takes no lhs_dilation, got {params['lhs_dilation']}"
         )
+    modes = tuple(Mode[mode] if any(pair) else Mode.zeros for pair in params["padding"])
+    types = jax.typeof(lhs), jax.typeof(rhs), {**params, "padding_modes": modes}, out
+    if canonical.gathers_padding(*types, options):
+        return convolve(lhs, rhs, bias, arguments, activation, options, modes=modes)
     widths, crops = [(0, 0)] * lhs.ndim, []
     for axis, (low, high) in zip(
         params["dimension_numbers"].lhs_spec[2:], params["padding"], strict=True

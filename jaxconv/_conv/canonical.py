@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxconv._arrays import KERNEL_DTYPES, Arrays, Shape, accumulator
+from jaxconv._conv import kernels
 from jaxconv._conv.geometry import Geometry, Params
 from jaxconv._conv.problem import ConvProblem, Form
 from jaxconv._conv.rewrites import Conv
@@ -58,7 +59,10 @@ def described(lhs: Shape, rhs: Any, params: Params) -> ConvProblem:
     precision = params["precision"] or (lax.Precision.DEFAULT,) * 2
     geometry, options = Geometry.of_lax(lhs, rhs.shape, params), Options(in_model=True)
     is_exact = _is_exact(rhs.dtype, geometry)
-    problem = ConvProblem(rhs.dtype, (), None, options, geometry, False, precision, is_exact)
+    stored = kernels.layout_of(params["dimension_numbers"].rhs_spec)
+    problem = ConvProblem(
+        rhs.dtype, (), None, options, geometry, False, precision, is_exact, stored_layout=stored
+    )
     return problem.with_input_dilation(tuple(map(int, params["lhs_dilation"])))
 
 
@@ -134,7 +138,7 @@ def from_lax(
         precision=params["precision"] or (lax.Precision.DEFAULT,) * 2,
         is_exact=_is_exact(lhs.dtype, geometry),
         planar=lhs_spec == out_spec == tuple(range(lhs.ndim)),
-        stored_layout=kernel_layout(rhs_spec),
+        stored_layout=kernels.layout_of(rhs_spec),
         split=split,
     )
     return Conv(x, w, per_channel, residual, problem)
@@ -144,6 +148,32 @@ def form_of(lhs: Shape, rhs: Any, params: Params) -> Form:
     """The planner's, for a model's convolution. `rhs` is the kernel's type."""
     batch = lhs[params["dimension_numbers"].lhs_spec[0]]
     return described(lhs, rhs, params).form(expected_platform(), batch)
+
+
+def may_gather(lhs: Any, rhs: Any, params: Params, out: Any, options: Options) -> bool:
+    """Whether the op would get x as lax has it, so that it can read padding or parts from it."""
+    if (
+        options.implementation == "xla"
+        or options.may_be_split
+        or refusal_anywhere(lhs, rhs, params, out)
+    ):
+        return False
+    if 0 in lhs.shape + rhs.shape + out.shape or _typed_split(lhs, rhs, params, out):
+        return False
+    axes = Geometry.of_lax(lhs.shape, rhs.shape, params).axes
+    is_plain = max(params["lhs_dilation"]) == params["batch_group_count"] == 1
+    return is_plain and all(axis.is_gatherable for axis in axes)
+
+
+def gathers_padding(lhs: Any, rhs: Any, params: Params, out: Any, options: Options) -> bool:
+    """Whether the op is to take the `padding_modes`, rather than a padded copy of x."""
+    if not may_gather(lhs, rhs, params, out, options):
+        return False
+    insists = (
+        options.implementation == "native"
+        and not described(lhs.shape, rhs, params).geometry.is_depthwise
+    )
+    return insists or form_of(lhs.shape, rhs, params).gathers_padding
 
 
 def _along_last_axes(array: jax.Array, *spec: MeshAxes) -> jax.Array:
@@ -165,12 +195,6 @@ def in_layout(data: jax.Array, spec: tuple[int, ...]) -> jax.Array:
 
 def channels_last(spec: tuple[int, ...]) -> tuple[int, ...]:
     return spec[0], *spec[2:], spec[1]
-
-
-def kernel_layout(spec: tuple[int, ...]) -> str | None:
-    """Flax's or Equinox's."""
-    rank = len(spec) - 2
-    return {(rank + 1, rank, *range(rank)): "kio", tuple(range(rank + 2)): "oik"}.get(tuple(spec))
 
 
 def check_window(params: Params) -> None:

@@ -1,13 +1,23 @@
 """Where a convolution's windows lie. csrc/conv/geometry.h has the same for C++."""
 
+import enum
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxconv._arrays import Shape
 from jaxconv._sharding.halos import Stretch
 
-# The parameters of lax's `conv_general_dilated` equation.
+# The parameters of lax's `conv_general_dilated` equation, and any `padding_modes`.
 Params = Mapping[str, Any]
+
+
+class Mode(enum.IntEnum):
+    """What padding holds, as `jnp.pad` names it."""
+
+    zeros = 0
+    wrap = 1
+    reflect = 2
+    edge = 3
 
 
 class Axis(NamedTuple):
@@ -17,6 +27,7 @@ class Axis(NamedTuple):
     dilation: int
     low: int  # padding
     high: int
+    mode: Mode = Mode.zeros
 
     @property
     def reach(self) -> int:
@@ -32,11 +43,23 @@ class Axis(NamedTuple):
         """How far the last window passes the input's end; negative if it stops short."""
         return (self.output - 1) * self.stride + self.reach + 1 - self.low - self.input
 
+    @property
+    def is_invertible(self) -> bool:
+        """If so, its input's gradient is a convolution of dy, with the same kind of padding."""
+        return not self.mode or (self.mode is Mode.wrap and self.output * self.stride == self.input)
+
+    @property
+    def is_gatherable(self) -> bool:
+        """Whether its padding holds no more than one image of the input."""
+        most = self.input - (self.mode is Mode.reflect)
+        fits = self.mode in (Mode.zeros, Mode.edge) or max(self.low, self.high) <= most
+        return fits and min(self.low, self.high) >= 0
+
     def transposed(self, input_dilation: int) -> "Axis":
         """The axis whose input gradient this one computes, if its input is dilated so."""
         size = (self.input - 1) * input_dilation + 1 + self.low + self.high - self.reach
         low, high = self.reach - self.low, self.reach - self.high
-        return Axis(size, self.kernel, input_dilation, self.dilation, low, high)
+        return Axis(size, self.kernel, input_dilation, self.dilation, low, high, self.mode)
 
     def undilated(self) -> "Axis":
         """One of the interleaved axes that a dilation leaves, if it divides all sizes."""
@@ -81,6 +104,10 @@ class Axis(NamedTuple):
         return self.by_outputs(shards)[1].refusal or self.by_inputs(shards)[1].refusal
 
 
+def modes_of(params: Params) -> tuple[Mode, ...]:
+    return params.get("padding_modes") or (Mode.zeros,) * len(params["padding"])
+
+
 class Geometry(NamedTuple):
     """An ordinary strided convolution."""
 
@@ -95,8 +122,10 @@ class Geometry(NamedTuple):
         (_, channels, *spatial), (outputs, _, *taps), _ = params["dimension_numbers"]
         steps = params["window_strides"], params["rhs_dilation"], params["padding"]
         axes = tuple(
-            Axis(*map(int, (lhs[i], rhs[j], stride, dilation, *padding)))
-            for i, j, stride, dilation, padding in zip(spatial, taps, *steps, strict=True)
+            Axis(int(lhs[i]), int(rhs[j]), int(stride), int(dilation), int(low), int(high), mode)
+            for i, j, stride, dilation, (low, high), mode in zip(
+                spatial, taps, *steps, modes_of(params), strict=True
+            )
         )
         parts, groups = int(params["batch_group_count"]), int(params["feature_group_count"])
         return cls(axes, lhs[channels] * parts, rhs[outputs], groups * parts)
@@ -107,6 +136,10 @@ class Geometry(NamedTuple):
 
     def each(self, field: str) -> Shape:
         return tuple(getattr(axis, field) for axis in self.axes)
+
+    @property
+    def is_invertible(self) -> bool:
+        return all(axis.is_invertible for axis in self.axes)
 
     @property
     def is_depthwise(self) -> bool:

@@ -14,9 +14,9 @@ import numpy as np
 from jax import lax
 
 from jaxconv._arrays import Arrays, Results, accumulator, own_batch
+from jaxconv._conv.kernels import swap_channels
 from jaxconv._conv.problem import ConvProblem, move_axis
 from jaxconv._core.arguments import is_static
-from jaxconv._core.notes import expected_platform
 from jaxconv._sharding.types import derived_type
 
 
@@ -26,19 +26,6 @@ def crop(array: jax.Array, axes: Sequence[int], padding: Sequence[tuple[int, int
         if min(low, high) < 0:
             array = array[*[slice(None)] * axis, max(-low, 0) : high if high < 0 else None]
     return array
-
-
-def swap_channels(w: jax.Array, groups: int, batch_axes: int = 0) -> jax.Array:
-    """The `[*batch, *taps, in / groups, out]` kernel of the transposed convolution."""
-    if w.dtype == jnp.bfloat16 and expected_platform() == "cpu":
-        # With only AVX2, jaxlib 0.12.1 aborts on some reversed transpositions in bfloat16.
-        return swap_channels(w.astype(np.float32), groups, batch_axes).astype(w.dtype)
-    *taps, inputs, outputs = w.shape
-    w, n = lax.rev(w, range(batch_axes, len(taps))), len(taps)
-    if groups == 1:
-        return move_axis(w, -1, -2)
-    w = w.reshape(*taps, inputs, groups, outputs // groups).transpose(*range(n), n + 2, n + 1, n)
-    return w.reshape(*taps, outputs // groups, groups * inputs)
 
 
 class _Passes:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxconv._arrays import Arrays, Results, Shape, own_batch
-from jaxconv._conv import windows
+from jaxconv._conv import kernels, windows
 from jaxconv._conv.geometry import Axis, Geometry
 from jaxconv._core import native
 from jaxconv._core.arguments import is_static
@@ -39,12 +39,14 @@ class Form(NamedTuple):
     rewrite: str = ""
     blocks: Sequence[int] = ()
     spare_channels: int = 0
+    spare_outputs: int = 0
     kernel_layout: str = "kio"
     planar: bool = False
     is_matrix_product: bool = False
     beats_adding: bool = False
     rounding_passes: Sequence[str] = ()
     takes_expression: bool = False
+    gathers_padding: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +60,12 @@ class ConvProblem(Problem):
     precision: tuple[Any, Any] = (jax.lax.Precision.DEFAULT, jax.lax.Precision.DEFAULT)
     is_exact: bool = False  # whether the engines keep float32 whatever the precision
     planar: bool = False  # whether channels come first
-    kernel_layout: str = "kio"  # taps, inputs, outputs; or "oki"
+    kernel_layout: str = "kio"  # as in kernels.py
     # The layout in which the caller has the kernel, if it is Flax's or Equinox's.
     stored_layout: str | None = None
     in_fp8: bool = False  # whether y, or going backward dx, is so. Only lowering sets it.
+    # An axis of x, and so many positions before its own, which lie in the input `head`.
+    join: tuple[int, int] | None = None
 
     def form(self, platform: str, batch: Any = 1, instances: int = 1) -> Form:
         if native.module is None:
@@ -83,6 +87,7 @@ class ConvProblem(Problem):
             assumed(batch),
             instances,
             self._fp8_wish,
+            self.stored_layout or "kio",
         )
 
     @property
@@ -133,7 +138,7 @@ class ConvProblem(Problem):
             if self.item_dtype(name) != to.item_dtype(name):
                 converted[name] = array = array.astype(to.item_dtype(name))
             if self.primal(name) == "w" and self.kernel_layout != to.kernel_layout:
-                converted[name] = self._rearranged(array, self.kernel_layout, to.kernel_layout)
+                converted[name] = self.rearranged(array, self.kernel_layout, to.kernel_layout)
             elif not self.is_parameter(name) and self.planar != to.planar:
                 move = (-1 - rank, -1) if self.planar else (-1, -1 - rank)
                 converted[name] = move_axis(array, *move)
@@ -148,22 +153,17 @@ class ConvProblem(Problem):
         own, stored = self.kernel_layout, self.stored_layout or self.kernel_layout
         if "dw" not in results or own == stored or not self.options.in_model:
             return results
-        dw = self._rearranged(results["dw"], own, stored)
+        dw = self.rearranged(results["dw"], own, stored)
         # Flat, or XLA would choose a layout that moves the transposition past the barrier.
         dw = jax.lax.optimization_barrier(jax.lax.reshape(dw, (dw.size,))).reshape(dw.shape)
-        return {**results, "dw": self._rearranged(dw, stored, own)}
+        return {**results, "dw": self.rearranged(dw, stored, own)}
 
-    def _rearranged(self, kernel: jax.Array, source: str, target: str) -> jax.Array:
-        """From one layout to another, where "k" stands for all the axes of taps."""
-        taps = "012"[: len(self.geometry.axes)]
-        source, target = source.replace("k", taps), target.replace("k", taps)
-        batch = kernel.ndim - len(source)
-        order = [*range(batch), *(batch + source.index(axis) for axis in target)]
-        return jax.lax.transpose(kernel, order)
+    def rearranged(self, kernel: jax.Array, source: str, target: str) -> jax.Array:
+        return kernels.rearranged(kernel, len(self.geometry.axes), source, target)
 
     @property
     def is_forward_only(self) -> bool:
-        return "scale" in self.input_names
+        return "scale" in self.input_names or bool(self.join)
 
     @property
     def tf32(self) -> bool:
@@ -178,14 +178,27 @@ class ConvProblem(Problem):
     @property
     def bare(self) -> "ConvProblem":
         """The same without any stage."""
-        return dataclasses.replace(self, activation=None, inputs=self.inputs[:2])
+        return dataclasses.replace(self, activation=None, inputs=self.inputs[:2], join=None)
+
+    def whole_x(self, arrays: Arrays) -> jax.Array:
+        """Of `bare`."""
+        if not self.join:
+            return arrays["x"]
+        axis = len(self.batch_shape("x", arrays["x"])) + self.join[0]
+        return jax.lax.concatenate([arrays["head"], arrays["x"]], axis)
 
     def with_input_dilation(self, dilation: Shape) -> "ConvProblem":
         """That is the input gradient of a strided convolution, so no zeros are inserted."""
         if max(dilation) == 1:
             return self
         geometry = self.geometry.transposed(dilation)
-        return dataclasses.replace(self, geometry=geometry, transposed=True, stored_layout=None)
+        stored = kernels.SWAPPED.get(self.stored_layout or "") if geometry.groups == 1 else None
+        return dataclasses.replace(self, geometry=geometry, transposed=True, stored_layout=stored)
+
+    @property
+    def swapped_layout(self) -> str | None:
+        """In which its kernel is that of the transposed convolution, if there is one."""
+        return kernels.SWAPPED.get(self.kernel_layout) if self.geometry.groups == 1 else None
 
     @property
     def backwards(self) -> "ConvProblem | None":
@@ -194,20 +207,26 @@ class ConvProblem(Problem):
         if self.transposed or self.activation or max(g.each("stride")) > 1 or g.is_depthwise:
             return None
         mirrored = g.transposed((1,) * len(g.axes))
-        if min(min(a.low, a.high) for a in g.axes + mirrored.axes) < 0:
+        if not (g.is_invertible and all(a.is_gatherable for a in g.axes + mirrored.axes)):
             return None
-        inputs = tuple((name, self.dtype) for name in ("x", "w", "residual"))
+        inputs, stored = (*self.inputs[:2], ("residual", self.dtype)), self.swapped_layout
         return dataclasses.replace(
-            self, inputs=inputs, geometry=mirrored, kernel_layout="kio", stored_layout=None
+            self,
+            inputs=inputs,
+            geometry=mirrored,
+            kernel_layout=stored or "kio",
+            stored_layout=stored,
         )
 
     def item_shape(self, name: str) -> Shape:
         g, name = self.geometry, self.primal(name)
         if name == "w":
-            taps = (*g.each("kernel"), g.in_channels // g.groups)
-            return (
-                (*taps, g.out_channels) if self.kernel_layout == "kio" else (g.out_channels, *taps)
-            )
+            sizes = g.each("kernel"), g.in_channels // g.groups, g.out_channels
+            return kernels.in_order(self.kernel_layout, *sizes)
+        if self.join and name in ("x", "head"):
+            (axis, length), whole = self.join, [*g.each("input"), g.in_channels]
+            whole[axis] = length if name == "head" else whole[axis] - length
+            return tuple(whole)
         if (name == "x") != self.transposed:
             shape = (*g.each("input"), g.in_channels)
         else:
@@ -227,15 +246,17 @@ class ConvProblem(Problem):
         (inputs, outputs), name = self.channel_roles, self.primal(name)
         positions = range(len(self.geometry.axes))
         if name == "w":
-            taps = (*(None for _ in positions), None if inputs == GROUPS else inputs)
-            return (*taps, outputs) if self.kernel_layout == "kio" else (outputs, *taps)
-        channels = inputs if (name == "x") != self.transposed else outputs
+            own = None if inputs == GROUPS else inputs
+            return kernels.in_order(self.kernel_layout, [None for _ in positions], own, outputs)
+        channels = inputs if (name in ("x", "head")) != self.transposed else outputs
         if self.is_parameter(name):
             return (channels,)
         return (channels, *positions) if self.planar else (*positions, channels)
 
     def refusal_of(self, split: Split) -> str:
         g = self.geometry
+        if any(g.each("mode")):
+            return "its padding is not zeros"
         sizes = (GROUPS, g.groups), *zip(self.channel_roles, g[1:3], strict=True)
         uneven = next(filter(None, (split.uneven(*size) for size in sizes)), "")
         return (
@@ -268,7 +289,8 @@ class ConvProblem(Problem):
         is_large = total * x * self.dtype.itemsize >= _LEAST_REUSED_BYTES
         # A depthwise kernel makes both gradients in one pass over dy.
         frees_x = is_large and not self.geometry.is_depthwise
-        return (("dw", summed),) if frees_x or (samples < total and w > samples * (x + y)) else ()
+        is_worth = frees_x or (samples < total and w > samples * (x + y))
+        return tuple(result for result in results if result[0] in ("dw", "dbias") and is_worth)
 
     def saved(self, gradients: Collection[str]) -> tuple[str, ...]:
         needed = {"w"} if "dx" in gradients else set()
@@ -297,6 +319,8 @@ class ConvProblem(Problem):
             "dilations": g.each("dilation"),
             "padding_low": g.each("low"),
             "padding_high": g.each("high"),
+            **({"padding_modes": g.each("mode")} if any(g.each("mode")) else {}),
+            **({"join_axis": self.join[0]} if self.join else {}),
             "groups": g.groups,
             "kernel_layout": self.kernel_layout,
             "channels_last": int(not self.planar),

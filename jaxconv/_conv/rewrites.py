@@ -14,7 +14,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxconv._arrays import Arrays, Shape, accumulator
 from jaxconv._conv.geometry import Axis, Geometry
-from jaxconv._conv.plain import crop, swap_channels
+from jaxconv._conv.kernels import swap_channels
+from jaxconv._conv.plain import crop
 from jaxconv._conv.problem import ConvProblem, Form
 from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._core import derivatives
@@ -24,11 +25,11 @@ from jaxconv._core.op import Op
 
 class Conv(NamedTuple):
     x: jax.Array
-    w: jax.Array  # always the kernel of the problem's geometry
+    w: jax.Array  # of the problem's geometry, and in its layout
     per_channel: (
         Arrays  # the epilogue's offset, scale, bias and coefficients, as far as it has them
     )
-    residual: jax.Array | None  # The rewrites of a convolution that has one only reshape y.
+    residual: jax.Array | None
     problem: ConvProblem  # It is planar if the caller has channels first.
 
     def on(self, geometry: Geometry, **arrays: Any) -> "Conv":
@@ -38,8 +39,23 @@ class Conv(NamedTuple):
     def with_input_dilation(self, dilation: Shape) -> "Conv":
         if max(dilation) == 1:
             return self
-        w = swap_channels(self.w, self.problem.geometry.groups)
-        return self._replace(w=w, problem=self.problem.with_input_dilation(dilation))
+        problem = self.problem.with_input_dilation(dilation)
+        if layout := self.problem.swapped_layout:
+            return self._replace(problem=dataclasses.replace(problem, kernel_layout=layout))
+        return self._replace(w=swap_channels(self.w, problem.geometry.groups), problem=problem)
+
+    def for_a_rewrite(self) -> "Conv":
+        """Its arrays have channels last, and XLA writes its kernel in any layout."""
+        w = self.problem.rearranged(self.w, self.problem.kernel_layout, "kio")
+        stored = None if self.problem.transposed else self.problem.stored_layout
+        changes: Any = {"planar": False, "kernel_layout": "kio", "stored_layout": stored}
+        return self._replace(w=w, problem=dataclasses.replace(self.problem, **changes))
+
+    def joining(self, head: jax.Array, x: jax.Array) -> "Conv":
+        """Those are the two parts of its x."""
+        axis = next(i for i, n in enumerate(x.shape) if n != self.x.shape[i])
+        problem = dataclasses.replace(self.problem, join=(axis - 1, head.shape[axis]))
+        return self._replace(x=x, problem=problem)
 
     def forking(self) -> "Conv":
         return self._replace(problem=dataclasses.replace(self.problem, forks=True))
@@ -75,9 +91,12 @@ def convolve(conv: Conv, input_dilation: Shape) -> jax.Array:
 def _rewritten(conv: Conv, form: Form) -> jax.Array:
     if not form.rewrite:
         return _apply(conv)
-    problem = dataclasses.replace(conv.problem, planar=False)  # Its arrays have channels last.
+    conv = conv.for_a_rewrite()
+    problem = conv.problem
+    if form.rewrite == "spare channels":
+        return _with_spare_channels(conv, form.spare_channels, form.spare_outputs)
     if form.rewrite != "space to depth":
-        return _RESHAPES[form.rewrite](conv._replace(problem=problem))
+        return _RESHAPES[form.rewrite](conv)
 
     def folded(*arrays: Any) -> jax.Array:
         return _space_to_depth(Conv._make((*arrays, problem)), form)
@@ -106,6 +125,32 @@ def _dilation_to_channels(conv: Conv) -> jax.Array:
     wider = Geometry((axis,), *[d * channels] * 3)
     y = _apply(conv.on(wider, x=x, w=jnp.tile(conv.w, d), per_channel=conv.tiled(d)))
     return y.reshape(batch, a.output, channels)
+
+
+def _with_spare_channels(conv: Conv, inputs: int, outputs: int) -> jax.Array:
+    """So many zeros go behind each group's channels."""
+    g = conv.problem.geometry
+
+    def resized(array: jax.Array, more: int) -> jax.Array:
+        *rest, channels = array.shape
+        array = array.reshape(*rest, g.groups, channels // g.groups)
+        array = jax.lax.pad(
+            array, array.dtype.type(0), [(0, 0, 0)] * (array.ndim - 1) + [(0, more, 0)]
+        )
+        return array.reshape(*rest, channels + g.groups * more)
+
+    of_x, of_y = (outputs, inputs) if conv.problem.transposed else (inputs, outputs)
+    wider = Geometry(
+        g.axes, g.in_channels + g.groups * inputs, g.out_channels + g.groups * outputs, g.groups
+    )
+    w = resized(jnp.pad(conv.w, [(0, 0)] * len(g.axes) + [(0, inputs), (0, 0)]), outputs)
+    per_channel, residual = jax.tree.map(
+        lambda a: resized(a, of_y), (conv.per_channel, conv.residual)
+    )
+    y = _apply(
+        conv.on(wider, x=resized(conv.x, of_x), w=w, per_channel=per_channel, residual=residual)
+    )
+    return resized(y, -of_y)
 
 
 def _space_to_depth(conv: Conv, form: Form) -> jax.Array:
@@ -198,7 +243,7 @@ def _apply(conv: Conv) -> jax.Array:
 
 
 def outputs_of(conv: Conv, op: Op[Any] = CONVOLUTION, others: Arrays | None = None) -> Arrays:
-    """Without a rewrite. `others` are inputs that only `op` knows."""
+    """Without a rewrite. `others` are a `head`, or inputs that only `op` knows."""
     x, w, per_channel, residual, asked = _without_negative_padding(conv)
     inputs = {"x": x, "w": w.reshape(1, *w.shape)}
     inputs |= {

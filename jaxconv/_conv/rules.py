@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxconv._arrays import Y_ALONE, Arrays, Results, accumulator
-from jaxconv._conv import plain, shards
+from jaxconv._conv import kernels, padding, plain, shards
 from jaxconv._conv.problem import ConvProblem
 from jaxconv._core import nan_checks
 from jaxconv._core.lowering import Core
@@ -33,11 +33,13 @@ def _widened(problem: ConvProblem, arrays: Arrays) -> Arrays:
             accumulator(problem.dtype)
         )
         for name, array in arrays.items()
-        if problem.primal(name) not in (*problem.core_inputs, "y") or name == "y"
+        if problem.primal(name) not in (*problem.core_inputs, "head", "y") or name == "y"
     }
 
 
 class _Convolution(Op[ConvProblem]):
+    lowering = padding.PaddingLowering
+
     def _output_tangent(
         self, problem: ConvProblem, arrays: Arrays, dz: jax.Array | None
     ) -> jax.Array:
@@ -71,7 +73,9 @@ class _Convolution(Op[ConvProblem]):
         self, problem: ConvProblem, arrays: Arrays, results: Results, platform: str | None
     ) -> Arrays:
         bare = functools.partial(plain.bare, platform=platform)
-        core = functools.partial(shards.on_padded_shards, bare)
+        core = functools.partial(
+            padding.on_a_copy, functools.partial(shards.on_padded_shards, bare)
+        )
         return self.around_core(problem, arrays, results, core)
 
     def around_core(
@@ -81,7 +85,7 @@ class _Convolution(Op[ConvProblem]):
 
         @functools.cache
         def preactivation() -> jax.Array:
-            y = core(problem.bare, pick(arrays, problem.core_inputs), Y_ALONE)["y"]
+            y = core(problem.bare, {"x": problem.whole_x(arrays), "w": arrays["w"]}, Y_ALONE)["y"]
             return epilogue.preactivation(operands, y.astype(wide))
 
         if "dy" not in arrays:
@@ -134,9 +138,10 @@ class _Convolution(Op[ConvProblem]):
         return total(outputs, split.positions)
 
     def backwards_inputs(self, problem: ConvProblem, arrays: Arrays) -> Arrays:
-        assert problem.backwards
-        w = problem.converted({"w": arrays["w"]}, problem.backwards)["w"]
-        w = plain.swap_channels(w, problem.geometry.groups, len(problem.batch_shape("w", w)))
+        w, groups = arrays["w"], problem.geometry.groups
+        if not problem.swapped_layout:
+            w = problem.rearranged(w, problem.kernel_layout, "kio")
+            w = kernels.swap_channels(w, groups, len(problem.batch_shape("w", w)))
         return {"x": arrays["dy"], "w": w, "residual": arrays["dskip"]}
 
     def expand_tangent(self, problem: ConvProblem, arrays: Arrays) -> jax.Array:

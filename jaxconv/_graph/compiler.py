@@ -15,6 +15,7 @@ from jaxconv._graph.passes import (
     gate,
     gated_norm,
     gradient_sum,
+    join,
     kernel_cast,
     kernel_gradient,
     norm_in_neighbours,
@@ -38,6 +39,7 @@ _PASSES: tuple[tuple[type | None, Any], ...] = (
     (Norm, fuse_norm.prologue),  # Memory bounds a norm, so its steps are free.
     (Norm, fuse_norm.epilogue),
     (Conv, padding.absorb),
+    (Conv, padding.gather),
     (Conv, upsampling.fold),
     (Conv, gate.fold),
     (Conv, kernel_cast.absorb),
@@ -50,6 +52,7 @@ _PASSES: tuple[tuple[type | None, Any], ...] = (
     (Program, norm_in_neighbours.link),
     (Norm, gradient_sum.fork_norm),
     (Conv, gradient_sum.fork_conv),
+    (Conv, join.absorb),
     (None, broadcasts.widen),
 )
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
 from jaxconv._arrays import Results, Shape
 from jaxconv._conv import canonical
 from jaxconv._conv.problem import assumed
@@ -27,6 +29,11 @@ def of_conv(
         if are_known()
         else math.inf
     )
+
+
+def type_of(problem: Problem, name: str, batch: Any) -> Any:
+    """Only its shape counts."""
+    return jax.ShapeDtypeStruct((assumed(batch), *problem.item_shape(name)), problem.dtype)
 
 
 def of_call(target: str, problem: Problem, types: Mapping[str, Any], results: Results) -> float:

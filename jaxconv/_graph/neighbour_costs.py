@@ -45,7 +45,7 @@ def _of_calls(problem: CallProblem, batch: int, instances: int, results: Results
     own = CallProblem.of(problem, is_backward)
     counts = {name: instances if name.startswith(PRIOR) else batch for name in own.input_names}
     counts = ({"dy": batch} if is_backward else {}) | counts | {"w": 1}
-    types = {n: jax.ShapeDtypeStruct((k, *own.item_shape(n)), _FLOAT32) for n, k in counts.items()}
+    types = {n: costs.type_of(own, n, k) for n, k in counts.items()}
     if not problem.prior and is_backward:
         return costs.of_call(CONVOLUTION.backward_p.name, own.conv, types, results)
     return steps.cost_of(steps.steps_of(problem, types, results))

@@ -76,8 +76,11 @@ def convolve(layer: Any, x: Any, kernel: Any, bias: Any, out_sharding: Any = Non
         if padding == "CAUSAL":
             pads = [(reaches[0], 0)]
         elif isinstance(padding, str) and padding in _PAD_MODES:
-            widths = [(0, 0), *((reach // 2, (reach + 1) // 2) for reach in reaches), (0, 0)]
-            x, pads = jnp.pad(x, widths, _PAD_MODES[padding]), "VALID"
+            pads = [(reach // 2, (reach + 1) // 2) for reach in reaches]
+            if max(input_dilation) > 1:  # Flax dilates the padding too.
+                x, pads = jnp.pad(x, [(0, 0), *pads, (0, 0)], _PAD_MODES[padding]), "VALID"
+            else:
+                keywords["padding_mode"] = _PAD_MODES[padding]
         window = (_each(layer, layer.strides), pads, input_dilation, dilation, numbers)
         return conv_general_dilated(
             x, kernel, *window, layer.feature_group_count, out_sharding=out_sharding, **keywords

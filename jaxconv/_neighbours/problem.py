@@ -67,7 +67,8 @@ class FusedProblem(ConvProblem):
     def form(self, platform: str, batch: int = 1, instances: int = 1) -> Form:
         """cuDNN takes no prior, so its needs do not count."""
         form = super().form(platform, batch, instances)
-        ours = form._replace(kernel_layout="kio", rounding_passes=("y", "dx", "dw"))
+        layout = "kio" if form.kernel_layout == "oki" else form.kernel_layout
+        ours = form._replace(kernel_layout=layout, rounding_passes=("y", "dx", "dw"))
         return ours if self.prior and not self.geometry.is_depthwise else form
 
     @property

@@ -67,6 +67,6 @@ class Neighbours(NamedTuple):
         return bool(self.prior)
 
     def apply(self, conv: rewrites.Conv, arrays: Arrays) -> Arrays:
-        """`arrays` are the prior's, with a batch axis."""
+        """`arrays` are the prior's, with a batch axis, or a `head`."""
         problem = recast(conv.problem, FusedProblem, prior=self.prior, moments=self.moments)
         return rewrites.outputs_of(conv._replace(problem=problem), FUSED, arrays)

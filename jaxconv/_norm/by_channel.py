@@ -96,6 +96,8 @@ def forward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
     statistics = jax.lax.optimization_barrier(line.statistics)
     operands = {name: array for name, array in arrays.items() if name != CHANNEL_MOMENTS}
     y = plain.applied(problem, operands, statistics)
+    if "residual" in arrays:  # Or each block would compute all the earlier blocks' sums again.
+        y = jax.lax.optimization_barrier(y)
     outputs = {"y": y, "statistics": statistics, "moments": line.moments}
     return {name: outputs[name] for name, _ in results}
 

@@ -10,7 +10,7 @@ import pytest
 from helpers import fp8, problems
 from helpers.cases import TF32_ROUNDING, Conv
 from helpers.emulated import emulated_with_neighbours
-from helpers.geometries import depthwise, implicit_gemm
+from helpers.geometries import depthwise, implicit_gemm, padded
 from helpers.geometries.wgmma import CASES, ON_HOPPER, case_of
 from helpers.neighbours import Served
 from helpers.oracle import wide
@@ -75,6 +75,16 @@ def test_drawn_geometries(seed):
     kind = list(KINDS.values())[seed % len(KINDS)]
     case = Served(conv, **kind | {"runs": conv.x[0] if "runs" in kind else 1})
     with forced("wgmma", passes=3):
+        check(case, arrays := case.arrays(), case.ours(arrays))
+
+
+@pytest.mark.parametrize(
+    "plans", [*["implicit-gemm"] * ON_GPU, *["wgmma"] * ON_HOPPER] or ["reference"]
+)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_prologue_applies_to_wrapped_padding(plans, dtype):
+    case = Served(padded.case_of("wrap", dtype), runs=3)
+    with forced(plans, passes=3):
         check(case, arrays := case.arrays(), case.ours(arrays))
 
 
@@ -174,9 +184,12 @@ def test_wgmma_on_the_cpu(kind, dtype, window):
         ("batch", "bfloat16", "groups-of-8-strided"),
         pytest.param("snake", "float32", "odd-channels", marks=pytest.mark.slow),
         pytest.param("affine", "float16", "stride-and-dilation", marks=pytest.mark.slow),
+        pytest.param("no-table", "bfloat16", "one-row-spans-the-map", marks=pytest.mark.slow),
+        pytest.param("batch", "float32", "rgb", marks=pytest.mark.slow),
     ],
 )
 def test_the_general_engine_on_the_cpu(kind, dtype, name):
-    case = Served(implicit_gemm.case_of(name, dtype, bias="float32", residual=True), **KINDS[kind])
+    cases = implicit_gemm if name in implicit_gemm.CASES else padded
+    case = Served(cases.case_of(name, dtype, bias="float32", residual=True), **KINDS[kind])
     arrays, rng = case.arrays(), np.random.default_rng(0)
     check(case, arrays, emulated_with_neighbours(case, arrays, rng, "implicit_gemm"))

@@ -78,7 +78,7 @@ def test_a_long_filter_on_one_channel_is_left_to_xla_on_a_cpu():
         (geometry(56, 3, 64, 64), BFLOAT16, 1, "kio"),
         (geometry(56, 3, 32, 256), BFLOAT16, 1, "kio"),
         (geometry(56, 3, 128, 128), BFLOAT16, 1, "kio"),
-        (geometry(56, 3, 500, 500), FLOAT32, 1, "oki"),
+        (geometry(14, 1, 1024, 256), FLOAT32, 1, "oki"),
         (geometry(56, 3, 64, 64), FLOAT32, 1, "kio"),
         (geometry(56, 3, 128, 128), FLOAT32, 8, "kio"),
         (geometry(56, 3, 128, 128, 32), BFLOAT16, 1, "kio"),

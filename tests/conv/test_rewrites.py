@@ -13,6 +13,7 @@ import jaxconv
 pytestmark = pytest.mark.host
 
 WIDE = normal(4, (1, 1, 16, 8), scale=0.3)
+AROUND = ((0, 0), (1, 1), (1, 1), (0, 0))
 
 
 def pooled(x, w):
@@ -28,6 +29,14 @@ def residual(x, w):
 MODELS = {
     "pooling": pooled,
     "gradient sums": residual,
+    "padding": lambda x, w: (
+        x
+        + conv(jnp.pad(x, AROUND, "wrap"), w, "VALID")
+        * conv(jnp.pad(x, AROUND, "reflect"), w, "VALID")
+    ),
+    "join": lambda x, w: silu(
+        conv(jnp.concatenate([jnp.cos(x[:, :2]), x], 1), w, ((0, 0), (1, 1)))
+    ),
     "scale": lambda x, w: silu((conv(x, w) - BIAS) * w[0, 0, 0] + x),
     "concatenation": lambda x, w: conv(
         silu(jaxconv.group_norm(jnp.concatenate([x, x * w[0, 0, 0]], -1), num_groups=4)), WIDE

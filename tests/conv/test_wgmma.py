@@ -1,5 +1,6 @@
 """Hopper's engine for wide layers, and its float32 on float16 products."""
 
+import dataclasses
 import re
 
 import jax
@@ -49,6 +50,26 @@ def test_epilogues(name, activation, dtype):
     )
     with forced("wgmma", passes=3):
         case.check()
+
+
+@on_hopper
+@pytest.mark.parametrize("name", ["3x3", "many-tiles", "pointwise", "groups", "3d", "far-dilated"])
+def test_the_kernels_gradient_sums_the_biass_too(name):
+    with forced("wgmma", passes=3):
+        case = case_of(name, "float16" if name == "3d" else "bfloat16")
+        case = dataclasses.replace(case, bias="float32" if len(name) % 2 else case.dtype)
+        native.module.launched_kernels()
+        case.check(with_plain=False)
+    assert "jaxconv_conv_epilogue" not in native.module.launched_kernels()
+
+
+@on_hopper
+@pytest.mark.parametrize("residual", [False, True])
+def test_float32_in_multiples_of_four_channels(residual):
+    with forced("wgmma", passes=3):
+        Conv(
+            (3, 9, 21, 100), (3, 2, 100, 76), precision=None, bias="float32", residual=residual
+        ).check()
 
 
 @on_hopper

@@ -37,8 +37,9 @@ def test_consumers_that_take_turns_at_items_of_one_chunk(dtype):
     [
         Conv((16, 22, 23, 96), (3, 3, 96, 128), stride=2, precision=None),
         Conv((8, 24, 25, 128), (3, 3, 128, 64), dtype="bfloat16"),
+        Conv((8, 24, 25, 108), (3, 2, 108, 124), precision=None),
     ],
-    ids=["strided-oki", "16-bit-kio"],
+    ids=["strided-oki", "16-bit-kio", "multiples-of-4"],
 )
 def test_all_passes(case):
     inputs = case.inputs()

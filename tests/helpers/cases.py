@@ -11,6 +11,7 @@ import jaxconv
 from helpers import oracle
 from helpers.support import ON_GPU, assert_accurate, normal, run_ours, run_plain, with_gradients
 from jaxconv._conv.api import convolve
+from jaxconv._conv.geometry import Mode
 from jaxconv._core.arguments import hashable
 from jaxconv._core.options import current_options
 
@@ -79,6 +80,7 @@ class Conv(Case):
     out_sharding: jax.P | None = None
     result_dtype: str | None = None
     residual: bool = False  # Only `accelerate` adds one, and never to a dilated input.
+    modes: tuple = ()  # of each axis's padding, which the op then gathers
 
     @property
     def rounding(self):
@@ -142,20 +144,51 @@ class Conv(Case):
         return y.transpose([layout[2].index(c) for c in natural[2]])
 
     def ours(self, x, w, bias=None, residual=None):
-        def with_residual(x, w, *arguments, bias, activation):
+        def as_in_a_model(x, w, *arguments, bias, activation):
             out_spec = jax.lax.conv_dimension_numbers(x.shape, w.shape, arguments[4]).out_spec
-            skip = jnp.moveaxis(residual, -1, 1).transpose(np.argsort(out_spec))
-            return convolve(x, w, bias, hashable(arguments), activation, current_options(), skip)
+            skip = (
+                jnp.moveaxis(residual, -1, 1).transpose(np.argsort(out_spec))
+                if residual is not None
+                else None
+            )
+            rest = hashable(arguments), activation, current_options(), skip
+            return convolve(x, w, bias, *rest, modes=tuple(Mode[name] for name in self.modes))
 
-        function = jaxconv.conv_general_dilated if residual is None else with_residual
+        function = (
+            as_in_a_model if residual is not None or self.modes else jaxconv.conv_general_dilated
+        )
         return self._call(function, x, w, bias=bias, activation=self.activation)
 
+    def _copied(self):
+        """The case for an x that holds the padding of the `modes`, and its positions in x."""
+        axes = list(zip(self.x[1:-1], self.pads, self.modes, strict=True))
+        taken = [np.arange(n) if m == "zeros" else np.pad(np.arange(n), p, m) for n, p, m in axes]
+        pads = tuple(pair if mode == "zeros" else (0, 0) for _, pair, mode in axes)
+        shape = (self.x[0], *map(len, taken), self.x[-1])
+        return dataclasses.replace(self, x=shape, padding=pads, modes=()), (
+            slice(None),
+            *np.ix_(*taken),
+        )
+
     def plain(self, x, w, bias=None, residual=None):
+        if self.modes:
+            case, index = self._copied()
+            return case.plain(x[index], w, bias, residual)
         z = self._call(jax.lax.conv_general_dilated, x, w)
         total = sum((term for term in (bias, residual) if term is not None), z)
         return JAX_ACTIVATIONS[self.activation](total).astype(z.dtype)
 
     def exact(self, **inputs):
+        if self.modes:
+            case, index = self._copied()
+            y, pullback = case.exact(**inputs | {"x": inputs["x"][index]})
+
+            def folded(dy):
+                gradients, dx = pullback(dy), np.zeros(inputs["x"].shape)
+                np.add.at(dx, index, gradients["x"])
+                return gradients | {"x": dx}
+
+            return y, folded
         return oracle.conv(
             **inputs,
             strides=self.each(self.stride),

@@ -63,7 +63,7 @@ def fenced(array, rng):
 
 
 def emulated(case, inputs, dy, rng, names="yxw", fp8=False):
-    """y, and the gradients of x and w, as far as a GPU would time wgmma for the case as it is."""
+    """y, and the gradients, as far as a GPU would time wgmma for the case as it is."""
     with jaxconv.options(fp8=fp8, implementation="native" if fp8 else None):
         (forward, *_, backward), x, results = plans_for_cuda(case), inputs["x"], {}
     side = lambda a: [*[1] * (5 - a.ndim), *a.shape[1:-1], a.shape[-1] // case.groups]
@@ -71,6 +71,8 @@ def emulated(case, inputs, dy, rng, names="yxw", fp8=False):
         source, target = (dy, x) if name == "x" else (x, dy)
         header = f"wgmma/{'correlate' if name == 'w' else 'gather' + '_fp8' * fp8}.cuh"
         stages = [inputs.get(stage) for stage in ("bias", "residual")] if name == "y" else []
+        if name == "w" and "bias" in inputs and x.itemsize == 2:  # for its gradient
+            stages = [np.full_like(inputs["bias"], np.nan)]
         kernels = [
             kernel
             for kernel in (forward if name == "y" else backward).kernels
@@ -88,6 +90,7 @@ def emulated(case, inputs, dy, rng, names="yxw", fp8=False):
         result[...] = np.nan
         compiled(kernel)(*arrays, blocks=int(rng.choice([1, 2, 3])), seed=int(rng.integers(1000)))
         results[name] = np.moveaxis(result, outputs_axis, -1) if name == "w" else result
+        results |= {"bias": arrays[3]} if name == "w" and stages else {}
     return results
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from helpers.cases import JAX_ACTIVATIONS, Conv
 from helpers.oracle import wide
 from helpers.support import normal
-from jaxconv._conv.geometry import Axis, Geometry
+from jaxconv._conv.geometry import Axis, Geometry, Mode
 from jaxconv._core.lowering import plan_call
 from jaxconv._core.options import Options
 from jaxconv._graph import neighbour_costs
@@ -104,7 +104,10 @@ class Served:
         """The forward and the backward call, each with its operands."""
         conv, rank = self.conv, len(self.conv.x) - 2
         window = zip(conv.each(conv.stride), conv.each(conv.rhs_dilation), conv.pads, strict=True)
-        axes = tuple(Axis(conv.x[1 + i], conv.w[i], s, d, *p) for i, (s, d, p) in enumerate(window))
+        modes = [Mode[name] for name in conv.modes or ["zeros"] * rank]
+        axes = tuple(
+            Axis(conv.x[1 + i], conv.w[i], s, d, *p, modes[i]) for i, (s, d, p) in enumerate(window)
+        )
         activation = _expression(snake) if self.activation == "snake" else self.activation
         inputs = [(name, array.dtype) for name, array in conv.inputs().items()]
         problem = CallProblem(

@@ -254,7 +254,7 @@ def test_equinox(case):
         normal(0, (3, 6, *[5] * getattr(stock, "num_spatial_dims", 2))),
         ours=lambda leaves, x: call(ours, leaves, x),
     )
-    assert record.fused == ("bias", "relu")["Conv" not in name :]
+    assert record.fused[-2:] == ("bias", "relu")["Conv" not in name :]
 
 
 def test_equinox_convert_and_checkpoints(tmp_path):

@@ -109,8 +109,7 @@ void run_and_compare(const Pass& pass, const Plan& plan, const Scratch& scratch,
   const bool is_input = pass.writes == Writes::kInput, is_kernel = pass.writes == Writes::kKernel;
   const int64_t terms = is_kernel ? pass.samples_per_instance() * g.output_positions()
                                   : g.taps() * (is_input ? g.group_outputs() : g.group_inputs());
-  const int64_t pitch =
-      is_kernel && g.layout == KernelLayout::kOki ? g.taps() * g.group_inputs() : 1;
+  const int64_t pitch = is_kernel ? g.pitches().output : 1;
   const double typical = std::sqrt(terms) / 3;
   Comparison<T> comparison{{pass, scratch.tensors}, static_cast<T*>(scratch.written), scratch.flag};
   comparison.channels = is_input ? g.in_channels : g.out_channels, comparison.groups = g.groups;

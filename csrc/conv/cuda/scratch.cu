@@ -73,6 +73,7 @@ Scratch::Scratch(const Pass& pass, int64_t workspace_bytes, const Context& conte
   all_tensors_ = {data, pass.dtype, 1, 1, parts.tensors() / size_of(pass.dtype)};
   refill(context);
   tensors = {take(parts.input), take(parts.kernel), take(parts.output)};
+  tensors.head = tensors.input;
   written = pass.writes == Writes::kInput    ? tensors.input
             : pass.writes == Writes::kKernel ? tensors.kernel
                                              : tensors.output;

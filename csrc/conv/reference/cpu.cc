@@ -20,7 +20,7 @@ std::vector<Plan> plans(const Pass& pass, int64_t, int) {
       if (!pass.in_fp8()) return run(reference, reference, context);
       Fp8Operands rounded(tag, pass, tensors);
       Pass wide = pass;
-      wide.has_wide_kernel = false;
+      wide.has_wide_kernel = false, wide.geometry.head = 0;
       run(reference, Reference<double>(wide, rounded.tensors()), context);
     });
   };
@@ -32,6 +32,8 @@ std::vector<Plan> plans(const Pass& pass, int64_t, int) {
 extern const Engine kCpuReferenceEngine{.name = "reference",
                                         .plans = plans,
                                         .channels = Channels::kEither,
+                                        .takes_padding_modes = true,
+                                        .takes_joins = true,
                                         .takes_wide_kernel = true,
                                         .has_fp8 = [] { return true; }};
 

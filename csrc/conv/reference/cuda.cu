@@ -49,6 +49,8 @@ extern const Engine kCudaReferenceEngine{.name = "reference",
                                          .refusal = refusal,
                                          .plans = plans,
                                          .channels = Channels::kEither,
+                                         .takes_padding_modes = true,
+                                         .takes_joins = true,
                                          .takes_wide_kernel = true};
 
 }  // namespace jaxconv::conv

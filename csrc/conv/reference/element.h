@@ -15,7 +15,9 @@ class Reference {
       : pass_(pass),
         input_(static_cast<T*>(tensors.input)),
         kernel_(tensors.kernel),
-        output_(static_cast<T*>(tensors.output)) {}
+        output_(static_cast<T*>(tensors.output)),
+        head_(static_cast<const T*>(tensors.head)),
+        pitches_(pass.geometry.pitches()) {}
 
   JAXCONV_INLINE bool writes_kernel() const { return pass_.writes == Writes::kKernel; }
 
@@ -45,6 +47,15 @@ class Reference {
                                  : static_cast<T*>(kernel_)[index];
   }
 
+  // By its index in the whole input, which may be joined.
+  JAXCONV_KERNEL_INLINE T input_at(int64_t index) const {
+    if (!g().head) return input_[index];
+    const int64_t both = g().joined_positions() * g().in_channels,
+                  head = g().head_positions() * g().in_channels;
+    const int64_t turn = index / both, rest = index % both;
+    return rest < head ? head_[turn * head + rest] : input_[turn * (both - head) + rest - head];
+  }
+
  private:
   using Real = std::conditional_t<sizeof(T) == 8, double, float>;
 
@@ -65,9 +76,10 @@ class Reference {
   JAXCONV_KERNEL_INLINE int64_t source(const Point& output, const Point& tap) const {
     int64_t index = 0;
     for (int i = 0; i < kMaxRank; ++i) {
-      const int64_t at = g().axes[i].source(output.at[i], tap.at[i]);
-      if (at < 0 || at >= g().axes[i].input) return -1;
-      index = index * g().axes[i].input + at;
+      const Axis& axis = g().axes[i];
+      const int64_t at = mapped(axis.source(output.at[i], tap.at[i]), axis.input, int(axis.mode));
+      if (at < 0 || at >= axis.input) return -1;
+      index = index * axis.input + at;
     }
     return index;
   }
@@ -77,23 +89,22 @@ class Reference {
     int64_t index = 0;
     for (int i = 0; i < kMaxRank; ++i) {
       const Axis& axis = g().axes[i];
-      const int64_t scaled = input.at[i] - axis.source(0, tap.at[i]);
+      const int64_t scaled =
+          mapped(input.at[i] - axis.source(0, tap.at[i]), axis.input, int(axis.mode));
       if (scaled < 0 || scaled % axis.stride || scaled / axis.stride >= axis.output) return -1;
       index = index * axis.output + scaled / axis.stride;
     }
     return index;
   }
 
-  JAXCONV_KERNEL_INLINE int64_t kernel_index(int64_t out, int64_t tap, int64_t in,
-                                             int64_t group_inputs) const {
-    return g().layout == KernelLayout::kOki ? (out * g().taps() + tap) * group_inputs + in
-                                            : (tap * group_inputs + in) * g().out_channels + out;
+  JAXCONV_KERNEL_INLINE int64_t kernel_index(int64_t out, int64_t tap, int64_t in) const {
+    return pitches_.first + tap * pitches_.tap + in * pitches_.input + out * pitches_.output;
   }
 
   JAXCONV_KERNEL_INLINE T input_at(int64_t sample, int64_t position, int64_t channel) const {
-    return input_[sample * g().input_size() + (g().planar
-                                                   ? channel * g().input_positions() + position
-                                                   : position * g().in_channels + channel)];
+    return input_at(sample * g().input_size() + (g().planar
+                                                     ? channel * g().input_positions() + position
+                                                     : position * g().in_channels + channel));
   }
   JAXCONV_KERNEL_INLINE T output_at(int64_t sample, int64_t position, int64_t channel) const {
     return output_[sample * g().output_size() + (g().planar
@@ -127,8 +138,8 @@ class Reference {
     for (int64_t tap = 0; tap < g().taps(); ++tap) {
       const int64_t from = source(at, unravel(tap, &Axis::kernel));
       for (int64_t in = 0; from >= 0 && in < inputs; ++in) {
-        sum += product(input_at(sample, from, first + in),
-                       weight_at(w + kernel_index(out, tap, in, inputs)));
+        sum +=
+            product(input_at(sample, from, first + in), weight_at(w + kernel_index(out, tap, in)));
       }
     }
     return sum;
@@ -145,8 +156,7 @@ class Reference {
     for (int64_t tap = 0; tap < g().taps(); ++tap) {
       const int64_t from = reader(at, unravel(tap, &Axis::kernel));
       for (int64_t out = first; from >= 0 && out < first + outputs; ++out) {
-        sum += product(output_at(sample, from, out),
-                       weight_at(w + kernel_index(out, tap, in, inputs)));
+        sum += product(output_at(sample, from, out), weight_at(w + kernel_index(out, tap, in)));
       }
     }
     return sum;
@@ -171,6 +181,8 @@ class Reference {
   T* input_;
   void* kernel_;
   T* output_;
+  const T* head_;
+  KernelPitches pitches_;
 };
 
 }  // namespace jaxconv::conv

@@ -18,12 +18,13 @@ class Fp8Operands {
       : writes_output_(pass.writes == Writes::kOutput) {
     const Geometry& g = pass.geometry;
     const int64_t size = writes_output_ ? g.input_size() : g.output_size();
-    const T* source = static_cast<const T*>(writes_output_ ? tensors.input : tensors.output);
+    const Reference<T> stored(pass, tensors);
+    const T* output = static_cast<const T*>(tensors.output);
     source_ = rounded(
-        pass.batch * size, pass.batch, [&](int64_t i) { return float(source[i]); },
+        pass.batch * size, pass.batch,
+        [&](int64_t i) { return float(writes_output_ ? stored.input_at(i) : output[i]); },
         [&](int64_t i) { return i / size; });
 
-    const Reference<T> stored(pass, tensors);
     const int64_t channels = writes_output_ ? g.out_channels : g.in_channels;
     kernel_ = rounded(
         pass.instances * g.kernel_size(), pass.instances * channels,

@@ -37,6 +37,13 @@ class View(NamedTuple):
     def order(self) -> list[int]:
         return [axis for axis in self.axes if axis is not None]
 
+    def resized(self, shape: Shape) -> "View":
+        """Of a part of the variable, in which more axes may have size 1."""
+        return View(
+            tuple(None if n == 1 else a for a, n in zip(self.axes, shape, strict=True)),
+            self.op_rank,
+        )
+
     def _units(self) -> tuple[list[int], list[int]]:
         own = [i for i, axis in enumerate(self.axes) if axis is None]
         return own, [axis for axis in range(self.op_rank) if axis not in self.axes]

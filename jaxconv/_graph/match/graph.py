@@ -15,7 +15,8 @@ from jaxconv._norm.rules import NORM
 
 # Functions up to this size, as `jnp.pad` and `jax.nn.silu` are, may hold part of a pattern.
 _MOST_INLINED_EQUATIONS = 16
-_OF_NORMS = ("rsqrt", "sqrt", "reduce_sum")  # With one of these, they may be three times as large.
+# With one of these, as norms and some pads have, they may be three times as large.
+_OF_LONG_PATTERNS = ("rsqrt", "sqrt", "reduce_sum", "concatenate")
 
 
 def _is_norm(eqn: Equation) -> bool:
@@ -51,8 +52,8 @@ def _body_to_inline(eqn: Equation, is_eager: bool) -> Any:
         return None
     if any(map(_is_norm, body.eqns)):
         return body
-    may_be_a_norm = not is_eager and any(e.primitive.name in _OF_NORMS for e in body.eqns)
-    is_small = len(body.eqns) <= _MOST_INLINED_EQUATIONS * (3 if may_be_a_norm else 1)
+    may_be_long = not is_eager and any(e.primitive.name in _OF_LONG_PATTERNS for e in body.eqns)
+    is_small = len(body.eqns) <= _MOST_INLINED_EQUATIONS * (3 if may_be_long else 1)
     return body if is_small and not (is_eager and _gains_by_compiling(eqn)) else None
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxconv._arrays import Arrays, Shape
 from jaxconv._conv import api, canonical
+from jaxconv._conv.geometry import Geometry, modes_of
 from jaxconv._core.arguments import is_static
 from jaxconv._core.contexts import has_remat3
 from jaxconv._core.options import Options
@@ -69,6 +70,7 @@ class Conv:
     forks: bool = False
     prior: PriorActivation | PriorNorm | None = None
     moments: Moments | None = None
+    join: Equation | None = None  # the concatenation that makes its source
 
     @property
     def dtype(self) -> np.dtype:
@@ -110,7 +112,7 @@ class Conv:
             min(map(min, params["padding"])) < 0,
         )
         is_changed = (
-            (is_dilated or is_cropped)
+            (is_dilated or is_cropped or not Geometry.of_lax(lhs, rhs.shape, params).is_invertible)
             if is_reader
             else is_dilated and max(params["window_strides"]) > 1
         )
@@ -124,13 +126,15 @@ class Conv:
 
     @property
     def claims(self) -> Sequence[Equation]:
-        return (*self.source.eqns, self.eqn, *self.result.eqns)
+        return (*filter(None, [self.join]), *self.source.eqns, self.eqn, *self.result.eqns)
 
     @property
     def inputs(self) -> list[Atom]:
         operands = [*(operand for *_, operand in self.ending.steps), *filter(None, [self.gate])]
         x = self.prior.norm.source.var if isinstance(self.prior, PriorNorm) else self.source.var
         theirs = self.prior.atoms if self.prior else []
+        if self.join:
+            x, theirs = self.join.invars[1], self.join.invars[:1]
         return [x, self.kernel.var, *(operand.atom for operand in operands), *theirs]
 
     def fusions(self) -> Sequence[Fusion]:
@@ -140,12 +144,20 @@ class Conv:
             # Summed taps' gradients are added up again, and may cancel.
             options = options._replace(wide_kernel="needed" if is_folded else "allowed")
         if options.note:
-            taken = {"upsampling": is_folded, "gate": self.gate, "pad": self.has_pad}
+            taken = {
+                "upsampling": is_folded,
+                "gate": self.gate,
+                "pad": self.has_pad or any(modes_of(self.params)),
+            }
             options.note.fused += tuple(filter(taken.get, taken))
         made = [self.result.var, *([self.moments.var] if self.moments else [])]
         function = _activating(_Call(self, options))
         if isinstance(self.prior, PriorNorm) and not self.prior.in_training:
             function = unless_differentiated(function, _behind(self.prior, _Call(self, options)))
+        if self.join:
+            function = unless_differentiated(
+                _activating(_Call(self, options, reads_parts=True)), function
+            )
         fusion = Fusion(self.eqn, self.claims, self.inputs, made, function)
         return [forking(fusion) if self.forks else fusion]
 
@@ -170,6 +182,7 @@ class _Call:
     conv: Conv
     options: Options
     activates: bool = True  # If not, the activation follows the op in plain JAX.
+    reads_parts: bool = False  # of a join. If not, it reads their concatenation.
 
     def __call__(self, x: jax.Array, w: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
         conv, ending, result = self.conv, self.conv.ending, self.conv.result
@@ -191,13 +204,18 @@ class _Call:
         operands: dict[str, jax.Array],
         theirs: Sequence[jax.Array],
     ) -> Arrays:
-        """`theirs` ends with the prior's arrays."""
+        """`theirs` ends with the prior's arrays, or the first part of a join."""
         conv = self.conv
         params, source, dtype = conv.params, conv.source, conv.dtype
         channels = conv.eqn.invars[0].aval.shape[params["dimension_numbers"].lhs_spec[1]]
         x, prior, of_prior = (
             conv.prior.applied(x, theirs, channels) if conv.prior else (x, None, {})
         )
+        parts = None
+        if conv.join and self.reads_parts:
+            parts = tuple(source.view.resized(a.shape).to_op(a) for a in (theirs[-1], x))
+        if conv.join:
+            x = jax.lax.concatenate([theirs[-1], x], conv.join.params["dimension"])
         lhs = x.reshape(conv.upsampled.shape) if conv.upsampled else x
         lhs = source.view.to_op(source.named(lhs.astype(dtype)))
         if conv.upsampled:
@@ -213,7 +231,13 @@ class _Call:
         def call(lhs: jax.Array, w: jax.Array, residual: jax.Array | None) -> Any:
             rest = activation, self.options, residual, forks, operands, neighbours, of_prior
             return api.convolve(
-                lhs, w if self.options.wide_kernel else w.astype(dtype), bias, arguments, *rest
+                lhs,
+                w if self.options.wide_kernel else w.astype(dtype),
+                bias,
+                arguments,
+                *rest,
+                modes=modes_of(params),
+                parts=parts,
             )
 
         whole = for_each_sample(call, conv.eqn, self.options) if conv.gate else call

@@ -14,13 +14,16 @@ from jaxconv._graph.nodes.conv import Conv, refusal
 
 
 def absorb(graph: Graph, conv: Conv) -> Conv:
-    (lhs, rhs), out = (atom.aval for atom in conv.eqn.invars), conv.eqn.outvars[0].aval
-    stored, params = conv.kernel.in_full_precision(), conv.params
+    rhs, out = conv.eqn.invars[1].aval, conv.eqn.outvars[0].aval
+    stored = conv.kernel.in_full_precision()
     if stored is None or len(stored.eqns) != 1 or out.dtype != rhs.dtype or refusal(conv.eqn):
         return conv
-    # XLA would copy any other kernel, and casts it for free meanwhile.
-    is_in_place = canonical.kernel_layout(params["dimension_numbers"].rhs_spec) == "kio"
-    if conv.upsampled or not is_in_place or max(params["lhs_dilation"]) > 1:
+    if conv.upsampled:
         return conv
-    gains = canonical.form_of(lhs.shape, rhs, params).rounding_passes
+    # XLA would copy a kernel that is not read in place, and casts it for free meanwhile.
+    layout, form = (
+        canonical.described(*conv.operand_types).stored_layout,
+        canonical.form_of(*conv.operand_types),
+    )
+    gains = form.kernel_layout == layout and form.rounding_passes
     return dataclasses.replace(conv, kernel=stored) if gains else conv

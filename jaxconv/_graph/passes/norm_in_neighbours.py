@@ -60,9 +60,14 @@ def _writer(norm: Norm, by_result: Mapping[Var, Conv]) -> Conv | None:
 def _reader(norm: Norm, by_source: Mapping[Var, Conv]) -> Conv | None:
     """With a source chain that ends at the norm's result."""
     conv, graph = by_source.get(norm.result.var), norm.result.graph
-    if not conv or norm.has_residual or norm.gating or len(graph.users(norm.result.var)) > 1:
+    if not conv or norm.has_residual or norm.gating:
         return None
     source, spec = conv.source.past_idle(onward=False), conv.params["dimension_numbers"].lhs_spec
+    if (
+        not set(graph.users(norm.result.var)) <= {*source.eqns, conv.eqn}
+        or source.var in conv.inputs[1:]
+    ):
+        return None
     is_exact = norm.source.dtype == norm.result.dtype == conv.dtype and not source.has_names
     fits = is_exact and not conv.prior and conv.may_have_neighbours(graph, is_reader=True)
     if not fits or not _axes_agree(norm, norm.result.view, source.view, spec):

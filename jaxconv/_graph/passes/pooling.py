@@ -43,11 +43,11 @@ def _pooled_axes(eqn: Equation) -> dict[int, Axis] | None:
     p, shape = eqn.params, eqn.invars[0].aval.shape
     fields = zip(shape, p["window_dimensions"], p["window_strides"], p["padding"], strict=True)
     axes = [Axis(size, taps, stride, 1, *padding) for size, taps, stride, padding in fields]
-    pooled = {i: a for i, a in enumerate(axes) if a[1:] != (1, 1, 1, 0, 0)}
+    pooled = {i: a for i, a in enumerate(axes) if a != Axis(a.input, 1, 1, 1, 0, 0)}
     if not all(is_static(a) and min(a) >= 0 for a in pooled.values()):
         return None
     is_dilated = {*p["base_dilation"], *p["window_dilation"]} != {1}
-    return None if is_dilated else {i: Axis(*map(int, a)) for i, a in pooled.items()}
+    return None if is_dilated else {i: Axis._make(map(int, a)) for i, a in pooled.items()}
 
 
 class _Found(NamedTuple):

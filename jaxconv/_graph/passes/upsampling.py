@@ -13,6 +13,7 @@ XLA cannot split `jax.image.resize`, so every device would hold all of its resul
 import dataclasses
 import math
 
+from jaxconv._conv.geometry import modes_of
 from jaxconv._graph import costs
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.repeats import repeats_in
@@ -36,7 +37,11 @@ def fold(graph: Graph, conv: Conv) -> Conv:
     chain = conv.source.past_casts(lhs.aval.dtype)
     steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
     unrounded = conv.kernel.in_full_precision() if max(steps) == 1 else None
-    if not (unrounded or options.may_be_split) or params["batch_group_count"] > 1:
+    if (
+        not (unrounded or options.may_be_split)
+        or params["batch_group_count"] > 1
+        or any(modes_of(params))
+    ):
         return conv
     source, shape, factors = repeats_in(chain)
     along = dict(zip(chain.view.axes, factors, strict=True))

@@ -29,6 +29,7 @@ CASES = {
     "groups-of-4": Conv((2, 14, 14, 128), (3, 3, 4, 128)),
     "groups-of-8-strided": Conv((2, 15, 14, 72), (3, 3, 8, 72), stride=2),
     "groups-of-24-to-8": Conv((2, 9, 8, 72), (3, 3, 24, 24)),
+    "one-row-spans-the-map": Conv((5, 9, 14, 2), (7, 25, 1, 2), padding=((3, 3), (9, 13))),
     "stride-33": Conv((2, 700, 6), (40, 3, 4), stride=33),
 }
 

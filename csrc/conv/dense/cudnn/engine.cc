@@ -96,10 +96,14 @@ bool absorbs(const Pass& pass) {
          pass.instances == 1;
 }
 
+// With one tap, other layouts are the same as "oki".
+bool is_oki(const Geometry& g) {
+  return g.layout == KernelLayout::kOki || (g.taps() == 1 && g.pitches().input == 1);
+}
+
 // A pointwise layer's "kio" kernel is the "oki" one of the layer that runs the other way.
 bool is_mirrored(const Pass& pass) {
-  return pass.geometry.layout == KernelLayout::kKio && is_pointwise(pass.geometry) &&
-         !absorbs(pass);
+  return !is_oki(pass.geometry) && is_pointwise(pass.geometry) && !absorbs(pass);
 }
 
 Pass mirrored(Pass pass) {
@@ -110,9 +114,7 @@ Pass mirrored(Pass pass) {
   return pass;
 }
 
-bool transposes_kernel(const Pass& pass) {
-  return pass.geometry.layout == KernelLayout::kKio && !is_mirrored(pass);
-}
+bool transposes_kernel(const Pass& pass) { return !is_oki(pass.geometry) && !is_mirrored(pass); }
 
 // A fused plan always adds a bias, which is zeros if the call has none.
 int64_t zeros_bytes(const Pass& pass) {
@@ -152,18 +154,19 @@ void run_instances(const Pass& pass, const Plan& plan, Tensors tensors, Workspac
     fill(zeros, 0, zeros_bytes(pass), context);
     tensors.epilogue.bias = {zeros, pass.dtype, 1, pass.batch, g.out_channels};
   }
-  const int64_t rest = g.kernel_size() / g.out_channels;
+  Geometry as_oki = g;
+  as_oki.layout = KernelLayout::kOki;
   auto advance = [&](void*& pointer, int64_t elements) {
     pointer = static_cast<char*>(pointer) + elements * size_of(pass.dtype);
   };
   for (int64_t i = 0; i < pass.instances; ++i) {
     if (oki && pass.writes != Writes::kKernel) {
-      transpose_matrix({tensors.kernel, oki, rest, g.out_channels, pass.dtype}, context);
+      transpose_kernel(g, tensors.kernel, as_oki, oki, pass.dtype, context);
     }
     plan.launch({tensors.input, oki ? oki : tensors.kernel, tensors.output, tensors.epilogue},
                 workspace, context);
     if (oki && pass.writes == Writes::kKernel) {
-      transpose_matrix({oki, tensors.kernel, g.out_channels, rest, pass.dtype}, context);
+      transpose_kernel(as_oki, oki, g, tensors.kernel, pass.dtype, context);
     }
     advance(tensors.input, pass.samples_per_instance() * g.input_size());
     advance(tensors.kernel, g.kernel_size());

@@ -1,18 +1,12 @@
 #pragma once
 
+#include "conv/geometry.h"
 #include "device/context.h"
-#include "device/dtype.h"
 
 namespace jaxconv::conv {
 
-struct Transposition {
-  const void* from;  // [rows][columns]
-  void* to;
-  int64_t rows, columns;
-  DType dtype;
-};
-
-// For matrices as small as a depthwise kernel.
-void transpose_matrix(const Transposition& transposition, const Context& context);
+// Copies one instance of a kernel from the layout of one geometry to that of another.
+void transpose_kernel(const Geometry& from, const void* source, const Geometry& to, void* target,
+                      DType dtype, const Context& context);
 
 }  // namespace jaxconv::conv

@@ -222,9 +222,14 @@ class Mover {
     const int first = (kAxisMaps == 1 ? 0 : take(sample, kAxisMaps)) +
                       (kIsSource ? 0 : corner_.turn[kAxis]) - kLead +
                       corner_.tile[kAxis] * kTilePitch + own;
+    constexpr int kMode = box().sides[kAxis].mode;
+    const int position = mapped(first + step, kExtent, kMode);
     if constexpr (kLead > 0 || kReach - kLead > kExtent)
-      item.is_inside &= unsigned(first + step) < kExtent;
-    global += first * kPitch, item.global_step += step * kPitch;
+      item.is_inside &= unsigned(position) < kExtent;
+    if constexpr (kMode == kZeros)
+      global += first * kPitch, item.global_step += step * kPitch;
+    else
+      global += position * kPitch;
     item.shared += thread_[kAxis] * kSharedPitch, item.shared_step += cells * kSharedPitch;
   }
 

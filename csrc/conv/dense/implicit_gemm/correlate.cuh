@@ -140,7 +140,7 @@ class Correlator {
       const int tap = l.tap(p, {}), in = source_slice_ * l.source.slice + p.channel;
       const bool exists = first_element_ + i < l.depth() && in < l.source.group_channels &&
                           p.at[kLast] + (walk.phases - 1) * shift < walk.offsets && tap >= 0;
-      return exists ? tap * l.tap_pitch + in * l.in_pitch : -1;
+      return exists ? l.first_tap + tap * l.tap_pitch + in * l.in_pitch : -1;
     });
     __syncthreads();
 

@@ -103,6 +103,7 @@ extern const Engine kImplicitGemmEngine{.name = "implicit-gemm",
                                         .kernels = implicit_gemm::kernels,
                                         .channels = Channels::kEither,
                                         .takes_kio = true,
+                                        .takes_padding_modes = true,
                                         .takes_wide_kernel = true,
                                         .folds = true,
                                         .serves_neighbours = true};

@@ -30,7 +30,7 @@ extern "C" __global__ void jaxconv_implicit_gemm_pack(const __grid_constant__ La
   const int group = take(rest, l.groups);
   if (rest >= launch.instances) return;
   const Weight* kernel =
-      static_cast<const Weight*>(launch.kernel) + int64_t(rest) * l.kernel_size();
+      static_cast<const Weight*>(launch.kernel) + int64_t(rest) * l.kernel_size() + l.first_tap;
 
   constexpr int kPerWord = 4 / sizeof(T);
   cuda::Packed<T, 2 * kPerWord> weights;

@@ -25,7 +25,8 @@ void gather(const Cut& cut, jit::Module& kernel, Launch launch, Workspace worksp
 // The kernel leaves out taps that meet only padding.
 bool has_dead_taps(const Geometry& g) {
   return std::any_of(g.axes, g.axes + kMaxRank, [](const Axis& a) {
-    return a.source(a.output - 1, 0) < 0 || a.source(0, a.kernel - 1) >= a.input;
+    return a.mode == kZeros &&
+           (a.source(a.output - 1, 0) < 0 || a.source(0, a.kernel - 1) >= a.input);
   });
 }
 
@@ -44,7 +45,9 @@ void correlate(const Pass& pass, const Cut& cut, jit::Module& kernel, Launch lau
 
 }  // namespace
 
-bool absorbs(const Pass& pass) { return pass.epilogue.has_only(Epilogue::kAll); }
+bool absorbs(const Pass& pass) {
+  return pass.epilogue.has_only(pass.writes == Writes::kKernel ? 0 : Epilogue::kAll);
+}
 
 jit::Source source_of(const Pass& pass, const Cut& cut) {
   jit::Source source = jit::source_of(cut.gathers ? "conv/dense/implicit_gemm/gather.cuh"

@@ -16,6 +16,7 @@
 #pragma once
 
 #include "conv/neighbours.h"
+#include "conv/padding.h"
 #include "device/divisor.h"
 
 namespace jaxconv::conv::implicit_gemm {
@@ -48,6 +49,7 @@ struct Side {
   int extent, lead, scale;
   int step;   // positions from one row to the next
   int pitch;  // bytes from one position to the next; on the last axis, from cell to cell
+  int mode;   // of the padding
 };
 
 // What threads share out when they move a box: its three sides (the last in cells), and these.
@@ -75,11 +77,11 @@ struct Box {
 // Every field is as large as an int.
 struct Layout {
   DType dtype, kernel_dtype;
-  int is_exact;                                // float32 is not rounded to TF32
-  int is_planar;                               // channels come first
-  int transposed;                              // the kernel's output channels are the source's
-  int stages;                                  // of the epilogue
-  int groups, out_pitch, tap_pitch, in_pitch;  // of the kernel
+  int is_exact;    // float32 is not rounded to TF32
+  int is_planar;   // channels come first
+  int transposed;  // the kernel's output channels are the source's
+  int stages;      // of the epilogue
+  int groups, first_tap, out_pitch, tap_pitch, in_pitch;  // of the kernel
   ProductAxis axes[kAxes];
   Box source, target;
 

@@ -1,4 +1,5 @@
 // The ways in which a pass can become a matrix product.
+#include <algorithm>
 #include <numeric>
 
 #include "conv/dense/implicit_gemm/cut.h"
@@ -13,6 +14,7 @@ constexpr int kMostWindowBytes = 80 << 10;
 
 // The first and the last tap that ever meet the input. On a small map, the rest see only padding.
 std::pair<int64_t, int64_t> live_taps(const Axis& a) {
+  if (a.mode != kZeros) return {0, a.kernel - 1};
   const int64_t first = -floor_div(a.source(a.output - 1, 0), a.dilation);
   const int64_t last = lesser((a.input - 1 + a.pad_low) / a.dilation, a.kernel - 1);
   return {lesser(greater(first, 0), last), last};
@@ -46,6 +48,16 @@ void set_axis(Layout& l, int i, const Axis& a, int fold, bool is_mapped, bool ma
     w.per_offset = maps * w.spacing, w.per_phase = -stride * maps;
   }
   w.offsets = reach / w.spacing + 1;
+  source.mode = int(a.mode);
+}
+
+// Where one row spans the axis, its depth need not cover any zeros of the padding.
+void clip_offsets(ProductAxis& w, Side& source, const Side& target) {
+  if (source.mode != kZeros || w.maps * w.spacing > 1 || target.lead + target.extent > w.phases)
+    return;
+  const int skipped = std::clamp(source.lead, 0, w.offsets - 1);
+  source.lead -= skipped, w.origin += skipped * w.per_offset;
+  w.offsets = std::clamp(source.lead + source.extent, 1, w.offsets - skipped);
 }
 
 int source_channels(const Pass& pass) {
@@ -128,8 +140,7 @@ std::vector<Product> products_for(const Pass& pass) {
 
 Layout layout_of(const Pass& pass, const Product& p) {
   const Geometry& g = pass.geometry;
-  const int inputs = int(g.group_inputs()), outputs = int(g.out_channels);
-  const bool oki = g.layout == KernelLayout::kOki;
+  const KernelPitches pitches = g.pitches();
   Layout l{pass.dtype, pass.kernel_dtype()};
   // Depthwise convolutions are true float32 on every engine.
   l.is_exact = pass.dtype == DType::kFloat32 &&
@@ -137,9 +148,9 @@ Layout layout_of(const Pass& pass, const Product& p) {
   l.is_planar = g.planar, l.transposed = pass.writes == Writes::kInput;
   if (absorbs(pass)) l.stages = pass.epilogue.stages();
   l.neighbours = pass.neighbours.stages(), l.partial_floats = pass.neighbours.partial_floats();
-  l.groups = int(g.groups), l.out_pitch = oki ? int(g.taps()) * inputs : 1;
-  l.tap_pitch = oki ? inputs : inputs * outputs, l.in_pitch = oki ? 1 : outputs;
-  l.source.group_channels = inputs, l.target.group_channels = int(g.group_outputs());
+  l.groups = int(g.groups), l.first_tap = int(pitches.first), l.tap_pitch = int(pitches.tap);
+  l.out_pitch = int(pitches.output), l.in_pitch = int(pitches.input);
+  l.source.group_channels = int(g.group_inputs()), l.target.group_channels = int(g.group_outputs());
   if (l.transposed) std::swap(l.source.group_channels, l.target.group_channels);
   l.source.slice = p.source_slice, l.target.slice = p.target_slice;
   for (int i = 0; i < kAxes; ++i) {
@@ -149,6 +160,9 @@ Layout layout_of(const Pass& pass, const Product& p) {
     l.target.sides[i].scale = l.axes[i].turns = std::exchange(l.axes[i].phases, 1);
     l.target.sides[i].step = 1;
   }
+  // A kernel's gradient needs every phase to have every tap.
+  if (pass.writes != Writes::kKernel)
+    clip_offsets(l.axes[kLast], l.source.sides[kLast], l.target.sides[kLast]);
   l.splits = l.block_groups = l.bands = l.stacks = l.buffers = 1;
   return l;
 }

@@ -15,7 +15,7 @@ __device__ __forceinline__ int own_row() { return threadIdx.x % kWarpgroup / kRo
 
 // Where a step's row lies, for the one of its threads that is its `owner`.
 struct Row {
-  const char* first;  // of the box's channels
+  const char *first, *first_of_head;  // of the box's channels
   int pixel, owner;
   int pixel_bytes, width;
   int channels;  // that the tensor has of the box's
@@ -24,7 +24,9 @@ struct Row {
   __device__ __forceinline__ const char* address(int channel, bool& is_inside) const {
     const int shared = __shfl_sync(cuda::kAllLanes, pixel, owner, kRowThreads);
     is_inside = shared >= 0;
-    return cuda::opaque(first + channel * sizeof(T)) + uint64_t(uint32_t(shared)) * pixel_bytes;
+    const char* own =
+        cuda::opaque((kIsJoined && shared & kInHead ? first_of_head : first) + channel * sizeof(T));
+    return own + uint64_t(uint32_t(kIsJoined ? shared & (kInHead - 1) : shared)) * pixel_bytes;
   }
 };
 
@@ -39,10 +41,12 @@ class Box {
   static constexpr int kSteps = ceil_div(kRows, kStepRows);
 
   // Of the group's `index`th slice or band. Unless it `exists`, it is all zeros.
-  __device__ __forceinline__ void place(const void* tensor, int run, int tile, int group, int index,
-                                        const int (&origin)[kAxes], bool exists = true) {
+  __device__ __forceinline__ void place(const Launch& launch, int run, int tile, int group,
+                                        int index, const int (&origin)[kAxes], bool exists = true) {
     constexpr int kTilePitch = kLayout.tile_pitch();
-    first_ = static_cast<const char*>(tensor) + (group * kChannels + index * kWidth) * sizeof(T);
+    const size_t offset = (group * kChannels + index * kWidth) * sizeof(T);
+    first_ = static_cast<const char*>(kIsSource ? launch.source : launch.target) + offset;
+    first_of_head_ = static_cast<const char*>(launch.head) + offset;
     channels_ = lesser(kChannels - index * kWidth, kWidth);
 #pragma unroll
     for (int i = 0; i < kOwnPixels; ++i) {
@@ -50,11 +54,13 @@ class Box {
       const int position = tile * kTilePitch + (kIsSource ? row : position_of_column(row));
       pixels_[i] =
           exists && channels_ > 0 && row < kRows ? pixel_at<kIsSource>(run, position, origin) : -1;
+      if (kIsJoined) pixels_[i] = pixel_in_part(pixels_[i]);
     }
   }
 
   __device__ __forceinline__ Row row(int step) const {
     return {first_,
+            first_of_head_,
             pixels_[step / kRowThreads],
             step % kRowThreads,
             kPixelBytes,
@@ -65,7 +71,7 @@ class Box {
  private:
   static constexpr int kOwnPixels = ceil_div(kSteps, kRowThreads);
 
-  const char* first_;
+  const char *first_, *first_of_head_;
   int channels_;  // that the tensor has of it
   int pixels_[kOwnPixels];
 };

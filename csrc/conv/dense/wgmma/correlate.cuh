@@ -4,6 +4,8 @@
 // ring with each tile's boxes. Each of the others loads its band of the target to registers once,
 // and multiplies it by the source for each of its atoms. The tensor cores bound it, or in float32
 // the producer. A second kernel adds up the parts of the jobs that are split.
+//
+// For a bias's gradient, one consumer of each band also multiplies the target by ones.
 #include "conv/dense/wgmma/producer.cuh"
 
 namespace jaxconv::conv::wgmma {
@@ -14,8 +16,9 @@ inline constexpr int kJobSlices = kLayout.job_slices, kTapCount = kLayout.taps,
                      kJobTiles = kLayout.job_tiles();
 inline constexpr int kWholeJobs = kLayout.whole_jobs, kSplitJobs = kLayout.split_jobs(),
                      kParts = kLayout.parts;
-inline constexpr int kJobVectors = kLayout.job_vectors(),
-                     kAtomVectors = kSlice / kGroupColumns;  // of a lane
+inline constexpr int kJobVectors = kLayout.job_vectors(), kAtomVectors = kSlice / kGroupColumns,
+                     kLaneVectors = kLayout.lane_vectors();  // of a lane
+inline constexpr bool kSumsTarget = kLayout.stages & Epilogue::kBias;
 
 inline constexpr int kProducts = kLayout.joins_atoms ? 1 : kAtoms,
                      kProductVectors = kLayout.product_columns() / kGroupColumns;
@@ -28,6 +31,10 @@ struct Job {
     first_slice = take<kLayout.slice_sets()>(number) * kJobSlices;
     first_band = take<kBandSets>(number) * kBands;
     group = take<kGroups>(number), instance = number;
+  }
+
+  __device__ __forceinline__ bool sums_target(unsigned consumer) const {
+    return kSumsTarget && first_tap + first_slice + consumer % (kConsumers / kBands) == 0;
   }
 };
 
@@ -75,6 +82,21 @@ struct Atom {
   }
 };
 
+// The same for any of a lane's vectors.
+__device__ __forceinline__ void store(const Launch& launch, const Job& job, unsigned consumer,
+                                      int thread, unsigned vector, float4 sums) {
+  if (!kSumsTarget || vector < kAtoms * kAtomVectors) {
+    Atom(job, consumer, vector / kAtomVectors)
+        .store(launch.kernel, job, thread, vector % kAtomVectors, sums);
+    return;
+  }
+  const int is_lower = thread % 4, band = job.first_band + consumer / (kConsumers / kBands);
+  const int channel = band * kBand + thread / kWarp * 16 + thread % kWarp / 4 + is_lower * 8;
+  if (job.sums_target(consumer) && is_lower < 2 && channel < kTargetChannels)
+    cuda::store_element(launch.epilogue.bias, job.group * kTargetChannels + channel,
+                        is_lower ? sums.z : sums.x);
+}
+
 class Chunks {
  public:
   __device__ __forceinline__ explicit Chunks(const Launch& launch) : launch_(launch) {}
@@ -92,13 +114,12 @@ class Chunks {
 #pragma unroll
     for (int i = 0; i < Chunk::kSources; ++i) {
       const int view = kTaps[job_.first_tap].view + i % kJobViews;
-      chunk.sources[i].place(launch_.source, chunk.run, tile, job_.group,
-                             job_.first_slice + i / kJobViews,
+      chunk.sources[i].place(launch_, chunk.run, tile, job_.group, job_.first_slice + i / kJobViews,
                              kViews[lesser(view, last_view)].origin, view <= last_view);
     }
 #pragma unroll
     for (int i = 0; i < kBands; ++i)
-      chunk.targets[i].place(launch_.target, chunk.run, tile, job_.group, job_.first_band + i, {});
+      chunk.targets[i].place(launch_, chunk.run, tile, job_.group, job_.first_band + i, {});
     return true;
   }
 
@@ -128,6 +149,7 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < kProducts; ++i) clear(sums_[i]), offsets_[i] = offset(i);
       if (kProducts < kAtoms) pitch_ = max(offset(1) - offset(0), 0);
+      sums_target_ = job.sums_target(consumer_), of_target_ = {};
       int held = 0;  // the exponent of the sums
       auto convert_sums = [&](int exponent) {
 #pragma unroll
@@ -164,12 +186,18 @@ class Consumer {
                          swizzled(lane / 16 * 8 + lane % 8, piece);
     const Matrix sources(ring_.data(), kGroupRows, pitch_);
     static_assert(kSteps % kBatch == 0);
+    float4 own{};  // The tensor cores truncate their sums, which would add up over a whole part.
 #pragma unroll 1
     for (int first = 0; first < kSteps; first += kBatch) {
       uint4 a[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
         a[i] = cuda::load_transposed_matrix(target + (first + i) * kStepDepth * kRowBytes);
+#pragma unroll
+      for (int i = 0; i < kBatch && kSumsTarget; ++i) {
+        if (const uint32_t ones = Element::pair(1, 1); sums_target_)
+          own = cuda::mma<Element>(a[i], {ones, ones}, own);
+      }
       begin_products();
 #pragma unroll
       for (int i = 0; i < kBatch * kProducts; ++i)
@@ -180,26 +208,28 @@ class Consumer {
     }
 #pragma unroll
     for (Sums& sums : sums_) await(sums);
+    if (kSumsTarget) of_target_.x += own.x, of_target_.z += own.z;
   }
 
-  // A part's sums are [part][split job][consumer][atom][vector][thread].
+  // A part's sums are [part][split job][consumer][vector][thread].
   __device__ __forceinline__ void write(int number) const {
     const int thread = threadIdx.x % kWarpgroup;
     if (kSplitJobs == 0 || number < kWholeJobs) {
       const Job job(number);
 #pragma unroll
-      for (int i = 0; i < kAtoms * kAtomVectors; ++i)
-        Atom(job, consumer_, i / kAtomVectors)
-            .store(launch_.kernel, job, thread, i % kAtomVectors,
-                   sums_[i / kProductVectors][i % kProductVectors]);
+      for (int i = 0; i < kLaneVectors; ++i) store(launch_, job, consumer_, thread, i, vector(i));
       return;
     }
     float4* to = static_cast<float4*>(launch_.workspace) +
                  int64_t(number - kWholeJobs) * kJobVectors +
                  consumer_ * (kJobVectors / kConsumers) + thread;
 #pragma unroll
-    for (int i = 0; i < kAtoms * kAtomVectors; ++i)
-      to[i * kWarpgroup] = sums_[i / kProductVectors][i % kProductVectors];
+    for (int i = 0; i < kLaneVectors; ++i) to[i * kWarpgroup] = vector(i);
+  }
+
+  __device__ __forceinline__ float4 vector(int i) const {
+    return i < kAtoms * kAtomVectors ? sums_[i / kProductVectors % kProducts][i % kProductVectors]
+                                     : of_target_;
   }
 
   const Launch& launch_;
@@ -207,6 +237,8 @@ class Consumer {
   Ring ring_;
   int offsets_[kProducts], pitch_ = 16;
   Sums sums_[kProducts];
+  bool sums_target_;
+  float4 of_target_;
 };
 
 extern "C" __global__ void __launch_bounds__(kLayout.threads(), 1)
@@ -221,6 +253,7 @@ extern "C" __global__ void __launch_bounds__(kSumThreads)
                 kAll = kSplitJobs * kJobVectors;
   const int turn = threadIdx.x / kVectors;
   unsigned index = blockIdx.x * kVectors + threadIdx.x % kVectors;
+  if (kTurns == 1 && index >= kAll) return;
   float4 total{};
   auto add = [&](float4 term) {
     total = {total.x + term.x, total.y + term.y, total.z + term.z, total.w + term.w};
@@ -233,10 +266,9 @@ extern "C" __global__ void __launch_bounds__(kSumThreads)
   if (kTurns > 1) table[threadIdx.x] = total, __syncthreads();
   if (turn) return;
   for (int other = 1; other < kTurns; ++other) add(table[other * kVectors + threadIdx.x]);
-  const int thread = take<kWarpgroup>(index), vector = take<kAtomVectors>(index),
-            atom = take<kAtoms>(index), consumer = take<kConsumers>(index);
-  const Job job(kWholeJobs + index);
-  Atom(job, consumer, atom).store(launch.kernel, job, thread, vector, total);
+  const int thread = take<kWarpgroup>(index), vector = take<kLaneVectors>(index),
+            consumer = take<kConsumers>(index);
+  store(launch, Job(kWholeJobs + index), consumer, thread, vector, total);
 }
 
 }  // namespace jaxconv::conv::wgmma

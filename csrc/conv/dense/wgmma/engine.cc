@@ -10,7 +10,6 @@ namespace {
 
 // With fewer on a side of a group, most of its products would be of zeros.
 constexpr int kLeastChannels = 16;
-constexpr int kChannelMultiple = 8;  // A vector of 16-bit data has so many.
 // Taps and phases are listed in the kernel's constant memory.
 constexpr int kMostTaps = 1024, kMostPhases = 64, kMostReach = 1 << 20;
 constexpr int64_t kMostPartialSumBytes = 24 << 20;
@@ -35,10 +34,9 @@ std::string refusal(const Pass& pass) {
   if (!is_hopper()) return "needs Hopper";
   if (size_of(pass.dtype) != 2 && (pass.dtype != DType::kFloat32 || !pass.numerics.tf32))
     return "takes 16-bit floats, and float32 at TF32's precision";
-  if (g.narrower_side() < kLeastChannels || g.group_inputs() % kChannelMultiple ||
-      g.group_outputs() % kChannelMultiple)
-    return concat("takes groups of at least ", kLeastChannels, " channels, in multiples of ",
-                  kChannelMultiple);
+  if (g.narrower_side() < kLeastChannels || !g.is_aligned(pass.dtype))
+    return concat("takes groups of at least ", kLeastChannels,
+                  " channels, in whole 16-byte vectors");
   if (!jit::is_available()) return "needs NVRTC";
   int64_t padded = pass.batch;
   for (const Axis& a : g.axes) {
@@ -93,6 +91,8 @@ extern const Engine kWgmmaEngine{
     .estimate = wgmma::estimate,
     .kernels = wgmma::kernels,
     .takes_kio = true,
+    .takes_padding_modes = true,
+    .takes_joins = true,
     .takes_wide_kernel = true,
     .folds = true,
     .has_fp8 = [] { return wgmma::is_hopper() && jit::is_available(); },

@@ -26,7 +26,13 @@ __device__ __forceinline__ void clear_largest_of_samples(const Launch& launch) {
 template <bool kIsSource>
 __device__ __forceinline__ int exponent_at(const Launch& launch, int pixel) {
   constexpr unsigned kPositions = (kIsSource ? kLayout.source : kLayout.target).positions();
-  return fp8_exponent(__ldcg(largest_of_samples(launch) + max(pixel, 0) / kPositions));
+  unsigned sample = max(pixel, 0) / kPositions;
+  if constexpr (kIsSource && kIsJoined) {
+    constexpr unsigned kOfHead = kPositions / kLayout.joined_positions * kLayout.head_positions;
+    sample =
+        pixel >= kInHead ? (pixel - kInHead) / kOfHead : max(pixel, 0) / (kPositions - kOfHead);
+  }
+  return fp8_exponent(__ldcg(largest_of_samples(launch) + sample));
 }
 
 // An infinity times zero is a NaN, and `fmaxf` passes over those.

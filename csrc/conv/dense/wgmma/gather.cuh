@@ -22,7 +22,7 @@ class Chunks {
     if (item_ >= kItems) return false;
     const Patch p = patch_of(item_);
     const Phase& phase = kPhases[p.phase];
-    chunk.sources[0].place(launch_.source, p.run, p.tile, p.group, slice_,
+    chunk.sources[0].place(launch_, p.run, p.tile, p.group, slice_,
                            kViews[kViewCount == 1 ? 0 : phase.first_view + view_].origin);
     chunk.starts_sums = slice_ == 0 && view_ == 0;
     chunk.run = p.run, chunk.group = p.group, chunk.slice = slice_, chunk.band = band_among_all(p);

@@ -10,24 +10,27 @@ extern "C" __global__ void __launch_bounds__(kMeasureThreads)
     jaxconv_wgmma_measure(const __grid_constant__ Launch launch) {
   constexpr int64_t kVectors = kLayout.sample_vectors();
   constexpr int kWarps = kMeasureThreads / kWarp;
+  constexpr unsigned kPixelVectors = kGroups * kSourceChannels / kVectorChannels;
   cuda::let_next_kernel_start();
   unsigned sample = blockIdx.x;
   const int64_t first =
       int64_t(take<kLayout.sample_blocks()>(sample)) * kMeasureThreads * kMeasuredVectors +
       threadIdx.x;
-  const uint4* from = static_cast<const uint4*>(launch.source) + sample * kVectors;
   cuda::Packed<T, kVectorChannels> vectors[kMeasuredVectors];
 #pragma unroll
-  for (int i = 0; i < kMeasuredVectors; ++i)
+  for (int i = 0; i < kMeasuredVectors; ++i) {
+    uint64_t index = sample * kVectors + lesser(first + i * kMeasureThreads, kVectors - 1);
+    bool is_head = false;
+    if (kIsJoined) index = index_in_part<kPixelVectors>(index, is_head);
     reinterpret_cast<uint4&>(vectors[i]) =
-        __ldg(from + lesser(first + i * kMeasureThreads, kVectors - 1));
+        __ldg(static_cast<const uint4*>(is_head ? launch.head : launch.source) + index);
+  }
   float own = 0;
   CompiledPrologue<T, kNeighbours, kVectorChannels> prologue(launch.neighbours.prologue);
 #pragma unroll
   for (int i = 0; i < kMeasuredVectors; ++i) {
     auto values = cuda::unpack(vectors[i]);
     if constexpr (kHasPrologue) {
-      constexpr unsigned kPixelVectors = kGroups * kSourceChannels / kVectorChannels;
       const int64_t index = lesser(first + i * kMeasureThreads, kVectors - 1);
       if (i == 0 || kMeasureThreads % kPixelVectors ||
           kVectors % (kMeasureThreads * kMeasuredVectors))

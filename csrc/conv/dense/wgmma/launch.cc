@@ -92,7 +92,9 @@ Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
                         workspace.take(cut.workspace_bytes()),
                         nullptr,
                         tensors.epilogue,
-                        tensors.neighbours};
+                        tensors.neighbours,
+                        nullptr,
+                        tensors.head};
     cut.layout.gathers() ? gather(cut, *kernels, launch, context)
                          : correlate(cut.layout, *kernels, launch, context);
   };

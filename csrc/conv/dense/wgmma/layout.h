@@ -17,6 +17,7 @@
 #pragma once
 
 #include "conv/neighbours.h"
+#include "conv/padding.h"
 #include "device/dtype.h"
 
 namespace jaxconv::conv::wgmma {
@@ -106,6 +107,10 @@ struct Layout {
   int neighbours, partial_floats;
   int ahead;  // slots whose copies start before a prologue is applied in place to an earlier one
 
+  int modes[kAxes];  // of the source's padding
+  // A joined source has this many positions of its head, then its own, and so on by turns.
+  int head_positions, joined_positions;
+
   // float32 on float16 products.
   JAXCONV_INLINE constexpr bool is_scaled() const { return dtype == DType::kFloat32 && !is_fp8; }
   JAXCONV_INLINE constexpr bool converts() const { return is_scaled() || is_fp8; }
@@ -181,9 +186,13 @@ struct Layout {
     return instances * groups * band_sets() * slice_sets() * tap_sets();
   }
   JAXCONV_INLINE constexpr int split_jobs() const { return jobs() - whole_jobs; }
+  // The float4s of a consumer's thread. Any sums of the target, for a bias's gradient, come last.
+  JAXCONV_INLINE constexpr int lane_vectors() const {
+    return atoms * slice / kGroupColumns + bool(stages);
+  }
   JAXCONV_INLINE constexpr int job_vectors() const {
-    return consumers * atoms * slice * kBand / 4;
-  }  // float4
+    return consumers * lane_vectors() * kWarpgroup;
+  }
   // So many threads take turns at the parts of one of those.
   JAXCONV_INLINE constexpr int turns() const {
     return parts > 32 ? 8 : parts > 16 ? 4 : parts > 8 ? 2 : 1;
@@ -204,7 +213,7 @@ struct Layout {
     return int64_t(batch()) * sample_blocks();
   }
   JAXCONV_INLINE constexpr int64_t summing_blocks() const {
-    return int64_t(split_jobs()) * job_vectors() * turns() / kSumThreads;
+    return ceil_div(int64_t(split_jobs()) * job_vectors() * turns(), kSumThreads);
   }
 
   // Of sums for the neighbours: [run][tile][phase].
@@ -235,6 +244,7 @@ struct Launch {
   Epilogue epilogue;
   Neighbours neighbours;
   void* partial_sums;  // for those
+  const void* head;    // of a joined source
 };
 
 }  // namespace jaxconv::conv::wgmma

@@ -67,7 +67,8 @@ __device__ __forceinline__ void move_along(int index, const int (&origin)[kAxes]
                                            bool& is_inside) {
   constexpr Side kSide = kIsSource ? kLayout.source : kLayout.target;
   constexpr int kStep = kSide.steps[kAxis], kExtent = kSide.extents[kAxis];
-  const int at = index * kStep + origin[kAxis];
+  constexpr int kMode = kIsSource ? kLayout.modes[kAxis] : kZeros;
+  const int at = mapped(index * kStep + origin[kAxis], kExtent, kMode);
   is_inside &= unsigned(at) < kExtent, pixel = pixel * kExtent + at;
 }
 
@@ -84,6 +85,27 @@ __device__ __forceinline__ int pixel_at(int run, unsigned position, const int (&
   move_along<kIsSource, 1>(line, origin, pixel, is_inside);
   move_along<kIsSource, 2>(strip * kStripColumns + column, origin, pixel, is_inside);
   return is_inside ? pixel : -1;
+}
+
+inline constexpr bool kIsJoined = kLayout.head_positions;
+
+// An index in one of a joined source's two tensors, from that in the whole. A position has kUnits.
+template <int kUnits, class Index>
+__device__ __forceinline__ Index index_in_part(Index index, bool& is_head) {
+  constexpr Index kHead = Index(kLayout.head_positions) * kUnits,
+                  kBoth = Index(greater(kLayout.joined_positions, 1)) * kUnits;
+  const Index turn = index / kBoth, rest = index % kBoth;
+  is_head = rest < kHead;
+  return is_head ? turn * kHead + rest : index - (turn + 1) * kHead;
+}
+
+// A pixel of a joined source's head has this bit set.
+inline constexpr int kInHead = 1 << 30;
+
+__device__ __forceinline__ int pixel_in_part(int pixel) {
+  bool is_head;
+  const int own = index_in_part<1>(unsigned(pixel), is_head);
+  return pixel < 0 ? -1 : own | is_head * kInHead;
 }
 
 // The channel at a place in a row. The vectors of a piece come from equal parts of the channels, so

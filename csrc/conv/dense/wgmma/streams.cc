@@ -49,8 +49,9 @@ int reach_of(const AxisPhases& phases) {
   return reach;
 }
 
-// Of so many units and their halo. Its end may be the next one's start, where both are padding.
-int period_of(const AxisPhases& phases, int units, int step, int extent) {
+// Of so many units and their halo. Its end may be the next one's start, where both are zeros.
+int period_of(const AxisPhases& phases, int units, int step, int extent, int mode) {
+  if (mode != kZeros) return units + reach_of(phases);
   int period = units;
   for (const auto& runs : phases) {
     for (const Run& run : runs) {
@@ -66,16 +67,19 @@ int period_of(const AxisPhases& phases, int units, int step, int extent) {
 Layout bare_layout(const Pass& pass) {
   const Geometry& g = pass.geometry;
   const int inputs = int(g.group_inputs()), outputs = int(g.group_outputs());
-  const bool oki = g.layout == KernelLayout::kOki;
+  const KernelPitches pitches = g.pitches();
   Layout l{pass.dtype,          pass.kernel_dtype(),         pass.epilogue.stages(),
            int(pass.instances), int(pass.samples_per_run()), int(g.groups)};
   for (int i = 0; i < kAxes; ++i) {
     l.source.steps[i] = int(g.axes[i].stride), l.source.extents[i] = int(g.axes[i].input);
     l.target.steps[i] = 1, l.target.extents[i] = int(g.axes[i].output);
+    l.modes[i] = int(g.axes[i].mode);
   }
   l.source.channels = inputs, l.target.channels = outputs;
-  l.source_pitch = oki ? 1 : int(g.out_channels), l.target_pitch = oki ? int(g.taps()) * inputs : 1;
-  l.group_pitch = outputs * l.target_pitch, l.tap_pitch = inputs * l.source_pitch,
+  if (g.head)
+    l.head_positions = int(g.head_positions()), l.joined_positions = int(g.joined_positions());
+  l.source_pitch = int(pitches.input), l.target_pitch = int(pitches.output);
+  l.group_pitch = outputs * l.target_pitch, l.tap_pitch = int(std::abs(pitches.tap));
   l.kernel_size = int(g.kernel_size());
   l.is_fp8 = pass.in_fp8();
   l.runs = int(pass.runs_per_instance());
@@ -95,6 +99,7 @@ void list_taps(Stream& s, const Geometry& g, const AxisPhases (&axes)[kAxes]) {
                 0,
                 int(s.taps.size())};
     auto add_tap = [&](int offset, int64_t index) {
+      if (index >= 0 && g.pitches().tap < 0) index = g.taps() - 1 - index;
       s.taps.push_back({number, int(s.views.size()) - 1, offset, int(index)});
       ++s.views.back().taps, ++phase.taps, l.halo_rows = greater(l.halo_rows, offset);
     };
@@ -113,7 +118,7 @@ void list_taps(Stream& s, const Geometry& g, const AxisPhases (&axes)[kAxes]) {
         }
       }
     }
-    if (!phase.views) add_view(l.source.extents[0], 0, 0), add_tap(0, -1);
+    if (!phase.views) add_view(2 * l.source.extents[0], 0, 0), add_tap(0, -1);
     s.phases.push_back(phase);
   }
   l.views = int(s.views.size()), l.taps = int(s.taps.size());
@@ -130,7 +135,7 @@ std::vector<Stream> streams_for(const Pass& pass) {
     return sort_axis(g.axes[axis], pass.writes == Writes::kInput, span);
   };
   auto period = [&](const AxisPhases& phases, int i) {
-    return period_of(phases, units[i], bare.source.steps[i], bare.source.extents[i]);
+    return period_of(phases, units[i], bare.source.steps[i], bare.source.extents[i], bare.modes[i]);
   };
 
   std::vector<Stream> all;

@@ -1,0 +1,146 @@
+"""Pads and joins that a convolution reads in place."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers.accelerated import BIAS, W, X, assert_close, check, conv
+from helpers.geometries.wgmma import ON_HOPPER
+from helpers.neighbours import always
+from helpers.support import forced, normal
+from jax import lax
+
+import jaxconv
+
+EDGES = ((0, 0), (1, 1), (2, 0), (0, 0))
+
+
+def copies(function, *args):
+    """The concatenations that XLA gets."""
+    with jaxconv.options(implementation="native"):
+        return jax.jit(function).lower(*args).compile().as_text().count(" concatenate(")
+
+
+def by_hand(x):
+    return jnp.concatenate([x[:, -1:], x, x[:, :1]], 1)
+
+
+PADS = {
+    **{mode: lambda x, mode=mode: jnp.pad(x, EDGES, mode) for mode in ("wrap", "reflect", "edge")},
+    "by-hand": by_hand,
+    "two-modes": lambda x: jnp.pad(by_hand(x), ((0, 0), (0, 0), (1, 3), (0, 0)), "edge"),
+    "then-zeros": lambda x: jnp.pad(by_hand(x), ((0, 0), (0, 0), (1, 1), (0, 0))),
+    "transposed": lambda x: jnp.pad(
+        x.swapaxes(1, 3), ((0, 0), (0, 0), (2, 0), (1, 1)), "wrap"
+    ).swapaxes(1, 3),
+}
+
+
+@pytest.mark.parametrize("name", PADS)
+def test_a_pad_is_gathered(name):
+    def layer(x, w, bias):
+        return jax.nn.silu(conv(PADS[name](x), w, "VALID") + bias) * x.mean()
+
+    (record,) = check(layer, X, W, BIAS)
+    assert record.fused[:2] == ("pad", "bias")
+    assert not copies(jaxconv.accelerate(layer), X, W, BIAS)
+
+
+OTHERS = {
+    "symmetric": lambda x: jnp.pad(x, ((0, 0), (2, 2), (0, 0), (0, 0)), "symmetric"),
+    "twice-around": lambda x: jnp.pad(x, ((0, 0), (7, 0), (0, 0), (0, 0)), "wrap"),
+    "another-array": lambda x: jnp.concatenate([2 * x[:, -1:], x, x[:, :1]], 1),
+    "unlike-ends": lambda x: jnp.concatenate([x[:, -1:], x, x[:, -1:]], 1),
+    "batch": lambda x: jnp.pad(x, ((1, 0), (0, 0), (0, 0), (0, 0)), "wrap"),
+    "zeros-on-its-axis": lambda x: jnp.pad(by_hand(x), ((0, 0), (1, 0), (0, 0), (0, 0))),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_copies_keep_their_values(name):
+    check(lambda x, w: conv(OTHERS[name](x), w, "VALID"), X, W)
+
+
+def test_a_padded_array_with_another_reader_stays():
+    def layer(x, w):
+        padded = jnp.pad(x, EDGES, "wrap")
+        return conv(padded, w, "VALID"), padded
+
+    assert "pad" not in check(layer, X, W)[0].fused
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge"])
+def test_an_axis_of_one_position_behind_a_transposition(mode):
+    def block(x, w):
+        x = jnp.tanh(x)
+        padded = jnp.pad(jax.nn.relu(x.swapaxes(0, 2)), ((0, 0), (1, 1), (1, 1), (0, 0)), mode)
+        return conv(padded, w, "VALID")
+
+    with always():
+        check(block, normal(0, (6, 1, 4, 8)), W)
+
+
+@pytest.mark.parametrize("mode", ["wrap", "reflect"])
+def test_between_norms_and_beside_a_residual(mode):
+    def block(x, w):
+        layer = lambda h: conv(jnp.pad(h, ((0, 0), (1, 1), (1, 1), (0, 0)), mode), w, "VALID")
+        return x + layer(jaxconv.group_norm(layer(x), num_groups=2, activation="silu"))
+
+    with always():
+        first, *_, last = check(block, X, W)
+    assert {"pad", "moments"} <= set(first.fused)
+    assert ("prior group norm" in last.fused) == (mode == "wrap")
+
+
+def causal(axis):
+    def layer(cache, x, w, bias):
+        edges = [(0, 0), *((0, 0) if i == axis else (1, 1) for i in (1, 2)), (0, 0)]
+        joined = jnp.pad(jnp.concatenate([cache, x], axis), edges)
+        return jax.nn.relu(conv(joined, w, "VALID") + bias)
+
+    return layer
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize(("axis", "cached", "new"), [(1, 2, 4), (1, 2, 1), (2, 1, 3)])
+def test_a_join_is_read_in_place_unless_differentiated(axis, cached, new, mapped):
+    parts = [lax.slice_in_dim(normal(n, X.shape), 0, n, axis=axis) for n in (cached, new)]
+    layer, arguments = causal(axis), (*parts, W, BIAS)
+    ours = jaxconv.accelerate(layer)
+    if mapped:
+        layer, ours = (jax.vmap(f, (None, 0, None, None)) for f in (layer, ours))
+        arguments = parts[0], jnp.stack([parts[1], -parts[1]]), W, BIAS
+    with jaxconv.options(implementation="native"):
+        assert_close(jax.jit(ours)(*arguments), layer(*arguments))
+        (record,) = jaxconv.explain(ours)(*arguments)
+    assert ("concatenation" in record.fused) == (record.engines == ("reference",))
+    assert "concatenation" not in check(layer, *arguments, ours=ours)[0].fused
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs Hopper")
+@pytest.mark.parametrize(
+    ("dtype", "fp8"), [("bfloat16", False), ("float32", False), ("bfloat16", True)]
+)
+@pytest.mark.parametrize("axis", [1, 2, 3])
+def test_wgmma_gives_the_same_bits_for_a_join(axis, dtype, fp8):
+    x, w = normal(0, (3, 5, 9, 11, 136), dtype), normal(1, (3, 3, 3, 136, 128), dtype)
+    x[1] *= x.dtype.type(64)
+    parts, numbers = np.split(x, [2], axis), ("NDHWC", "DHWIO", "NDHWC")
+    whole = lambda x: lax.conv_general_dilated(x, w, (1, 1, 1), "SAME", None, None, numbers)
+    joined = lambda *parts: whole(jnp.concatenate(parts, axis))
+    with jaxconv.options(implementation="native", fp8=fp8), forced("wgmma", passes=2):
+        ours, expected = (
+            jax.jit(jaxconv.accelerate(f))(*a) for f, a in ((joined, parts), (whole, [x]))
+        )
+        assert "concatenation" in jaxconv.explain(jaxconv.accelerate(joined))(*parts)[0].fused
+    np.testing.assert_array_equal(ours, expected)
+
+
+@pytest.mark.host
+@pytest.mark.cuda_build
+@pytest.mark.parametrize(("channels", "is_taken"), [(128, True), (4, False)])
+def test_a_gpu_takes_a_join_where_an_engine_reads_it(channels, is_taken):
+    shapes = (8, 2, 512, channels), (8, 64, 512, channels), (3, 3, channels, channels), (channels,)
+    types = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes)
+    (record,) = jaxconv.explain(jaxconv.accelerate(causal(1)), "cuda")(*types)
+    assert ("concatenation" in record.fused) == is_taken
