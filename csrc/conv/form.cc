@@ -86,6 +86,10 @@ double cost_of_copies(const Pass& pass, int64_t elements) {
   return 2 * cost_of_moving(2 * kTransposingSlowdown * pass.batch * elements * size_of(pass.dtype));
 }
 
+double cost_of_kernel_copies(const Pass& pass) {
+  return 2 * cost_of_moving(2.0 * pass.geometry.kernel_size() * size_of(pass.dtype));
+}
+
 bool takes_kio(const Pass& pass) {
   const auto tuned = candidates_of(pass, pass.instances > 1 ? Writes::kKernel : pass.writes).tuned;
   return std::any_of(tuned.begin(), tuned.end(), [](const Engine* e) { return e->takes_kio; });
@@ -160,7 +164,10 @@ bool gains_by_depth(const Pass& pass, const Shape& blocks, int64_t channels) {
   }
   const bool is_free =
       channels == blocks.back() * pass.geometry.in_channels && blocks.back() < kLargeStride;
-  return cost_of_all_passes(deep) + !is_free * cost_of_copies(pass, g.input_size()) <
+  const bool moves_kernel =
+      !is_free || pass.writes == Writes::kInput || g.kernel_size() != pass.geometry.kernel_size();
+  return cost_of_all_passes(deep) + !is_free * cost_of_copies(pass, g.input_size()) +
+             moves_kernel * cost_of_kernel_copies(deep) <
          cost_of_all_passes(pass);
 }
 
@@ -176,7 +183,7 @@ bool gains_by_spare_channels(const Pass& pass, Form& form) {
       padded.geometry.out_channels += g.groups * outputs;
   const double copies = bool(inputs) * cost_of_copies(pass, g.input_size()) +
                         bool(outputs) * cost_of_copies(pass, g.output_size()) +
-                        2 * cost_of_moving(2.0 * g.kernel_size() * size_of(pass.dtype));
+                        cost_of_kernel_copies(pass);
   if (kLeastGain * (cost_of_all_passes(padded) + copies) >= cost_of_all_passes(pass)) return false;
   form.spare_channels = inputs, form.spare_outputs = outputs;
   return true;

@@ -60,7 +60,7 @@ struct Problem {
   }
 
   // Whether the pass that writes dw is asked for the bias's gradient too, since it reads all of dy.
-  // In float32, the tensor cores would round that.
+  // Float32 would have been rounded by then.
   bool sums_bias_with_dw() const {
     return dw.instances == 1 && dbias.instances == 1 && !epilogue.activates() && !transposed &&
            size_of(dtype) == 2 && !geometry.is_depthwise();

@@ -21,6 +21,7 @@ from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._core import derivatives
 from jaxconv._core.notes import expected_platform
 from jaxconv._core.op import Op
+from jaxconv._stages.expression import Expression
 
 
 class Conv(NamedTuple):
@@ -93,10 +94,8 @@ def _rewritten(conv: Conv, form: Form) -> jax.Array:
         return _apply(conv)
     conv = conv.for_a_rewrite()
     problem = conv.problem
-    if form.rewrite == "spare channels":
-        return _with_spare_channels(conv, form.spare_channels, form.spare_outputs)
     if form.rewrite != "space to depth":
-        return _RESHAPES[form.rewrite](conv)
+        return _SIMPLE[form.rewrite](conv)
 
     def folded(*arrays: Any) -> jax.Array:
         return _space_to_depth(Conv._make((*arrays, problem)), form)
@@ -127,9 +126,13 @@ def _dilation_to_channels(conv: Conv) -> jax.Array:
     return y.reshape(batch, a.output, channels)
 
 
-def _with_spare_channels(conv: Conv, inputs: int, outputs: int) -> jax.Array:
-    """So many zeros go behind each group's channels."""
-    g = conv.problem.geometry
+def _with_spare_channels(conv: Conv) -> jax.Array:
+    """Zeros go behind each group's channels, if the planner says so."""
+    g, form = conv.problem.geometry, conv.problem.form(expected_platform(), conv.x.shape[0])
+    # An expression's derivative need not be finite in a result that is dropped.
+    if form.rewrite != "spare channels" or isinstance(conv.problem.activation, Expression):
+        return _apply(conv)
+    inputs, outputs = form.spare_channels, form.spare_outputs
 
     def resized(array: jax.Array, more: int) -> jax.Array:
         *rest, channels = array.shape
@@ -176,8 +179,8 @@ def _space_to_depth(conv: Conv, form: Form) -> jax.Array:
     w = _to_depth(jnp.pad(conv.w, [*tap_padding, (0, 0), (0, 0)]), blocks, 0, spare)
     if not conv.problem.transposed:
         x = _to_depth(jnp.pad(conv.x, [(0, 0), *padding, (0, 0)]), blocks, 1, spare)
-        return _apply(conv.on(folded, x=x, w=w))
-    y = _apply(conv.on(folded, w=w, per_channel=conv.tiled(math.prod(blocks), spare)))
+        return _with_spare_channels(conv.on(folded, x=x, w=w))
+    y = _with_spare_channels(conv.on(folded, w=w, per_channel=conv.tiled(math.prod(blocks), spare)))
     kept = (slice(front, front + a.input) for a, (front, _) in zip(g.axes, padding, strict=True))
     return _to_space(y[..., :channels], blocks)[:, *kept]
 
@@ -265,4 +268,8 @@ def outputs_of(conv: Conv, op: Op[Any] = CONVOLUTION, others: Arrays | None = No
     return problem.converted(outputs, given)
 
 
-_RESHAPES = {"to channels": _dilation_to_channels, "to columns": _dilation_to_columns}
+_SIMPLE = {
+    "to channels": _dilation_to_channels,
+    "to columns": _dilation_to_columns,
+    "spare channels": _with_spare_channels,
+}

@@ -161,17 +161,18 @@ double estimate(const Pass& pass) {
 
 // Their instructions delay a thread's copies, and a last kernel adds up their sums.
 double cost_of_neighbours(const Problem& p) {
-  constexpr double kInstructionsPerMicrosecond = 5e7, kForMoments = 6, kForSums = 5;
+  constexpr double kForMoments = 6, kForSums = 5;
+  // The tensor kernel has few warps, and all of them wait for each step's prologue.
+  constexpr double kScalarRate = 5e7, kTensorRate = 1.3e7;  // instructions in a microsecond
+  const double rate = schedule_of(tasks_of(p)[0])->stencil.is_tensor() ? kTensorRate : kScalarRate;
   const Neighbours n = task_of(p).neighbours;
   const Geometry& g = p.geometry;
   const double value = n.prologue ? 4 + instructions_of(n.prologue.program, false) : 0;
   const double gradient = n.x ? kForSums + instructions_of(n.prologue.derivative, true) : 0;
-  // The tensor kernel copies each source twice.
-  const int copies = p.backward ? bool(p.dw) : 1 + schedule_of(task_of(p))->stencil.is_tensor();
-  const double instructions = g.input_size() * (copies * value + gradient) +
+  const double instructions = g.input_size() * ((!p.backward || p.dw) * value + gradient) +
                               g.output_size() * bool(n.moments) * kForMoments;
   const double bytes = g.input_size() * size_of(p.dtype) * ((n.x && !p.dw) + bool(n.dskip));
-  return p.batch * (instructions / kInstructionsPerMicrosecond + bytes / kBytesPerMicrosecond) +
+  return p.batch * (instructions / rate + bytes / kBytesPerMicrosecond) +
          bool(n.moments) * kLaunchMicroseconds;
 }
 

@@ -83,7 +83,6 @@ def _takes_expression(eqn: Equation, options: Options) -> bool:
     form = canonical.form_of(lhs.shape, rhs, params)
     # These compute results that are dropped, and whose derivative need not be finite.
     drops = max(params["lhs_dilation"]) > 1 and (form.rewrite or max(params["window_strides"]) > 1)
-    drops = drops or form.spare_outputs
     return not drops and (form.takes_expression or options.implementation == "native")
 
 

@@ -5,7 +5,8 @@
 // and multiplies it by the source for each of its atoms. The tensor cores bound it, or in float32
 // the producer. A second kernel adds up the parts of the jobs that are split.
 //
-// For a bias's gradient, one consumer of each band also multiplies the target by ones.
+// For a bias's gradient, one consumer of each band also adds up the target. An mma.sync would wait
+// behind the others' products for that.
 #include "conv/dense/wgmma/producer.cuh"
 
 namespace jaxconv::conv::wgmma {
@@ -166,6 +167,10 @@ class Consumer {
         left -= format.round == kScaled || format.round == kRounds - 1;
       }
       convert_sums(0);
+      for (int bit = 1; kSumsTarget && bit < 4; bit *= 2) {
+        const float4 other = cuda::of_other_lane(of_target_, bit);
+        of_target_.x += other.x, of_target_.z += other.z;
+      }
       if (number + gridDim.x >= kItems) cuda::let_next_kernel_start();
       write(number);
     }
@@ -186,18 +191,13 @@ class Consumer {
                          swizzled(lane / 16 * 8 + lane % 8, piece);
     const Matrix sources(ring_.data(), kGroupRows, pitch_);
     static_assert(kSteps % kBatch == 0);
-    float4 own{};  // The tensor cores truncate their sums, which would add up over a whole part.
 #pragma unroll 1
     for (int first = 0; first < kSteps; first += kBatch) {
       uint4 a[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
         a[i] = cuda::load_transposed_matrix(target + (first + i) * kStepDepth * kRowBytes);
-#pragma unroll
-      for (int i = 0; i < kBatch && kSumsTarget; ++i) {
-        if (const uint32_t ones = Element::pair(1, 1); sums_target_)
-          own = cuda::mma<Element>(a[i], {ones, ones}, own);
-      }
+      if (kSumsTarget && sums_target_) add_up<Element>(a);
       begin_products();
 #pragma unroll
       for (int i = 0; i < kBatch * kProducts; ++i)
@@ -208,7 +208,16 @@ class Consumer {
     }
 #pragma unroll
     for (Sums& sums : sums_) await(sums);
-    if (kSumsTarget) of_target_.x += own.x, of_target_.z += own.z;
+  }
+
+  // A matrix's registers have its upper and its lower row by turns.
+  template <class Element, int kCount>
+  __device__ __forceinline__ void add_up(const uint4 (&matrices)[kCount]) {
+#pragma unroll
+    for (const uint4& matrix : matrices) {
+      const auto v = cuda::unpack(reinterpret_cast<const cuda::Packed<Element, 8>&>(matrix));
+      of_target_.x += (v[0] + v[1]) + (v[4] + v[5]), of_target_.z += (v[2] + v[3]) + (v[6] + v[7]);
+    }
   }
 
   // A part's sums are [part][split job][consumer][vector][thread].
