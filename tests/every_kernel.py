@@ -17,8 +17,8 @@ if __name__ == "__main__":
 
 import jax
 import numpy as np
-from helpers.cases import Case, Conv, Forked, Norm, OneShard
-from helpers.geometries import depthwise, implicit_gemm, pooling, wgmma
+from helpers.cases import Case, Conv, Forked, Joined, Norm, OneShard
+from helpers.geometries import depthwise, implicit_gemm, padded, pooling, wgmma
 from helpers.neighbours import Served
 from helpers.support import forced, with_gradients
 
@@ -41,7 +41,7 @@ EPILOGUE = "jaxconv_conv_epilogue"
 
 class Problem(NamedTuple):
     kernels: str  # that it must launch
-    case: Case | Served
+    case: Case | Served | Joined
     plans: str = ""  # the prefix to force
     rank: int = 0
     autotune: bool = False
@@ -70,6 +70,14 @@ def problems():
         yield Problem(WGMMA + " jaxconv_wgmma_add_parts" * (name == "many-tiles"), case, "wgmma")
     yield Problem(WGMMA, wgmma.case_of("pointwise", residual=True), "wgmma")
     yield Problem(WGMMA, wgmma.case_of("3x3", "float32", residual=True), "wgmma", is_hostile=True)
+    yield Problem(WGMMA, wgmma.case_of("3x3", bias="float32"), "wgmma")
+    for index, name in enumerate(padded.CASES | padded.NARROW):
+        case = padded.case_of(name, ["bfloat16", "float32"][index % 2])
+        yield Problem(IMPLICIT_GEMM, case, "implicit-gemm")
+        if name in padded.CASES:
+            yield Problem(WGMMA, case, "wgmma")
+    for axis, dtype in ((1, "bfloat16"), (2, "float32")):
+        yield Problem("jaxconv_wgmma_gather", Joined(wgmma.case_of("3x3", dtype), axis), "wgmma")
     for index, name in enumerate(wgmma.FP8_CASES):
         case = wgmma.fp8_case_of(name, ["bfloat16", "float32"][index % 2])
         yield Problem(f"{WGMMA} jaxconv_wgmma_measure", case, "wgmma", fp8=True)
@@ -132,6 +140,7 @@ def problems():
         for axis, dtype in ((-1, "bfloat16"), (1, "float32")):
             yield Problem(kernels, Forked(Norm(shape, 8, axis, dtype, "silu")))
         yield Problem(kernels, OneShard(Norm(shape, 8, -1, "bfloat16", "silu")))
+    yield Problem(COOPERATIVE, Norm((7, 120, 5), 1, 1, "bfloat16", "silu").as_kind("batch"))
     batch_norm = Norm((2, 2400, 32), 8, -1, "float32", "silu").as_kind("batch")
     yield from (Problem(BATCH, kind(batch_norm)) for kind in (Forked, OneShard))
     for case in pooling.KERNELS.values():
@@ -143,6 +152,8 @@ def step_of(problem):
     case = problem.case
     if isinstance(case, Served):
         return lambda: case.ours(case.arrays())
+    if isinstance(case, Joined):
+        return case.ours
     inputs = case.inputs()
     if problem.is_hostile:
         inputs["x"][..., 0] *= 1e20

@@ -28,6 +28,10 @@ struct Axis {
   JAXCONV_INLINE int64_t source(int64_t position, int64_t tap) const {
     return position * stride + tap * dilation - pad_low;
   }
+  // Whether a tap meets only zeros of the padding, as on a small map.
+  bool is_dead(int64_t tap) const {
+    return mode == kZeros && (source(output - 1, tap) < 0 || source(0, tap) >= input);
+  }
 };
 
 // The order of a kernel's axes: "o" is the output channels, "i" the input channels of a group, "k"

@@ -32,6 +32,9 @@ struct Prologue {
 struct Neighbours {
   Prologue prologue;
   Parameter moments;  // float32 [channel][mean, variance, what rounding dropped of the mean]
+  // For FP8, which then need not measure the prologue's result: a float32 for each sample that none
+  // of its finite magnitudes exceeds.
+  Tensor largest;
 
   // The pass that writes dx has x. What it stores is
   // the gradient of the activation's input, plus `dskip`. The sums are of that gradient as rounded:
@@ -47,13 +50,14 @@ struct Neighbours {
     kGradient = 8,
     kSkip = 16,
     kSums = 32,
-    kActivated = 64
+    kActivated = 64,
+    kLargest = 128
   };
 
   JAXCONV_INLINE int stages() const {
     return (x ? kGradient : kPrologue * bool(prologue)) | kAffine * prologue.is_affine |
            kMoments * bool(moments) | kSkip * bool(dskip) | kSums * bool(sums) |
-           kActivated * bool(activated);
+           kActivated * bool(activated) | kLargest * bool(largest);
   }
   JAXCONV_INLINE explicit operator bool() const { return stages(); }
 

@@ -134,6 +134,8 @@ void parse_neighbours(const Call& call, const Shape& x_shape, Problem& p) {
                                 {of_dx.prologue.summed_rows(), p.geometry.in_channels});
     require(!of_dx.sums || of_dx.sums.size, "'dprologue' needs a 'prologue'");
   }
+  of_x.largest = call.tensor("largest", DType::kFloat32, {p.batch});
+  require(of_x.prologue || !of_x.largest, "'largest' needs a prologue");
   require(of_x.prologue || !call.find("prologue"), "'prologue' needs 'prologue_affine'");
   require(of_dx || !(call.find("dskip") || call.find("dprologue") || call.find("activated")),
           "'dskip', 'dprologue' and 'activated' need a prologue and 'dx'");
@@ -156,8 +158,9 @@ Problem parse_problem(const Call& call, bool backward) {
     call.expect_roles({"dy", "x", "w", "bias", "y", "preactivation", "prologue", "dskip"},
                       {"dx", "dw", "dbias", "dprologue", "activated", "workspace"});
   } else {
-    call.expect_roles({"x", "w", "offset", "scale", "bias", "residual", "prologue", "head"},
-                      {"y", "preactivation", "moments", "workspace"});
+    call.expect_roles(
+        {"x", "w", "offset", "scale", "bias", "residual", "prologue", "largest", "head"},
+        {"y", "preactivation", "moments", "workspace"});
     for (const char* name : {"x", "w"}) call.get(name);
   }
 

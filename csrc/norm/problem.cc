@@ -1,5 +1,6 @@
 #include "norm/engine.h"
 
+#include <climits>
 #include <numeric>
 
 namespace jaxconv::norm {
@@ -27,8 +28,18 @@ Problem parse_problem(const Call& call, bool backward) {
           " when 'x' is ", p.dtype);
   p.channels_last = call.flag("channels_last");
   p.batch = x.shape[0];
-  p.channels = p.channels_last ? x.shape.back() : x.shape[1];
+  const int64_t outer_axes =
+      call.has_attribute("outer_axes") ? call.attribute<int64_t>("outer_axes") : 0;
+  require(0 <= outer_axes && outer_axes < int64_t(x.shape.size()) - 1, "'x' cannot have ",
+          outer_axes, " outer_axes");
+  p.channels = p.channels_last ? x.shape.back() : x.shape[1 + outer_axes];
   p.positions = x.elements() / p.batch / p.channels;
+  if (outer_axes) {
+    require(!p.channels_last && x.elements() <= INT_MAX,
+            "outer_axes needs channels_last=0, and at most ", INT_MAX, " elements");
+    p.outer = int(std::accumulate(&x.shape[1], &x.shape[1 + outer_axes], 1, std::multiplies()));
+    p.middle = int(p.channels), p.inner = int(p.positions / p.outer.value);
+  }
   p.groups = call.attribute<int64_t>("groups");
   require(p.groups > 0 && p.channels % p.groups == 0, "groups=", p.groups, " does not divide ",
           p.channels, " channels");

@@ -5,6 +5,7 @@
 // one position.
 #pragma once
 
+#include "device/divisor.h"
 #include "device/stages.h"
 #include "norm/statistics.h"
 
@@ -25,7 +26,8 @@ struct GradientSums {
 };
 
 // Data is [batch][positions][channels], or [batch][channels][positions], with any number of axes of
-// positions.
+// positions. The latter may be *interleaved*, as a batch norm's with channels first is:
+// [batch][outer positions][channels][inner positions].
 struct Problem {
   bool backward;
   // Of x and dx, and of y, the residual and their gradients. If they differ, one is float32 and the
@@ -50,6 +52,14 @@ struct Problem {
   // never comes with a residual.
   Tensor dskip;
   Parameter dscale, dbias, dinput_bias, dcoefficients[kMaxCoefficients];
+  Divisor outer, middle, inner;  // Only an interleaved tensor has more than one outer position.
+
+  JAXCONV_INLINE bool is_interleaved() const { return outer.value > 1; }
+  // Where an element lies, from its index if the tensor were not interleaved.
+  JAXCONV_INLINE int interleaved(int index) const {
+    const int within = inner.take(index), run = outer.take(index), channel = middle.take(index);
+    return ((index * outer.value + run) * middle.value + channel) * inner.value + within;
+  }
 
   JAXCONV_INLINE int64_t group_channels() const { return channels / groups; }
   JAXCONV_INLINE int64_t group_size() const { return group_channels() * positions; }

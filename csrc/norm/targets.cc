@@ -5,7 +5,7 @@ namespace {
 
 const Engine& engine_for(const Problem& p, Platform platform) {
   if (platform == Platform::kCuda) return kCudaEngine;
-  return p.epilogue.program.size ? kCpuReferenceEngine : kCpuEngine;
+  return p.epilogue.program.size || p.is_interleaved() ? kCpuReferenceEngine : kCpuEngine;
 }
 
 template <bool kIsBackward>

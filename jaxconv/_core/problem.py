@@ -15,7 +15,7 @@ along those that share it, as in NumPy's broadcasting, and its gradient along th
 
 import abc
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from typing import Any, ClassVar
 
 import jax
@@ -96,6 +96,10 @@ class Problem(abc.ABC):
 
     def shared_axes(self, name: str, batch: Shape) -> tuple[int, ...]:
         """The batch axes that a forward result spans, along which it has size 1."""
+        return ()
+
+    def alike_over(self, name: str) -> tuple[Hashable, ...]:
+        """The manual axes of the mesh along which a result does not vary, though x does."""
         return ()
 
     def total(self, name: str, parts: jax.Array, axes: tuple[int, ...]) -> jax.Array:

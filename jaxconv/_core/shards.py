@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxconv._arrays import Arrays, Results, own_batch
 from jaxconv._core.problem import Problem
 from jaxconv._sharding.split import MeshAxes, Spec, Split, typed_spec
-from jaxconv._sharding.types import derived_type, resharded
+from jaxconv._sharding.types import derived_type, not_varying, resharded
 
 P = TypeVar("P", bound=Problem)
 # Sums parameters' gradients over the batch that shares them, and over these mesh axes too.
@@ -72,7 +72,8 @@ def result_type(
     spec = (
         _spec(problem, name, like, _batch_spec(problem, source, data), explicit) if explicit else ()
     )
-    return derived_type(data, shape, like.dtype, [names or None for names in spec])
+    aval = derived_type(data, shape, like.dtype, [names or None for names in spec])
+    return not_varying(aval, problem.alike_over(name))
 
 
 def placed(problem: Problem, inputs: Arrays) -> Arrays:

@@ -135,6 +135,8 @@ def _record_of(is_part: bool, eqns: list[Equation], platform: str) -> Record:
     engines: list[str] = []
     in_fp8: list[str] = []
     collectives = ["all-gather"] * bool(problem.split and problem.split.gathers)
+    norm = problem.prior and problem.prior.norm if isinstance(problem, FusedProblem) else problem
+    collectives += ["all-reduce"] * bool(getattr(norm, "axis_names", ()))
     reasons, has_stages, adds_gradients = [], True, False
     for eqn, step in [(one, step) for one in eqns for step in _on_a_shard(one)]:
         if step.primitive.name in _COLLECTIVES:

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxconv._core.arguments import hashable
 from jaxconv._core.notes import plain_norm
 from jaxconv._norm.canonical import normalise
 from jaxconv._norm.problem import Kind
@@ -73,8 +74,12 @@ def _flax_groups(layer: Any, x: Any) -> _Grouping | str:
 
 def _flax_grouping(kind: Kind, layer: Any, x: Any, mask: Any, *dtypes: Any) -> _Grouping | str:
     """Or the reason why the kernels cannot do it."""
-    if mask is not None or layer.axis_name is not None:
-        return "the kernels take no mask and no axis_name"
+    if mask is not None:
+        return "the kernels take no mask"
+    if layer.axis_name is not None and (
+        kind != "batch norm" or layer.axis_index_groups is not None
+    ):
+        return "only a batch norm takes an axis_name, and no axis_index_groups"
     if not getattr(layer, "force_float32_reductions", True):
         return "the kernels always reduce in float32"
     if reason := _refusal(layer.epsilon, x, layer.dtype, *dtypes):
@@ -104,6 +109,8 @@ def _normalise(
     if kind != "group norm":  # `convert` brings these layers in with the others.
         request = request._replace(options=request.options.lenient())
     if kind == "batch norm":
+        is_local = getattr(layer, "is_initializing", bool)()  # as in linen's own
+        request = request._replace(axis_name=None if is_local else hashable(layer.axis_name))
         return normalise(request, x, scale, bias, None, None)
     samples = x
     if kind == "group norm":

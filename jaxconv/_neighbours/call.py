@@ -5,6 +5,7 @@ differentiated.
 """
 
 import dataclasses
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -13,7 +14,10 @@ import jax
 from jaxconv._arrays import Results, Shape
 from jaxconv._neighbours.problem import PRIOR, FusedProblem, is_prior, recast, span_of, summed_axes
 from jaxconv._norm import by_channel
-from jaxconv._stages.activations import attributes_of, coefficients_of
+from jaxconv._stages.activations import attributes_of, coefficients_of, never_grows
+
+# The bound is up to the root of this many deviations. Beyond it, usual values would lose bits.
+_MOST_BOUNDED_POSITIONS = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,16 +43,31 @@ class CallProblem(FusedProblem):
         affine = ("offset", "scale", "bias") * self.is_affine
         return affine + coefficients_of(self.prior.activation) if self.prior else ()
 
+    @property
+    def is_bounded(self) -> bool:
+        """Whether FP8 takes its scales from the norm's moments, as the operand `largest`."""
+        norm = self.prior and self.prior.norm
+        if not (self.options.fp8 and self.prior and norm):
+            return False
+        return (
+            never_grows(self.prior.activation)
+            and math.prod(norm.spatial) <= _MOST_BOUNDED_POSITIONS
+        )
+
     def is_parameter(self, name: str) -> bool:
         return self.primal(name) == "prologue" or super().is_parameter(name)
 
     def item_shape(self, name: str) -> Shape:
+        if name == "largest":
+            return ()
         if self.primal(name) != "prologue":
             return super().item_shape("x" if name == "activated" else name)
         return len(self.rows) - (name == "dprologue" and self.is_affine), self.geometry.in_channels
 
     def item_dtype(self, name: str) -> Any:
-        return super().item_dtype("moments" if self.primal(name) == "prologue" else name)
+        return super().item_dtype(
+            "moments" if self.primal(name) in ("prologue", "largest") else name
+        )
 
     def total(self, name: str, parts: jax.Array, axes: tuple[int, ...]) -> jax.Array:
         return by_channel.combined(parts, axes) if name == "moments" else parts.sum(axes)

@@ -22,13 +22,18 @@ from jaxconv._norm.by_channel import Line
 
 def _table(problem: CallProblem, arrays: Arrays) -> Arrays:
     own, norm = dict(of_prior(arrays)), problem.prior and problem.prior.norm
+    operands = {}
     if norm:
         line = Line(norm, own)
+        if problem.is_bounded:
+            operands["largest"] = jnp.broadcast_to(
+                line.largest, problem.batch_shape("x", arrays["x"])
+            )
         own |= {"offset": line.offset, "scale": line.gain, "bias": line.bias}
     elif problem.is_affine:
         own |= {"offset": jnp.zeros(()), "scale": jnp.ones(()), "bias": own["input_bias"]}
     rows = [own[name].astype(jnp.float32) for name in problem.rows]
-    return {"prologue": jnp.stack(jnp.broadcast_arrays(*rows), -2)} if rows else {}
+    return operands | ({"prologue": jnp.stack(jnp.broadcast_arrays(*rows), -2)} if rows else {})
 
 
 def _prior_gradients(problem: CallProblem, arrays: Arrays, found: Arrays, batch: Shape) -> Arrays:

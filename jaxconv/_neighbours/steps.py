@@ -37,6 +37,8 @@ def steps_of(problem: FusedProblem, types: Mapping[str, Any], results: Results) 
         shape = jnp.broadcast_shapes(*shapes) + own.item_shape("prologue")
         operands["prologue"] = jax.ShapeDtypeStruct(shape, jnp.float32)
     if "dy" not in types:
+        if own.is_bounded:
+            operands["largest"] = jax.ShapeDtypeStruct(batch, jnp.float32)
         return [Step(CONVOLUTION.forward_p.name, own, operands, results)]
 
     def backward(problem: ConvProblem, results: Results) -> Step:

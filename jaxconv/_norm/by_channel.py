@@ -2,10 +2,12 @@
 
 `channel_moments` is `[*batch, channels, 3]`: the mean, the variance, and what rounding dropped of
 the mean. It is a cache, without a derivative. All that follows from it here is as small as it is.
+With an `axis_name`, it spans those devices already.
 """
 
 import functools
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
@@ -14,6 +16,9 @@ import jax.numpy as jnp
 from jaxconv._arrays import Arrays, Results
 from jaxconv._norm import plain
 from jaxconv._norm.problem import CHANNEL_MOMENTS, NormProblem
+
+_MOST_ROWS = 32  # of devices, in one exchange
+_ROUNDING = 1.01  # covers that of z to 16 bits
 
 
 class Correction(NamedTuple):
@@ -45,7 +50,7 @@ class Line:
         self._mean_rest = step - (self._mean - rough)
         self._variance = self._grouped(variance + jnp.square(distance)).mean(-1)
         self._lead = distance - self._rest  # What x + offset lacks of being centred.
-        self.offset = -mean
+        self._of_channels, self.offset = variance, -mean
 
     @functools.cached_property
     def _inverse(self) -> jax.Array:
@@ -59,6 +64,16 @@ class Line:
     @property
     def bias(self) -> jax.Array:
         return self._bias + self._lead * self.gain
+
+    @property
+    def largest(self) -> jax.Array:
+        """No finite z of a sample exceeds it: one squared deviation is at most the sum of all."""
+        name = self._problem.axis_name
+        count = math.prod(self._problem.spatial) * (1 if name is None else jax.lax.axis_size(name))
+        deviation = jnp.sqrt(self._of_channels + jnp.finfo(jnp.float32).tiny)
+        reach = (deviation * count**0.5 + abs(self._rest)) * abs(self.gain)
+        finite = jnp.nan_to_num(jnp.stack([reach, abs(self.bias)]), posinf=0)
+        return finite.sum(0).max(-1) * _ROUNDING
 
     def _grouped(self, per_channel: jax.Array) -> jax.Array:
         groups = self._problem.groups
@@ -79,10 +94,12 @@ class Line:
         """From each channel's sums of dz * (x + offset), and of dz."""
         inverse, positions = self._spread(self._inverse), math.prod(self._problem.spatial)
         dscale = (products + self._lead * sums) * inverse
-        level, slope = (
-            self._spread(self._grouped(self._scale * terms).mean(-1)) * -inverse / positions
-            for terms in (sums, dscale * inverse)
-        )
+        means = self._grouped(
+            jnp.stack([self._scale * terms for terms in (sums, dscale * inverse)])
+        ).mean(-1)
+        if self._problem.axis_name is not None:
+            means = jax.lax.pmean(means, self._problem.axis_name)
+        level, slope = (self._spread(terms) * -inverse / positions for terms in jnp.unstack(means))
         if self._problem.floor:
             slope = jnp.where(inverse == plain.ceiling(self._problem), 0, slope)
         level += slope * self._lead
@@ -102,6 +119,12 @@ def forward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
     return {name: outputs[name] for name, _ in results}
 
 
+def of_call(results: Arrays) -> jax.Array:
+    """From a call's `statistics` and `moments`, for each of its groups."""
+    statistics = results["statistics"]
+    return jnp.stack([statistics[..., 0], results["moments"][..., 1], statistics[..., 2]], -1)
+
+
 def combined(moments: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """The channels' moments over equal parts that lie along these axes, which go."""
     mean, variance, rest = jnp.unstack(moments, axis=-1)
@@ -111,3 +134,17 @@ def combined(moments: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     variance = (variance + jnp.square(distance - step)).mean(axes, keepdims=True)
     mean = rough + step
     return jnp.stack([mean, variance, step - (mean - rough)], -1).squeeze(axes)
+
+
+def exchanged(moments: jax.Array, axis_name: Hashable) -> jax.Array:
+    """The same over devices. If they are few, each has its own row in one exchange."""
+    devices = jax.lax.axis_size(axis_name)
+    if devices <= _MOST_ROWS:
+        is_own = jnp.arange(devices) == jax.lax.axis_index(axis_name)
+        rows = jnp.where(jnp.expand_dims(is_own, range(1, 1 + moments.ndim)), moments, 0)
+        return combined(jax.lax.psum(rows, axis_name), (0,))
+    mean, variance, rest = jnp.unstack(moments, axis=-1)
+    rough = jax.lax.pmean(mean, axis_name)
+    distance = mean - rough + rest
+    step, spread = jax.lax.pmean(jnp.stack([distance, variance + jnp.square(distance)]), axis_name)
+    return jnp.stack([rough, spread, step], -1)

@@ -11,7 +11,7 @@ from jaxconv._core import derivatives
 from jaxconv._core.arguments import as_array, check_parameter, is_static
 from jaxconv._core.contexts import own_settings
 from jaxconv._core.lowering import refuse
-from jaxconv._core.notes import plain_norm
+from jaxconv._core.notes import expected_platform, plain_norm
 from jaxconv._core.shards import placed, split_as_typed
 from jaxconv._norm import plain
 from jaxconv._norm.problem import NormProblem
@@ -27,8 +27,8 @@ def refusal(problem: NormProblem, x: Any) -> str:
         return f"x has dtype {x.dtype}"
     if not is_static(x.shape[batch_rank:]):
         return f"the channels and the axes that it reduces cannot be symbolic, got {x.shape}"
-    if problem.axis_name is not None:
-        return f"its statistics span axis_name={problem.axis_name!r}"
+    if not set(problem.axis_names) <= set(jax.sharding.get_abstract_mesh().manual_axes):
+        return f"its statistics span axis_name={problem.axis_name!r}, which is no axis of devices"
     return problem.split.refusal if problem.split else ""
 
 
@@ -102,10 +102,11 @@ def normalise(
         epsilon=request.epsilon,
         gives_moments=is_batch,
         axis_name=request.axis_name,
+        stored_axis=axis if is_batch and axis != kernel_axis else None,
     ).on(inputs)
     if is_static(x.shape[sample_axes:]):
         problem = split_as_typed(problem, jax.typeof(inputs["x"]))
-    is_copied = is_batch and axis != kernel_axis
+    is_copied = problem.stored_axis is not None and expected_platform() != "cuda"
     outputs = _run(problem, inputs, x, "the kernels would need a transposed copy" * is_copied)
     y = jnp.moveaxis(outputs["y"] if sample_axes else outputs["y"][0], kernel_axis, axis)
     y = resharded(y.astype(dtype), jax.typeof(x).sharding)

@@ -2,10 +2,10 @@
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jaxconv._arrays import Arrays, Results
@@ -21,14 +21,20 @@ def measuring(problem: NormProblem) -> NormProblem:
     """The problem that gives `MEASURED` for each channel of x."""
     dtype = problem.item_dtype("x")
     bare = dataclasses.replace(problem, dtype=dtype, inputs=(("x", dtype),), activation=None)
-    return dataclasses.replace(bare, groups=problem.channels, options=problem.options.lenient())
+    return dataclasses.replace(
+        bare, groups=problem.channels, options=problem.options.lenient(), axis_name=None
+    )
 
 
 def measured(problem: NormProblem, x: jax.Array) -> jax.Array:
     """`channel_moments`, from a pass over x."""
     found = NORM.call(measuring(problem), {"x": jax.lax.stop_gradient(x)}, MEASURED)
-    statistics, moments = found["statistics"], found["moments"]
-    return jnp.stack([statistics[..., 0], moments[..., 1], statistics[..., 2]], -1)
+    return over_devices(by_channel.of_call(found), problem.axis_name)
+
+
+def over_devices(own: jax.Array, axis_name: Hashable) -> jax.Array:
+    """`channel_moments`, from each device's own."""
+    return own if axis_name is None else by_channel.exchanged(jax.lax.stop_gradient(own), axis_name)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -5,13 +5,15 @@ have one group and no positions.
 """
 
 import dataclasses
+import math
 from collections.abc import Collection, Hashable
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from jaxconv._arrays import Arrays, Shape, accumulator
+from jaxconv._arrays import Arrays, Results, Shape, accumulator
+from jaxconv._core.arguments import is_static
 from jaxconv._core.problem import Problem
 from jaxconv._sharding.split import GROUPS, Role, Split
 from jaxconv._stages.epilogue import saves_output
@@ -41,7 +43,10 @@ class NormProblem(Problem):
     epsilon: float
     floor: float = 0.0  # under the variance plus epsilon
     gives_moments: bool = False
-    axis_name: Hashable = None  # The statistics span that axis too. No kernel can do this.
+    axis_name: Hashable = None  # The statistics span that axis too. The op takes only a mesh's.
+    # The caller has channels behind so many axes of positions. A GPU's kernels read them there.
+    stored_axis: int | None = None
+    is_as_stored: bool = False  # Only lowering sets it.
 
     @property
     def op(self) -> str:
@@ -66,6 +71,8 @@ class NormProblem(Problem):
         return f"its statistics may span {devices} devices" if is_hidden else super().refusal_on(1)
 
     def refusal_of(self, split: Split) -> str:
+        if self.axis_name is not None:
+            return f"its statistics span axis_name={self.axis_name!r} too"
         if split.uneven(GROUPS, self.groups):
             return (
                 f"{split.shards(GROUPS)} shards of its channels would cut its {self.groups} groups"
@@ -98,7 +105,31 @@ class NormProblem(Problem):
         problem = dataclasses.replace(self, dtype=y, inputs=tuple(dtypes.items()))
         return problem, {name: inputs[name].astype(dtype) for name, dtype in dtypes.items()}
 
+    @property
+    def axis_names(self) -> tuple[Hashable, ...]:
+        name = self.axis_name
+        return name if isinstance(name, tuple) else () if name is None else (name,)
+
+    def alike_over(self, name: str) -> tuple[Hashable, ...]:
+        return self.axis_names if name in PER_GROUP else ()
+
+    def lowered_for(self, platform: str | None, batch: Shape, results: Results) -> "NormProblem":
+        may = platform == "cuda" and self.stored_axis is not None and is_static(batch)
+        return dataclasses.replace(
+            self, is_as_stored=may and math.prod(batch + self.item_shape("x")) < 2**31
+        )
+
+    def converted(self, arrays: Arrays, to: "NormProblem") -> Arrays:
+        if self.stored_axis is None or self.is_as_stored == to.is_as_stored:
+            return arrays
+        stored = self.stored_axis - len(self.spatial) - 1
+        move = (stored, -1) if self.is_as_stored else (-1, stored)
+        data = (name for name in arrays if not self.is_parameter(name) and name not in PER_GROUP)
+        return {**arrays, **{name: jax.numpy.moveaxis(arrays[name], *move) for name in data}}
+
     def data_shape(self, spatial: Shape) -> Shape:
+        if self.is_as_stored:
+            return *spatial[: self.stored_axis], self.channels, *spatial[self.stored_axis :]
         return (*spatial, self.channels) if self.channels_last else (self.channels, *spatial)
 
     def item_shape(self, name: str) -> Shape:
@@ -145,7 +176,8 @@ class NormProblem(Problem):
     def attributes(self, is_backward: bool = False) -> dict[str, Any]:
         return {
             "groups": self.groups,
-            "channels_last": int(self.channels_last),
+            "channels_last": int(self.channels_last and not self.is_as_stored),
+            **({"outer_axes": self.stored_axis} if self.is_as_stored else {}),
             "centred": int(self.is_centred),
             "epsilon": self.epsilon,
             **({"floor": self.floor} if self.floor else {}),

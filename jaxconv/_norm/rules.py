@@ -17,6 +17,8 @@ from jaxconv._stages import prologue
 
 
 class _Norm(Op[NormProblem]):
+    lowering = two_steps.ExchangingLowering
+
     def plain_form(
         self, problem: NormProblem, arrays: Arrays, results: Results, platform: str | None
     ) -> Arrays:

@@ -1,19 +1,22 @@
-"""A norm whose positions are split over devices, as a batch norm's are with its batch.
+"""A norm whose positions are split over devices, as a batch norm's are with its batch or an
+`axis_name`.
 
 A kernel sums over the shard, and the shards combine their sums. What is left is elementwise, and
 stays with XLA, which can do it inside the copy that the next convolution makes for its halos.
 """
 
 import dataclasses
+import functools
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
 from jaxconv._arrays import Arrays, Results, accumulator
-from jaxconv._core.lowering import Core
+from jaxconv._core.lowering import Core, Lowering
 from jaxconv._core.shards import Total
-from jaxconv._norm import plain
+from jaxconv._norm import by_channel, plain
 from jaxconv._norm.problem import NormProblem
 from jaxconv._sharding.split import MeshAxes
 from jaxconv._stages import prologue
@@ -28,11 +31,7 @@ def forward(
     dtypes = tuple((name, array.dtype) for name, array in inputs.items())
     bare = dataclasses.replace(local, dtype=inputs["x"].dtype, inputs=dtypes, activation=None)
     own = call(bare, inputs, (("moments", ()), ("statistics", ())))
-    # The spread within shards, and that between them, lose nothing to a large mean.
-    mean = lax.pmean(own["statistics"][..., 0], over)
-    distance = own["statistics"][..., 0] - mean + own["statistics"][..., 2]
-    spread = own["moments"][..., 1] + jnp.square(distance)
-    rest, variance = jnp.unstack(lax.pmean(jnp.stack([distance, spread]), over))
+    mean, variance, rest = jnp.unstack(by_channel.exchanged(by_channel.of_call(own), over), axis=-1)
     statistics = jnp.stack([mean, plain.inverse_deviation(local, variance), rest], -1)
     outputs = {
         "y": plain.applied(local, arrays, statistics),
@@ -43,8 +42,16 @@ def forward(
 
 
 def backward(
-    local: NormProblem, arrays: Arrays, results: Results, over: MeshAxes, call: Core, total: Total
+    local: NormProblem,
+    arrays: Arrays,
+    results: Results,
+    over: MeshAxes,
+    call: Core,
+    total: Total | None,
 ) -> Arrays:
+    """Without `total`, the parameters' gradients are each device's own."""
+    is_one = bool(total) and math.prod(local.batch_shape("x", arrays["x"])) == 1
+    total = total or (lambda gradients, _: gradients)
     if not dict(results).keys() & set(prologue.TANGENTS):
         return total(call(local, arrays, results), over)
     wide = accumulator(local.dtype)
@@ -54,7 +61,7 @@ def backward(
     sums = call(dataclasses.replace(local, inputs=tuple(dtypes.items())), operands, _SUMS)
     # One sample's sums are the parameters' gradients too. Of several, those of groups are fewer.
     batch = local.batch_shape("x", arrays["x"])
-    if is_one := math.prod(batch) == 1:
+    if is_one:
         sums = lax.psum(sums, over)
     terms = jnp.stack([sums[name] * affine.get("scale", 1) for name, _ in _SUMS], -1)
     means = terms.reshape(*batch, local.groups, -1, 2).mean(-2) / math.prod(local.spatial)
@@ -67,3 +74,20 @@ def backward(
     summed = {name: sums[name].sum(axes, keepdims=True) for name, axes in results if name in sums}
     summed = dict(total(summed, () if is_one else over))
     return {**total(outputs, over), **{n: a.astype(local.item_dtype(n)) for n, a in summed.items()}}
+
+
+@dataclasses.dataclass(frozen=True)
+class ExchangingLowering(Lowering):
+    """For an `axis_name`, whose `shard_map` is being lowered too."""
+
+    def compute(self, devices: int, problem: Any, arrays: Arrays, results: Results) -> Arrays:
+        is_backward = "dy" in arrays
+        if problem.axis_name is None or not (is_backward or problem.has_forward_kernel):
+            return super().compute(devices, problem, arrays, results)
+        local, call = (
+            dataclasses.replace(problem, axis_name=None),
+            functools.partial(self.compute, devices),
+        )
+        if is_backward:
+            return backward(local, arrays, results, problem.axis_name, call, None)
+        return forward(local, arrays, results, problem.axis_name, call)

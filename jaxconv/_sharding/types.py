@@ -1,6 +1,6 @@
 """Types under meshes: explicit shardings, and `shard_map`'s varying axes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -57,6 +57,16 @@ def varying_together(arrays: Arrays) -> dict[str, jax.Array]:
         name: jax.lax.pcast(array, tuple(sorted(everything - varying[name], key=str)), to="varying")
         for name, array in arrays.items()
     }
+
+
+def not_varying(aval: Any, names: Collection[Hashable]) -> Any:
+    """The type, but alike along these manual axes."""
+    own = aval.manual_axis_type
+    return (
+        aval.update(manual_axis_type=own.update(varying=own.varying - set(names)))
+        if names
+        else aval
+    )
 
 
 def splits_only(aval: Any, axis: int | None = None) -> bool:

@@ -57,6 +57,15 @@ def coefficients_of(activation: AnyActivation) -> tuple[str, ...]:
     return activation.coefficients if isinstance(activation, Expression) else ()
 
 
+def never_grows(activation: AnyActivation) -> bool:
+    """Whether no result is larger in magnitude than its input."""
+    return (
+        abs(activation[1]) <= 1
+        if type(activation) is tuple
+        else name_of(activation) != "expression"
+    )
+
+
 def attributes_of(activation: AnyActivation, is_backward: bool) -> dict[str, Any]:
     """The custom call's."""
     if isinstance(activation, Expression):

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from helpers import fp8, problems
 from helpers.geometries.wgmma import FP8_CASES, HOSTILE, ON_HOPPER, fp8_case_of, hostile
+from helpers.neighbours import always
 from helpers.oracle import wide
 from helpers.simulated_fp8 import simulated_fp8
-from helpers.support import DTYPES, ON_GPU, forced, normal, run_ours, with_gradients
+from helpers.support import DTYPES, ON_GPU, custom_calls, forced, normal, run_ours, with_gradients
 
 import jaxconv
 
@@ -165,3 +166,30 @@ def test_the_simulation_behind_the_published_figures_rounds_alike(name):
     with simulated_fp8():
         results = jax.jit(with_gradients(case.ours, ("x", "w")))(inputs, dy)
     fp8.assert_as_rounded(case, inputs, dy, results, 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["group", "batch"])
+@pytest.mark.parametrize("data", ["usual", "spike", "tiny", "infinity"])
+def test_a_norm_before_gives_the_scales(kind, data):
+    """A lone spike reaches the bound. The others stay as accurate as with a measured scale."""
+    x, w = normal(0, (2, 9, 10, 128)), normal(1, (3, 3, 128, 128), scale=0.03)
+    x[0, 4, 4, 4] = {"spike": 1e5, "infinity": np.inf}.get(data, 0)
+    x *= np.float32(1e-15 if data == "tiny" else 1)
+
+    def layer(x, w):
+        h = jaxconv.group_norm(x, num_groups=128) if kind == "group" else jaxconv.batch_norm(x)[0]
+        numbers = "NHWC", "HWIO", "NHWC"
+        return jax.lax.conv_general_dilated(jax.nn.silu(h), w, (1, 1), "SAME", None, None, numbers)
+
+    def run(readers):
+        with always(False, readers), jaxconv.options(implementation="native", fp8=True):
+            lowered = jax.jit(jaxconv.accelerate(layer)).lower(x, w)
+            assert any("largest" in call.operands for call in custom_calls(lowered)) == readers
+            return np.float64(lowered.compile()(x, w))
+
+    exact = np.float64(jax.jit(layer)(x, w))
+    bounded, measured = run(True), run(False)
+    np.testing.assert_array_equal(np.isnan(bounded), np.isnan(exact))
+    errors = [np.nan_to_num(y - exact) for y in (bounded, measured)]
+    assert np.linalg.norm(errors[0]) <= 1.05 * np.linalg.norm(errors[1])
+    assert np.abs(errors[0]).max() <= 1.5 * np.abs(errors[1]).max()

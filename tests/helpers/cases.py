@@ -387,3 +387,16 @@ def check_instances(case, shared):
             {"y": y, **pullback(dy[i : i + 1])},
             rounding=case.rounding,
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class Joined:
+    """A convolution whose x comes in two parts, which only the forward pass reads in place."""
+
+    conv: Conv
+    axis: int
+
+    def ours(self):
+        x, w = self.conv.inputs().values()
+        layer = lambda *parts: self.conv.plain(jnp.concatenate(parts, self.axis), w)
+        return jax.jit(jaxconv.accelerate(layer))(*np.split(x, [2], self.axis))

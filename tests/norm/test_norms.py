@@ -18,6 +18,7 @@ from helpers.support import (
 )
 
 import jaxconv
+from jaxconv._core import native
 
 EVERYTHING = ("scale", "bias", "input_bias", "residual")
 KINDS = pytest.mark.parametrize("kind", ["batch", "layer", "rms"])
@@ -222,6 +223,36 @@ def test_running_averages_cost_the_backward_pass_nothing():
     saved = [leaf for leaf in jax.tree.leaves(step(X)[0]) if leaf.size >= X.size]
     assert len(saved) == 1
     assert " reduce(" not in jax.jit(jax.grad(loss, has_aux=True)).lower(X).compile().as_text()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_nvrtc", [True, False])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((7, 12, 20, 5), "bfloat16"),
+        ((300, 52, 24), "float16"),
+        ((5, 130, 131, 3), "float32"),
+        ((6, 49, 9), "bfloat16"),
+    ],
+)
+def test_a_batch_norm_reads_channels_first_in_place(shape, dtype, has_nvrtc):
+    case = Norm(shape, 1, 1, dtype, "silu", ("scale", "bias", "residual")).as_kind("batch")
+    native.module.set_compiler_available(has_nvrtc)
+    try:
+        jax.clear_caches()
+        case.check()
+    finally:
+        native.module.set_compiler_available(True)
+
+
+@pytest.mark.host
+@pytest.mark.cuda_build
+@pytest.mark.parametrize(("size", "engine"), [(56, "norm-cooperative"), (7, "xla")])
+def test_a_gpu_takes_channels_first_in_whole_vectors(size, engine):
+    norm = lambda x: jaxconv.batch_norm(x, channel_axis=1)[0]
+    x = jax.ShapeDtypeStruct((32, 64, size, size), "bfloat16")
+    assert jaxconv.explain(norm, "cuda")(x)[0].engines == (engine,)
 
 
 def test_an_axis_name_of_vmap():

@@ -95,6 +95,14 @@ def test_the_variants_of_the_calls_keep_their_meaning():
         ((X, W), {"strides": 0 * ONE}, "'strides' must be 1 integers from 1"),
         ((X, W), {"padding_low": -ONE}, "'padding_low' must be"),
         ((X, W), {"dilations": 9 * ONE}, "the kernel spans 19 positions of only 8"),
+        ((X, W), {"padding_modes": 4 * ONE}, "unknown padding mode 4"),
+        (
+            (X, W),
+            {"padding_modes": 2 * ONE, "padding_low": 6 * ONE},
+            "a padding of 6 is too wide for mode 2 on 6 positions",
+        ),
+        ((X, W, X), {"operands": "x w head", "join_axis": 1}, "join_axis=1 is not one of 1 axes"),
+        ((X, W, X[:, :, 0, 0]), {"operands": "x w largest"}, "'largest' needs a prologue"),
         ((X, W), {"activation": "tanh"}, "unknown activation 'tanh'"),
         ((X, W), {"activation": "leaky_relu"}, "'slope' is missing"),
     ],
@@ -198,7 +206,25 @@ def _valid_calls():
     snake = CONV | {"prologue_affine": 0, "prologue_activation": "none"}
     snake |= {"prologue_gradient_activation": "none", "prologue_expression": SINE}
     snake |= {"prologue_gradient_expression": DSINE}
+    wrapped, joined = CONV | {"padding_modes": ONE}, {"x": X[:, :, 2:], "head": X[:, :, :2]}
+    bounded = {"x": X, "w": W, "prologue": table, "largest": X[:, :, 0, 0]}
+    turned = W.swapaxes(3, 4)
     return [
+        ("conv_forward", wrapped | {"kernel_layout": "oik"}, {"x": X, "w": turned}, {"y": X}),
+        ("conv_backward", wrapped, {"dy": X, "x": X, "w": W}, {"dx": X, "dw": W}),
+        (
+            "conv_forward",
+            CONV | {"join_axis": 0, "padding_modes": 3 * ONE},
+            joined | {"w": W},
+            {"y": X},
+        ),
+        ("conv_forward", affine | {"fp8": 1}, bounded, {"y": X}),
+        (
+            "group_norm_forward",
+            NORM | {"channels_last": 0, "outer_axes": 1},
+            {"x": X.reshape(1, 2, 2, 8, 6), "scale": bias},
+            {"y": X.reshape(1, 2, 2, 8, 6)},
+        ),
         ("conv_forward", affine, {"x": X, "w": W, "prologue": table}, {"y": X, "moments": moments}),
         ("conv_forward", snake, {"x": X, "w": W, "prologue": table[:, :, :1]}, {"y": X}),
         (
@@ -285,7 +311,7 @@ ROLES = [
     "coefficient1",
     "dcoefficient3",
 ]
-ROLES += ["prologue", "dprologue", "moments", "dskip", "activated"]
+ROLES += ["prologue", "dprologue", "moments", "dskip", "activated", "largest", "head"]
 
 
 def _mutate(rng, attributes, operands, results):

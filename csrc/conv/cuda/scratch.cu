@@ -82,6 +82,7 @@ Scratch::Scratch(const Pass& pass, int64_t workspace_bytes, const Context& conte
   Neighbours& neighbours = tensors.neighbours = pass.neighbours;
   epilogue.residual.data = neighbours.dskip.data = take(parts.residual);
   epilogue.preactivation.data = neighbours.x.data = take(parts.preactivation);
+  neighbours.largest.data = tensors.input;
   neighbours.activated.data = take(parts.activated);
   neighbours.moments.data = neighbours.sums.data = take(parts.sums);
   if ((neighbours.prologue.table.data = take(parts.table))) {

@@ -23,7 +23,8 @@ class Fp8Operands {
     source_ = rounded(
         pass.batch * size, pass.batch,
         [&](int64_t i) { return float(writes_output_ ? stored.input_at(i) : output[i]); },
-        [&](int64_t i) { return i / size; });
+        [&](int64_t i) { return i / size; },
+        static_cast<const float*>(tensors.neighbours.largest.data));
 
     const int64_t channels = writes_output_ ? g.out_channels : g.in_channels;
     kernel_ = rounded(
@@ -41,11 +42,13 @@ class Fp8Operands {
   }
 
  private:
-  // `scale_of` gives the number of the scale that an element has.
+  // `scale_of` gives the number of the scale that an element has. Their `bounds` may be known.
   template <class Value, class ScaleOf>
-  static std::vector<double> rounded(int64_t count, int64_t scales, Value value, ScaleOf scale_of) {
+  static std::vector<double> rounded(int64_t count, int64_t scales, Value value, ScaleOf scale_of,
+                                     const float* bounds = nullptr) {
     std::vector<float> largest(scales);
-    for (int64_t i = 0; i < count; ++i) {
+    if (bounds) largest.assign(bounds, bounds + scales);
+    for (int64_t i = 0; i < count && !bounds; ++i) {
       float& own = largest[scale_of(i)];
       if (std::isfinite(value(i))) own = greater(own, std::abs(value(i)));
     }

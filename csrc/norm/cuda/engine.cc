@@ -14,6 +14,9 @@ constexpr int kMostPerAxis = 1 << 30;  // Indices along an axis are 32-bit.
 // small.
 constexpr int kManySamples = 1024, kSmallSampleBytes = 8 << 10;
 
+// With narrower accesses, a batch norm that has channels first is slower than XLA's.
+constexpr int kLeastInterleavedBytes = 8;
+
 std::string refusal(const Problem& p) {
   if (p.dtype == DType::kFloat64) return "the CUDA kernels do not take float64";
   if (greater(p.batch, greater(p.channels, p.positions)) > kMostPerAxis) {
@@ -53,6 +56,8 @@ CallPlan plan(const Problem& p) {
     return use("norm-batch", config->source(p), greater(bytes, config->workspace_bytes));
   if (p.batch > kManySamples && p.positions * p.channels * size_of(p.dtype) < kSmallSampleBytes)
     plan.reason = "its samples are many and small, and the register kernel does not take them";
+  if (p.is_interleaved() && vector_size(p) * size_of(p.dtype) < kLeastInterleavedBytes)
+    plan.reason = "each channel's runs of positions are not whole vectors";
   return use("norm-cooperative", cooperative_source(p), bytes);
 }
 

@@ -63,7 +63,8 @@ class ReferenceWorker {
       const int64_t at =
           sample_ * p_.positions * p_.channels +
           (p_.channels_last ? i * p_.channels + channel : channel * p_.positions + i);
-      body(Element{at, Lanes::load(p_.x, p_.dtype, at) + input_bias});
+      const int64_t stored = p_.is_interleaved() ? p_.interleaved(int(at)) : at;
+      body(Element{stored, Lanes::load(p_.x, p_.dtype, stored) + input_bias});
     }
   }
 

@@ -18,6 +18,8 @@ from jaxconv._graph.nodes.norm import Norm
 
 
 def prologue(graph: Graph, norm: Norm) -> Norm:
+    if norm.problem.axis_names:  # Each device might add its own, which the moments would lack.
+        return norm
     return dataclasses.replace(norm, before=norm_stages.before(norm.source, norm.parameter_axes))
 
 

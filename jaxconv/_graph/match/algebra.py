@@ -77,12 +77,13 @@ def is_sum(eqn: Equation) -> bool:
     return name == "reduce_sum" or is_local
 
 
-def is_idle_exchange(eqn: Equation) -> bool:
-    """A `psum` along axes of the mesh that have one device each."""
+def devices_of(eqn: Equation) -> int:
+    """Over which a `psum` sums, if its axes are all a mesh's; otherwise 0."""
     if eqn.primitive.name not in ("psum", "psum_invariant") or len(eqn.invars) != 1:
-        return False
+        return 0
     sizes = eqn.invars[0].aval.sharding.mesh.shape
-    return all(sizes.get(name) == 1 for name in eqn.params["axes"])
+    is_whole = eqn.params.get("axis_index_groups") is None
+    return is_whole * math.prod(sizes.get(name, 0) for name in eqn.params["axes"])
 
 
 def _total(terms: Sequence[tuple[Term, float]]) -> Polynomial:
@@ -103,6 +104,12 @@ def _product(a: Polynomial, b: Polynomial) -> Polynomial:
 
 def _constant(value: Polynomial) -> float | None:
     return value.get(ONE, 0.0) if value.keys() <= {ONE} else None
+
+
+def _exchanged(value: Polynomial, eqn: Equation) -> Polynomial | None:
+    """The means then stand for those over all devices, which exchanges.py checks."""
+    has_leaves = any(isinstance(s.meaning, Leaf) for product in value for s, _ in product)
+    return None if has_leaves and devices_of(eqn) > 1 else _product(value, {ONE: devices_of(eqn)})
 
 
 def _mapped(value: Polynomial, move: Callable[[Strides], Strides | None]) -> Polynomial | None:
@@ -152,8 +159,10 @@ class Formula:
         if name == "convert_element_type":
             return self._cast(self.of(eqn.invars[0]), eqn.invars[0].aval.dtype, result.dtype)
         # A policy that saves a statistic saves little, and one pass recomputes it with the norm.
-        if is_idle_exchange(eqn) or (name_of(eqn) == "name" and result.size != self.x.aval.size):
+        if name_of(eqn) == "name" and result.size != self.x.aval.size:
             return self.of(eqn.invars[0])
+        if devices_of(eqn):
+            return _exchanged(self.of(eqn.invars[0]), eqn)
         if name == "slice" and result.shape == (1, *eqn.invars[0].aval.shape[1:]):
             return self._row(eqn.invars[0], eqn.params["start_indices"][0])
         if self.graph.position[eqn] < self._start or not (is_sum(eqn) or name in _ARITHMETIC):
@@ -180,12 +189,12 @@ class Formula:
             is_first = eqn.params.get("axis", eqn.params.get("dimension")) == 0
             are_rows = len({part.aval.shape for part in eqn.invars}) == 1
             value = self.of(eqn.invars[index]) if is_first and are_rows else None
-        elif is_idle_exchange(eqn) or (name == "div" and self.of(eqn.invars[1]) == {ONE: 1}):
-            value = (
-                self._row(eqn.invars[0], index)
-                if eqn.invars[0].aval.shape == atom.aval.shape
-                else None
-            )
+        elif eqn.invars and eqn.invars[0].aval.shape == atom.aval.shape:
+            divisor = _constant(self.of(eqn.invars[1])) if name == "div" else None
+            if (divisor or devices_of(eqn)) and (
+                row := self._row(eqn.invars[0], index)
+            ) is not None:
+                value = _product(row, {ONE: 1 / divisor}) if divisor else _exchanged(row, eqn)
         if value is not None:
             self.eqns.add(eqn)
         return value

@@ -6,7 +6,7 @@ then forward to the first value that has this form.
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax.extend.core import Var
 from jaxconv._core.arguments import is_static
 from jaxconv._core.notes import PLAIN_NORM
 from jaxconv._graph.internals import name_of
-from jaxconv._graph.match import algebra, strides
+from jaxconv._graph.match import algebra, exchanges, strides
 from jaxconv._graph.match.algebra import Deviation, Formula, Leaf, Mean, Polynomial, Symbol
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Atom, Equation, is_backward
@@ -64,6 +64,7 @@ class Norm(NamedTuple):
     statistics: list[Strides]
     scale: Polynomial
     bias: Polynomial
+    axis_names: tuple[Hashable, ...] = ()  # along which its sums are exchanged
 
     @property
     def x(self) -> Atom:
@@ -248,8 +249,8 @@ def _reason(formula: Formula, root: Equation, applied: Atom) -> str:
     formula.of(root.invars[0]), formula.of(applied)  # Reading them finds the obstacles.
     before = _upstream(formula.graph, root.invars[0])
     sums = (eqn for eqn, _ in before if "psum" in eqn.primitive.name)
-    if not all(algebra.is_sum(eqn) or algebra.is_idle_exchange(eqn) for eqn in sums):
-        return "its statistics are exchanged along an axis_name"
+    if not all(algebra.is_sum(eqn) or algebra.devices_of(eqn) for eqn in sums):
+        return "its statistics are exchanged along an axis_name that is not a whole axis of devices"
     for reason, names in _OBSTACLES.items():
         if names & formula.obstacles:
             return reason
@@ -266,7 +267,10 @@ def _at(graph: Graph, root: Equation) -> Norm | Miss | None:
         if found and (found[1] == 1 or root.outvars[0].aval.size != 1):
             results = (eqn.outvars[0] for eqn in _downstream(graph, root))
             if norm := next(filter(None, (_as_norm(formula, root, v) for v in results)), None):
-                return _completed(graph, norm)
+                norm = _completed(graph, norm)
+                if (names := exchanges.axis_names(formula)) is None:
+                    return Miss(root, formula.x, "only some of its sums are exchanged")
+                return norm._replace(axis_names=names)
     sums = sum(e.primitive.name == "reduce_sum" for e, _ in _upstream(graph, root.invars[0]))
     if not formulas or root.outvars[0].aval.size == 1 or sums > _MOST_SUMS:
         return None

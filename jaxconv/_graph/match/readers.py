@@ -7,7 +7,7 @@ from jax.extend.core import Var
 
 from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._graph.internals import name_of
-from jaxconv._graph.match.algebra import is_idle_exchange
+from jaxconv._graph.match.algebra import devices_of
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Atom, Equation, equations_in
 from jaxconv._neighbours.rules import FUSED
@@ -110,7 +110,7 @@ def held_back(
             if user is None or user in held or user in fused or graph.position[user] > last:
                 continue
             is_plain = name_of(user) in _BOOKKEEPING or _is_generated(user)
-            has_effect = user.effects and not is_idle_exchange(user)
+            has_effect = user.effects and not devices_of(user)
             if user in graph.taken or has_effect or not is_plain:
                 return None
             held.add(user)
@@ -133,6 +133,8 @@ def is_repeated(graph: Graph, atom: Atom) -> bool:
 
 def _data_across(graph: Graph, eqn: Equation, size: int, onward: bool) -> list[Var]:
     """A residual add ends the way back: it would lead through a whole transformer."""
+    if onward and name_of(eqn) in ("concatenate", "pad", "sharding_constraint"):
+        return eqn.outvars
     if name_of(eqn) not in _MOVES and not _is_generated(eqn):
         return []
     ends = eqn.outvars if onward else eqn.invars

@@ -32,6 +32,7 @@ from jaxconv._graph.nodes.fusion import Function, Fusion, unless_differentiated
 from jaxconv._graph.nodes.neighbours import Moments, PriorActivation, PriorNorm
 from jaxconv._graph.scopes import Scope
 from jaxconv._neighbours.rules import Neighbours
+from jaxconv._norm.known_moments import over_devices
 from jaxconv._sharding.types import splits_only
 from jaxconv._stages.activations import activate
 from jaxconv._stages.epilogue import saves_output
@@ -195,7 +196,8 @@ class _Call:
         if not self.activates:
             y = jnp.maximum(y, 0) if ending.is_maximum else activate(ending.activation, y)
         skip = conv.source.view.from_op(outputs["skip"]) if "skip" in outputs else x
-        return [y, *([outputs["moments"]] if conv.moments else []), *[skip] * conv.forks]
+        moments = [over_devices(outputs["moments"], conv.moments.axis_name)] if conv.moments else []
+        return [y, *moments, *[skip] * conv.forks]
 
     def _convolve(
         self,

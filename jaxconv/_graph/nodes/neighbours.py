@@ -1,7 +1,7 @@
 """What a convolution does for the layers beside it, and how that reaches the op."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,6 +21,7 @@ class Moments(NamedTuple):
 
     var: Var
     span: Span
+    axis_name: Hashable  # of the devices that they span too
 
 
 class PriorActivation(NamedTuple):

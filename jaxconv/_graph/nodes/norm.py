@@ -11,6 +11,7 @@ from jax.extend.core import Var
 from jaxconv._arrays import Arrays, accumulator
 from jaxconv._core import derivatives
 from jaxconv._core.shards import placed
+from jaxconv._graph.match import readers
 from jaxconv._graph.match.chains import Chain
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Atom, Equation
@@ -76,6 +77,12 @@ class Norm:
         varying = range(batch if problem.spatial else batch - 1)
         return [*varying, x.ndim - 1 if problem.channels_last else batch]
 
+    @property
+    def _stored_axis(self) -> int | None:
+        """Convolutions run channels last, whatever the model says."""
+        axis, ends = self.problem.stored_axis, (self.source.var, self.result.var)
+        return None if axis is None or readers.is_beside_conv(self.source.graph, *ends) else axis
+
     def _as_parameter(self, array: jax.Array) -> jax.Array:
         channels, axes = self.problem.channels, self.parameter_axes
         batch = len(self.problem.batch_shape("x", array))
@@ -113,6 +120,7 @@ class Norm:
             activation=self.after.activation,
             gives_moments=bool(self.moments or self.gating),
             forks=self.forks,
+            stored_axis=self._stored_axis,
         )
         return problem.on({"x": x} | inputs)
 
@@ -142,6 +150,8 @@ class Norm:
             inputs[CHANNEL_MOMENTS] = known_moments.measured(problem, inputs["x"])
             made = [inputs[CHANNEL_MOMENTS].reshape(-1, problem.channels, 3)]
         own = varying_together(placed(problem, inputs)) if self.moments else {}
+        if problem.axis_names:  # The moments do not vary along those.
+            own[CHANNEL_MOMENTS] = inputs[CHANNEL_MOMENTS]
         return made + [
             known_moments.moments(problem, own).astype(v.aval.dtype) for v in self.moments
         ]

@@ -46,6 +46,13 @@ _ELEMENTWISE = frozenset(
 _MOST_STEPS = 64  # behind one concatenation, which keeps tracing linear
 
 
+def _sliced(eqn: Equation, axis: int, part: jax.Array) -> jax.Array:
+    """As `eqn` does, but with all of the part's channels."""
+    limits = list(eqn.params["limit_indices"])
+    limits[axis] = part.shape[axis]
+    return lax.slice(part, eqn.params["start_indices"], limits, eqn.params["strides"])
+
+
 class _Split:
     """Each equation that reads a wide array becomes a fusion that reads its parts."""
 
@@ -90,8 +97,19 @@ class _Split:
                 return self._by_part(eqns, [(x, None)], partial(activate, activation), axis)
         if name in _ELEMENTWISE and all(self.axes[other] == axis for other in others):
             return self._elementwise(eqn, axis)
+        if name == "concatenate" and eqn.params["dimension"] != axis:
+            is_alike = all(self._is_wide(atom) and self.axes[atom] == axis for atom in eqn.invars)
+            return (
+                self._by_part([eqn], [(a, None) for a in eqn.invars], as_function(eqn), axis)
+                if is_alike
+                else None
+            )
         if others or x is not eqn.invars[0]:
             return None
+        if name == "rev" and axis not in eqn.params["dimensions"]:
+            return self._by_part([eqn], [(x, None)], as_function(eqn), axis)
+        if name == "slice" and eqn.outvars[0].aval.shape[axis] == x.aval.shape[axis]:
+            return self._by_part([eqn], [(x, None)], partial(_sliced, eqn, axis), axis)
         if name == "pad" and not any(eqn.params["padding_config"][axis]):
             operands = [(atom, None) for atom in eqn.invars]
             return self._by_part([eqn], operands, as_function(eqn), axis)

@@ -23,12 +23,14 @@ from jaxconv._graph.nodes.neighbours import Moments, PriorNorm
 from jaxconv._graph.nodes.norm import Norm
 from jaxconv._neighbours.problem import span_of
 from jaxconv._norm.problem import CHANNEL_MOMENTS
-from jaxconv._sharding.types import derived_type, spec_of
+from jaxconv._sharding.types import derived_type, not_varying, spec_of
 
 
 def _may_move(norm: Norm) -> bool:
     problem, x = norm.problem, norm.x.aval
-    is_whole = not problem.split and problem.axis_name is None
+    is_whole = not problem.split and not (
+        problem.axis_names and "input_bias" in problem.input_names
+    )
     is_typed_apart = problem.kind == "batch norm" and any(spec_of(x))
     is_known = CHANNEL_MOMENTS in problem.input_names
     is_kind = problem.kind in ("group norm", "batch norm") and is_static(x.shape)
@@ -51,7 +53,10 @@ def _writer(norm: Norm, by_result: Mapping[Var, Conv]) -> Conv | None:
     for chain in norm.source.upstream():
         if conv := by_result.get(chain.var):
             spec = conv.params["dimension_numbers"].out_spec
-            is_free = not conv.moments or conv.moments.span == span_of(norm.problem)
+            is_free = not conv.moments or conv.moments[1:] == (
+                span_of(norm.problem),
+                norm.problem.axis_name,
+            )
             fits = is_free and conv.may_have_neighbours(chain.graph, is_reader=False)
             return conv if fits and _axes_agree(norm, chain.view, conv.result.view, spec) else None
     return None
@@ -80,7 +85,9 @@ def _moments_of(norm: Norm) -> Var:
     batch = problem.batch_shape("x", x)
     leading = [names for size, names in zip(batch, spec_of(x), strict=False) if size > 1]
     shape = int(np.prod(batch)), problem.channels, 3
-    return Var(derived_type(x, shape, np.dtype(np.float32), leading))
+    return Var(
+        not_varying(derived_type(x, shape, np.dtype(np.float32), leading), problem.axis_names)
+    )
 
 
 def link(graph: Graph, nodes: Mapping[Equation, Node]) -> dict[Equation, Node]:
@@ -99,7 +106,7 @@ def link(graph: Graph, nodes: Mapping[Equation, Node]) -> dict[Equation, Node]:
         )
         if not writer and not reader:
             continue
-        own = Moments(_moments_of(norm), span_of(norm.problem))
+        own = Moments(_moments_of(norm), span_of(norm.problem), norm.problem.axis_name)
         if writer:
             own = moments.setdefault(writer.eqn, own)
             by_result[writer.result.var] = dataclasses.replace(writer, moments=own)

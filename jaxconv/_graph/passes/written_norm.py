@@ -55,6 +55,8 @@ def _refusal(norm: Norm, axes: Axes) -> str:
         return f"{shards} shards of its channels would cut its {axes.groups} groups"
     if any(spec_of(x)) and (x.shape != y.shape or strides.joined(norm.data) != norm.formula.whole):
         return "it rearranges an array that is split over devices"
+    if norm.axis_names and (any(spec_of(x)) or any(spec)):
+        return "it is split over devices besides those that exchange its statistics"
     if x.manual_axis_type != y.manual_axis_type and axes.kind == "batch norm":
         return "its parameters differ between devices, and its statistics do not"
     return ""
@@ -135,8 +137,9 @@ def _evaluated(
 
 def _invariant_like(value: jax.Array, aval: Any) -> jax.Array:
     """Behind an exchange within one device, only a statistic's type has changed."""
-    names = jax.typeof(value).manual_axis_type.varying - aval.manual_axis_type.varying
-    return jax.lax.psum(value, tuple(sorted(names, key=str))) if names else value
+    own, wanted = (a.manual_axis_type.varying for a in (jax.typeof(value), aval))
+    value = jax.lax.psum(value, tuple(sorted(own - wanted, key=str))) if own - wanted else value
+    return jax.lax.pcast(value, tuple(sorted(wanted - own, key=str)), to="varying")
 
 
 def _as_op(
@@ -196,6 +199,7 @@ def _problem(norm: Norm, axes: Axes, channels_last: bool, options: Options) -> N
         channels_last=channels_last,
         epsilon=norm.deviation.epsilon,
         floor=norm.deviation.floor,
+        axis_name=norm.axis_names or None,
     )
 
 

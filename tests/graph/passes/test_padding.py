@@ -61,6 +61,16 @@ def test_other_copies_keep_their_values(name):
     check(lambda x, w: conv(OTHERS[name](x), w, "VALID"), X, W)
 
 
+@pytest.mark.parametrize("mode", ["wrap", "reflect"])
+def test_the_parts_of_a_concatenation_are_gathered(mode):
+    def layer(a, b, w):
+        return conv(jnp.pad(jnp.concatenate([a, b], -1), EDGES, mode), w, "VALID")
+
+    arguments = X, X[..., :3], normal(1, (3, 3, 11, 8))
+    assert [r.fused[:2] for r in check(layer, *arguments)] == [("concatenation", "pad")] * 2
+    assert not copies(jaxconv.accelerate(layer), *arguments)
+
+
 def test_a_padded_array_with_another_reader_stays():
     def layer(x, w):
         padded = jnp.pad(x, EDGES, "wrap")

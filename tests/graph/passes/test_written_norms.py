@@ -330,16 +330,6 @@ def test_a_sharded_batch_stays_where_it_is(name):
         assert found.startswith(reason) and bool(found) == bool(reason)
 
 
-def test_an_axis_name():
-    layer = nn.BatchNorm(False, axis_name="d")
-    variables = layer.init(jax.random.key(0), X)
-    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
-    local = lambda x: layer.apply(variables, conv(x, DEPTHWISE), mutable="batch_stats")[0]
-    block = jax.shard_map(local, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
-    assert_close(*(jax.jit(with_pullback(f))(X) for f in (accelerate(block), block)))
-    assert reasons(block, X) == ["its statistics are exchanged along an axis_name"]
-
-
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("library", ["linen", "linen in two passes", "haiku"])
 def test_an_axis_name_of_one_device(library, check_vma):

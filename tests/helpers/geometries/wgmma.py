@@ -26,6 +26,7 @@ CASES = {
     "dilated-causal": Conv((2, 333, 96), (7, 96, 96), rhs_dilation=5, padding=((30, 0),)),
     "far-dilated": Conv((2, 30, 34, 72), (3, 3, 72, 136), rhs_dilation=(13, 11)),
     "3d": Conv((2, 5, 9, 10, 32), (3, 3, 3, 32, 64), stride=(2, 1, 1)),
+    "first-frame": Conv((2, 1, 9, 2, 32), (3, 3, 7, 32, 48), padding=((2, 0), (1, 1), (3, 3))),
     "groups": Conv((2, 9, 11, 160), (2, 3, 80, 144)),
     "groups-of-48-long": Conv((2, 150, 96), (64, 48, 96)),
 }

@@ -24,10 +24,8 @@ void gather(const Cut& cut, jit::Module& kernel, Launch launch, Workspace worksp
 
 // The kernel leaves out taps that meet only padding.
 bool has_dead_taps(const Geometry& g) {
-  return std::any_of(g.axes, g.axes + kMaxRank, [](const Axis& a) {
-    return a.mode == kZeros &&
-           (a.source(a.output - 1, 0) < 0 || a.source(0, a.kernel - 1) >= a.input);
-  });
+  return std::any_of(g.axes, g.axes + kMaxRank,
+                     [](const Axis& a) { return a.is_dead(0) || a.is_dead(a.kernel - 1); });
 }
 
 void correlate(const Pass& pass, const Cut& cut, jit::Module& kernel, Launch launch,

@@ -114,7 +114,7 @@ double cycles_of(const Pass& pass, const Cut& cut, const cuda::Device& device) {
                                           : correlation_cycles(pass, cut, blocks);
   const double measuring = kCyclesOfSecondKernel + pass.batch * cut.layout.sample_vectors() * 16 /
                                                        (blocks * kDramBytesPerCycle);
-  return together({own, tensors}) + later + kCyclesToStart + cut.layout.is_fp8 * measuring +
+  return together({own, tensors}) + later + kCyclesToStart + cut.layout.measures() * measuring +
          (cut.layout.gathers() ? 2 + cut.layout.converts() : 1) * pass.instances * g.kernel_size() *
              (1 + pass.has_wide_kernel / 2.0) * per_element;
 }

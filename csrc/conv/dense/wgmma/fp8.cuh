@@ -11,7 +11,9 @@ namespace jaxconv::conv::wgmma {
 // For each sample, the bits of its largest finite magnitude.
 __device__ __forceinline__ uint32_t* largest_of_samples(const Launch& launch) {
   constexpr int kRowScales = kLayout.row_scales();
-  return reinterpret_cast<uint32_t*>(launch.scales + kRowScales);
+  void* found = kNeighbours & Neighbours::kLargest ? launch.neighbours.largest.data
+                                                   : launch.scales + kRowScales;
+  return static_cast<uint32_t*>(found);
 }
 
 // By the whole grid.

@@ -46,7 +46,7 @@ void gather(const Cut& cut, jit::Module& kernels, Launch launch, const Context& 
   launch.scales = reinterpret_cast<RowScales*>(behind_weights + cut.partial_bytes());
   kernels.launch("jaxconv_wgmma_pack", {l.packing_blocks(), kPackThreads, kControlBytes}, context,
                  &launch);
-  if (l.is_fp8) {
+  if (l.measures()) {
     cuda::Grid grid{l.measuring_blocks(), kMeasureThreads, kControlBytes};
     grid.overlaps = true;
     kernels.launch("jaxconv_wgmma_measure", grid, context, &launch);
@@ -70,7 +70,7 @@ void correlate(const Layout& l, jit::Module& kernels, const Launch& launch,
 
 jit::Source source_of(const Pass& pass, const Cut& cut) {
   const Layout& l = cut.layout;
-  const char* header = l.is_fp8      ? "conv/dense/wgmma/gather_fp8.cuh"
+  const char* header = l.measures()  ? "conv/dense/wgmma/gather_fp8.cuh"
                        : l.gathers() ? "conv/dense/wgmma/gather.cuh"
                                      : "conv/dense/wgmma/correlate.cuh";
   jit::Source source = jit::source_of(header, l, pass.epilogue.program);

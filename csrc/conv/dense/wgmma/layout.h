@@ -115,6 +115,9 @@ struct Layout {
   JAXCONV_INLINE constexpr bool is_scaled() const { return dtype == DType::kFloat32 && !is_fp8; }
   JAXCONV_INLINE constexpr bool converts() const { return is_scaled() || is_fp8; }
   JAXCONV_INLINE constexpr bool has_prologue() const { return neighbours & Neighbours::kPrologue; }
+  JAXCONV_INLINE constexpr bool measures() const {
+    return is_fp8 && !(neighbours & Neighbours::kLargest);
+  }
   JAXCONV_INLINE constexpr int batch() const { return instances * runs * samples; }
   JAXCONV_INLINE constexpr int job_tiles() const { return runs * tiles; }
   JAXCONV_INLINE constexpr int operand_bytes() const { return is_fp8 ? 1 : 2; }

@@ -176,7 +176,7 @@ extern "C" __global__ void __launch_bounds__(kPackThreads)
     jaxconv_wgmma_pack(const __grid_constant__ Launch launch) {
   cuda::let_next_kernel_start();
   Packer(launch).run();
-  if (kIsFp8) clear_largest_of_samples(launch);
+  if constexpr (kLayout.measures()) clear_largest_of_samples(launch);
 }
 
 }  // namespace jaxconv::conv::wgmma

@@ -19,15 +19,17 @@ struct Run {
 };
 using AxisPhases = std::vector<std::vector<Run>>;
 
-// The taps of a run are at most `span` apart.
-AxisPhases sort_axis(const Axis& a, bool transposed, int span) {
+// The taps of a run are at most `span` apart. Gathering leaves out those that meet only zeros.
+AxisPhases sort_axis(const Axis& a, Writes writes, int span) {
+  const bool transposed = writes == Writes::kInput;
   AxisPhases phases(transposed ? a.stride : 1);
   const int step = transposed ? 1 : int(a.stride);
   for (int phase = 0; phase < int(phases.size()); ++phase) {
     std::map<std::pair<int, int>, int> sorted;  // by the source's remainder, and then its position
     for (int tap = 0; tap < a.kernel; ++tap) {
       const int scaled = int(phase - a.source(0, tap));
-      if (transposed && scaled % a.stride) continue;
+      if ((transposed && scaled % a.stride) || (writes != Writes::kKernel && a.is_dead(tap)))
+        continue;
       const int source = transposed ? int(scaled / a.stride) : -scaled;
       sorted[{source - floor_div(source, step) * step, source}] = tap;
     }
@@ -131,9 +133,7 @@ std::vector<Stream> streams_for(const Pass& pass) {
   const Layout bare = bare_layout(pass);
   int units[kAxes];
   for (int i = 0; i < kAxes; ++i) units[i] = ceil_div(bare.target.extents[i], bare.target.steps[i]);
-  auto sorted = [&](int axis, int span) {
-    return sort_axis(g.axes[axis], pass.writes == Writes::kInput, span);
-  };
+  auto sorted = [&](int axis, int span) { return sort_axis(g.axes[axis], pass.writes, span); };
   auto period = [&](const AxisPhases& phases, int i) {
     return period_of(phases, units[i], bare.source.steps[i], bare.source.extents[i], bare.modes[i]);
   };

@@ -20,8 +20,8 @@ struct Kept {
     parameters = tile.kept_parameters(unit);
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
-      values[i] =
-          static_cast<const X*>(tile.p.x)[tile.offset(unit, threadIdx.x, (tile.rows - 1) * i / 2)];
+      values[i] = static_cast<const X*>(
+          tile.p.x)[stored_at(tile.p, tile.offset(unit, threadIdx.x, (tile.rows - 1) * i / 2))];
     }
   }
 

@@ -6,15 +6,11 @@
 namespace jaxconv::norm {
 
 jit::Source cooperative_source(const Problem& p) {
-  const CooperativeShape shape{p.dtype,
-                               p.result_dtype,
-                               p.channels_last,
-                               vector_size(p),
-                               bool(p.epilogue.residual),
-                               bool(p.dskip),
-                               bool(p.dx),
-                               bool(p.dresidual),
-                               p.wanted_gradients()};
+  const CooperativeShape shape{p.dtype,           p.result_dtype,
+                               p.channels_last,   p.is_interleaved(),
+                               vector_size(p),    bool(p.epilogue.residual),
+                               bool(p.dskip),     bool(p.dx),
+                               bool(p.dresidual), p.wanted_gradients()};
   return jit::source_of(
       p.backward ? "norm/cuda/cooperative/backward.cuh" : "norm/cuda/cooperative/forward.cuh",
       shape, p.epilogue.program);

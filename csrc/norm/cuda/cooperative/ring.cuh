@@ -13,7 +13,13 @@
 
 namespace jaxconv::norm {
 
+constexpr CooperativeShape kShape{JAXCONV_CONSTANTS};
 inline constexpr int64_t kNoUnit = -1;
+
+// Origins and strides count as if the tensors were not interleaved.
+__device__ __forceinline__ int64_t stored_at(const Problem& p, int64_t offset) {
+  return kShape.is_interleaved ? p.interleaved(int(offset)) : offset;
+}
 
 // How kVector elements of one tensor get into a thread's slot, and out of it.
 template <class T, int kVector>
@@ -67,9 +73,10 @@ class Ring {
     }
   };
 
-  __device__ Ring(const void* const (&sources)[kTensors], const Tiling& tiling, char* memory,
-                  int rows, int64_t row_stride, int64_t elements)
-      : x_(static_cast<const X*>(sources[0])),
+  __device__ Ring(const Problem& p, const void* const (&sources)[kTensors], const Tiling& tiling,
+                  char* memory, int rows, int64_t row_stride)
+      : p_(p),
+        x_(static_cast<const X*>(sources[0])),
         memory_(memory + threadIdx.x * XSlot::kBytes),
         row_pitch_(XSlot::kPitch + YSlot::kPitch * (kOthers - !sources[kOthers])),
         chunk_rows_(tiling.chunk_rows),
@@ -77,7 +84,7 @@ class Ring {
         rows_(rows),
         stride_(row_stride),
         chunk_stride_(chunk_rows_ * row_stride),
-        last_(elements - 1) {
+        last_(p.batch * p.positions * p.channels - 1) {
 #pragma unroll
     for (int i = 0; i < kOthers; ++i) others_[i] = static_cast<const Y*>(sources[i + 1]);
   }
@@ -134,8 +141,9 @@ class Ring {
   __device__ void prefetch(int64_t origin) const {
 #pragma unroll 1
     for (int i = rows_of(0); i > 0; --i, origin += stride_) {
-      cuda::prefetch_to_l2(x_ + origin);
-      for_each_other([&](int other) { cuda::prefetch_to_l2(others_[other] + origin); });
+      const int64_t at = stored_at(p_, origin);
+      cuda::prefetch_to_l2(x_ + at);
+      for_each_other([&](int other) { cuda::prefetch_to_l2(others_[other] + at); });
     }
   }
 
@@ -144,12 +152,12 @@ class Ring {
     int left = rows_of(chunk);
     if (left <= 0) return;
     const char* slot = head();
-    Row row = read(slot, origin + chunk * chunk_stride_);
+    Row row = read(slot, stored_at(p_, origin += chunk * chunk_stride_));
 #pragma unroll 1
     do {  // The next row is on its way while this one is worked on.
       const Row current = row;
       if (--left > 0) slot += row_pitch_;
-      row = read(slot, current.offset + stride_);
+      row = read(slot, stored_at(p_, origin += stride_));
       visit(current);
     } while (left > 0);
   }
@@ -174,9 +182,10 @@ class Ring {
       char* to = head();
 #pragma unroll 1
       for (int left = rows_of(chunk); left > 0; --left, to += row_pitch_, x += stride_) {
-        XSlot::fill(to, x, x_ + last_);
+        const int64_t shift = stored_at(p_, x - x_) - (x - x_);
+        XSlot::fill(to, x + shift, x_ + last_);
         for_each_other([&](int i) {
-          YSlot::fill(to + distance_to(i), from[i], others_[i] + last_);
+          YSlot::fill(to + distance_to(i), from[i] + shift, others_[i] + last_);
           from[i] += stride_;
         });
       }
@@ -185,6 +194,7 @@ class Ring {
     place_ = (place_ + 1) % kRingChunks;
   }
 
+  const Problem& p_;
   const X* const x_;
   const Y* others_[kOthers];
   char* const memory_;

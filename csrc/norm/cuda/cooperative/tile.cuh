@@ -10,7 +10,6 @@
 
 namespace jaxconv::norm {
 
-constexpr CooperativeShape kShape{JAXCONV_CONSTANTS};
 // Of x and dx, and of the other tensors.
 using X = cuda::Element<kShape.dtype>;
 using Y = cuda::Element<kShape.result_dtype>;
@@ -55,12 +54,7 @@ struct Tile {
 
   template <int kTensors>
   __device__ Ring<X, Y, kVector, kTensors> ring(const void* const (&sources)[kTensors]) const {
-    return {sources,
-            t,
-            table<char>(layout.ring),
-            own_rows(),
-            own_stride(),
-            p.batch * p.positions * p.channels};
+    return {p, sources, t, table<char>(layout.ring), own_rows(), own_stride()};
   }
 
   // The rows that this thread streams, and the elements from one to the next.

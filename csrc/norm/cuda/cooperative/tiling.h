@@ -19,7 +19,7 @@ inline constexpr int kRingChunks = 4;
 // What a kernel is compiled for. Every field is as large as an int.
 struct CooperativeShape {
   DType dtype, result_dtype;
-  int channels_last, vector;
+  int channels_last, is_interleaved, vector;
   int has_residual, has_dskip, wants_dx, wants_dresidual, wanted_gradients;
 };
 

@@ -102,7 +102,7 @@ std::optional<Config> choose_config(const Problem& p, const cuda::Device& device
 }
 
 bool beats_cooperative(const Problem& p) {
-  if (!p.channels_last) return p.positions <= kMostPlanarPositions;
+  if (!p.channels_last) return p.positions <= kMostPlanarPositions && !p.is_interleaved();
   return p.positions * p.channels * size_of(p.dtype) <= kMostSampleBytes ||
          p.positions <= kMostPositions;
 }
