@@ -73,11 +73,13 @@ class Mover {
   __device__ __forceinline__ void fetch(const void* tensor, char* shared) const {
     if (!is_active_) return;
     if constexpr (kVector == kPiece && sizeof(Vector) >= 4) {
+      // Past L1, chunks that land apart in shared memory, as groups do, are one L2 request each.
+      constexpr bool kSkipsL1 = sizeof(Vector) == kChunkBytes && kBlockGroups == 1;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const Item item = locate(i);
         if (item.exists) {
-          cuda::copy_async_or_clear<sizeof(Vector), sizeof(Vector) == kChunkBytes>(
+          cuda::copy_async_or_clear<sizeof(Vector), kSkipsL1>(
               shared + item.piece(0), item.vector(static_cast<const T*>(tensor), 0), item.has(0));
         }
       }
