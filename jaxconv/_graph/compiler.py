@@ -53,6 +53,7 @@ _PASSES: tuple[tuple[type | None, Any], ...] = (
     (Norm, gradient_sum.fork_norm),
     (Conv, gradient_sum.fork_conv),
     (Conv, join.absorb),
+    (None, upsampling.broadcast),
     (None, broadcasts.widen),
 )
 

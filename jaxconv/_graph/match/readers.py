@@ -142,14 +142,22 @@ def _data_across(graph: Graph, eqn: Equation, size: int, onward: bool) -> list[V
     return [] if eqn.primitive.name == "add" and len(data) > 1 else data
 
 
+def _reaches_conv(graph: Graph, start: Atom, onward: bool) -> bool:
+    reached = [start]
+    for var, _ in zip(reached, range(_MOST_STEPS_TO_A_CONV), strict=False):
+        for eqn in filter(None, graph.users(var) if onward else [graph.producer(var)]):
+            if _is_conv(eqn) and (not onward or eqn.invars[0] is var):
+                return True
+            data = _data_across(graph, eqn, var.aval.size, onward)
+            reached += [end for end in data if end not in reached]
+    return False
+
+
 def is_beside_conv(graph: Graph, source: Atom, result: Atom) -> bool:
     """Whether a convolution makes `source` or reads `result`, but for elementwise steps."""
-    for start, onward in ((source, False), (result, True)):
-        reached = [start]
-        for var, _ in zip(reached, range(_MOST_STEPS_TO_A_CONV), strict=False):
-            for eqn in filter(None, graph.users(var) if onward else [graph.producer(var)]):
-                if _is_conv(eqn) and (not onward or eqn.invars[0] is var):
-                    return True
-                data = _data_across(graph, eqn, var.aval.size, onward)
-                reached += [end for end in data if end not in reached]
-    return False
+    return _reaches_conv(graph, source, onward=False) or _reaches_conv(graph, result, onward=True)
+
+
+def is_copied(graph: Graph, part: Atom) -> bool:
+    """Whether a concatenation costs it a pass: it is stored, or an epilogue could store it."""
+    return is_stored(graph, part) or _reaches_conv(graph, part, onward=False)

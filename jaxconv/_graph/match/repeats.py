@@ -1,6 +1,7 @@
 """Recognises that an array repeats each element of a smaller one, however that is spelt."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -107,6 +108,19 @@ def _by_call(chain: Chain, eqn: Equation) -> tuple[Chain, Shape] | None:
 
 
 _STEPS = {"gather": _by_gather, "reshape": _by_reshape, "jit": _by_call}
+
+
+def repeats_by(chain: Chain, eqn: Equation) -> Shape | None:
+    """The factors, if the gather or `jit` that makes the chain's variable repeats its operand."""
+    step = _STEPS[eqn.primitive.name](chain, eqn)
+    if not step or not is_static(step[1]):
+        return None
+    small, large = eqn.invars[0].aval.shape, chain.var.aval.shape
+    return (
+        step[1]
+        if len(small) == len(large) and tuple(map(operator.mul, small, step[1])) == large
+        else None
+    )
 
 
 def repeats_in(chain: Chain) -> Repeats:

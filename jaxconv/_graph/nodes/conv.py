@@ -85,7 +85,7 @@ class Conv:
     def operand_types(self) -> tuple[Shape, Any, Mapping[str, Any]]:
         """The input's shape, the kernel's type and the parameters of what the op will compute."""
         lhs, rhs = (atom.aval for atom in self.eqn.invars)
-        if self.upsampled and self.upsampled.is_folded:
+        if self.upsampled:
             return self.upsampled.folded_types(lhs.shape, rhs, self.params)
         shape, spatial = list(lhs.shape), self.params["dimension_numbers"].lhs_spec[2:]
         for axis, own, whole in zip(
@@ -140,13 +140,12 @@ class Conv:
 
     def fusions(self) -> Sequence[Fusion]:
         options = self.scope.for_call()._replace(has_pad=self.has_pad)
-        is_folded = self.upsampled and self.upsampled.is_folded
         if self.kernel.dtype != self.eqn.invars[1].aval.dtype:
             # Summed taps' gradients are added up again, and may cancel.
-            options = options._replace(wide_kernel="needed" if is_folded else "allowed")
+            options = options._replace(wide_kernel="needed" if self.upsampled else "allowed")
         if options.note:
             taken = {
-                "upsampling": is_folded,
+                "upsampling": self.upsampled,
                 "gate": self.gate,
                 "pad": self.has_pad or any(modes_of(self.params)),
             }
@@ -222,7 +221,7 @@ class _Call:
         lhs = source.view.to_op(source.named(lhs.astype(dtype)))
         if conv.upsampled:
             params = conv.upsampled.rewritten(params)
-            lhs, w = conv.upsampled.operands(lhs, w, params["dimension_numbers"])
+            w = conv.upsampled.summed_taps(w, params["dimension_numbers"].rhs_spec[2:])
         arguments = tuple(params[name] for name in _CONV_PARAMS)
         activation = conv.ending.activation if self.activates else None
         bias, residual = operands.pop("bias", None), operands.pop("residual", None)

@@ -69,12 +69,9 @@ class Upsampling(NamedTuple):
     source: Chain
     shape: Shape  # to give the source, for the chain's view to hold
     factors: Shape  # of the spatial axes
-    is_folded: bool = True  # into the convolution
 
     def rewritten(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """The parameters of lax's convolution."""
-        if not self.is_folded:
-            return dict(params)
         pairs = zip(params["padding"], self.factors, strict=True)
         padding = tuple((low + factor - 1, high + factor - 1) for (low, high), factor in pairs)
         return {**params, "padding": padding, "lhs_dilation": self.factors}
@@ -91,15 +88,7 @@ class Upsampling(NamedTuple):
         summed = tuple(size + w.get(axis, 1) - 1 for axis, size in enumerate(kernel.shape))
         return small, kernel.update(shape=summed), self.rewritten(params)
 
-    def operands(self, x: jax.Array, kernel: jax.Array, numbers: Any) -> tuple[jax.Array, ...]:
-        """Those of the rewritten convolution. `x` is the small input."""
-        if self.is_folded:
-            return x, self._summed_taps(kernel, numbers.rhs_spec[2:])
-        for axis, factor in zip(numbers.lhs_spec[2:], self.factors, strict=True):
-            x = jnp.repeat(x, factor, axis) if factor > 1 else x
-        return x, kernel
-
-    def _summed_taps(self, kernel: jax.Array, axes: Shape) -> jax.Array:
+    def summed_taps(self, kernel: jax.Array, axes: Shape) -> jax.Array:
         """The kernel convolved with a box of ones."""
         for axis, factor in zip(axes, self.factors, strict=True):
             edges = [(0, 0)] * kernel.ndim

@@ -221,7 +221,7 @@ class _Split:
 
 def _pays(split: _Split, eqn: Equation) -> bool:
     """A part that XLA makes is written once either way. One that is stored would be copied."""
-    stored = [atom.aval for atom in eqn.invars if readers.is_stored(split.graph, atom)]
+    stored = [atom.aval for atom in eqn.invars if readers.is_copied(split.graph, atom)]
     return bool(stored) and costs.of_moving(*stored, *stored) > sum(
         map(split.time_lost, split.convs)
     )

@@ -6,19 +6,27 @@ becomes a transposed convolution of x itself. Taps that would read copies of one
 so 3×3 taps for each output become 2×2, and the upsampled tensor never exists. They are summed
 before any cast to 16 bits. A kernel that is stored in 16 bits is left alone: its sums need more.
 
-Where that is not done, a sample that may be split over devices is upsampled by a broadcast.
-XLA cannot split `jax.image.resize`, so every device would hold all of its result.
+Where that is not done, the gathers of `jax.image.resize` become a broadcast. XLA writes that twice
+as fast, sums its gradient without a scatter, and can split it over devices.
 """
 
 import dataclasses
 import math
 
+import jax
+import jax.numpy as jnp
+
+from jaxconv._arrays import KERNEL_DTYPES, Shape
 from jaxconv._conv.geometry import modes_of
 from jaxconv._graph import costs
+from jaxconv._graph.match.chains import Chain
 from jaxconv._graph.match.graph import Graph
-from jaxconv._graph.match.repeats import repeats_in
+from jaxconv._graph.match.jaxprs import Equation
+from jaxconv._graph.match.repeats import repeats_by, repeats_in
 from jaxconv._graph.nodes.conv import Conv
 from jaxconv._graph.nodes.conv_stages import Upsampling
+from jaxconv._graph.nodes.fusion import Fusion
+from jaxconv._graph.scopes import Scope
 from jaxconv._sharding.types import spec_of
 
 
@@ -32,26 +40,44 @@ def _pays(found: Upsampling, conv: Conv) -> bool:
     )
 
 
+def _is_split(chain: Chain, factors: Shape) -> bool:
+    return any(f > 1 and s for f, s in zip(factors, spec_of(chain.var.aval), strict=True))
+
+
 def fold(graph: Graph, conv: Conv) -> Conv:
     lhs, params, options = conv.eqn.invars[0], conv.params, conv.scope.options
     chain = conv.source.past_casts(lhs.aval.dtype)
     steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
     unrounded = conv.kernel.in_full_precision() if max(steps) == 1 else None
-    if (
-        not (unrounded or options.may_be_split)
-        or params["batch_group_count"] > 1
-        or any(modes_of(params))
-    ):
+    if not unrounded or params["batch_group_count"] > 1 or any(modes_of(params)):
         return conv
     source, shape, factors = repeats_in(chain)
     along = dict(zip(chain.view.axes, factors, strict=True))
     spatial = tuple(along.get(axis, 1) for axis in params["dimension_numbers"].lhs_spec[2:])
-    is_split = any(f > 1 and s for f, s in zip(factors, spec_of(chain.var.aval), strict=True))
-    if not 1 < math.prod(spatial) == math.prod(factors) or is_split:
+    if not 1 < math.prod(spatial) == math.prod(factors) or _is_split(chain, factors):
         return conv
     found = Upsampling(source, shape, spatial)
-    if unrounded and (options.implementation == "native" or _pays(found, conv)):
+    if options.implementation == "native" or _pays(found, conv):
         return dataclasses.replace(conv, source=source, kernel=unrounded, upsampled=found)
-    if options.may_be_split:
-        return dataclasses.replace(conv, source=source, upsampled=found._replace(is_folded=False))
     return conv
+
+
+def broadcast(graph: Graph, eqn: Equation, scope: Scope) -> Fusion | None:
+    if eqn.primitive.name not in ("gather", "jit") or len(eqn.outvars) != 1 or not graph.taken:
+        return None
+    options, out = scope.of(eqn).options, eqn.outvars[0].aval
+    if options.implementation == "xla" or not (options.may_be_split or costs.are_known()):
+        return None
+    if getattr(out, "dtype", None) not in KERNEL_DTYPES or out.weak_type or 0 in out.shape:
+        return None
+    chain = Chain.start(graph, eqn.outvars[0])
+    if not (factors := repeats_by(chain, eqn)) or _is_split(chain, factors):
+        return None
+
+    def repeated(x: jax.Array) -> list[jax.Array]:
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))  # for the gradient's sums
+        for axis, factor in enumerate(factors):
+            wide = jnp.repeat(wide, factor, axis) if factor > 1 else wide
+        return [wide.astype(x.dtype)]
+
+    return Fusion(eqn, [eqn], eqn.invars[:1], eqn.outvars, repeated)

@@ -128,3 +128,17 @@ def test_the_large_tensor_never_exists():
     with jaxconv.options(implementation="native"):
         text = lower_for_cuda(jax.grad(loss, (0, 1)), X, W).as_text()
     assert "4x12x12x5xf32" in text and "4x12x12x8xf32" not in text
+
+
+@pytest.mark.cuda_build
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("name", ["resize-unevenly", "resize-twice", "fractional"])
+def test_what_is_not_folded_is_broadcast(name, dtype, monkeypatch):
+    upsample = (UPSAMPLINGS | NEAR_MISSES)[name]
+    function = lambda x, w: upsample(conv(x, w).astype(dtype))
+    loss = lambda x, w: jnp.sin(function(x, w)).sum()
+    monkeypatch.setattr(upsampling.costs, "are_known", lambda: True)
+    jax.clear_caches()
+    text = str(jax.make_jaxpr(jax.grad(jaxconv.accelerate(loss)))(X, W))
+    assert ("gather" in text) == ("scatter" in text) == (name == "fractional")
+    check(function, X, W, tolerance=0.02 if dtype == "bfloat16" else 3e-5)
