@@ -151,16 +151,21 @@ def form_of(lhs: Shape, rhs: Any, params: Params) -> Form:
 
 
 def may_gather(lhs: Any, rhs: Any, params: Params, out: Any, options: Options) -> bool:
-    """Whether the op would get x as lax has it, so that it can read padding or parts from it."""
-    if (
-        options.implementation == "xla"
-        or options.may_be_split
-        or refusal_anywhere(lhs, rhs, params, out)
-    ):
+    """Whether the op would get x as lax has it, so that it can read padding or parts from it.
+
+    Of a split sample it reads only padding that wraps, whose halos go round a ring of devices.
+    """
+    if options.implementation == "xla" or refusal_anywhere(lhs, rhs, params, out):
         return False
-    if 0 in lhs.shape + rhs.shape + out.shape or _typed_split(lhs, rhs, params, out):
+    if 0 in lhs.shape + rhs.shape + out.shape:
         return False
-    axes = Geometry.of_lax(lhs.shape, rhs.shape, params).axes
+    axes, split = (
+        Geometry.of_lax(lhs.shape, rhs.shape, params).axes,
+        _typed_split(lhs, rhs, params, out),
+    )
+    wraps = any(axis.mode for axis in axes) and all(axis.is_invertible for axis in axes)
+    if (split and split.refusal) or ((split or options.may_be_split) and not wraps):
+        return False
     is_plain = max(params["lhs_dilation"]) == params["batch_group_count"] == 1
     return is_plain and all(axis.is_gatherable for axis in axes)
 

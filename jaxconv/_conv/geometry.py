@@ -78,9 +78,8 @@ class Axis(NamedTuple):
         held, step = self.input // shards, self.output // shards * self.stride
         least = step - self.stride + self.reach + 1
         size = max(least, min(held + self.low, least + self.stride - 1))  # which may spare a slice
-        return self._replace(input=size, low=0, high=0), Stretch(
-            -self.low, step, size, held, shards
-        )
+        stretch = Stretch(-self.low, step, size, held, shards, self.mode is Mode.wrap)
+        return self._replace(input=size, low=0, high=0, mode=Mode.zeros), stretch
 
     def by_inputs(self, shards: int) -> tuple["Axis", Stretch]:
         """The same for a share of the inputs in whole strides, and the outputs over them."""
@@ -89,8 +88,9 @@ class Axis(NamedTuple):
         low = self.low - first * stride
         count = (size - 1 + low) // stride + 1
         high = max((count - 1) * stride + self.reach + 1 - low - size, 0)
-        stretch = Stretch(first, size // stride, count, self.output // shards, shards)
-        return self._replace(input=size, low=low, high=high), stretch
+        held, wraps = self.output // shards, self.mode is Mode.wrap
+        stretch = Stretch(first, size // stride, count, held, shards, wraps)
+        return self._replace(input=size, low=low, high=high, mode=Mode.zeros), stretch
 
     def refusal_of(self, shards: int) -> str:
         """Why it cannot be split so; empty if it can."""

@@ -255,8 +255,8 @@ class ConvProblem(Problem):
 
     def refusal_of(self, split: Split) -> str:
         g = self.geometry
-        if any(g.each("mode")):
-            return "its padding is not zeros"
+        if not g.is_invertible:
+            return "its padding is neither zeros nor circular"
         sizes = (GROUPS, g.groups), *zip(self.channel_roles, g[1:3], strict=True)
         uneven = next(filter(None, (split.uneven(*size) for size in sizes)), "")
         return (
