@@ -1,6 +1,7 @@
 """Measures what `fp8=True` costs pretrained networks and training, for docs/numerics.md.
 
 Every wide layer is rounded, whatever its size. A GPU runs the kernels, and a CPU simulates them.
+With `--batch`, a CPU rounds only the layers that an H100 takes by default for so many samples.
 """
 
 import argparse
@@ -33,7 +34,9 @@ BFLOAT16, SEEDS = jax.numpy.bfloat16, range(3)
 
 
 def in_fp8():
-    return jaxconv.options(implementation="native", fp8=True) if ON_GPU else simulated_fp8()
+    if ON_GPU:
+        return jaxconv.options(implementation="native", fp8=True)
+    return simulated_fp8(command.batch)
 
 
 def colour_photos():
@@ -128,4 +131,6 @@ if __name__ == "__main__":
     measures = {each.__name__: each for each in (vae, resnet50, denoising, finetuning)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
-    measures[parser.parse_args().measure]()
+    parser.add_argument("--batch", type=int)
+    command = parser.parse_args()
+    measures[command.measure]()

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import warnings
 from unittest import mock
 
 import jax.numpy as jnp
@@ -19,13 +21,16 @@ def _rounded(array, axes):
     return jnp.ldexp(jnp.round(jnp.ldexp(wide, -last_bit)), last_bit).astype(array.dtype)
 
 
-def _convolve(problem, name, arrays, platform, convolve=plain._convolve):
-    insisting = dataclasses.replace(
-        problem, options=problem.options._replace(implementation="native")
-    )
+def _convolve(batch, problem, name, arrays, platform, convolve=plain._convolve):
     data, w, rank = arrays[name], arrays["w"], len(problem.geometry.axes)
     results = (("y" if name == "x" else "dx", ()),)
-    if insisting.lowered_for("cpu", problem.batch_shape(name, data), results).in_fp8:
+    if batch:
+        lowered = problem.lowered_for("cuda", (batch,), results)
+    else:
+        options = problem.options._replace(implementation="native")
+        insisting = dataclasses.replace(problem, options=options)
+        lowered = insisting.lowered_for("cpu", problem.batch_shape(name, data), results)
+    if lowered.in_fp8:
         assert problem.geometry.groups == 1
         summed = -2 if (name == "x") != problem.transposed else -1
         data, w = _rounded(data, range(-1 - rank, 0)), _rounded(w, (*range(-2 - rank, -2), summed))
@@ -33,11 +38,12 @@ def _convolve(problem, name, arrays, platform, convolve=plain._convolve):
 
 
 @contextlib.contextmanager
-def simulated_fp8():
-    """For finite data, and for every layer that `implementation="native"` would round."""
+def simulated_fp8(batch=None):
+    """For finite data. It rounds what an H100 takes at `batch`, or else all wide layers."""
     with (
         jaxconv.options(fp8=True),
-        mock.patch.object(plain, "_convolve", _convolve),
-        mock.patch.object(native, "has_fp8", lambda platform: False),  # without its warning
+        mock.patch.object(plain, "_convolve", functools.partial(_convolve, batch)),
+        mock.patch.object(native, "has_fp8", lambda platform: platform == "cuda"),
+        warnings.catch_warnings(action="ignore"),  # that the CPU has no engine
     ):
         yield
