@@ -78,6 +78,8 @@ def problems():
             yield Problem(WGMMA, case, "wgmma")
     for axis, dtype in ((1, "bfloat16"), (2, "float32")):
         yield Problem("jaxconv_wgmma_gather", Joined(wgmma.case_of("3x3", dtype), axis), "wgmma")
+        case = Joined(implicit_gemm.case_of("groups-of-3", dtype), axis)
+        yield Problem("jaxconv_implicit_gemm_gather", case, "implicit-gemm")
     for index, name in enumerate(wgmma.FP8_CASES):
         case = wgmma.fp8_case_of(name, ["bfloat16", "float32"][index % 2])
         yield Problem(f"{WGMMA} jaxconv_wgmma_measure", case, "wgmma", fp8=True)

@@ -9,7 +9,15 @@ import numpy as np
 
 import jaxconv
 from helpers import oracle
-from helpers.support import ON_GPU, assert_accurate, normal, run_ours, run_plain, with_gradients
+from helpers.support import (
+    ON_GPU,
+    assert_accurate,
+    custom_calls,
+    normal,
+    run_ours,
+    run_plain,
+    with_gradients,
+)
 from jaxconv._conv.api import convolve
 from jaxconv._conv.geometry import Mode
 from jaxconv._core.arguments import hashable
@@ -399,4 +407,6 @@ class Joined:
     def ours(self):
         x, w = self.conv.inputs().values()
         layer = lambda *parts: self.conv.plain(jnp.concatenate(parts, self.axis), w)
-        return jax.jit(jaxconv.accelerate(layer))(*np.split(x, [2], self.axis))
+        lowered = jax.jit(jaxconv.accelerate(layer)).lower(*(parts := np.split(x, [2], self.axis)))
+        assert "head" in custom_calls(lowered)[0].operands
+        return lowered.compile()(*parts)

@@ -13,9 +13,8 @@ constexpr int kMostPerAxis = 1 << 30;  // Indices along an axis are 32-bit.
 // A subgrid's fixed cost for each sample makes it slower than XLA on so many samples that are so
 // small.
 constexpr int kManySamples = 1024, kSmallSampleBytes = 8 << 10;
-
 // With narrower accesses, a batch norm that has channels first is slower than XLA's.
-constexpr int kLeastInterleavedBytes = 8;
+constexpr int kLeastInterleavedBytes = 16;
 
 std::string refusal(const Problem& p) {
   if (p.dtype == DType::kFloat64) return "the CUDA kernels do not take float64";

@@ -6,8 +6,8 @@ becomes a transposed convolution of x itself. Taps that would read copies of one
 so 3×3 taps for each output become 2×2, and the upsampled tensor never exists. They are summed
 before any cast to 16 bits. A kernel that is stored in 16 bits is left alone: its sums need more.
 
-Where that is not done, the gathers of `jax.image.resize` become a broadcast. XLA writes that twice
-as fast, sums its gradient without a scatter, and can split it over devices.
+Where that is not done, the gathers of `jax.image.resize` become a broadcast. XLA sums that one's
+gradient without a scatter, and can split it over devices.
 """
 
 import dataclasses

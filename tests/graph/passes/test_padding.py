@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers.accelerated import BIAS, W, X, assert_close, check, conv
+from helpers.cases import Conv, Joined
 from helpers.geometries.wgmma import ON_HOPPER
 from helpers.neighbours import always
-from helpers.support import forced, normal
+from helpers.support import assert_accurate, forced, normal
 from jax import lax
 
 import jaxconv
@@ -146,11 +147,28 @@ def test_wgmma_gives_the_same_bits_for_a_join(axis, dtype, fp8):
     np.testing.assert_array_equal(ours, expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("channels", "outputs", "groups", "dtype"),
+    [(3, 5, 1, "bfloat16"), (96, 3, 1, "bfloat16"), (24, 24, 3, "float32"), (6, 12, 6, "float16")],
+)
+@pytest.mark.parametrize(("axis", "stride", "dilation"), [(1, 1, 1), (2, 2, 1), (3, 1, 2)])
+def test_the_general_engine_reads_a_join(axis, stride, dilation, channels, outputs, groups, dtype):
+    shapes = (3, 5, 9, 11, channels), (3, 3, 3, channels // groups, outputs)
+    case = Conv(*shapes, stride, rhs_dilation=dilation, dtype=dtype, precision=None)
+    with jaxconv.options(implementation="native"), forced("implicit-gemm"):
+        ours = Joined(case, axis).ours()
+    assert_accurate({"y": ours}, {"y": case.exact(**case.inputs())[0]}, None, case.rounding)
+
+
 @pytest.mark.host
 @pytest.mark.cuda_build
-@pytest.mark.parametrize(("channels", "is_taken"), [(128, True), (4, False)])
-def test_a_gpu_takes_a_join_where_an_engine_reads_it(channels, is_taken):
-    shapes = (8, 2, 512, channels), (8, 64, 512, channels), (3, 3, channels, channels), (channels,)
+@pytest.mark.parametrize(
+    ("channels", "groups", "is_taken"), [(128, 1, True), (4, 1, True), (128, 128, False)]
+)
+def test_a_gpu_takes_a_join_where_an_engine_reads_it(channels, groups, is_taken):
+    kernel = 3, 3, channels // groups, channels
+    shapes = (8, 2, 512, channels), (8, 64, 512, channels), kernel, (channels,)
     types = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes)
     (record,) = jaxconv.explain(jaxconv.accelerate(causal(1)), "cuda")(*types)
     assert ("concatenation" in record.fused) == is_taken

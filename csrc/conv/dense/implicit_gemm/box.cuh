@@ -60,7 +60,7 @@ class Mover {
 
  public:
   __device__ __forceinline__ Mover(const Launch& launch, const Corner& corner)
-      : samples_(launch.samples), corner_(corner) {
+      : head_(launch.head), samples_(launch.samples), corner_(corner) {
     constexpr int kOrder[2][kDimensions] = {{kStrands, kPositions, 2, 1, 0, kSamples},
                                             {kPositions, 2, 1, 0, kStrands, kSamples}};
     unsigned rest = threadIdx.x;
@@ -80,7 +80,7 @@ class Mover {
         const Item item = locate(i);
         if (item.exists) {
           cuda::copy_async_or_clear<sizeof(Vector), kSkipsL1>(
-              shared + item.piece(0), item.vector(static_cast<const T*>(tensor), 0), item.has(0));
+              shared + item.piece(0), item.vector(origin(item, tensor), 0), item.has(0));
         }
       }
     } else {
@@ -90,8 +90,10 @@ class Mover {
       for (int first = 0; first < kCount; first += kBatch) {
         Strand strands[kBatch];
 #pragma unroll
-        for (int i = 0; i < kBatch && first + i < kCount; ++i)
-          strands[i] = locate(first + i).load(tensor);
+        for (int i = 0; i < kBatch && first + i < kCount; ++i) {
+          const Item item = locate(first + i);
+          strands[i] = item.load(origin(item, tensor));
+        }
 #pragma unroll
         for (int i = 0; i < kBatch && first + i < kCount; ++i) {
           if (const Item item = locate(first + i); item.exists) item.put(shared, strands[i]);
@@ -190,6 +192,17 @@ class Mover {
     }
   };
 
+  // From where the item's place counts. In a joined source, the two tensors take turns.
+  __device__ __forceinline__ const T* origin(const Item& item, const void* tensor) const {
+    constexpr int kJoined = kLayout.joined, kHead = kLayout.head;
+    if constexpr (kIsSource && kHead > 0) {
+      const uint64_t index = item.global + item.global_step, turn = index / kJoined;
+      return index % kJoined < kHead ? static_cast<const T*>(head_) - turn * (kJoined - kHead)
+                                     : static_cast<const T*>(tensor) - (turn + 1) * kHead;
+    }
+    return static_cast<const T*>(tensor);
+  }
+
   static __device__ constexpr int group_of(unsigned channel) {
     return kBlockGroups == 1 ? 0 : channel / kSlice;
   }
@@ -270,6 +283,7 @@ class Mover {
     return item;
   }
 
+  const void* const head_;
   const int samples_;
   const Corner corner_;
   int thread_[kDimensions];

@@ -104,6 +104,7 @@ extern const Engine kImplicitGemmEngine{.name = "implicit-gemm",
                                         .channels = Channels::kEither,
                                         .takes_kio = true,
                                         .takes_padding_modes = true,
+                                        .takes_joins = true,
                                         .takes_wide_kernel = true,
                                         .folds = true,
                                         .serves_neighbours = true};

@@ -70,7 +70,8 @@ Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
                         int(pass.runs_per_instance()),
                         cut.parts,
                         int(pass.samples_per_run()),
-                        cut.sample_tiles};
+                        cut.sample_tiles,
+                        tensors.head};
     if (cut.gathers) return gather(cut, *kernel, launch, workspace, context);
     correlate(pass, cut, *kernel, launch, workspace, context);
   };

@@ -92,6 +92,8 @@ struct Layout {
   int buffers, blocks;  // blocks on a multiprocessor
 
   int neighbours, partial_floats;
+  // The elements of a joined source's two tensors that lie together, and the head's share of them.
+  int joined, head;
 
   JAXCONV_INLINE constexpr bool has_prologue() const { return neighbours & Neighbours::kPrologue; }
   // Whether each thread must keep to its channels of a box, for their parameters or their sums.
@@ -247,6 +249,7 @@ struct Launch {
   Divisor runs, parts;  // of an instance
   int samples;          // of a run
   Divisor sample_tiles;
+  const void* head;
 };
 
 }  // namespace jaxconv::conv::implicit_gemm

@@ -148,6 +148,9 @@ Layout layout_of(const Pass& pass, const Product& p) {
   l.is_planar = g.planar, l.transposed = pass.writes == Writes::kInput;
   if (absorbs(pass)) l.stages = pass.epilogue.stages();
   l.neighbours = pass.neighbours.stages(), l.partial_floats = pass.neighbours.partial_floats();
+  if (g.head)
+    l.joined = int(g.joined_positions() * g.in_channels),
+    l.head = int(g.head_positions() * g.in_channels);
   l.groups = int(g.groups), l.first_tap = int(pitches.first), l.tap_pitch = int(pitches.tap);
   l.out_pitch = int(pitches.output), l.in_pitch = int(pitches.input);
   l.source.group_channels = int(g.group_inputs()), l.target.group_channels = int(g.group_outputs());
