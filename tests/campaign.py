@@ -41,6 +41,7 @@ DRAWS = [
     *[problems.draw_conv, problems.draw_depthwise] * 2,
     *[problems.draw_dense] * 2,
     *[problems.draw_wide] * 3,
+    *[problems.draw_padded] * 2,
     *[problems.draw_norm] * 2,
     problems.draw_epilogue,
     problems.draw_long_norm,

@@ -147,6 +147,17 @@ def draw_for_fp8(rng):
     return draw_wide(rng, range(64, 448, 8))
 
 
+def draw_padded(rng):
+    """With padding that the kernels gather, and wide channels that may not be whole vectors."""
+    while True:
+        case = draw_wide(rng, (24, 36, 64, 100)) if rng.random() < 0.6 else draw_implicit_gemm(rng)
+        if case.lhs_dilation == 1:
+            break
+    sizes = zip(case.x[1:-1], case.pads, strict=True)
+    fitting = (["zeros", "edge", *["wrap", "reflect"] * (max(pair) < n)] for n, pair in sizes)
+    return dataclasses.replace(case, modes=tuple(str(rng.choice(modes)) for modes in fitting))
+
+
 def draw_implicit_gemm(rng):
     """Any widths of groups, with strides, dilations and paddings together, in either layout."""
     pick = lambda options: options[rng.integers(len(options))]
