@@ -124,7 +124,7 @@ def test_a_join_is_read_in_place_unless_differentiated(axis, cached, new, mapped
     with jaxconv.options(implementation="native"):
         assert_close(jax.jit(ours)(*arguments), layer(*arguments))
         (record,) = jaxconv.explain(ours)(*arguments)
-    assert ("concatenation" in record.fused) == (record.engines == ("reference",))
+    assert "concatenation" in record.fused
     assert "concatenation" not in check(layer, *arguments, ours=ours)[0].fused
 
 
