@@ -62,7 +62,7 @@ def test_our_layers_have_the_stock_gradients():
 # Each has its kernel in another layout than the engine that runs it.
 STORED_KERNELS = {
     "equinox-wide": ("OIHW", (96, 128, 3, 5), 1),
-    "equinox-narrow": ("OIHW", (48, 32, 3, 5), 4),
+    "equinox-narrow": ("OIHW", (384, 32, 3, 5), 4),
     "equinox-depthwise": ("OIHW", (128, 1, 3, 5), 128),
 }
 

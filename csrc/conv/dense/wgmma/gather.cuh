@@ -78,7 +78,8 @@ class Consumer {
       held = to;
     };
     Carry carry;
-    clear(sums_);
+    // This pins the zeros. Moved in among the products, they make ptxas run those one at a time.
+    clear(sums_), await(sums_);
 #pragma unroll 1
     for (int chunk = 0, slice = 0, index = 0; chunk < chunks;) {
       const Format format = ring_.await_data();
