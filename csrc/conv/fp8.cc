@@ -11,7 +11,7 @@ namespace jaxconv::conv {
 namespace {
 
 // A smaller gain would be lost in the estimates' error, and is not worth the rounding.
-constexpr double kLeastGain = 1.1;
+constexpr double kLeastGain = 1.05;
 
 // Whether the tensor cores would bound the pass in 16 bits, even with its source read once more for
 // the scales. That depends on neither the batch nor the platform.

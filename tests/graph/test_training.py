@@ -59,8 +59,9 @@ def test_our_layers_have_the_stock_gradients():
         assert_close(ours, run_plain(gradient(nn), variables))
 
 
-# Each has its kernel in another layout than the engine that runs it.
+# Each but the first has its kernel in another layout than the engine that runs it.
 STORED_KERNELS = {
+    "equinox-small": ("OIHW", (48, 32, 3, 5), 4),
     "equinox-wide": ("OIHW", (96, 128, 3, 5), 1),
     "equinox-narrow": ("OIHW", (384, 32, 3, 5), 4),
     "equinox-depthwise": ("OIHW", (128, 1, 3, 5), 128),
@@ -86,7 +87,7 @@ def momentum_step(name, wrap):
 
 @pytest.mark.host
 @pytest.mark.cuda_build
-@pytest.mark.parametrize("name", STORED_KERNELS)
+@pytest.mark.parametrize("name", list(STORED_KERNELS)[1:])
 def test_a_kernels_gradient_is_transposed_apart_from_the_update(name):
     step, arguments = momentum_step(name, jaxconv.accelerate)
     text = lower_for_cuda(step, *arguments).as_text()

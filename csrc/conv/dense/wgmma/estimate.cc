@@ -19,9 +19,10 @@ constexpr double kCyclesBetweenChunks = 200, kCyclesBetweenItems = 500, kCyclesB
 constexpr double kLatency = 1500;
 // A consumer's epilogue, for a column and for each step of an expression on it.
 constexpr double kCyclesPerColumn = 12, kCyclesPerProgramStep = 2.5;
-// These two are counted from the machine code, and not fitted: for a step that becomes FP8, and for
-// carrying or unscaling a column's sums.
-constexpr double kCyclesPerQuantisedStep = 150, kCyclesPerAdjustedColumn = 4;
+// For FP8: a step that becomes it, carrying or unscaling a column's sums, and the tensor cores'
+// wait for a product's weights, which they use up twice as fast.
+constexpr double kCyclesPerQuantisedStep = 230, kCyclesPerAdjustedColumn = 10,
+                 kCyclesBetweenFp8Products = 20;
 // For an instruction of the neighbours' work. A producer's warp is alone with its latencies, and
 // a consumer's hides none of its own behind the other's products.
 constexpr double kCyclesPerProducerInstruction = 4.5, kCyclesPerConsumerInstruction = 0.8;
@@ -43,7 +44,8 @@ double chunk_cycles(const Pass& pass, const Layout& l, double instructions, int 
   const double loaded = weight_bytes + element * (l.source_boxes() * l.source_rows() * l.slice +
                                                   l.target_boxes() * l.tile_columns() * kBand);
   const double tensor_cores =
-      instructions * (columns * kCyclesPerProductColumn + !l.gathers() * kCyclesBetweenProducts) +
+      instructions * (columns * kCyclesPerProductColumn + !l.gathers() * kCyclesBetweenProducts +
+                      l.is_fp8 * kCyclesBetweenFp8Products) +
       kCyclesBetweenChunks;
   const double source_bytes = l.source_boxes() * l.source_box_bytes(),
                in_place = l.has_prologue() * !l.converts() * source_bytes;
