@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding
 
 import jaxconv
+from helpers.accelerated import assert_close
 from helpers.support import normal
 
 KINDS = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}
@@ -88,3 +89,14 @@ def run_whole(function, args, transform=with_gradients):
 
 def arrays(*shapes):
     return [normal(seed, shape, scale=1 if seed == 0 else 0.3) for seed, shape in enumerate(shapes)]
+
+
+def check(function, args, mesh, specs, implementation="native", transform=with_gradients):
+    ours = run_split(function, args, mesh, specs, implementation, transform)
+    assert_close(ours.results, run_whole(function, args, transform), 1e-4)
+    return ours
+
+
+def explained(function, args, mesh, specs, implementation="native"):
+    with on_mesh(function, args, mesh, specs, implementation) as (ours, placed):
+        return jaxconv.explain(with_gradients(ours), "cpu")(*placed)
