@@ -8,6 +8,7 @@ from helpers.cases import Norm
 from helpers.layers import assert_close
 from helpers.oracle import wide
 from helpers.support import (
+    ON_GPU,
     custom_calls,
     engines_for_cuda,
     normal,
@@ -76,7 +77,8 @@ def test_batch_norm_with_the_channels_elsewhere(axis):
     case = case_of("batch", axis=axis)
     case.check()
     (record,) = jaxconv.explain(case.ours)(**case.inputs())
-    assert record.reason == "the kernels would need a transposed copy"
+    on_a_gpu = "each channel's runs of positions are not whole vectors" * axis
+    assert record.reason == (on_a_gpu if ON_GPU else "the kernels would need a transposed copy")
 
 
 @pytest.mark.parametrize("kind", ["layer", "rms"])
