@@ -13,13 +13,15 @@ import jaxconv
 from jaxconv._bench import draw, with_jax
 from jaxconv._core import native
 
+FASTER_IN_XLA = ("matrix product", "runs of positions are not whole vectors")
+
 
 def faults_of(row):
     faults, plan = [], native.plan
 
     def spy(target, platform, in_model, *call):
         planned = plan(target, platform, in_model, *call)
-        if "matrix product" in planned.reason:
+        if any(choice in planned.reason for choice in FASTER_IN_XLA):
             return planned
         if planned.reason:
             faults.append(planned.reason)
