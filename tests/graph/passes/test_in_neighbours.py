@@ -205,13 +205,15 @@ def test_other_derivatives(derivative, name):
     assert_close(ours, jax.jit(derive(function))(X, W, BIAS), 2e-4)
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("name", ["group", "batch", "expression"])
 def test_where_no_kernel_takes_the_whole_it_runs_in_parts(name):
     function = BOTH.get(name) or HALVES[name][0]
-    with always():
+    with always(), jax.default_device(jax.devices("cpu")[0]):
         lowered = jax.jit(with_pullback(jaxconv.accelerate(function))).lower(X, W, BIAS)
+        ours = lowered.compile()(X, W, BIAS)
     assert not [call for call in custom_calls(lowered) if "prologue" in call.operands]
-    assert_close(lowered.compile()(X, W, BIAS), jax.jit(with_pullback(function))(X, W, BIAS))
+    assert_close(ours, jax.jit(with_pullback(function))(X, W, BIAS))
 
 
 def test_the_normalised_tensor_is_neither_written_nor_saved(capsys):
