@@ -17,7 +17,7 @@ if __name__ == "__main__":
 
 import jax
 import numpy as np
-from helpers.cases import Case, Conv, Forked, Joined, Norm, OneShard
+from helpers.cases import Case, Conv, Forked, Joined, Norm, OneShard, Snaked
 from helpers.geometries import depthwise, implicit_gemm, padded, pooling, wgmma
 from helpers.neighbours import Served
 from helpers.support import forced, with_gradients
@@ -141,10 +141,11 @@ def problems():
     for kernels, shape in ((REGISTERS, (3, 49, 16)), (COOPERATIVE, (2, 2400, 32))):
         for axis, dtype in ((-1, "bfloat16"), (1, "float32")):
             yield Problem(kernels, Forked(Norm(shape, 8, axis, dtype, "silu")))
-        yield Problem(kernels, OneShard(Norm(shape, 8, -1, "bfloat16", "silu")))
+        for kind in (OneShard, Snaked):
+            yield Problem(kernels, kind(Norm(shape, 8, -1, "bfloat16", "silu")))
     yield Problem(COOPERATIVE, Norm((7, 120, 5), 1, 1, "bfloat16", "silu").as_kind("batch"))
     batch_norm = Norm((2, 2400, 32), 8, -1, "float32", "silu").as_kind("batch")
-    yield from (Problem(BATCH, kind(batch_norm)) for kind in (Forked, OneShard))
+    yield from (Problem(BATCH, kind(batch_norm)) for kind in (Forked, OneShard, Snaked))
     for case in pooling.KERNELS.values():
         for reduction in ("max", "mean"):
             yield Problem("pool_windows", case.reduced_by(reduction))

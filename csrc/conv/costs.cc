@@ -52,14 +52,6 @@ double least_cost(const Pass& pass) {
                  products_of(pass) / (kProductsPerMicrosecond * (1 + pass.in_fp8())));
 }
 
-double instructions_of(const Program& program, bool is_backward) {
-  constexpr double kOfStep = 4;
-  // In the order of Activation.
-  constexpr double kOfValue[] = {0, 2, 6, 9, 28, 6, 4, 3, 18, 12}, kMoreForGradient = 1.6;
-  return program.size * kOfStep +
-         kOfValue[int(program.name)] * (is_backward ? kMoreForGradient : 1);
-}
-
 double prologue_instructions(const Pass& pass) {
   const Neighbours& n = pass.neighbours;
   const double repacking = size_of(pass.dtype) == 2 ? 2.5 : 0;

@@ -25,9 +25,7 @@ double products_of(const Pass& pass);
 // No engine is faster.
 double least_cost(const Pass& pass);
 
-// For each element.
-double instructions_of(const Program& program, bool is_backward);
-// Of the pass's prologue, in either direction.
+// For each element, of the pass's prologue, in either direction.
 double prologue_instructions(const Pass& pass);
 // And of what its neighbours add to its epilogue.
 double neighbours_instructions(const Pass& pass);

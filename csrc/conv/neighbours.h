@@ -11,18 +11,14 @@
 namespace jaxconv::conv {
 
 // activation((x + offset) * scale + bias, coefficients), rounded to x's dtype. Padding stays zero.
-struct Prologue {
+struct Prologue : InputActivation {
   enum Row { kOffset, kScale, kBias, kAffineRows };
 
   bool is_affine = false;  // If not, it is only the activation.
   // float32 rows of a value for each channel: the affine ones, if any, and then the coefficients.
   Parameter table;
-  Program program = {}, derivative = {};  // Only the pass that writes dx has the latter.
-  double slope = 0;                       // of a leaky ReLU
 
-  JAXCONV_INLINE explicit operator bool() const {
-    return is_affine || program.size || program.name != Activation::kNone;
-  }
+  JAXCONV_INLINE explicit operator bool() const { return is_affine || activates(); }
   JAXCONV_INLINE int rows() const { return is_affine * kAffineRows + program.coefficients; }
   // Of the table's gradient, which lacks the offset's.
   JAXCONV_INLINE int summed_rows() const { return rows() - is_affine; }

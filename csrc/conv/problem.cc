@@ -1,7 +1,6 @@
 #include "conv/problem.h"
 
 #include <climits>
-#include <tuple>
 
 namespace jaxconv::conv {
 namespace {
@@ -96,16 +95,15 @@ Geometry parse_geometry(const Call& call, bool transposed) {
   return g;
 }
 
-Prologue parse_prologue(const Call& call, const Problem& p) {
-  Prologue prologue{call.flag("prologue_affine")};
-  const int64_t affine_rows = prologue.is_affine * Prologue::kAffineRows;
-  const int64_t rows = call.find("prologue") || prologue.is_affine
-                           ? call.either("prologue", "prologue", 3).shape[1]
-                           : 0;
+Prologue parse_prologue(const Call& call, const Problem& p, bool has_derivative) {
+  const bool is_affine = call.flag("prologue_affine");
+  const int64_t affine_rows = is_affine * Prologue::kAffineRows;
+  const int64_t rows =
+      call.find("prologue") || is_affine ? call.either("prologue", "prologue", 3).shape[1] : 0;
   require(affine_rows <= rows && rows <= affine_rows + kMaxCoefficients, "'prologue' cannot have ",
           rows, " rows");
-  std::tie(prologue.program, prologue.slope) =
-      call.activation("prologue_", p.dtype, int(rows - affine_rows), false);
+  Prologue prologue{call.input_activation(p.dtype, int(rows - affine_rows), has_derivative),
+                    is_affine};
   prologue.table = call.parameter("prologue", DType::kFloat32, false, p.batch,
                                   {prologue.rows(), p.geometry.in_channels});
   require(bool(prologue), "a prologue must be affine or have an activation");
@@ -119,14 +117,10 @@ void parse_neighbours(const Call& call, const Shape& x_shape, Problem& p) {
     require(!p.transposed && !(p.backward && (p.epilogue || p.dbias)),
             "a prologue takes no transposed convolution, and going backward no epilogue");
     call.get("x");
-    of_x.prologue = parse_prologue(call, p);
+    of_x.prologue = parse_prologue(call, p, false);
   }
   if (of_x.prologue && p.dx) {
-    Prologue& prologue = of_dx.prologue = of_x.prologue;
-    prologue.derivative =
-        call.activation("prologue_gradient_", p.dtype, prologue.program.coefficients, true).first;
-    require(prologue.derivative.name == prologue.program.name,
-            "a prologue and its gradient must have one activation");
+    of_dx.prologue = parse_prologue(call, p, true);
     of_dx.activated = call.tensor("activated", p.dtype, x_shape);
     of_dx.x = call.tensor("x", p.dtype, x_shape);
     of_dx.dskip = call.tensor("dskip", p.dtype, x_shape);
@@ -155,12 +149,13 @@ Problem parse_problem(const Call& call, bool backward) {
   p.numerics = {call.flag("tf32"), call.flag("deterministic"), call.flag("autotune"),
                 call.flag("fp8", false) ? Fp8::kAlways : Fp8::kNever};
   if (backward) {
-    call.expect_roles({"dy", "x", "w", "bias", "y", "preactivation", "prologue", "dskip"},
-                      {"dx", "dw", "dbias", "dprologue", "activated", "workspace"});
-  } else {
     call.expect_roles(
-        {"x", "w", "offset", "scale", "bias", "residual", "prologue", "largest", "head"},
-        {"y", "preactivation", "moments", "workspace"});
+        {"dy", "x", "w", "bias", "y", "preactivation", "prologue", "dskip", "coefficient"},
+        {"dx", "dw", "dbias", "dprologue", "activated", "dcoefficient", "workspace"});
+  } else {
+    call.expect_roles({"x", "w", "offset", "scale", "bias", "residual", "prologue", "largest",
+                       "head", "coefficient"},
+                      {"y", "preactivation", "moments", "workspace"});
     for (const char* name : {"x", "w"}) call.get(name);
   }
 
@@ -184,7 +179,7 @@ Problem parse_problem(const Call& call, bool backward) {
   p.dw = call.parameter("dw", p.dtype, size_of(p.dtype) == 2, p.batch, kernel_shape(g));
   p.epilogue = call.epilogue(p.dtype, y, p.y_channels());
   p.dbias = call.parameter("dbias", p.dtype, true, p.batch, {p.y_channels()});
-  call.coefficient_gradients(p.dtype, p.batch, p.y_channels(), p.dcoefficients);
+  call.coefficient_gradients("coefficient", p.dtype, p.batch, p.y_channels(), p.dcoefficients);
   if (p.recomputes_activation() || p.dw) call.get("x");
   if (p.recomputes_activation() || p.dx) call.get("w");
   require(!g.planar || (!p.epilogue && !p.dbias),

@@ -79,6 +79,15 @@ struct Program {
   ProgramStep steps[kMaxSteps];
 };
 
+// For the cost models: a GPU's, for each element.
+JAXCONV_INLINE double instructions_of(const Program& program, bool is_backward) {
+  constexpr double kOfStep = 4;
+  // In the order of Activation.
+  constexpr double kOfValue[] = {0, 2, 6, 9, 28, 6, 4, 3, 18, 12}, kMoreForGradient = 1.6;
+  return program.size * kOfStep +
+         kOfValue[int(program.name)] * (is_backward ? kMoreForGradient : 1);
+}
+
 // One channel's values of a program's parameters, or the sums that make their gradients.
 struct Coefficients {
   float value[kMaxCoefficients];

@@ -1,6 +1,6 @@
-// What a call does behind its core, which is a convolution or a normalisation:
+// What a call does around its core, which is a convolution or a normalisation:
 //
-//   y = activation((core(x) + offset) * scale + bias + residual, coefficients)
+//   y = activation((core(prologue(x)) + offset) * scale + bias + residual, coefficients)
 //
 // jaxconv/_stages describes the same, under the names of the call's buffers.
 #pragma once
@@ -16,6 +16,16 @@ struct Tensor {
   bool exists = false;
 
   JAXCONV_INLINE explicit operator bool() const { return exists; }
+};
+
+// The activation of a prologue. Each op has its own way to give that its parameters.
+struct InputActivation {
+  Program program = {}, derivative = {};  // Only a pass that goes back through it has the latter.
+  double slope = 0;                       // of a leaky ReLU
+
+  JAXCONV_INLINE bool activates() const {
+    return program.size || program.name != Activation::kNone;
+  }
 };
 
 struct Epilogue {

@@ -4,16 +4,33 @@
 #include <numeric>
 
 namespace jaxconv::norm {
+namespace {
+
+Prologue parse_prologue(const Call& call, const Problem& p) {
+  Prologue prologue;
+  const int count =
+      call.coefficients("input_coefficient", p.dtype, p.batch, p.channels, prologue.coefficients);
+  if (!count && !call.has_attribute("prologue_activation") &&
+      !call.has_attribute("prologue_expression"))
+    return prologue;
+  require(p.dtype != DType::kFloat64, "a prologue does not take float64");
+  static_cast<InputActivation&>(prologue) = call.input_activation(p.dtype, count, p.backward);
+  return prologue;
+}
+
+}  // namespace
 
 Problem parse_problem(const Call& call, bool backward) {
   if (backward) {
-    call.expect_roles(
-        {"dy", "x", "scale", "bias", "input_bias", "residual", "y", "statistics", "dskip"},
-        {"dx", "dscale", "dbias", "dinput_bias", "dresidual", "workspace"});
+    call.expect_roles({"dy", "x", "scale", "bias", "input_bias", "residual", "y", "statistics",
+                       "dskip", "coefficient", "input_coefficient"},
+                      {"dx", "dscale", "dbias", "dinput_bias", "dresidual", "dcoefficient",
+                       "dinput_coefficient", "workspace"});
     call.get("statistics");
   } else {
-    call.expect_roles({"x", "scale", "bias", "input_bias", "residual"},
-                      {"y", "statistics", "moments", "workspace"});
+    call.expect_roles(
+        {"x", "scale", "bias", "input_bias", "residual", "coefficient", "input_coefficient"},
+        {"y", "statistics", "moments", "workspace"});
   }
 
   const Buffer& x = call.either("x", "x", greater(call.get("x").shape.size(), 2u));
@@ -63,7 +80,8 @@ Problem parse_problem(const Call& call, bool backward) {
   auto per_channel = [&](const char* name) {
     return call.parameter(name, x.dtype, true, p.batch, {p.channels});
   };
-  p.input_bias = per_channel("input_bias");
+  p.prologue = parse_prologue(call, p);
+  (p.prologue.activates() ? p.prologue.bias : p.input_bias) = per_channel("input_bias");
   p.epilogue = call.epilogue(x.dtype, call.get(y_name), p.channels);
   p.affine_weight = !p.epilogue.preactivation;
   if (p.epilogue.preactivation) std::swap(p.epilogue.residual, p.epilogue.preactivation);
@@ -73,7 +91,9 @@ Problem parse_problem(const Call& call, bool backward) {
   p.dscale = per_channel("dscale");
   p.dbias = per_channel("dbias");
   p.dinput_bias = per_channel("dinput_bias");
-  call.coefficient_gradients(x.dtype, p.batch, p.channels, p.dcoefficients);
+  call.coefficient_gradients("coefficient", x.dtype, p.batch, p.channels, p.dcoefficients);
+  call.coefficient_gradients("input_coefficient", x.dtype, p.batch, p.channels,
+                             p.dinput_coefficients);
   return p;
 }
 

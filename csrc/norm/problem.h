@@ -1,4 +1,4 @@
-// y = activation(normalise(x + input_bias) * scale + bias + residual), and its gradients.
+// y = activation(normalise(prologue(x + input_bias)) * scale + bias + residual), and its gradients.
 // Host and device code.
 //
 // A batch norm is one sample with a group for each channel. Layer and RMS norms have one group and
@@ -17,7 +17,23 @@ enum Gradient {
   kDbias,
   kDinputBias,
   kDcoefficient,
-  kGradients = kDcoefficient + kMaxCoefficients
+  kDinputCoefficient = kDcoefficient + kMaxCoefficients,
+  kGradients = kDinputCoefficient + kMaxCoefficients
+};
+
+// A bit for each of those that follow from dx.
+inline constexpr int kSumsOfDx = 1 << kDinputBias | ((1 << kMaxCoefficients) - 1)
+                                                        << kDinputCoefficient;
+
+// activation(x + bias, coefficients), in float32.
+struct Prologue : InputActivation {
+  Parameter bias, coefficients[kMaxCoefficients];
+
+  // As Parameter::shared_by, for all of its own.
+  JAXCONV_INLINE int64_t samples_sharing(int64_t samples) const {
+    for (const Parameter& one : coefficients) samples = one.shared_by(samples);
+    return bias.shared_by(samples);
+  }
 };
 
 // For each of them, rows of [channel] floats that are yet to be added up. Null if it is not wanted.
@@ -37,7 +53,8 @@ struct Problem {
   bool channels_last;
   bool takes_no_mean;  // as in RMS norm: it counts as 0, so the variance is the mean square
   Root<double> root;
-  Parameter input_bias;
+  Prologue prologue;
+  Parameter input_bias;  // Without an activation, it only moves the centre. With one, that has it.
   Epilogue epilogue;
   // The activation's input is this times the affine result, plus the residual. It is 0 where the
   // backward pass of a ReLU has y in the residual's place, since y has the same sign.
@@ -51,7 +68,8 @@ struct Problem {
   // The gradient that x gets from its other readers, which is added to dx. It has y's dtype, and
   // never comes with a residual.
   Tensor dskip;
-  Parameter dscale, dbias, dinput_bias, dcoefficients[kMaxCoefficients];
+  Parameter dscale, dbias, dinput_bias, dcoefficients[kMaxCoefficients],
+      dinput_coefficients[kMaxCoefficients];
   Divisor outer, middle, inner;  // Only an interleaved tensor has more than one outer position.
 
   JAXCONV_INLINE bool is_interleaved() const { return outer.value > 1; }
@@ -67,15 +85,17 @@ struct Problem {
   // The elements that a GPU's thread may move at once: 16 bytes, unless each channel also takes
   // registers for coefficients and their sums.
   JAXCONV_INLINE int widest_access() const {
-    const bool is_crowded = channels_last && epilogue.program.coefficients;
+    const bool is_crowded =
+        channels_last && (epilogue.program.coefficients || prologue.program.coefficients);
     return is_crowded || size_of(dtype) == 4 || size_of(result_dtype) == 4 ? 4 : 8;
   }
 
   JAXCONV_INLINE const Parameter& gradient(int i) const {
-    return i == kDscale       ? dscale
-           : i == kDbias      ? dbias
-           : i == kDinputBias ? dinput_bias
-                              : dcoefficients[i - kDcoefficient];
+    return i == kDscale             ? dscale
+           : i == kDbias            ? dbias
+           : i == kDinputBias       ? dinput_bias
+           : i < kDinputCoefficient ? dcoefficients[i - kDcoefficient]
+                                    : dinput_coefficients[i - kDinputCoefficient];
   }
   // A bit for each that is wanted.
   JAXCONV_INLINE int wanted_gradients() const {

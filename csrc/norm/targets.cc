@@ -5,7 +5,8 @@ namespace {
 
 const Engine& engine_for(const Problem& p, Platform platform) {
   if (platform == Platform::kCuda) return kCudaEngine;
-  return p.epilogue.program.size || p.is_interleaved() ? kCpuReferenceEngine : kCpuEngine;
+  const bool has_steps = p.epilogue.program.size || p.prologue.activates();
+  return has_steps || p.is_interleaved() ? kCpuReferenceEngine : kCpuEngine;
 }
 
 template <bool kIsBackward>
@@ -36,13 +37,19 @@ void prepare(const Call& call, const Context& context) {
 template <bool kIsBackward>
 double cost(const Call& call) {
   constexpr double kBytesPerMicrosecond = 2.5e6, kExchangeMicroseconds = 8, kBytesOnChip = 45e6;
+  constexpr double kInstructionsPerMicrosecond = 18e6;  // that the norm's own leave free
   const Problem p = parse_problem(call, kIsBackward);
   const double x = double(p.batch) * p.positions * p.channels * size_of(p.dtype);
   const bool is_batch_norm = p.batch == 1 && p.groups == p.channels;
   const bool walks_back = is_batch_norm && (p.dx || (!kIsBackward && call.find("y")));
   double bytes = walks_back * greater(x * (1 + kIsBackward) - kBytesOnChip, 0.0);
   for (const Buffer& buffer : call.signature.buffers) bytes += buffer.bytes();
-  return kExchangeMicroseconds + bytes / kBytesPerMicrosecond;
+  // Most kernels visit each element twice.
+  const double instructions = 2 * instructions_of(p.prologue.program, false) +
+                              kIsBackward * instructions_of(p.prologue.derivative, true);
+  return kExchangeMicroseconds +
+         greater(bytes / kBytesPerMicrosecond,
+                 x / size_of(p.dtype) * instructions / kInstructionsPerMicrosecond);
 }
 
 }  // namespace

@@ -8,11 +8,11 @@
 namespace jaxconv {
 namespace {
 
-using EachCoefficient = std::string_view[kMaxCoefficients];
-constexpr EachCoefficient kCoefficientNames{"coefficient0", "coefficient1", "coefficient2",
-                                            "coefficient3"};
-constexpr EachCoefficient kCoefficientGradientNames{"dcoefficient0", "dcoefficient1",
-                                                    "dcoefficient2", "dcoefficient3"};
+bool has_role(std::string_view name, std::string_view role) {
+  constexpr std::string_view kNumbered = "coefficient";
+  if (role.find(kNumbered) == role.npos) return name == role;
+  return name.substr(0, name.size() - 1) == role && unsigned(name.back() - '0') < kMaxCoefficients;
+}
 
 }  // namespace
 
@@ -31,10 +31,8 @@ int64_t Buffer::elements() const {
 void Call::expect_roles(Names operands, Names results) const {
   for (const Buffer& buffer : signature.buffers) {
     const Names& side = buffer.is_result ? results : operands;
-    const auto& more = buffer.is_result ? kCoefficientGradientNames : kCoefficientNames;
-    const bool known = std::count(side.begin(), side.end(), buffer.name) ||
-                       (std::count(std::begin(more), std::end(more), buffer.name) &&
-                        has_attribute("expression") && (!buffer.is_result || find("dy")));
+    const bool known = std::any_of(side.begin(), side.end(),
+                                   [&](auto role) { return has_role(buffer.name, role); });
     require(known, "unexpected ", buffer.is_result ? "result '" : "operand '", buffer.name, "'");
     require(find(buffer.name) == &buffer, "'", buffer.name, "' is given twice");
   }
@@ -96,6 +94,7 @@ std::pair<Program, double> Call::activation(const std::string& prefix, DType dty
     require(dtype != DType::kFloat64, "'", name, "' does not take float64");
     return {parse_expression(attribute<std::string>(name), coefficients, is_backward), 0};
   }
+  require(!coefficients, "coefficients need the attribute '", prefix, "expression'");
   const Activation name = parse_activation(attribute<std::string>(prefix + "activation"));
   return {{name}, name == Activation::kLeakyRelu ? attribute<double>(prefix + "slope") : 0};
 }
@@ -109,11 +108,7 @@ Epilogue Call::epilogue(DType dtype, const Buffer& y, int64_t channels) const {
   e.preactivation = tensor(reads_output ? "y" : "preactivation", y.dtype, y.shape);
   e.offset = per_channel("offset");
   require(!e.offset || e.scale, "'offset' needs a 'scale'");
-  int count = 0;
-  for (int i = 0; i < kMaxCoefficients; ++i) {
-    if ((e.coefficients[i] = per_channel(kCoefficientNames[i]))) count = i + 1;
-  }
-  for (int i = 0; i < count; ++i) get(kCoefficientNames[i]);
+  const int count = coefficients("coefficient", dtype, y.shape[0], channels, e.coefficients);
   std::tie(e.program, e.slope) = activation("", dtype, count, find("dy"));
   require(!reads_output ||
               (e.program.name == Activation::kRelu && !e.residual && !find("preactivation")),
@@ -121,11 +116,31 @@ Epilogue Call::epilogue(DType dtype, const Buffer& y, int64_t channels) const {
   return e;
 }
 
-void Call::coefficient_gradients(DType dtype, int64_t batch, int64_t channels,
-                                 Parameter (&gradients)[kMaxCoefficients]) const {
+InputActivation Call::input_activation(DType dtype, int coefficients, bool has_derivative) const {
+  InputActivation found;
+  std::tie(found.program, found.slope) = activation("prologue_", dtype, coefficients, false);
+  if (!has_derivative) return found;
+  found.derivative = activation("prologue_gradient_", dtype, coefficients, true).first;
+  require(found.derivative.name == found.program.name,
+          "a prologue and its gradient must have one activation");
+  return found;
+}
+
+int Call::coefficients(const std::string& stem, DType dtype, int64_t batch, int64_t channels,
+                       Parameter (&found)[kMaxCoefficients]) const {
+  int count = 0;
   for (int i = 0; i < kMaxCoefficients; ++i) {
-    gradients[i] = parameter(kCoefficientGradientNames[i], dtype, true, batch, {channels});
-    if (gradients[i]) get(kCoefficientNames[i]);
+    if ((found[i] = parameter(stem + char('0' + i), dtype, true, batch, {channels}))) count = i + 1;
+  }
+  for (int i = 0; i < count; ++i) get(stem + char('0' + i));
+  return count;
+}
+
+void Call::coefficient_gradients(const std::string& stem, DType dtype, int64_t batch,
+                                 int64_t channels, Parameter (&gradients)[kMaxCoefficients]) const {
+  for (int i = 0; i < kMaxCoefficients; ++i) {
+    const std::string name = stem + char('0' + i);
+    if ((gradients[i] = parameter("d" + name, dtype, true, batch, {channels}))) get(name);
   }
 }
 

@@ -47,8 +47,8 @@ struct Call {
     return addresses.empty() ? nullptr : addresses[&buffer - signature.buffers.data()];
   }
 
-  // Checks that no buffer is unknown, repeated, or on the wrong side of the call. Where there is an
-  // expression, it may also have coefficients, and going backward their gradients.
+  // Checks that no buffer is unknown, repeated, or on the wrong side of the call. A name that ends
+  // in "coefficient" stands for those of an expression, with their numbers.
   void expect_roles(Names operands, Names results) const;
 
   const Buffer* find(std::string_view name) const;
@@ -69,7 +69,12 @@ struct Call {
                                         bool is_backward) const;
   // Of a core whose input has `dtype`. `expect_roles` refuses the stages that an op lacks.
   Epilogue epilogue(DType dtype, const Buffer& y, int64_t channels) const;
-  void coefficient_gradients(DType dtype, int64_t batch, int64_t channels,
+  // From the attributes that begin with `prologue_`.
+  InputActivation input_activation(DType dtype, int coefficients, bool has_derivative) const;
+  // The buffers whose names are `stem` and a number. It returns how many there are.
+  int coefficients(const std::string& stem, DType dtype, int64_t batch, int64_t channels,
+                   Parameter (&found)[kMaxCoefficients]) const;
+  void coefficient_gradients(const std::string& stem, DType dtype, int64_t batch, int64_t channels,
                              Parameter (&gradients)[kMaxCoefficients]) const;
 
   bool has_attribute(std::string_view name) const;

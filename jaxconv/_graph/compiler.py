@@ -36,8 +36,8 @@ _PASSES: tuple[tuple[type | None, Any], ...] = (
     (None, norm.lift),
     (None, kernel_gradient.lift),
     (None, conv.lift),
-    (Norm, fuse_norm.prologue),  # Memory bounds a norm, so its steps are free.
-    (Norm, fuse_norm.epilogue),
+    (Norm, fuse_norm.epilogue),  # Memory bounds a norm, so its steps are free.
+    (Norm, fuse_norm.prologue),
     (Conv, padding.absorb),
     (Conv, padding.gather),
     (Conv, upsampling.fold),

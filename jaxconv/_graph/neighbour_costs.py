@@ -21,6 +21,7 @@ from jaxconv._neighbours.problem import PRIOR, Prior, Span, recast, span_of, sum
 from jaxconv._norm import known_moments
 from jaxconv._norm.problem import NormProblem
 from jaxconv._norm.rules import NORM
+from jaxconv._stages import prologue
 
 _FLOAT32 = np.dtype(np.float32)
 _SMALL_KERNELS = 3  # in which XLA goes from a norm's sums to its coefficients
@@ -84,6 +85,29 @@ def activation_pays(conv: Conv, prior: PriorActivation, has_epilogue: bool) -> b
     apart = costs.of_moving(*[x] * (1 if has_epilogue else 2)) + costs.of_moving(x, x, x)
     inputs = tuple(PRIOR + name for name, _ in prior.steps)
     return costs.are_known() and sum(_of_prior(conv, Prior(prior.activation), inputs)) < apart
+
+
+def prologue_pays(norm: Norm) -> bool:
+    """The same for a norm's own kernels. Without costs, the user has insisted on those."""
+    x = norm.source.var.aval
+    names = ("x", *prologue.parameters_of(norm.prologue))
+    inputs = tuple((name, x.dtype) for name in names)
+    fused = dataclasses.replace(
+        known_moments.measuring(norm.problem),
+        groups=norm.problem.groups,
+        dtype=x.dtype,
+        inputs=inputs,
+        prologue=norm.prologue,
+    )
+    bare = dataclasses.replace(fused, inputs=inputs[:1], prologue=None)
+
+    def both_passes(problem: NormProblem) -> float:
+        own = problem.input_names
+        backward = _of_norm(problem, norm.x.aval, ("dy", *own, "statistics"), (("dx", ()),))
+        return _of_norm(problem, norm.x.aval, own, (("y", ()),)) + backward
+
+    apart = costs.of_moving(x, x) + costs.of_moving(x, x, x)
+    return not costs.are_known() or both_passes(fused) - both_passes(bare) < apart
 
 
 class Takers(NamedTuple):

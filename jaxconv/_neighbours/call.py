@@ -14,7 +14,8 @@ import jax
 from jaxconv._arrays import Results, Shape
 from jaxconv._neighbours.problem import PRIOR, FusedProblem, is_prior, recast, span_of, summed_axes
 from jaxconv._norm import by_channel
-from jaxconv._stages.activations import attributes_of, coefficients_of, never_grows
+from jaxconv._stages import prologue
+from jaxconv._stages.activations import coefficients_of, never_grows
 
 # The bound is up to the root of this many deviations. Beyond it, usual values would lose bits.
 _MOST_BOUNDED_POSITIONS = 1 << 20
@@ -41,7 +42,13 @@ class CallProblem(FusedProblem):
     def rows(self) -> tuple[str, ...]:
         """Of the table. Its gradient lacks the offset's."""
         affine = ("offset", "scale", "bias") * self.is_affine
-        return affine + coefficients_of(self.prior.activation) if self.prior else ()
+        return affine + self._coefficients if self.prior else ()
+
+    @property
+    def _coefficients(self) -> tuple[str, ...]:
+        assert self.prior
+        named = coefficients_of if self.prior.norm else prologue.parameters_of
+        return named(self.prior.activation)
 
     @property
     def is_bounded(self) -> bool:
@@ -95,7 +102,5 @@ class CallProblem(FusedProblem):
         attributes = super().attributes(is_backward)
         if not self.prior:
             return attributes
-        for prefix in ("prologue_", "prologue_gradient_")[: 1 + is_backward]:
-            own = attributes_of(self.prior.activation, "gradient" in prefix)
-            attributes |= {prefix + name: value for name, value in own.items()}
+        attributes |= prologue.attributes_of(self.prior.activation, is_backward)
         return attributes | {"prologue_affine": int(self.is_affine)}

@@ -17,7 +17,7 @@ from jaxconv._neighbours.problem import FusedProblem, is_prior, of_prior
 from jaxconv._norm import plain
 from jaxconv._norm.problem import CHANNEL_MOMENTS, NormProblem
 from jaxconv._norm.rules import NORM
-from jaxconv._stages.activations import activate
+from jaxconv._stages import prologue
 
 
 def _as_a_norms(problem: FusedProblem, norm: NormProblem, data: jax.Array) -> jax.Array:
@@ -36,8 +36,7 @@ def prior_result(problem: FusedProblem, arrays: Arrays) -> jax.Array:
         return derivatives.apply(NORM, norm, inputs)["y"].reshape(x.shape)
     wide, spatial = accumulator(x.dtype), range(-1 - len(problem.geometry.axes), -1)
     operands = {name: jnp.expand_dims(a, spatial).astype(wide) for name, a in inputs.items()}
-    z = x.astype(wide) + operands["input_bias"] if "input_bias" in operands else x.astype(wide)
-    return activate(prior.activation, z, operands).astype(x.dtype)
+    return prologue.core_input(prior.activation, operands | {"x": x.astype(wide)}).astype(x.dtype)
 
 
 def _of_prior(problem: FusedProblem, arrays: Arrays, some: Arrays) -> jax.Array:

@@ -73,7 +73,7 @@ class _Grouped:
 
     @functools.cached_property
     def moments(self) -> _Moments:
-        x = prologue.core_input(self.operands)
+        x = prologue.core_input(self.problem.prologue, self.operands)
         if self.statistics is not None:
             mean, inverse, rest = (self.spread(self.statistics[..., i]) for i in range(3))
             variance = inverse**-2 - self.problem.epsilon
@@ -169,7 +169,8 @@ def applied(problem: NormProblem, arrays: Arrays, statistics: jax.Array) -> jax.
     }
     per_channel = statistics.repeat(problem.channels // problem.groups, -2)
     mean, inverse = (jnp.expand_dims(per_channel[..., i], positions) for i in range(2))
-    z = epilogue.preactivation(operands, (prologue.core_input(operands) - mean) * inverse)
+    centred = prologue.core_input(problem.prologue, operands) - mean
+    z = epilogue.preactivation(operands, centred * inverse)
     return activate(problem.activation, z, operands).astype(problem.dtype)
 
 
@@ -182,12 +183,12 @@ def from_moments(problem: NormProblem, arrays: Arrays, moments: jax.Array) -> ja
 def backward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
     g = _Grouped(problem, arrays)
     dz = g.through_activation()
-    # Once for x and the input bias, since XLA does not merge equal exchanges.
-    dx = functools.cache(lambda: g.through_normalisation(dz, g.operands.get("scale", 1)))
+    # Once for all of the prologue's inputs, since XLA does not merge equal exchanges.
+    dh = functools.cache(lambda: g.through_normalisation(dz, g.operands.get("scale", 1)))
     outputs = {}
     for name, summed in results:
         if name in prologue.TANGENTS:
-            value = dx()
+            value = prologue.gradient(problem.prologue, g.operands, dh(), name)
         elif problem.primal(name) in problem.coefficients:
             value = g.through_activation(problem.primal(name))
         else:
@@ -204,7 +205,7 @@ def backward(problem: NormProblem, arrays: Arrays, results: Results) -> Arrays:
 
 def tangent(problem: NormProblem, arrays: Arrays) -> jax.Array:
     g = _Grouped(problem, arrays)
-    dx = prologue.core_input_tangent(g.operands)
+    dx = prologue.core_input_tangent(problem.prologue, g.operands)
     dcore = None if dx is None else g.through_normalisation(dx)
     dz = epilogue.preactivation_tangent(g.operands, dcore, lambda: g.moments.normal)
     dy = epilogue.output_tangent(problem.activation, g.operands, dz, g.preactivation)
@@ -215,7 +216,9 @@ def moments_tangent(problem: NormProblem, arrays: Arrays) -> jax.Array:
     """Given the moments themselves, and a tangent of the prologue."""
     g = _Grouped(problem, arrays)
     mean = g.spread(arrays["moments"][..., 0])
-    centred = prologue.core_input(g.operands) - mean
-    dx = broadcast_like(epilogue.total(g.operands, prologue.TANGENTS), jax.typeof(centred))
+    centred = prologue.core_input(problem.prologue, g.operands) - mean
+    dx = prologue.core_input_tangent(problem.prologue, g.operands)
+    assert dx is not None
+    dx = broadcast_like(dx, jax.typeof(centred))
     dmean, dvariance = g.means(dx, 2 * centred * dx)
     return g.stacked(dmean if problem.is_centred else 0 * dmean, dvariance)

@@ -16,6 +16,8 @@ from jaxconv._arrays import Arrays, Results, Shape, accumulator
 from jaxconv._core.arguments import is_static
 from jaxconv._core.problem import Problem
 from jaxconv._sharding.split import GROUPS, Role, Split
+from jaxconv._stages import prologue
+from jaxconv._stages.activations import AnyActivation, name_of
 from jaxconv._stages.epilogue import saves_output
 
 Kind = Literal["group norm", "batch norm", "layer norm", "RMS norm"]
@@ -41,6 +43,7 @@ class NormProblem(Problem):
     groups: int
     channels_last: bool
     epsilon: float
+    prologue: AnyActivation = None  # Only `accelerate` gives it one.
     floor: float = 0.0  # under the variance plus epsilon
     gives_moments: bool = False
     axis_name: Hashable = None  # The statistics span that axis too. The op takes only a mesh's.
@@ -63,7 +66,13 @@ class NormProblem(Problem):
 
     @property
     def cancelled(self) -> tuple[str, ...]:
-        return ("input_bias",) if self.kind == "batch norm" and self.axis_name is None else ()
+        cancels = self.kind == "batch norm" and self.axis_name is None and not self.prologue
+        return ("input_bias",) * cancels
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        own = (name for name in super().stages if name not in prologue.parameters_of(self.prologue))
+        return (*[f"prior {name_of(self.prologue)}"] * bool(self.prologue), *own)
 
     def refusal_on(self, devices: int) -> str:
         # A batch norm's batch lies among the positions, which a kernel would have to gather.
@@ -151,12 +160,12 @@ class NormProblem(Problem):
     def saved(self, gradients: Collection[str]) -> tuple[str, ...]:
         if not self.kernel_gradients(gradients):
             return ()
-        needed = {"x", "input_bias"}
+        needed = set(prologue.INPUTS)
         # The next layer keeps y anyway, but often not the residual.
         reads_output = saves_output(self.activation) and "residual" in self.input_names
         if self.activation and not reads_output:
             needed |= {"scale", "bias", "residual", *self.coefficients}
-        if "dx" in gradients or "dinput_bias" in gradients:
+        if not set(prologue.TANGENTS).isdisjoint(gradients):
             needed.add("scale")
         inputs = (name for name in self.input_names if name in needed)
         return (*inputs, *["y"] * reads_output, "statistics")
@@ -181,5 +190,6 @@ class NormProblem(Problem):
             "centred": int(self.is_centred),
             "epsilon": self.epsilon,
             **({"floor": self.floor} if self.floor else {}),
+            **(prologue.attributes_of(self.prologue, is_backward) if self.prologue else {}),
             **super().attributes(is_backward),
         }

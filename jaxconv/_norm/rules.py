@@ -54,7 +54,7 @@ class _Norm(Op[NormProblem]):
         live = [name for name in prologue.TANGENTS if name in tangents]
         if "moments" not in arrays or not live:
             return {}
-        read = [name for name in ("x", "input_bias", "moments") if name in arrays]
+        read = [name for name in (*prologue.INPUTS, "moments") if name in arrays]
         tangent: Callable[[Arrays], jax.Array] = functools.partial(plain.moments_tangent, problem)
         # Running averages need no gradient, so nothing of x's size may be saved just in case.
         if not has_remat3():

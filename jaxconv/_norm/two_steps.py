@@ -27,7 +27,7 @@ _SUMS: Results = (("dbias", ()), ("dscale", ()))  # for each sample
 def forward(
     local: NormProblem, arrays: Arrays, results: Results, over: MeshAxes, call: Core
 ) -> Arrays:
-    inputs = {name: arrays[name] for name in ("x", "input_bias") if name in arrays}
+    inputs = {name: arrays[name] for name in prologue.INPUTS if name in arrays}
     dtypes = tuple((name, array.dtype) for name, array in inputs.items())
     bare = dataclasses.replace(local, dtype=inputs["x"].dtype, inputs=dtypes, activation=None)
     own = call(bare, inputs, (("moments", ()), ("statistics", ())))

@@ -1,11 +1,12 @@
 """Compares a function with its accelerated form."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 import jaxconv
-from helpers.support import normal
+from helpers.support import assert_accurate, normal
 
 X, W = normal(0, (4, 6, 6, 8)), normal(1, (3, 3, 8, 8), scale=0.1)
 DEPTHWISE, BIAS = normal(2, (3, 3, 1, 8), scale=0.3), normal(3, (8,))
@@ -22,6 +23,16 @@ def conv(x, w, padding="SAME", module=lax, **keywords):
         precision="highest",
         **keywords,
     )
+
+
+def snake(z, a):
+    return z + jnp.sin(a * z) ** 2 / (a + 1e-9)
+
+
+def made_up(z, a):
+    """With three coefficients, a custom rule within a custom rule's function, and a branch."""
+    bump = jax.nn.softplus(z - a) * jnp.cos(z / a**2)
+    return jnp.where(z > 0.5 * a, jnp.tanh(bump), bump * jnp.exp(-(z**2)))
 
 
 def assert_close(ours, stock, tolerance=3e-5):
@@ -52,6 +63,21 @@ def check(stock, *args, ours=None, tolerance=3e-5):
     for a, b in zip(got, jax.jit(with_pullback(stock))(*args), strict=True):
         assert_close(a, b, tolerance)
     return records
+
+
+def assert_as_accurate_as_stock(function, *arrays):
+    """For arrays of 16 bits, against the same function in float32."""
+
+    def results(function, *arrays):
+        y, pullback = jax.vjp(function, *arrays)
+        return dict(enumerate((y, *pullback(jnp.asarray(normal(9, y.shape, "bfloat16"), y.dtype)))))
+
+    with jaxconv.options(implementation="native"):
+        ours = jax.jit(results, static_argnums=0)(jaxconv.accelerate(function), *arrays)
+    with jax.default_device(jax.devices("cpu")[0]), jaxconv.options(implementation="xla"):
+        stock = jax.jit(results, static_argnums=0)(function, *arrays)
+        exact = jax.jit(results, static_argnums=0)(function, *map(np.float32, arrays))
+    assert_accurate(ours, jax.tree.map(np.float64, exact), stock)
 
 
 MESHES = ("Auto", "Explicit", "shard_map")

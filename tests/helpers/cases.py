@@ -312,6 +312,25 @@ class Forked(Case):
 
 
 @dataclasses.dataclass(frozen=True)
+class Snaked:
+    """A norm with channels last, behind an activation with a trained coefficient."""
+
+    norm: Norm
+
+    def inputs(self):
+        inputs = self.norm.inputs()
+        return inputs | {"a": np.full(inputs["x"].shape[-1], 2, inputs["x"].dtype)}
+
+    def ours(self, x, a, **others):
+        layer = lambda: self.norm.ours(x + jnp.sin(a * x) ** 2, **others)
+        assert "prior expression" in jaxconv.explain(jaxconv.accelerate(layer))()[0].fused
+        return jaxconv.accelerate(layer)()
+
+    def plain(self, x, a, **others):
+        return self.norm.plain(x + jnp.sin(a * x) ** 2, **others)
+
+
+@dataclasses.dataclass(frozen=True)
 class OneShard(Case):
     """Its axis 1 is split over a mesh of one device, so that one GPU runs a shard's calls."""
 

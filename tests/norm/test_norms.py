@@ -347,3 +347,16 @@ def test_batch_norms_own_mistakes():
 )
 def test_which_kernel_a_gpu_would_run(kind, shape, engine):
     assert engines_for_cuda(case_of(kind, shape, "bfloat16")) == [[engine]] * 2
+
+
+@pytest.mark.parametrize("axis", [-1, 1])
+def test_a_batch_norm_that_guesses_its_mean_badly_sums_again(axis):
+    """The kernels' guesses come from the ends and the middle of a stretch of positions."""
+    x = normal(0, (6, 8, 32, 32))
+    x[:, :, ::31, ::31] += 1e3 * np.arange(1, 9)[:, None, None]
+    x = np.moveaxis(x, 1, axis)
+    with jaxconv.options(implementation="native"):
+        _, mean, variance = jax.jit(lambda x: jaxconv.batch_norm(x, channel_axis=axis))(x)
+    rows = np.moveaxis(np.float64(x), axis, 0).reshape(8, -1)
+    np.testing.assert_allclose(mean, rows.mean(1), rtol=1e-5)
+    np.testing.assert_allclose(variance, rows.var(1), rtol=1e-5)

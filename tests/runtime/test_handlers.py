@@ -253,6 +253,18 @@ def _valid_calls():
             {"dy": X, "x": X, "statistics": statistics, **a},
             {"dx": X, "dcoefficient0": rows},
         ),
+        (
+            "group_norm_forward",
+            NORM | {"prologue_expression": SINE},
+            {"x": X, "input_bias": bias, "input_coefficient0": bias},
+            {"y": X},
+        ),
+        (
+            "group_norm_backward",
+            NORM | {"prologue_expression": SINE, "prologue_gradient_expression": DSINE},
+            {"dy": X, "x": X, "statistics": statistics, "input_coefficient0": rows},
+            {"dx": X, "dinput_coefficient0": bias},
+        ),
         ("pool_forward", POOL, {"x": X}, {"y": pooled, "choice": choice}),
         ("pool_backward", POOL, {"dy": pooled, "choice": choice}, {"dx": X}),
         ("pool_backward", POOL | {"reduction": "mean"}, {"dy": pooled}, {"dx": X}),
@@ -312,6 +324,7 @@ ROLES = [
     "dcoefficient3",
 ]
 ROLES += ["prologue", "dprologue", "moments", "dskip", "activated", "largest", "head"]
+ROLES += ["input_coefficient1", "dinput_coefficient0", "coefficient9"]
 
 
 def _mutate(rng, attributes, operands, results):

@@ -7,13 +7,6 @@ namespace jaxconv::conv {
 
 struct Apart;
 
-// For prologue.cuh.
-inline std::string define_prologue(const Prologue& prologue) {
-  if (!prologue) return "";
-  return jit::define("JAXCONV_PROLOGUE", jit::fields_of(prologue.program)) +
-         jit::define("JAXCONV_DERIVATIVE", jit::fields_of(prologue.derivative));
-}
-
 // Adds up rows of `partial_floats` for each channel. Each instance has an equal run of them.
 void finish_neighbours(const Neighbours&, void* partial, int64_t rows, const Context&);
 

@@ -4,14 +4,9 @@
 #include "conv/neighbours.h"
 #include "device/cuda/activator.cuh"
 
-#ifndef JAXCONV_PROLOGUE
-#define JAXCONV_PROLOGUE
-#define JAXCONV_DERIVATIVE
-#endif
-
 namespace jaxconv::conv {
 
-inline constexpr Program kPrologueProgram{JAXCONV_PROLOGUE}, kDerivativeProgram{JAXCONV_DERIVATIVE};
+using cuda::kDerivativeProgram, cuda::kPrologueProgram;
 
 // On kSize channels of an x of type T. Their parameters and their sums stay in registers.
 template <class T, int kStages, int kSize>

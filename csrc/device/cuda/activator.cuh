@@ -1,11 +1,17 @@
-// The activation that a kernel is compiled for, with its steps unrolled. Only for NVRTC.
+// The activations that a kernel is compiled for, with their steps unrolled. Only for NVRTC.
 #pragma once
 
 #include "device/cuda/epilogue.cuh"
 
+#ifndef JAXCONV_PROLOGUE
+#define JAXCONV_PROLOGUE
+#define JAXCONV_DERIVATIVE
+#endif
+
 namespace jaxconv::cuda {
 
-inline constexpr Program kProgram{JAXCONV_PROGRAM};
+inline constexpr Program kPrologueProgram{JAXCONV_PROLOGUE}, kDerivativeProgram{JAXCONV_DERIVATIVE};
+inline constexpr Program kProgram{JAXCONV_PROGRAM};  // the epilogue's
 inline constexpr int kCoefficients = kProgram.coefficients;
 inline constexpr bool kHasSteps = kProgram.size > 0;
 inline constexpr Activation kActivationName = kProgram.name;
@@ -75,12 +81,13 @@ class CompiledActivator {
 };
 
 // Those of one channel.
-__device__ __forceinline__ Coefficients coefficients_of(const Epilogue& epilogue, int sample,
+template <int kCount = kCoefficients, class Stage>
+__device__ __forceinline__ Coefficients coefficients_of(const Stage& stage, int sample,
                                                         int64_t channel) {
   Coefficients found{};
 #pragma unroll
-  for (int i = 0; i < kCoefficients; ++i)
-    found.value[i] = load_parameter<1>(epilogue.coefficients[i], sample, channel)[0];
+  for (int i = 0; i < kCount; ++i)
+    found.value[i] = load_parameter<1>(stage.coefficients[i], sample, channel)[0];
   return found;
 }
 

@@ -19,7 +19,7 @@ inline int64_t partial_sum_budget(int64_t input_bytes) {
   return greater(input_bytes / 11, 1 << 20);
 }
 
-inline constexpr int kMaxPartialSums = 3 + kMaxCoefficients;
+inline constexpr int kMaxPartialSums = 3 + 2 * kMaxCoefficients;
 
 // Writes up to kMaxPartialSums gradients with one launch.
 void finish_sums(const std::vector<PartialSums>& sums, const Context& context);

@@ -23,7 +23,7 @@ struct OneLane {
 CallPlan plan(const Problem& p) {
   const int64_t sums = p.gradient_count() * reference_runs(p) * p.channels;
   return {{"reference"},
-          "an expression is fast only where it is compiled, by NVRTC",
+          "an expression or a prologue is fast only where it is compiled, by NVRTC",
           {0, ceil_div(sums * int64_t(sizeof(float)), p.batch)}};
 }
 

@@ -28,6 +28,8 @@ class ReferenceWorker {
       : p_(p),
         sums_(sums),
         activator_(p.epilogue),
+        prologue_(p.prologue.program, p.prologue.slope),
+        derivative_(p.prologue.derivative, p.prologue.slope),
         run_(worker / p.groups),
         group_(worker % p.groups),
         samples_(p.batch / runs),
@@ -41,7 +43,8 @@ class ReferenceWorker {
  private:
   struct Element {
     int64_t at;
-    double x;  // with its input bias
+    float z;   // the prologue's input
+    double x;  // what is normalised
   };
 
   // The lanes share out the positions, or if those are few the channels.
@@ -59,12 +62,15 @@ class ReferenceWorker {
     const int first = shares_positions() ? Lanes::index() : 0,
               step = shares_positions() ? Lanes::kCount : 1;
     const double input_bias = parameter(p_.input_bias, channel);
+    const float bias = parameter(p_.prologue.bias, channel);
+    const Coefficients own = coefficients(p_.prologue, channel);
     for (int64_t i = first; i < p_.positions; i += step) {
       const int64_t at =
           sample_ * p_.positions * p_.channels +
           (p_.channels_last ? i * p_.channels + channel : channel * p_.positions + i);
       const int64_t stored = p_.is_interleaved() ? p_.interleaved(int(at)) : at;
-      body(Element{stored, Lanes::load(p_.x, p_.dtype, stored) + input_bias});
+      const float z = Lanes::load(p_.x, p_.dtype, stored) + bias;
+      body(Element{stored, z, p_.prologue.activates() ? prologue_.value(z, own) : z + input_bias});
     }
   }
 
@@ -81,10 +87,11 @@ class ReferenceWorker {
     return from ? Lanes::load(from.data, from.dtype, from.offset(sample_) + channel) : otherwise;
   }
 
-  JAXCONV_KERNEL_INLINE Coefficients coefficients(int64_t channel) const {
+  template <class Stage>
+  JAXCONV_KERNEL_INLINE Coefficients coefficients(const Stage& stage, int64_t channel) const {
     Coefficients found;
     for (int i = 0; i < kMaxCoefficients; ++i)
-      found.value[i] = parameter(p_.epilogue.coefficients[i], channel);
+      found.value[i] = parameter(stage.coefficients[i], channel);
     return found;
   }
 
@@ -112,7 +119,7 @@ class ReferenceWorker {
     }
     if (!p_.y) return;
     for_channels([&](int64_t c) {
-      const Coefficients own = coefficients(c);
+      const Coefficients own = coefficients(p_.epilogue, c);
       for_positions(c, [&](Element e) {
         Lanes::store(p_.y, p_.result_dtype, e.at, activator_.value(preactivation(e, c), own));
       });
@@ -121,7 +128,8 @@ class ReferenceWorker {
 
   JAXCONV_KERNEL_INLINE float dz(Element e, int64_t channel, Coefficients& terms) const {
     const float dy = Lanes::load(p_.dy, p_.result_dtype, e.at);
-    return activator_.gradient(preactivation(e, channel), dy, coefficients(channel), terms = {});
+    return activator_.gradient(preactivation(e, channel), dy, coefficients(p_.epilogue, channel),
+                               terms = {});
   }
 
   JAXCONV_KERNEL_INLINE void backward() {
@@ -142,9 +150,14 @@ class ReferenceWorker {
       double sums[kGradients] = {};
       for_positions(c, [&](Element e) {
         const double own = dz(e, c, terms), dnormal = own * parameter(p_.epilogue.scale, c, 1);
-        const double dx = inverse_deviation_ * (dnormal - offset - slope * normal(e));
+        double dx = inverse_deviation_ * (dnormal - offset - slope * normal(e));
+        Coefficients input_terms{};
+        if (p_.prologue.activates())
+          dx = derivative_.gradient(e.z, dx, coefficients(p_.prologue, c), input_terms);
         sums[kDscale] += own * normal(e), sums[kDbias] += own, sums[kDinputBias] += dx;
-        for (int i = 0; i < kMaxCoefficients; ++i) sums[kDcoefficient + i] += terms.value[i];
+        for (int i = 0; i < kMaxCoefficients; ++i)
+          sums[kDcoefficient + i] += terms.value[i],
+              sums[kDinputCoefficient + i] += input_terms.value[i];
         if (p_.dresidual) Lanes::store(p_.dresidual.data, p_.result_dtype, e.at, own);
         const float dskip = p_.dskip ? Lanes::load(p_.dskip.data, p_.dtype, e.at) : 0;
         if (p_.dx) Lanes::store(p_.dx.data, p_.dtype, e.at, dx + dskip);
@@ -162,7 +175,7 @@ class ReferenceWorker {
 
   const Problem& p_;
   const GradientSums& sums_;
-  const Interpreter activator_;
+  const Interpreter activator_, prologue_, derivative_;
   const int64_t run_, group_, samples_, first_channel_;
   int64_t sample_;
   double mean_, inverse_deviation_;

@@ -7,7 +7,7 @@
 #include <tuple>
 #include <vector>
 
-#include "device/program.h"
+#include "device/stages.h"
 
 namespace jaxconv::jit {
 
@@ -32,13 +32,19 @@ std::vector<int> fields_of(const Struct& value) {
   return fields;
 }
 
-template <class Constants>
-Source source_of(const char* header, const Constants& constants, const Program& program = {}) {
-  return {header, fields_of(constants), fields_of(program)};
-}
-
 // A line that defines a macro as such fields.
 std::string define(const char* macro, const std::vector<int>& fields);
+
+// device/cuda/activator.cuh reads both activations.
+template <class Constants>
+Source source_of(const char* header, const Constants& constants, const Program& program = {},
+                 const InputActivation& prologue = {}) {
+  Source source{header, fields_of(constants), fields_of(program)};
+  if (prologue.activates())
+    source.definitions = define("JAXCONV_PROLOGUE", fields_of(prologue.program)) +
+                         define("JAXCONV_DERIVATIVE", fields_of(prologue.derivative));
+  return source;
+}
 
 // From now on, every kernel is compiled afresh, and its source and PTX are written to `folder`.
 void dump_to(std::string folder);

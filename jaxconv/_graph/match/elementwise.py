@@ -17,8 +17,17 @@ from jaxconv._graph.match.chains import Chain, Operand
 from jaxconv._graph.match.expressions import activation_of, constant
 from jaxconv._graph.match.formulas import MOST_STEPS, Translator, Untranslatable, expression_of
 from jaxconv._graph.match.jaxprs import Atom, Equation
+from jaxconv._stages import prologue
 from jaxconv._stages.activations import AnyActivation
 from jaxconv._stages.expression import COEFFICIENTS, CONSTANT, Formula
+
+
+class Side(NamedTuple):
+    """What is fused before an op, or after it."""
+
+    chain: Chain
+    steps: list[tuple[str, Operand]]  # each names the input that an operand goes into
+    activation: AnyActivation = None
 
 
 class Activated(NamedTuple):
@@ -147,7 +156,7 @@ def _between(
     return Activated(start)
 
 
-def before(end: Chain, coefficient_axes: Collection[int] | None) -> Activated:
+def _longest_before(end: Chain, coefficient_axes: Collection[int] | None) -> Activated:
     """The longest, but for a first step that only adds or casts. Others may read its input too."""
     found = Activated(end)
     for root, eqns in _cones(end) if isinstance(end.var, Var) else ():
@@ -160,3 +169,13 @@ def before(end: Chain, coefficient_axes: Collection[int] | None) -> Activated:
             break
         found = longer if longer.activation else found
     return found
+
+
+def before(end: Chain, axes: Collection[int], takes_expression: bool) -> Side:
+    """A prologue, whose parameters vary along `axes` at most. Its chain goes past any bias."""
+    chain, activation, coefficients = _longest_before(end, axes if takes_expression else None)
+    steps = list(zip(prologue.parameters_of(activation), coefficients, strict=True))
+    if activation and (biased := chain.past("add", False, axes)):
+        chain = biased[0]
+        steps.append(("input_bias", biased[1]))
+    return Side(chain.in_16_bits(onward=False), steps, activation)

@@ -1,19 +1,10 @@
 """Finds the steps around a norm that its kernels can do."""
 
-from typing import NamedTuple
-
 from jaxconv._graph.match import elementwise
-from jaxconv._graph.match.chains import Chain, Operand
+from jaxconv._graph.match.chains import Chain
+from jaxconv._graph.match.elementwise import Side
 from jaxconv._norm.problem import NormProblem
-from jaxconv._stages.activations import AnyActivation, coefficients_of
-
-
-class Side(NamedTuple):
-    """What is fused before the norm, or after it."""
-
-    chain: Chain
-    steps: list[tuple[str, Operand]]  # each names the input that an operand goes into
-    activation: AnyActivation = None
+from jaxconv._stages.activations import coefficients_of
 
 
 def before(chain: Chain, parameter_axes: list[int]) -> Side:

@@ -58,11 +58,13 @@ def xla_absorbs(graph: Graph, var: Var) -> bool:
     return all(reader and _is_generated(reader) for reader in _readers(graph, var))
 
 
-def is_stored(graph: Graph, atom: Atom) -> bool:
-    """Whether XLA would not make `atom` inside the kernel that reads it."""
+def is_stored(graph: Graph, atom: Atom, kernel: Collection[Equation] = ()) -> bool:
+    """Whether XLA would not make `atom` inside the kernel that reads it, which has those steps."""
     for _ in range(_MOST_FOLLOWED):
         eqn = graph.producer(atom)
-        if eqn is None or eqn in graph.taken or len(graph.users(atom)) > 1:
+        users = graph.users(atom) if eqn else []
+        is_shared = len(users) > 1 and not set(users) <= set(kernel)
+        if eqn is None or eqn in graph.taken or is_shared:
             return True
         if name_of(eqn) not in _MOVES or is_repeated(graph, atom):
             return name_of(eqn) not in _MOVES and not _is_generated(eqn)

@@ -13,9 +13,9 @@ from jaxconv._core import derivatives
 from jaxconv._core.shards import placed
 from jaxconv._graph.match import readers
 from jaxconv._graph.match.chains import Chain
+from jaxconv._graph.match.elementwise import Side
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Atom, Equation
-from jaxconv._graph.match.norm_stages import Side
 from jaxconv._graph.nodes.forks import forking
 from jaxconv._graph.nodes.fusion import Fusion
 from jaxconv._graph.nodes.gating import gating
@@ -24,6 +24,7 @@ from jaxconv._norm import known_moments, plain
 from jaxconv._norm.problem import CHANNEL_MOMENTS, NormProblem
 from jaxconv._norm.rules import NORM
 from jaxconv._sharding.types import varying_together
+from jaxconv._stages.activations import AnyActivation
 
 _apply = jax.jit(functools.partial(derivatives.apply, NORM), static_argnums=0)
 
@@ -58,6 +59,10 @@ class Norm:
     @property
     def result(self) -> Chain:
         return self.after.chain
+
+    @property
+    def prologue(self) -> AnyActivation:
+        return self.before.activation or self.problem.prologue
 
     @property
     def has_residual(self) -> bool:
@@ -118,6 +123,7 @@ class Norm:
             self.problem,
             dtype=self.result.dtype,
             activation=self.after.activation,
+            prologue=self.prologue,
             gives_moments=bool(self.moments or self.gating),
             forks=self.forks,
             stored_axis=self._stored_axis,

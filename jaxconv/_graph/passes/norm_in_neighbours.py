@@ -35,7 +35,7 @@ def _may_move(norm: Norm) -> bool:
     is_known = CHANNEL_MOMENTS in problem.input_names
     is_kind = problem.kind in ("group norm", "batch norm") and is_static(x.shape)
     has_names = norm.source.has_names or norm.result.has_names
-    return is_kind and is_whole and not (is_typed_apart or is_known or has_names)
+    return is_kind and is_whole and not (is_typed_apart or is_known or has_names or norm.prologue)
 
 
 def _axes_agree(norm: Norm, of_norm: View, of_conv: View, spec: tuple[int, ...]) -> bool:

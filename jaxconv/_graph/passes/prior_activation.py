@@ -16,7 +16,6 @@ from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.nodes.conv import Conv
 from jaxconv._graph.nodes.fusion import compiles_expressions
 from jaxconv._graph.nodes.neighbours import PriorActivation
-from jaxconv._stages.activations import coefficients_of
 from jaxconv._stages.expression import Expression
 
 
@@ -25,17 +24,11 @@ def _found(graph: Graph, conv: Conv) -> tuple[Chain, PriorActivation] | None:
     if conv.prior or not conv.may_have_neighbours(graph, is_reader=True):
         return None
     dtype, channels = conv.dtype, conv.params["dimension_numbers"].lhs_spec[1:2]
-    axes = channels if compiles_expressions(conv.scope.options) else None
-    source, activation, coefficients = elementwise.before(conv.source.past_casts(dtype), axes)
-    if not activation:
-        return None
-    steps = list(zip(coefficients_of(activation), coefficients, strict=True))
-    if biased := source.past("add", False, channels):
-        source = biased[0]
-        steps.append(("input_bias", biased[1]))
-    source = source.in_16_bits(onward=False)
+    source, steps, activation = elementwise.before(
+        conv.source.past_casts(dtype), channels, compiles_expressions(conv.scope.options)
+    )
     is_exact = source.dtype == dtype and not source.has_names
-    return (source, PriorActivation(activation, steps)) if is_exact else None
+    return (source, PriorActivation(activation, steps)) if activation and is_exact else None
 
 
 def before_an_epilogue(graph: Graph, conv: Conv) -> Conv:

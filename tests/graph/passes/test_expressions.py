@@ -12,16 +12,18 @@ from helpers.accelerated import (
     MESHES,
     W,
     X,
+    assert_as_accurate_as_stock,
     assert_close,
     check,
     check_with_a_sharded_batch,
     conv,
+    made_up,
+    snake,
     with_pullback,
 )
 from helpers.geometries.wgmma import ON_HOPPER
 from helpers.support import (
     ON_GPU,
-    assert_accurate,
     custom_calls,
     forced,
     lower_for_cuda,
@@ -36,16 +38,6 @@ from jaxconv._core.notes import Inquiry, explaining
 from jaxconv._stages.expression import OPERATIONS
 
 A = 1 + normal(4, (8,), scale=0.2)
-
-
-def snake(z, a):
-    return z + jnp.sin(a * z) ** 2 / (a + 1e-9)
-
-
-def made_up(z, a):
-    """With three coefficients, a custom rule within a custom rule's function, and a branch."""
-    bump = jax.nn.softplus(z - a) * jnp.cos(z / a**2)
-    return jnp.where(z > 0.5 * a, jnp.tanh(bump), bump * jnp.exp(-(z**2)))
 
 
 @jax.custom_jvp
@@ -111,16 +103,7 @@ def test_in_16_bits_it_is_as_accurate_as_stock(name, trained):
         name, snake if trained else lambda z, a: snake(z, lax.stop_gradient(a)), "bfloat16"
     )
 
-    def results(function, *arrays):
-        y, pullback = jax.vjp(function, *arrays)
-        return dict(enumerate((y, *pullback(jnp.asarray(normal(9, y.shape, "bfloat16"), y.dtype)))))
-
-    with jaxconv.options(implementation="native"):
-        ours = jax.jit(results, static_argnums=0)(jaxconv.accelerate(function), *arrays)
-    with jax.default_device(jax.devices("cpu")[0]), jaxconv.options(implementation="xla"):
-        stock = jax.jit(results, static_argnums=0)(function, *arrays)
-        exact = jax.jit(results, static_argnums=0)(function, *map(np.float32, arrays))
-    assert_accurate(ours, jax.tree.map(np.float64, exact), stock)
+    assert_as_accurate_as_stock(function, *arrays)
 
 
 @pytest.mark.host
@@ -252,7 +235,7 @@ def test_behind_a_norm_each_sample_may_have_its_own_coefficients():
 @pytest.mark.host
 @pytest.mark.parametrize("how", MESHES)
 def test_a_sharded_batch(how):
-    stock = lambda x, w, a: snake(group_norm(snake(conv(x, w), a), None) * a, a)
+    stock = lambda x, w, a: snake(conv(snake(group_norm(x, None) * a, a), w), a)
     assert all(
         "expression" in record.fused for record in check_with_a_sharded_batch(how, stock, X, W, A)
     )

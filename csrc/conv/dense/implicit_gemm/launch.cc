@@ -48,11 +48,9 @@ bool absorbs(const Pass& pass) {
 }
 
 jit::Source source_of(const Pass& pass, const Cut& cut) {
-  jit::Source source = jit::source_of(cut.gathers ? "conv/dense/implicit_gemm/gather.cuh"
-                                                  : "conv/dense/implicit_gemm/correlate.cuh",
-                                      cut.layout, pass.epilogue.program);
-  source.definitions = define_prologue(pass.neighbours.prologue);
-  return source;
+  return jit::source_of(cut.gathers ? "conv/dense/implicit_gemm/gather.cuh"
+                                    : "conv/dense/implicit_gemm/correlate.cuh",
+                        cut.layout, pass.epilogue.program, pass.neighbours.prologue);
 }
 
 Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {

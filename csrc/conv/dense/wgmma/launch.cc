@@ -73,12 +73,11 @@ jit::Source source_of(const Pass& pass, const Cut& cut) {
   const char* header = l.measures()  ? "conv/dense/wgmma/gather_fp8.cuh"
                        : l.gathers() ? "conv/dense/wgmma/gather.cuh"
                                      : "conv/dense/wgmma/correlate.cuh";
-  jit::Source source = jit::source_of(header, l, pass.epilogue.program);
-  source.definitions = define_table("JAXCONV_PHASES", cut.stream->phases) +
-                       define_table("JAXCONV_VIEWS", cut.stream->views) +
-                       define_table("JAXCONV_TAPS", cut.stream->taps) +
-                       define_products(l.product_columns()) +
-                       define_prologue(pass.neighbours.prologue);
+  jit::Source source = jit::source_of(header, l, pass.epilogue.program, pass.neighbours.prologue);
+  source.definitions += define_table("JAXCONV_PHASES", cut.stream->phases) +
+                        define_table("JAXCONV_VIEWS", cut.stream->views) +
+                        define_table("JAXCONV_TAPS", cut.stream->taps) +
+                        define_products(l.product_columns());
   return source;
 }
 

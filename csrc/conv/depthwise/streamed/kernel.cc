@@ -1,17 +1,13 @@
 #include "conv/depthwise/streamed/kernel.h"
 
-#include "conv/cuda/neighbours.h"
 #include "runtime/jit/cuda/module.h"
 
 namespace jaxconv::conv::depthwise::streamed {
 
 jit::Source source_of(const Task& task, const Stencil& stencil) {
-  jit::Source source =
-      jit::source_of(stencil.is_tensor() ? "conv/depthwise/streamed/tensor_kernel.cuh"
-                                         : "conv/depthwise/streamed/scalar_kernel.cuh",
-                     stencil, task.epilogue.program);
-  source.definitions = define_prologue(task.neighbours.prologue);
-  return source;
+  return jit::source_of(stencil.is_tensor() ? "conv/depthwise/streamed/tensor_kernel.cuh"
+                                            : "conv/depthwise/streamed/scalar_kernel.cuh",
+                        stencil, task.epilogue.program, task.neighbours.prologue);
 }
 
 void run(const Task& task, const Schedule& schedule, Workspace workspace, const Context& context) {

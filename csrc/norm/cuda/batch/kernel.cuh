@@ -5,8 +5,8 @@
 // come from DRAM twice. The formulas are those of the cooperative kernels.
 #pragma once
 
-#include "device/cuda/activator.cuh"
 #include "norm/cuda/batch/block.cuh"
+#include "norm/cuda/prologue.cuh"
 #include "norm/shift.h"
 
 namespace jaxconv::norm::batch {
@@ -86,8 +86,10 @@ class Pass {
       : l_(launch),
         p_(launch.problem),
         activator_(p_.epilogue),
+        prologue_(p_.prologue),
         block_(launch),
         channel_(block_.kept_channel()) {
+    prologue_.load(0, [&](int i) { return block_.own_channel() + i; });
 #pragma unroll
     for (int i = 0; i < kVector; ++i)
       coefficients_[i] = cuda::coefficients_of(p_.epilogue, 0, block_.own_channel() + i);
@@ -109,7 +111,7 @@ class Pass {
     there.run([&](int step, const Row& row) { hold(step, row), add_moments(row); });
 
     const void* residual = p_.epilogue.residual.data;
-    auto back = way_back<kShape.has_residual>(p_.y, nullptr, residual);
+    auto back = way_back<kShape.has_residual>(p_.y != nullptr, nullptr, residual);
     float2 total = block_.total(moments);
     // All parts of a slab have the same totals, so they agree on this.
     if (__syncthreads_or(block_.is_keeper() && is_far_off<float>(total.x, total.y, l_.positions))) {
@@ -130,7 +132,7 @@ class Pass {
       static_cast<float2*>(p_.moments)[channel_] = {mean.value, variance};
 
     share_affine(shift + rest, inverse_deviation, kept);
-    finish<kShape.has_residual>(back, p_.y, residual, [&](int step, const Row& row) {
+    finish<kShape.has_residual>(back, p_.y != nullptr, residual, [&](int step, const Row& row) {
       Values z = preactivation(row, centred(row));
 #pragma unroll
       for (int i = 0; i < kVector; ++i) z[i] = activator_.value(z[i], coefficients_[i]);
@@ -165,28 +167,37 @@ class Pass {
 
     constexpr bool kAdds = kShape.has_dskip || (kShape.has_residual && !kReadsDresidual);
     const void* added = kShape.has_dskip ? p_.dskip.data : p_.epilogue.residual.data;
-    auto back = way_back<kAdds>(p_.dx.data, kReadsDresidual ? p_.dresidual.data : p_.dy, added);
+    const bool returns = kShape.wants_dx || kShape.sums_dx || kShape.summed_input_pairs;
+    auto back = way_back<kAdds>(returns, kReadsDresidual ? p_.dresidual.data : p_.dy, added);
     const float2 total = block_.total(products);
     const float dbias = total.x,
                 dscale = fmaf(-centre.remainder, dbias, total.y) * inverse_deviation;
     if (block_.writes_sums() && p_.dbias) cuda::store_element(p_.dbias, channel_, dbias);
     if (block_.writes_sums() && p_.dscale) cuda::store_element(p_.dscale, channel_, dscale);
 
-    write_coefficient_gradients();
+    write_gradients<kShape.summed_pairs>(coefficient_sums_, 1, p_.dcoefficients);
     const float weight = -inverse_deviation * kept.scale / l_.positions;
     float4 line[kVector];
     const float slope =
         l_.root.is_capped(inverse_deviation) ? 0 : weight * dscale * inverse_deviation;
     block_.share({slope, fmaf(-centre.remainder, slope, weight * dbias)}, line);
-    finish<kAdds>(back, p_.dx.data, added, [&](int step, const Row& row) {
-      const Values d = centred(row);
+    float2 dx_sums[kVector] = {};
+    finish<kAdds>(back, returns, added, [&](int step, const Row& row) {
+      const Values x = unpack<X>(row.x), d = centred(row);
       Values dx = kReadsDresidual ? unpack<Y>(row.dy) : through_activation(row, d);
 #pragma unroll
-      for (int i = 0; i < kVector; ++i)
-        dx[i] = fmaf(dx[i], affine_[i].y, fmaf(d[i], line[i].x, line[i].y));
+      for (int i = 0; i < kVector; ++i) {
+        const float dh = fmaf(dx[i], affine_[i].y, fmaf(d[i], line[i].x, line[i].y));
+        dx_sums[i].x += dx[i] = prologue_.gradient(x[i], dh, i);
+      }
       if (kShape.has_dskip) dx += unpack<Y>(row.added);
-      store<X>(p_.dx.data, step, dx);
+      if (kShape.wants_dx) store<X>(p_.dx.data, step, dx);
     });
+    write_gradients<kShape.summed_input_pairs>(prologue_.sums(), 1 + kShape.summed_pairs,
+                                               p_.dinput_coefficients);
+    if (!kShape.sums_dx) return;
+    const float dinput_bias = block_.total(dx_sums, kShape.rounds() - 1).x;
+    if (block_.writes_sums()) cuda::store_element(p_.dinput_bias, channel_, dinput_bias);
   }
 
  private:
@@ -204,18 +215,18 @@ class Pass {
 
   // For the kept channel.
   __device__ __forceinline__ float first_shift() const {
+    const auto prologue = prologue_of_channel(p_.prologue, 0, channel_);
     auto at = [&](int64_t sevenths) {
       const int64_t row = l_.positions * sevenths / 7;
-      return float(static_cast<const X*>(p_.x)[row * l_.channels + channel_]);
+      return prologue(float(static_cast<const X*>(p_.x)[row * l_.channels + channel_]), 0);
     };
     return median_of(at(1), at(3), at(6));
   }
 
   // The way back begins with the rows that are not held,
   template <bool kAdds>
-  __device__ __forceinline__ auto way_back(const void* result, const void* dy,
-                                           const void* added) const {
-    const int end = result ? block_.steps() : 0;
+  __device__ __forceinline__ auto way_back(bool returns, const void* dy, const void* added) const {
+    const int end = returns ? block_.steps() : 0;
     return pipeline<1 + kShape.is_backward + kAdds, true>(l_.layout.held, end, [=](int step) {
       return Row{load<X>(p_.x, step), kShape.is_backward ? load<Y>(dy, step) : Word<Y>{},
                  kAdds ? load<Y>(added, step) : Word<Y>{}};
@@ -224,10 +235,10 @@ class Pass {
 
   // and ends with those that are.
   template <bool kAdds, class Back, class Visit>
-  __device__ __forceinline__ void finish(Back& back, const void* result, const void* added,
+  __device__ __forceinline__ void finish(Back& back, bool returns, const void* added,
                                          Visit&& visit) const {
     back.run(visit);
-    const int end = result ? lesser(block_.steps(), l_.layout.held) : 0;
+    const int end = returns ? lesser(block_.steps(), l_.layout.held) : 0;
     auto held = [&](int step) {
       return Row{slot<X>(step, false), kShape.is_backward ? slot<Y>(step, true) : Word<Y>{},
                  kAdds ? load<Y>(added, step) : Word<Y>{}};
@@ -264,7 +275,7 @@ class Pass {
   }
 
   __device__ __forceinline__ Values centred(const Row& row) const {
-    Values d = unpack<X>(row.x);
+    Values d = prologue_(unpack<X>(row.x));
 #pragma unroll
     for (int i = 0; i < kVector; ++i) d[i] -= affine_[i].x;
     return d;
@@ -278,15 +289,17 @@ class Pass {
     return d;
   }
 
-  __device__ __forceinline__ void write_coefficient_gradients() const {
+  template <int kPairs>
+  __device__ __forceinline__ void write_gradients(const Coefficients (&own)[kVector], int round,
+                                                  const Parameter* gradients) const {
 #pragma unroll
-    for (int pair = 0; pair < kShape.summed_pairs; ++pair) {
+    for (int pair = 0; pair < kPairs; ++pair) {
       float2 sums[kVector];
 #pragma unroll
       for (int i = 0; i < kVector; ++i)
-        sums[i] = {coefficient_sums_[i].value[2 * pair], coefficient_sums_[i].value[2 * pair + 1]};
-      const float2 total = block_.total(sums, 1 + pair);
-      const Parameter* to = p_.dcoefficients + 2 * pair;
+        sums[i] = {own[i].value[2 * pair], own[i].value[2 * pair + 1]};
+      const float2 total = block_.total(sums, round + pair);
+      const Parameter* to = gradients + 2 * pair;
       if (block_.writes_sums() && to[0]) cuda::store_element(to[0], channel_, total.x);
       if (block_.writes_sums() && to[1]) cuda::store_element(to[1], channel_, total.y);
     }
@@ -305,6 +318,7 @@ class Pass {
   const Launch& l_;
   const Problem& p_;
   const cuda::CompiledActivator<Finer> activator_;
+  CompiledPrologue<kVector> prologue_;
   const Block<kVector> block_;
   const int channel_;  // that this thread keeps
   Coefficients coefficients_[kVector], coefficient_sums_[kVector] = {};

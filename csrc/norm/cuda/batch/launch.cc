@@ -23,10 +23,13 @@ double edge_bytes(int64_t alignment) {
 
 Shape shape_of(const Problem& p) {
   Shape s{p.dtype, p.result_dtype, p.backward, int(std::gcd(p.widest_access(), p.channels))};
-  if (p.wanted_gradients() >> kDcoefficient)
-    s.summed_pairs = ceil_div(p.epilogue.program.coefficients, 2);
+  for (int i = 0; i < kMaxCoefficients; ++i) {
+    if (p.dcoefficients[i]) s.summed_pairs = i / 2 + 1;
+    if (p.dinput_coefficients[i]) s.summed_input_pairs = i / 2 + 1;
+  }
+  s.sums_dx = bool(p.dinput_bias);
   s.has_residual = bool(p.epilogue.residual), s.residual_is_y = p.affine_weight == 0;
-  s.has_dskip = bool(p.dskip), s.wants_dresidual = bool(p.dresidual);
+  s.has_dskip = bool(p.dskip), s.wants_dx = bool(p.dx), s.wants_dresidual = bool(p.dresidual);
   return s;
 }
 
@@ -46,8 +49,7 @@ std::optional<Config> choose_config(const Problem& p, const cuda::Device& device
                                     int64_t workspace_bytes, int slabs) {
   const Shape s = shape_of(p);
   const bool is_batch_norm = p.batch == 1 && p.groups == p.channels && !p.takes_no_mean;
-  if (!is_batch_norm || !p.channels_last || p.dinput_bias || s.x_bytes() < kLeastAccessBytes)
-    return {};
+  if (!is_batch_norm || !p.channels_last || s.x_bytes() < kLeastAccessBytes) return {};
   const int64_t vectors = p.channels / s.vector,
                 part_bytes = s.rounds() * p.channels * sizeof(float2);
   const int64_t most_parts = greater(workspace_bytes / part_bytes, 1);

@@ -13,11 +13,14 @@ struct Shape {
   DType dtype, result_dtype;
   int is_backward;
   int vector;  // channels of an access
-  int has_residual, residual_is_y, has_dskip, wants_dresidual;
-  int summed_pairs;  // of the coefficients
+  int has_residual, residual_is_y, has_dskip, wants_dx, wants_dresidual;
+  int summed_pairs, summed_input_pairs;  // of the coefficients
+  int sums_dx;                           // for the input's bias
 
   // Of exchanging sums. The forward pass may need a second; see norm/shift.h.
-  JAXCONV_INLINE constexpr int rounds() const { return is_backward ? 1 + summed_pairs : 2; }
+  JAXCONV_INLINE constexpr int rounds() const {
+    return is_backward ? 1 + summed_pairs + summed_input_pairs + sums_dx : 2;
+  }
   // A pair of sums for each channel of each thread, or a keeper's four coefficients.
   JAXCONV_INLINE constexpr int table_bytes() const { return kThreads * greater(vector, 2) * 8; }
   JAXCONV_INLINE constexpr int x_bytes() const { return vector * size_of(dtype); }

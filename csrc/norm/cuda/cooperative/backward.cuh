@@ -20,11 +20,12 @@ struct Recomputed {
 // `affine` holds each channel's centre, and the gain and the bias of z. It adds to `sums`.
 template <class Row>
 __device__ __forceinline__ Recomputed recompute(const Problem& p, const Row& row,
+                                                const ColumnPrologue& prologue,
                                                 const float4 (&affine)[kChannels],
                                                 const Coefficients (&coefficients)[kChannels],
                                                 Coefficients (&sums)[kChannels]) {
   const cuda::CompiledActivator<Finer> activator(p.epilogue);
-  Recomputed r{row[kX], row[kDy]};
+  Recomputed r{prologue(row[kX]), row[kDy]};
   cuda::Floats<kVector> z;
 #pragma unroll
   for (int i = 0; i < kVector; ++i) {
@@ -81,6 +82,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentThreads / kThrea
   auto add_share = [&](int gradient, float sum) {
     if (wants(gradient)) shares[gradient].add(tile, unit, sum, launch.sums.rows[gradient]);
   };
+  auto add_shares = [&](int first, const Coefficients(&own)[kChannels]) {
+#pragma unroll
+    for (int k = 0; k < kMaxCoefficients; k += 2) {
+      if (!wants(first + k) && !wants(first + k + 1)) continue;
+      float2 pairs[kChannels];
+#pragma unroll
+      for (int i = 0; i < kChannels; ++i) pairs[i] = {own[i].value[k], own[i].value[k + 1]};
+      const float2 pair = sums.by_channel(pairs);
+      add_share(first + k, pair.x), add_share(first + k + 1, pair.y);
+      __syncthreads();
+    }
+  };
   Kept kept{};
   kept.load(tile, unit);
   ring.fill(unit.origin);
@@ -100,13 +113,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentThreads / kThrea
 
     Coefficients coefficients[kChannels], coefficient_sums[kChannels] = {};
     tile.load_coefficients(unit, coefficients);
+    ColumnPrologue prologue = tile.prologue(unit);
 
     // The sums of dz and dz * d.
     float4 affine[kChannels];
     tile.read_column(tile.layout.before, affine);
     float2 products[kChannels] = {};
     ring.first_visit(unit.origin, next.origin, [&](const auto& row) {
-      const auto [d, dz] = recompute(p, row, affine, coefficients, coefficient_sums);
+      const auto [d, dz] = recompute(p, row, prologue, affine, coefficients, coefficient_sums);
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
         products[i % kChannels].x += dz[i];
@@ -114,23 +128,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentThreads / kThrea
       }
       if (kShape.wants_dresidual) cuda::store(static_cast<Y*>(p.dresidual.data) + row.offset, dz);
     });
-#pragma unroll
-    for (int k = 0; k < cuda::kCoefficients; k += 2) {
-      if (!wants(kDcoefficient + k) && !wants(kDcoefficient + k + 1)) continue;
-      float2 pairs[kChannels];
-#pragma unroll
-      for (int i = 0; i < kChannels; ++i)
-        pairs[i] = {coefficient_sums[i].value[k], coefficient_sums[i].value[k + 1]};
-      const float2 pair = sums.by_channel(pairs);
-      add_share(kDcoefficient + k, pair.x), add_share(kDcoefficient + k + 1, pair.y);
-      __syncthreads();
-    }
+    add_shares(kDcoefficient, coefficient_sums);
     const float2 channel = sums.by_channel(products);
     const float dbias = channel.x,
                 dscale = fmaf(-centre.remainder, dbias, channel.y) * inverse_deviation;
     add_share(kDbias, dbias);
     add_share(kDscale, dscale);
-    if (!kShape.wants_dx && !wants(kDinputBias)) {
+    if (!kShape.wants_dx && !(kShape.wanted_gradients & kSumsOfDx)) {
       ring.fill(next.origin);
       continue;
     }
@@ -149,17 +153,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentThreads / kThrea
     tile.read_column(tile.layout.after, line);
     float2 dx_sums[kChannels] = {};
     ring.second_visit(unit.origin, next.origin, [&](const auto& row) {
-      const auto [d, dz] = recompute(p, row, affine, coefficients, coefficient_sums);
-      cuda::Floats<kVector> dx;
+      const auto [d, dz] = recompute(p, row, prologue, affine, coefficients, coefficient_sums);
+      cuda::Floats<kVector> dx = row[kX];
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
         const int c = i % kChannels;
-        dx[i] = fmaf(dz[i], affine[c].y, fmaf(d[i], line[c].x, line[c].y));
+        dx[i] =
+            prologue.gradient(dx[i], fmaf(dz[i], affine[c].y, fmaf(d[i], line[c].x, line[c].y)), c);
         dx_sums[c].x += dx[i];
       }
       if (kShape.has_dskip) dx += row[kDskip];
       if (kShape.wants_dx) cuda::store(static_cast<X*>(p.dx.data) + row.offset, dx);
     });
+    add_shares(kDinputCoefficient, prologue.sums());
     if (wants(kDinputBias)) add_share(kDinputBias, sums.by_channel(dx_sums).x);
   }
 }

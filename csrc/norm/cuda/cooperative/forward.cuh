@@ -25,8 +25,11 @@ struct Kept {
     }
   }
 
-  __device__ float shift() const {
-    return median_of(float(values[0]), float(values[1]), float(values[2]));
+  __device__ float shift(const Tile& tile, const Unit& unit) const {
+    const int channel = tile.is_keeper() ? tile.kept_channel(unit) : 0;
+    const auto prologue = prologue_of_channel(tile.p.prologue, unit.sample, channel);
+    auto at = [&](int i) { return prologue(float(values[i]), 0); };
+    return median_of(at(0), at(1), at(2));
   }
 };
 
@@ -65,7 +68,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentThreads / kThrea
   sums.clear();
   while (unit.origin != kNoUnit) {
     const Unit next = tile.after(unit);
-    float shift = kept.shift();
+    const ColumnPrologue prologue = tile.prologue(unit);
+    float shift = kept.shift(tile, unit);
     const float scale = kept.parameters.scale.value(p.epilogue.scale, 1);
     const float bias = kept.parameters.bias.value(p.epilogue.bias, 0);
     const float input_bias = kept.parameters.input_bias.value(p.input_bias, 0);
@@ -74,7 +78,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentThreads / kThrea
     kept.load(tile, next);
 
     Moments moments(tile);
-    ring.first_visit(unit.origin, next.origin, [&](const auto& row) { moments.add(row[kX]); });
+    ring.first_visit(unit.origin, next.origin,
+                     [&](const auto& row) { moments.add(prologue(row[kX])); });
     float2 about_shift = sums.by_channel(moments.sums);
     // Each block has shifts of its own, so the rest of the subgrid need not know of this.
     if (__syncthreads_or(is_far_off<float>(about_shift.x, about_shift.y, tile.positions()))) {
@@ -84,8 +89,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentThreads / kThrea
       Moments again(tile);
 #pragma unroll 2
       for (int row = 0; row < tile.own_rows(); ++row)
-        again.add(cuda::load<kVector>(static_cast<const X*>(p.x) + unit.origin +
-                                      row * tile.own_stride()));
+        again.add(prologue(cuda::load<kVector>(
+            static_cast<const X*>(p.x) + stored_at(p, unit.origin + row * tile.own_stride()))));
       about_shift = sums.by_channel(again.sums);
     }
 
@@ -121,7 +126,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentThreads / kThrea
     float4 affine[kChannels];
     tile.read_column(tile.layout.after, affine);
     ring.second_visit(unit.origin, next.origin, [&](const auto& row) {
-      auto z = row[kX];
+      auto z = prologue(row[kX]);
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
         const float4 c = affine[i % kChannels];

@@ -13,7 +13,7 @@ jit::Source cooperative_source(const Problem& p) {
                                bool(p.dresidual), p.wanted_gradients()};
   return jit::source_of(
       p.backward ? "norm/cuda/cooperative/backward.cuh" : "norm/cuda/cooperative/forward.cuh",
-      shape, p.epilogue.program);
+      shape, p.epilogue.program, p.prologue);
 }
 
 void run_cooperative(const Problem& p, const Tiling& tiling, Workspace workspace,

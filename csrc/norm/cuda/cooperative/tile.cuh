@@ -7,6 +7,7 @@
 #pragma once
 
 #include "norm/cuda/cooperative/ring.cuh"
+#include "norm/cuda/prologue.cuh"
 
 namespace jaxconv::norm {
 
@@ -15,6 +16,8 @@ using X = cuda::Element<kShape.dtype>;
 using Y = cuda::Element<kShape.result_dtype>;
 // A thread's access has kVector elements, which span kChannels channels.
 constexpr int kVector = kShape.vector, kChannels = kShape.channels_last ? kVector : 1;
+
+using ColumnPrologue = CompiledPrologue<kChannels>;
 
 struct Unit {
   int run, turn;  // the sample is number `turn` of its run
@@ -110,11 +113,14 @@ struct Tile {
   }
   // Those of this thread's column.
   __device__ void load_coefficients(const Unit& u, Coefficients (&own)[kChannels]) const {
-    const int first =
-        u.slab * t.slab_channels() + first_channel + min(column * kChannels, channels - kChannels);
 #pragma unroll
     for (int i = 0; i < kChannels; ++i)
-      own[i] = cuda::coefficients_of(p.epilogue, u.sample, first + i);
+      own[i] = cuda::coefficients_of(p.epilogue, u.sample, own_channel(u) + i);
+  }
+  __device__ ColumnPrologue prologue(const Unit& u) const {
+    ColumnPrologue own(p.prologue);
+    own.load(u.sample, [&](int i) { return own_channel(u) + i; });
+    return own;
   }
 
   // An index into the statistics.
@@ -123,6 +129,11 @@ struct Tile {
   }
 
  private:
+  __device__ int own_channel(const Unit& u) const {
+    return u.slab * t.slab_channels() + first_channel +
+           min(column * kChannels, channels - kChannels);
+  }
+
   __device__ int64_t row_stride() const { return kShape.channels_last ? p.channels : kVector; }
 
   __device__ Unit located(Unit u) const {

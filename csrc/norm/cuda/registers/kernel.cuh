@@ -6,7 +6,7 @@
 // accesses long.
 #pragma once
 
-#include "device/cuda/activator.cuh"
+#include "norm/cuda/prologue.cuh"
 #include "norm/cuda/registers/shape.h"
 
 namespace jaxconv::norm::registers {
@@ -68,7 +68,7 @@ __device__ __forceinline__ float2 subblock_mean(float2 terms) {
 class Member {
  public:
   __device__ __forceinline__ explicit Member(const Launch& launch)
-      : l_(launch), p_(launch.problem), activator_(p_.epilogue) {
+      : l_(launch), p_(launch.problem), activator_(p_.epilogue), prologue_(p_.prologue) {
     const unsigned thread = threadIdx.x;
     position_ = (thread & kPositionBits) / kPositionPitch * kVectorPositions;
     channel_ = (thread & kChannelBits) / kChannelPitch * kVectorChannels;
@@ -83,13 +83,14 @@ class Member {
     scale_ = parameter<kShape.scale>(p_.epilogue.scale, 1);
     bias_ = parameter<kShape.bias>(p_.epilogue.bias, 0);
     input_bias_ = parameter<kShape.input_bias>(p_.input_bias, 0);
+    auto channel_of = [&](int i) {
+      const int own = channel_ + channel_step(i / kVectorChannels) + i % kVectorChannels;
+      return group_ * kShape.group_channels + lesser(own, kShape.group_channels - 1);
+    };
+    prologue_.load(first_sample_, channel_of);
 #pragma unroll
-    for (int i = 0; i < kOwnChannels; ++i) {
-      const int own = lesser(channel_ + channel_step(i / kVectorChannels) + i % kVectorChannels,
-                             kShape.group_channels - 1);
-      coefficients_[i] =
-          cuda::coefficients_of(p_.epilogue, first_sample_, group_ * kShape.group_channels + own);
-    }
+    for (int i = 0; i < kOwnChannels; ++i)
+      coefficients_[i] = cuda::coefficients_of(p_.epilogue, first_sample_, channel_of(i));
   }
 
   __device__ __forceinline__ void run() {
@@ -104,6 +105,10 @@ class Member {
       if (!kShape.has_residual && !kShape.has_dskip) prefetch(first + part_);
       kShape.is_backward ? backward(group) : forward(group);
     }
+#pragma unroll
+    for (int i = 0; i < kInputCoefficients * kOwnChannels; ++i)
+      sums_[kDinputCoefficient + i / kOwnChannels][i % kOwnChannels] =
+          prologue_.sums()[i % kOwnChannels].value[i / kOwnChannels];
 #pragma unroll
     for (int i = 0; i < kGradients; ++i) {
       if (kWanted >> i & 1) write_sums(sums_[i], l_.sums.rows[i]);
@@ -209,7 +214,7 @@ class Member {
     Values x = load<X>(p_.x);
     const Values skip = residual();
     float sum = 0;
-    for_each([&](int i, int c) { sum += x[i] + input_bias_[c]; });
+    for_each([&](int i, int c) { x[i] = prologue_(x[i], c), sum += x[i] + input_bias_[c]; });
     const float shift = kShape.takes_no_mean ? 0 : subblock_mean({sum, 0}).x;
     float2 moments{0, 0};
     for_each([&](int i, int c) {
@@ -232,7 +237,8 @@ class Member {
   }
 
   __device__ __forceinline__ void backward(int64_t group) {
-    Values normal = load<X>(p_.x), dz = load<Y>(p_.dy);
+    const Values x = load<X>(p_.x);
+    Values normal, dz = load<Y>(p_.dy);
     const Values skip = residual();
     const Values dskip = kShape.has_dskip ? load<X>(p_.dskip.data) : Values{};
     const auto found = is_active_ ? p_.statistics.load<float>(group) : Statistics<float>{};
@@ -240,11 +246,12 @@ class Member {
                 excess = found.mean.remainder * inverse_deviation;
     float2 means{0, 0};  // of the gradient of `normal`, and of its product with `normal`
     for_each([&](int i, int c) {
-      normal[i] = fmaf(normal[i] - (found.mean.value - input_bias_[c]), inverse_deviation, -excess);
+      // An idle round has zeros, which an expression or its derivative may turn into NaN.
+      const float h = kHasPrologue && !is_active_ ? 0 : prologue_(x[i], c);
+      normal[i] = fmaf(h - (found.mean.value - input_bias_[c]), inverse_deviation, -excess);
       const float affine = kShape.residual_is_y ? 0 : fmaf(normal[i], scale_[c], bias_[c]);
       Coefficients terms{};
       dz[i] = activator_.gradient(affine + skip[i], dz[i], coefficients_[c], terms);
-      // An idle round has zeros for dy, which an expression's derivative may turn into NaN.
       if (cuda::kHasSteps && !is_active_) dz[i] = 0, terms = {};
 #pragma unroll
       for (int k = 0; k < cuda::kCoefficients; ++k) sums_[kDcoefficient + k][c] += terms.value[k];
@@ -253,12 +260,13 @@ class Member {
       means = {fmaf(dz[i], scale_[c], means.x), fmaf(product, scale_[c], means.y)};
     });
     if (kShape.wants_dresidual) store<Y>(p_.dresidual.data, dz);
-    if (!kShape.wants_dx && !(kWanted >> kDinputBias & 1)) return;
+    if (!kShape.wants_dx && !(kWanted & kSumsOfDx)) return;
     means = subblock_mean(means);
     if (kShape.takes_no_mean) means.x = 0;
     if (l_.root.is_capped(inverse_deviation)) means.y = 0;
     for_each([&](int i, int c) {
       dz[i] = inverse_deviation * (dz[i] * scale_[c] - fmaf(normal[i], means.y, means.x));
+      if (is_active_) dz[i] = prologue_.gradient(x[i], dz[i], c);
       sums_[kDinputBias][c] += dz[i];
     });
     if (kShape.has_dskip) dz += dskip;
@@ -290,6 +298,7 @@ class Member {
   const Launch& l_;
   const Problem& p_;
   const cuda::CompiledActivator<Finer> activator_;
+  CompiledPrologue<kOwnChannels> prologue_;
   int position_, channel_;  // the thread's first, within the group
   int group_, row_, part_, first_sample_;
   bool has_subblock_, is_active_;

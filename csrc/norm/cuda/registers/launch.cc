@@ -77,8 +77,8 @@ std::optional<Config> choose_config(const Problem& p, const cuda::Device& device
   }
   if (least == INFINITY) return {};
 
-  const int64_t samples =
-      p.epilogue.samples_sharing(p.input_bias.shared_by(p.samples_summed_together()));
+  const int64_t samples = p.epilogue.samples_sharing(
+      p.prologue.samples_sharing(p.input_bias.shared_by(p.samples_summed_together())));
   config.segments = int(p.batch / samples);
   const int64_t row_bytes = config.segments * p.gradient_count() * p.channels * sizeof(float);
   // Where a block has several whole samples, their sums need only one row.

@@ -15,7 +15,7 @@ struct Config {
   int64_t workspace_bytes;
 
   jit::Source source(const Problem& p) const {
-    return jit::source_of("norm/cuda/registers/kernel.cuh", shape, p.epilogue.program);
+    return jit::source_of("norm/cuda/registers/kernel.cuh", shape, p.epilogue.program, p.prologue);
   }
 };
 
