@@ -8,13 +8,18 @@ namespace jaxconv::conv::wgmma {
 namespace {
 
 constexpr int kLeastGroups = 4, kMostGroups = kMostColumns / kGroupColumns;
-constexpr int kMostSourceBoxes = 8;
+constexpr int kMostSourceBoxes = 8, kMostConsumers = 3;
 // The producer's code is unrolled over a slot's rows.
 constexpr int kMostSlotBytes = 80 << 10;
 
 // The columns of sums that fit a consumer's registers, beside so many other warpgroups.
 constexpr int most_columns(int consumers) { return consumers == 2 ? kMostColumns : 192; }
-constexpr int kMostCarryingColumns = 224;  // A carry takes half as many registers again.
+
+// A carry takes half as many registers again, and a producer that computes keeps more of them.
+int most_gathered_columns(const Layout& l) {
+  if (l.consumers == 2) return l.carries ? 224 : kMostColumns;
+  return l.carries ? 112 : l.producer_copies() ? most_columns(l.consumers) : 176;
+}
 
 class Search {
  public:
@@ -66,10 +71,10 @@ class Search {
   void try_gathers(Layout l) {
     auto is_long = [&](const Phase& p) { return p.taps * l.slices() > kMostFp8Products / l.slice; };
     l.carries = l.is_fp8 && std::any_of(stream_->phases.begin(), stream_->phases.end(), is_long);
-    l.consumers = 2;
-    const int most_groups = (l.carries ? kMostCarryingColumns : kMostColumns) / kGroupColumns;
-    for (l.bands = 1; l.bands <= lesser(l.consumers, ceil_div(l.target.channels, kBand));
+    for (l.bands = 1; l.bands <= lesser(kMostConsumers, ceil_div(l.target.channels, kBand));
          ++l.bands) {
+      l.consumers = greater(l.bands, 2);
+      const int most_groups = most_gathered_columns(l) / kGroupColumns;
       for (int groups = kLeastGroups; groups <= most_groups && set_tile(l, groups); ++groups)
         add(l);
     }

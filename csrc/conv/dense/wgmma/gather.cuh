@@ -1,10 +1,9 @@
 // target[channel, column] = sum over taps and source channels of weight * source[column + tap].
 //
 // Persistent blocks take turns at the tiles. One warpgroup fills the ring with a box for each slice
-// and view. Two others multiply, each with a band of a tile in registers: two bands of one tile, or
-// one band of alternate tiles. They run out of step, so that one's epilogue hides behind the
-// other's products. The tensor cores bound it, or
-// for a window of few taps L2.
+// and view. Others multiply, each with a band of a tile in registers: two or three bands of one
+// tile, or one band of alternate tiles. They run out of step, so that one's epilogue hides behind
+// the others' products. The tensor cores bound it, or for a window of few taps L2.
 #include "conv/dense/wgmma/carry.cuh"
 #include "conv/dense/wgmma/epilogue.cuh"
 #include "conv/dense/wgmma/pack.cuh"
@@ -42,7 +41,7 @@ class Consumer {
       : launch_(launch), turns_{warp / 4}, feed_(launch, turns_, warp) {}
 
   __device__ __forceinline__ void run() {
-    if (!kAlternates && turns_.consumer) turn_of(1).sync();
+    if (!kAlternates && turns_.consumer) turn_of(turns_.consumer).sync();
 #pragma unroll 1
     for (int item = turns_.first(); item < kItems; item += turns_.step()) {
       const Patch patch = turns_.patch(item);
@@ -95,7 +94,8 @@ class Consumer {
                               : multiply_tf32(view, box, patch, slice, format.round);
       ring_.release();
       if (!ends_chunk) continue;
-      if (!kAlternates && !turns_.consumer && chunk == 0 && item == blockIdx.x) turn_of(1).arrive();
+      if (!kAlternates && turns_.consumer + 1 < kConsumers && chunk == 0 && item == blockIdx.x)
+        turn_of(turns_.consumer + 1).arrive();
       ++chunk;
       if (++index == phase.views) index = 0, ++slice;
     }

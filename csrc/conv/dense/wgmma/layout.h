@@ -115,6 +115,7 @@ struct Layout {
   JAXCONV_INLINE constexpr bool is_scaled() const { return dtype == DType::kFloat32 && !is_fp8; }
   JAXCONV_INLINE constexpr bool converts() const { return is_scaled() || is_fp8; }
   JAXCONV_INLINE constexpr bool has_prologue() const { return neighbours & Neighbours::kPrologue; }
+  JAXCONV_INLINE constexpr bool producer_copies() const { return !converts() && !has_prologue(); }
   JAXCONV_INLINE constexpr bool measures() const {
     return is_fp8 && !(neighbours & Neighbours::kLargest);
   }

@@ -37,7 +37,8 @@ __device__ __forceinline__ void take_roles(const Launch& launch, int readers) {
   // prologue.
   constexpr int kShare = kConsumers == 2 ? 168 : 128;
   constexpr bool kIsLight = !kHasPrologue && (!kIsScaled || kLayout.gathers());
-  constexpr int kMore = kLayout.carries ? 40 : kIsLight ? 24 : kConsumers == 2 ? 16 : 8;
+  constexpr int kOfTwo = kLayout.carries ? 40 : kIsLight ? 24 : 16;
+  constexpr int kMore = kConsumers == 2 ? kOfTwo : kLayout.producer_copies() ? 24 : 8;
   set_up_ring(readers);
   if (const int warp = cuda::warp_index(); warp < kConsumerWarps) {
     cuda::set_registers<kShare, kShare + kMore>();
