@@ -23,6 +23,7 @@ import jax
 import numpy as np
 from helpers import problems
 from helpers.cases import Conv
+from helpers.gathered import Gathered
 from helpers.oracle import wide
 from helpers.support import (
     ON_GPU,
@@ -41,7 +42,8 @@ DRAWS = [
     *[problems.draw_conv, problems.draw_depthwise] * 2,
     *[problems.draw_dense] * 2,
     *[problems.draw_wide] * 3,
-    *[problems.draw_padded] * 2,
+    *[problems.draw_padded, problems.draw_gathered] * 2,
+    problems.draw_padded_depthwise,
     *[problems.draw_norm] * 2,
     problems.draw_epilogue,
     problems.draw_long_norm,
@@ -58,7 +60,7 @@ def draw_case(rng):
     draw = DRAWS[rng.integers(len(DRAWS))]
     while True:
         case = draw(rng)
-        if not isinstance(case, Conv):
+        if not isinstance(case, Conv | Gathered):
             return case
         if math.prod(case.x[:-1]) * math.prod(case.w) > MOST_PRODUCTS:
             continue
@@ -127,7 +129,7 @@ def check(seed):
     features = {str(instances), case.dtype}
 
     must = may = {}
-    if not case.activation and rng.random() < 0.4:
+    if not case.activation and not isinstance(case, Gathered) and rng.random() < 0.4:
         name, array = [("x", inputs["x"]), ("dy", dy)][rng.integers(2)]
         index = tuple(rng.integers(array.shape))
         array[index] = rng.choice([np.nan, np.inf, -np.inf])

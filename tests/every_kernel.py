@@ -17,7 +17,8 @@ if __name__ == "__main__":
 
 import jax
 import numpy as np
-from helpers.cases import Case, Conv, Forked, Joined, Norm, OneShard, Snaked
+from helpers import gathered
+from helpers.cases import Case, Conv, Forked, Norm, OneShard, Snaked
 from helpers.geometries import depthwise, implicit_gemm, padded, pooling, wgmma
 from helpers.neighbours import Served
 from helpers.support import forced, with_gradients
@@ -41,7 +42,7 @@ EPILOGUE = "jaxconv_conv_epilogue"
 
 class Problem(NamedTuple):
     kernels: str  # that it must launch
-    case: Case | Served | Joined
+    case: Case | Served
     plans: str = ""  # the prefix to force
     rank: int = 0
     autotune: bool = False
@@ -76,10 +77,20 @@ def problems():
         yield Problem(IMPLICIT_GEMM, case, "implicit-gemm")
         if name in padded.CASES:
             yield Problem(WGMMA, case, "wgmma")
-    for axis, dtype in ((1, "bfloat16"), (2, "float32")):
-        yield Problem("jaxconv_wgmma_gather", Joined(wgmma.case_of("3x3", dtype), axis), "wgmma")
-        case = Joined(implicit_gemm.case_of("groups-of-3", dtype), axis)
-        yield Problem("jaxconv_implicit_gemm_gather", case, "implicit-gemm")
+    for index, name in enumerate(gathered.WIDE | gathered.NARROW):
+        case = gathered.case_of(name, ["bfloat16", "float32"][index % 2])
+        yield Problem(IMPLICIT_GEMM, case, "implicit-gemm")
+        if name in gathered.WIDE:
+            yield Problem(WGMMA, case, "wgmma")
+    for index, (name, case) in enumerate((depthwise.SCALAR | depthwise.TENSOR).items()):
+        kernel = "jaxconv_depthwise_" + ("tensor" if name in depthwise.TENSOR else "scalar")
+        yield Problem(kernel, padded.with_modes(case, index, dtype="bfloat16", bias="float32"))
+    for dtype, norm in (("bfloat16", "layer"), ("float32", "rms")):
+        case = Served(Conv((3, 13, 11, 40), (3, 3, 40, 24), dtype=dtype, precision=None), norm=norm)
+        yield Problem(IMPLICIT_GEMM, case, "implicit-gemm")
+        yield Problem("jaxconv_wgmma_gather jaxconv_wgmma_correlate", case, "wgmma")
+    for dtype in ("bfloat16", "float32"):
+        yield Problem(WGMMA, wgmma.case_of("three-bands", dtype, residual=True), "wgmma")
     for index, name in enumerate(wgmma.FP8_CASES):
         case = wgmma.fp8_case_of(name, ["bfloat16", "float32"][index % 2])
         yield Problem(f"{WGMMA} jaxconv_wgmma_measure", case, "wgmma", fp8=True)
@@ -155,8 +166,6 @@ def step_of(problem):
     case = problem.case
     if isinstance(case, Served):
         return lambda: case.ours(case.arrays())
-    if isinstance(case, Joined):
-        return case.ours
     inputs = case.inputs()
     if problem.is_hostile:
         inputs["x"][..., 0] *= 1e20

@@ -18,15 +18,16 @@ void run_apart(const Problem& p, const Step& step, const Context& context,
 
   Tensors tensors = step.tensors;
   std::optional<WorkspaceOrLoan> input;
-  if (n.stages() & Neighbours::kPrologue) {
+  if (n.prologue) {
     input.emplace(Workspace(), p.batch * g.input_size() * size_of(p.dtype), context, kOfInput);
-    run_plain(on_x(Apart::kActivate, p.x, tensors.input = input->workspace.data()), context);
+    tensors.input = input->workspace.data();
+    if (!n.x) run_plain(on_x(Apart::kActivate, p.x, tensors.input), context);
   }
   run(tensors);
   if (!n.moments && !n.x) return;
 
   Apart last =
-      n.x ? on_x(Apart::kDifferentiate, p.dx.data, p.dx.data)
+      n.x ? on_x(Apart::kDifferentiate, tensors.input, p.dx.data)
           : Apart{Apart::kMeasure, p.dtype, n, p.batch, p.y_positions(), p.y_channels(), p.y};
   const WorkspaceOrLoan sums({}, last.threads() * n.partial_floats() * sizeof(float), context,
                              kOfPartialSums);

@@ -37,7 +37,7 @@ double bytes_of(const Pass& pass) {
   const Geometry& g = pass.geometry;
   double read = 1;  // A stride may pass over some of the input.
   for (const Axis& a : g.axes)
-    read *= pass.writes == Writes::kInput ? 1 : lesser(double(a.kernel) / a.stride, 1);
+    read *= pass.writes == Writes::kInput ? 1 : lesser(double(a.kernel) / a.stride, 1. / a.repeats);
   const double elements = pass.batch * (read * g.input_size() + g.output_size()) +
                           double(pass.instances) * g.kernel_size();
   return elements * size_of(pass.dtype) + epilogue_bytes(pass);
@@ -55,7 +55,9 @@ double least_cost(const Pass& pass) {
 double prologue_instructions(const Pass& pass) {
   const Neighbours& n = pass.neighbours;
   const double repacking = size_of(pass.dtype) == 2 ? 2.5 : 0;
+  constexpr double kToNormalise = 6;
   return repacking + 2 * n.prologue.is_affine +
+         n.prologue.normalises * kToNormalise * (n.x ? 2 : 1) +
          instructions_of(n.x ? n.prologue.derivative : n.prologue.program, bool(n.x));
 }
 

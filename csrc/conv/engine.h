@@ -123,7 +123,8 @@ struct Engine {
   Channels channels = Channels::kLast;
   // It is as fast on a "kio" kernel, which most callers have, as on an "oki" one.
   bool takes_kio = false;
-  bool takes_padding_modes = false, takes_joins = false;
+  bool takes_padding_modes = false;
+  bool takes_any_source = false;  // a joined or a repeated input
   bool takes_wide_kernel = false;
   // It is as fast with strides, so they need not be folded into the channels.
   bool folds = false;
@@ -142,7 +143,7 @@ struct Engine {
     return channels != (pass.geometry.planar ? Channels::kLast : Channels::kFirst) &&
            (takes_wide_kernel || !pass.has_wide_kernel) &&
            (takes_padding_modes || pass.geometry.pads_with_zeros()) &&
-           (takes_joins || !pass.geometry.head);
+           (takes_any_source || pass.geometry.is_stored_whole());
   }
 };
 

@@ -51,11 +51,12 @@ Pass without_negative_padding(Pass pass) {
   return pass;
 }
 
-// Of an input that has been copied with its padding.
+// Of an input that has been copied with its padding and its repeats.
 Pass behind_a_copy(Pass pass) {
   for (Axis& a : pass.geometry.axes) {
     if (a.mode != kZeros)
       a = {a.pad_low + a.input + a.pad_high, a.output, a.kernel, a.stride, a.dilation};
+    a.repeats = 1;
   }
   return pass;
 }

@@ -36,7 +36,8 @@ void read_axes(const Call& call, const char* name, int64_t Axis::* field, int64_
 void place_windows(Geometry& g, const int64_t* inputs) {
   for (int i = 0; i < g.rank; ++i) {
     Axis& axis = g.axes[kMaxRank - g.rank + i];
-    axis.input = inputs[i];
+    require(axis.repeats == 1 || inputs[i] <= INT_MAX, "cannot repeat ", inputs[i], " positions");
+    axis.input = inputs[i] * axis.repeats;
     axis.output = axis.windows();
     require(axis.output > 0, "the kernel spans ", axis.reach() + 1, " positions of only ",
             axis.pad_low + axis.input + axis.pad_high);

@@ -1,7 +1,7 @@
 // Where a convolution's windows lie. jaxconv/_conv/geometry.py has the same for Python.
 #pragma once
 
-#include "conv/padding.h"
+#include "conv/gather.h"
 #include "runtime/call.h"
 
 namespace jaxconv::conv {
@@ -11,6 +11,7 @@ inline constexpr int kMaxRank = 3;
 struct Axis {
   int64_t input = 1, output = 1, kernel = 1, stride = 1, dilation = 1, pad_low = 0, pad_high = 0;
   int64_t mode = kZeros;  // of the padding
+  int64_t repeats = 1;    // So many positions of the input in a row are one that is stored.
 
   // The distance from a window's first tap to its last.
   JAXCONV_INLINE int64_t reach() const { return (kernel - 1) * dilation; }
@@ -21,7 +22,7 @@ struct Axis {
 
   // If so, its input's gradient is a convolution of dy, with the same kind of padding.
   bool is_invertible() const {
-    return mode == kZeros || (mode == kWrap && output * stride == input);
+    return repeats == 1 && (mode == kZeros || (mode == kWrap && output * stride == input));
   }
 
   // Where an output reads its input for a tap. The result may lie in the padding.
@@ -54,7 +55,7 @@ struct Geometry {
   // Data is [batch][channels][positions]. Only for a call with no epilogue.
   bool planar;
   // The input may be *joined*: its first `head` positions along an axis lie in a tensor of their
-  // own.
+  // own. The channels are axis kMaxRank.
   int join_axis;
   int64_t head;
 
@@ -76,16 +77,22 @@ struct Geometry {
   int64_t strides() const { return axes[0].stride * axes[1].stride * axes[2].stride; }
 
   bool pads_with_zeros() const { return (axes[0].mode | axes[1].mode | axes[2].mode) == kZeros; }
+  JAXCONV_INLINE int64_t repeats() const {
+    return axes[0].repeats * axes[1].repeats * axes[2].repeats;
+  }
+  // Whether the input, as far as it is not padding, is one tensor as that is stored.
+  JAXCONV_INLINE bool is_stored_whole() const { return !head && repeats() == 1; }
 
-  // In a joined input, the two tensors take turns. These are the positions of both turns together,
-  // and of the head's.
-  JAXCONV_INLINE int64_t joined_positions() const {
-    return axes[2].input * (join_axis < 2 ? axes[1].input : 1) *
-           (join_axis < 1 ? axes[0].input : 1);
+  // The elements of a joined input from one position of an axis to the next.
+  JAXCONV_INLINE int64_t input_pitch(int axis) const {
+    int64_t pitch = axis < kMaxRank ? in_channels : 1;
+    for (int i = axis + 1; i < kMaxRank; ++i) pitch *= axes[i].input;
+    return pitch;
   }
-  JAXCONV_INLINE int64_t head_positions() const {
-    return joined_positions() / axes[join_axis].input * head;
-  }
+  // As `index_in_part` takes them, in elements.
+  JAXCONV_INLINE int64_t join_head() const { return head * input_pitch(join_axis); }
+  JAXCONV_INLINE int64_t join_period() const { return input_pitch(join_axis - 1); }
+  int64_t head_channels() const { return join_axis == kMaxRank ? head : 0; }
 
   // One channel in and out per group, and a kernel that has them side by side.
   bool is_depthwise() const {
@@ -124,8 +131,8 @@ struct Geometry {
   Shape key() const {
     Shape key{in_channels, out_channels, groups, int(layout), planar, join_axis, head};
     for (const Axis& a : axes)
-      key.insert(key.end(),
-                 {a.input, a.kernel, a.stride, a.dilation, a.pad_low, a.pad_high, a.mode});
+      key.insert(key.end(), {a.input, a.kernel, a.stride, a.dilation, a.pad_low, a.pad_high, a.mode,
+                             a.repeats});
     return key;
   }
 

@@ -6,6 +6,7 @@
 //   dx       It takes its result back through the prologue's activation, and sums that.
 #pragma once
 
+#include "device/root.h"
 #include "device/stages.h"
 
 namespace jaxconv::conv {
@@ -17,11 +18,14 @@ struct Prologue : InputActivation {
   bool is_affine = false;  // If not, it is only the activation.
   // float32 rows of a value for each channel: the affine ones, if any, and then the coefficients.
   Parameter table;
+  // A layer or RMS norm, which goes between the offset and the scale. It spans one position.
+  bool normalises = false, centres = false;
+  Root<float> root = {};
 
   JAXCONV_INLINE explicit operator bool() const { return is_affine || activates(); }
   JAXCONV_INLINE int rows() const { return is_affine * kAffineRows + program.coefficients; }
-  // Of the table's gradient, which lacks the offset's.
-  JAXCONV_INLINE int summed_rows() const { return rows() - is_affine; }
+  // Of the table's gradient, which lacks the offset's unless it normalises.
+  JAXCONV_INLINE int summed_rows() const { return rows() - (is_affine && !normalises); }
 };
 
 // Those of one pass.
@@ -32,9 +36,9 @@ struct Neighbours {
   // of its finite magnitudes exceeds.
   Tensor largest;
 
-  // The pass that writes dx has x. What it stores is
-  // the gradient of the activation's input, plus `dskip`. The sums are of that gradient as rounded:
-  // only then does a norm's backward pass cancel their errors.
+  // The pass that writes dx has x. What it stores is the gradient of the activation's input, plus
+  // `dskip`. The sums are of that gradient as rounded: only then does a norm's backward pass cancel
+  // their errors. A prologue that normalises goes on, to the gradient of x itself.
   Tensor x, dskip;
   Parameter sums;    // the table's gradient
   Tensor activated;  // It may also write the prologue's result, so that dw need not make that.
@@ -47,13 +51,16 @@ struct Neighbours {
     kSkip = 16,
     kSums = 32,
     kActivated = 64,
-    kLargest = 128
+    kLargest = 128,
+    kNormalises = 256,
+    kCentres = 512
   };
 
   JAXCONV_INLINE int stages() const {
     return (x ? kGradient : kPrologue * bool(prologue)) | kAffine * prologue.is_affine |
            kMoments * bool(moments) | kSkip * bool(dskip) | kSums * bool(sums) |
-           kActivated * bool(activated) | kLargest * bool(largest);
+           kActivated * bool(activated) | kLargest * bool(largest) |
+           kNormalises * prologue.normalises | kCentres * prologue.centres;
   }
   JAXCONV_INLINE explicit operator bool() const { return stages(); }
 

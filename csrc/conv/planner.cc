@@ -39,7 +39,7 @@ CallPlan plan_workspace(const Problem& p, Platform platform) {
       plan.workspace = plan.workspace | candidates.fallback->workspace(step.pass);
     sums_bias = p.sums_bias_with_dw() && is_absorbed(step.pass, candidates);
     plan.absorbs_stages =
-        serves_neighbours && (!p.geometry.head || candidates.cheapest()) &&
+        serves_neighbours &&
         (!p.epilogue || (step.pass.epilogue && is_absorbed(step.pass, candidates)));
     if (!candidates.tuned.empty()) {
       const auto& tuned = candidates.tuned;

@@ -5,6 +5,8 @@
 namespace jaxconv::conv {
 namespace {
 
+constexpr int kMostRepeats = 1024;  // along an axis
+
 Shape join(std::initializer_list<Shape> parts) {
   Shape all;
   all.reserve(kMaxRank + 2);
@@ -25,9 +27,11 @@ Shape output_shape(const Geometry& g, int64_t batch) {
   return data_shape(g, batch, &Axis::output, g.out_channels);
 }
 
-// Of the tensor that has so many of a joined input's positions along its axis.
-Shape part_shape(Geometry g, int64_t batch, int64_t positions) {
-  g.axes[g.join_axis].input = positions;
+// Of the tensor that holds the input, or else its head.
+Shape stored_shape(Geometry g, int64_t batch, bool of_head) {
+  int64_t& joined = g.join_axis < kMaxRank ? g.axes[g.join_axis].input : g.in_channels;
+  joined = of_head ? g.head : joined - g.head;
+  for (Axis& a : g.axes) a.input /= a.repeats;
   return input_shape(g, batch);
 }
 
@@ -77,19 +81,28 @@ Geometry parse_geometry(const Call& call, bool transposed) {
   Shape input = (transposed ? call.either("y", "dy", axes) : call.either("x", "dx", axes)).shape;
   parse_kernel(call, g);
   g.planar = !call.flag("channels_last");
+  if (call.find("head")) {
+    const int64_t axis = call.attribute<int64_t>("join_axis");
+    require(0 <= axis && axis <= g.rank, "join_axis=", axis, " is neither one of ", g.rank,
+            " axes nor the channels behind them");
+    g.join_axis = kMaxRank - g.rank + int(axis);
+    input[1 + axis] += g.head = call.either("head", "head", axes).shape[1 + axis];
+  } else if (call.has_attribute("repeats")) {
+    read_axes(call, "repeats", &Axis::repeats, 1, g);
+    for (const Axis& a : g.axes)
+      require(a.repeats <= kMostRepeats, "'repeats' may be at most ", kMostRepeats, ", got ",
+              a.repeats);
+  }
+  require(g.is_stored_whole() ||
+              !(transposed || g.planar || call.find("dx") || call.has_attribute("prologue_affine")),
+          "'head' and 'repeats' need channels_last=1, and take no prologue, 'dx' or transposed "
+          "convolution");
   g.in_channels = g.planar ? input[1] : input.back();
   g.groups = call.attribute<int64_t>("groups");
   require(g.groups > 0 && g.in_channels % g.groups == 0 && g.out_channels % g.groups == 0,
           "groups=", g.groups, " does not divide ", g.in_channels, " and ", g.out_channels,
           " channels");
-  if (call.find("head")) {
-    const int64_t axis = call.attribute<int64_t>("join_axis");
-    require(0 <= axis && axis < g.rank, "join_axis=", axis, " is not one of ", g.rank, " axes");
-    require(!transposed && !g.planar && !call.has_attribute("prologue_affine"),
-            "'head' needs channels_last=1, and takes no prologue or transposed convolution");
-    g.join_axis = kMaxRank - g.rank + int(axis);
-    input[1 + axis] += g.head = call.either("head", "head", axes).shape[1 + axis];
-  }
+  require(g.groups == 1 || !g.head_channels(), "a join of channels needs groups=1, got ", g.groups);
   place_windows(g, &input[1 + g.planar]);
   parse_padding_modes(call, transposed, g);
   return g;
@@ -106,6 +119,14 @@ Prologue parse_prologue(const Call& call, const Problem& p, bool has_derivative)
                     is_affine};
   prologue.table = call.parameter("prologue", DType::kFloat32, false, p.batch,
                                   {prologue.rows(), p.geometry.in_channels});
+  if (call.has_attribute("prologue_norm")) {
+    const std::string& kind = call.attribute<std::string>("prologue_norm");
+    require(is_affine && (kind == "layer" || kind == "rms"),
+            "'prologue_norm' needs prologue_affine=1, and must be 'layer' or 'rms', got '", kind,
+            "'");
+    prologue.normalises = true, prologue.centres = kind == "layer";
+    prologue.root = call.root("prologue_").as<float>();
+  }
   require(bool(prologue), "a prologue must be affine or have an activation");
   return prologue;
 }
@@ -150,7 +171,7 @@ Problem parse_problem(const Call& call, bool backward) {
                 call.flag("fp8", false) ? Fp8::kAlways : Fp8::kNever};
   if (backward) {
     call.expect_roles(
-        {"dy", "x", "w", "bias", "y", "preactivation", "prologue", "dskip", "coefficient"},
+        {"dy", "x", "head", "w", "bias", "y", "preactivation", "prologue", "dskip", "coefficient"},
         {"dx", "dw", "dbias", "dprologue", "activated", "dcoefficient", "workspace"});
   } else {
     call.expect_roles({"x", "w", "offset", "scale", "bias", "residual", "prologue", "largest",
@@ -167,11 +188,10 @@ Problem parse_problem(const Call& call, bool backward) {
   p.dtype = y.dtype;
   p.batch = y.shape[0];
 
-  Shape x_shape = part_shape(g, p.batch, g.axes[g.join_axis].input - g.head),
-        y_shape = output_shape(g, p.batch);
+  Shape x_shape = stored_shape(g, p.batch, false), y_shape = output_shape(g, p.batch);
   if (p.transposed) std::swap(x_shape, y_shape);
   p.x = call.data("x", p.dtype, x_shape);
-  p.head = call.data("head", p.dtype, part_shape(g, p.batch, g.head));
+  p.head = call.data("head", p.dtype, stored_shape(g, p.batch, true));
   p.dx = call.tensor("dx", p.dtype, x_shape);
   p.dy = call.data("dy", p.dtype, y_shape);
   if (!backward) p.y = call.data("y", p.dtype, y_shape);

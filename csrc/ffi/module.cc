@@ -116,7 +116,7 @@ conv::Pass pass_of(const PassFields& pass) {
   require(1 <= g.rank && g.rank <= conv::kMaxRank, "there must be 1 to 3 axes, got ", g.rank);
   conv::Axis* axis = g.axes + conv::kMaxRank - g.rank;
   for (const Shape& a : axes) {
-    *axis = {a.at(0), 0, a.at(1), a.at(2), a.at(3), a.at(4), a.at(5), a.at(6)};
+    *axis = {a.at(0), 0, a.at(1), a.at(2), a.at(3), a.at(4), a.at(5), a.at(6), a.at(7)};
     axis->output = axis->windows(), ++axis;
   }
   const conv::Writes writes = transposed ? conv::Writes::kInput : conv::Writes::kOutput;

@@ -61,9 +61,7 @@ Problem parse_problem(const Call& call, bool backward) {
   require(p.groups > 0 && p.channels % p.groups == 0, "groups=", p.groups, " does not divide ",
           p.channels, " channels");
   p.takes_no_mean = !call.flag("centred", true);
-  const double floor = call.has_attribute("floor") ? call.attribute<double>("floor") : 0;
-  require(floor >= 0, "floor must not be negative, got ", floor);
-  p.root = {call.attribute<double>("epsilon"), floor ? 1 / std::sqrt(floor) : INFINITY};
+  p.root = call.root("");
 
   auto like_y = [&](const char* name) { return call.data(name, p.result_dtype, x.shape); };
   p.x = call.data("x", p.dtype, x.shape);

@@ -1,7 +1,7 @@
 // What a norm's forward pass saves of each group for its backward pass. Host and device code.
 #pragma once
 
-#include "device/arithmetic.h"
+#include "device/root.h"
 
 namespace jaxconv::norm {
 
@@ -27,25 +27,6 @@ template <class Real>
 struct Statistics {
   Rounded<Real> mean;
   Real inverse_deviation;
-};
-
-// From a variance to 1 / deviation.
-template <class Real>
-struct Root {
-  Real epsilon;
-  Real ceiling;  // that a floor under the root sets; otherwise infinite
-
-  template <class Other>
-  JAXCONV_INLINE Root<Other> as() const {
-    return {Other(epsilon), Other(ceiling)};
-  }
-  JAXCONV_INLINE Real capped(Real inverse_deviation) const {
-    return inverse_deviation > ceiling ? ceiling : inverse_deviation;
-  }
-  // If so, the deviation has no derivative.
-  JAXCONV_INLINE bool is_capped(Real inverse_deviation) const {
-    return inverse_deviation == ceiling;
-  }
 };
 
 // [group][mean, 1 / deviation, remainder]. Programs of earlier releases have no remainder.

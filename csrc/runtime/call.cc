@@ -3,6 +3,7 @@
 #include "runtime/expression.h"
 
 #include <algorithm>
+#include <cmath>
 #include <tuple>
 
 namespace jaxconv {
@@ -142,6 +143,12 @@ void Call::coefficient_gradients(const std::string& stem, DType dtype, int64_t b
     const std::string name = stem + char('0' + i);
     if ((gradients[i] = parameter("d" + name, dtype, true, batch, {channels}))) get(name);
   }
+}
+
+Root<double> Call::root(const std::string& prefix) const {
+  const double floor = has_attribute(prefix + "floor") ? attribute<double>(prefix + "floor") : 0;
+  require(floor >= 0, prefix, "floor must not be negative, got ", floor);
+  return {attribute<double>(prefix + "epsilon"), floor ? 1 / std::sqrt(floor) : INFINITY};
 }
 
 bool Call::has_attribute(std::string_view name) const {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "device/names.h"
+#include "device/root.h"
 #include "device/stages.h"
 #include "device/workspace.h"
 
@@ -76,6 +77,9 @@ struct Call {
                    Parameter (&found)[kMaxCoefficients]) const;
   void coefficient_gradients(const std::string& stem, DType dtype, int64_t batch, int64_t channels,
                              Parameter (&gradients)[kMaxCoefficients]) const;
+
+  // From the attributes `epsilon` and `floor`, whose names follow `prefix`.
+  Root<double> root(const std::string& prefix) const;
 
   bool has_attribute(std::string_view name) const;
 

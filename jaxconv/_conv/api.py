@@ -169,7 +169,7 @@ def convolve(
     theirs: Arrays | None = None,
     *,
     modes: tuple[Mode, ...] = (),
-    parts: tuple[jax.Array, jax.Array] | None = None,
+    sources: Arrays | None = None,
 ) -> Any:
     """`arguments` are those of lax's function that follow the arrays.
 
@@ -178,7 +178,8 @@ def convolve(
     the arrays `theirs`. With that or `forks`, the outputs come by name. They lack `skip` if forking
     gains nothing.
 
-    The padding's `modes`, and two `parts` to read in place of `lhs`, need `canonical.may_gather`.
+    `sources` are read in place of `lhs`: an `x` that it repeats, or one that it joins behind a
+    `head`. Those and the padding's `modes` need `canonical.may_gather`.
     """
     lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
     stored, rhs = rhs, rhs.astype(lhs.dtype) if options.wide_kernel else rhs
@@ -207,15 +208,15 @@ def convolve(
             lhs, stored, per_channel, residual, params, out, activation, options
         )
         dilation, others = tuple(map(int, params["lhs_dilation"])), dict(theirs or {})
-        if parts:
+        if sources:
             order = canonical.channels_last(params["dimension_numbers"].lhs_spec)
-            others["head"], x = (part.transpose(order).astype(call.x.dtype) for part in parts)
-            call = call.joining(others["head"], x)
+            others |= {n: a.transpose(order).astype(call.x.dtype) for n, a in sources.items()}
+            call = call.gathering(others["x"], others.get("head"))
         if forks and ((neighbours and neighbours.adds_to_dx) or rewrites.may_fork(call, dilation)):
             call = call.forking()
         if neighbours:
             outputs = dict(neighbours.apply(call.with_input_dilation(dilation), others))
-        elif call.problem.forks or parts:
+        elif call.problem.forks or sources:
             outputs = dict(rewrites.outputs_of(call, others=others))
         else:
             outputs = {"y": rewrites.convolve(call, dilation)}

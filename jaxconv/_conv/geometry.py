@@ -28,6 +28,7 @@ class Axis(NamedTuple):
     low: int  # padding
     high: int
     mode: Mode = Mode.zeros
+    repeats: int = 1  # So many positions of the input in a row are one of x.
 
     @property
     def reach(self) -> int:
@@ -46,7 +47,8 @@ class Axis(NamedTuple):
     @property
     def is_invertible(self) -> bool:
         """If so, its input's gradient is a convolution of dy, with the same kind of padding."""
-        return not self.mode or (self.mode is Mode.wrap and self.output * self.stride == self.input)
+        wraps = self.mode is Mode.wrap and self.output * self.stride == self.input
+        return self.repeats == 1 and (not self.mode or wraps)
 
     @property
     def is_gatherable(self) -> bool:

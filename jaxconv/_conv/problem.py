@@ -64,13 +64,17 @@ class ConvProblem(Problem):
     # The layout in which the caller has the kernel, if it is Flax's or Equinox's.
     stored_layout: str | None = None
     in_fp8: bool = False  # whether y, or going backward dx, is so. Only lowering sets it.
-    # An axis of x, and so many positions before its own, which lie in the input `head`.
+    # An axis of x, and so many positions or channels before its own, which lie in the input `head`.
     join: tuple[int, int] | None = None
 
     def form(self, platform: str, batch: Any = 1, instances: int = 1) -> Form:
         if native.module is None:
             return Form()
-        planar, where = self.planar and not self.stages, (platform, self.options.in_model)
+        is_whole = not self.join and max(self.geometry.each("repeats")) == 1
+        planar, where = (
+            self.planar and is_whole and not self.stages,
+            (platform, self.options.in_model),
+        )
         return Form(*native.module.conv_form(self._as_pass(batch, instances, planar), *where))
 
     def cost(self, batch: Any, instances: int = 1, adds: bool = False) -> float:
@@ -163,7 +167,11 @@ class ConvProblem(Problem):
 
     @property
     def is_forward_only(self) -> bool:
-        return "scale" in self.input_names or bool(self.join)
+        return "scale" in self.input_names
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        return tuple(name for name in super().stages if name != "head")
 
     @property
     def tf32(self) -> bool:
@@ -178,14 +186,8 @@ class ConvProblem(Problem):
     @property
     def bare(self) -> "ConvProblem":
         """The same without any stage."""
-        return dataclasses.replace(self, activation=None, inputs=self.inputs[:2], join=None)
-
-    def whole_x(self, arrays: Arrays) -> jax.Array:
-        """Of `bare`."""
-        if not self.join:
-            return arrays["x"]
-        axis = len(self.batch_shape("x", arrays["x"])) + self.join[0]
-        return jax.lax.concatenate([arrays["head"], arrays["x"]], axis)
+        inputs = tuple(pair for pair in self.inputs if pair[0] in (*self.core_inputs, "head"))
+        return dataclasses.replace(self, activation=None, inputs=inputs)
 
     def with_input_dilation(self, dilation: Shape) -> "ConvProblem":
         """That is the input gradient of a strided convolution, so no zeros are inserted."""
@@ -204,7 +206,13 @@ class ConvProblem(Problem):
     def backwards(self) -> "ConvProblem | None":
         """Without strides, dx is a convolution of dy, to which the engines can add a residual."""
         g = self.geometry
-        if self.transposed or self.activation or max(g.each("stride")) > 1 or g.is_depthwise:
+        if (
+            self.transposed
+            or self.activation
+            or self.join
+            or max(g.each("stride")) > 1
+            or g.is_depthwise
+        ):
             return None
         mirrored = g.transposed((1,) * len(g.axes))
         if not (g.is_invertible and all(a.is_gatherable for a in g.axes + mirrored.axes)):
@@ -228,7 +236,7 @@ class ConvProblem(Problem):
             whole[axis] = length if name == "head" else whole[axis] - length
             return tuple(whole)
         if (name == "x") != self.transposed:
-            shape = (*g.each("input"), g.in_channels)
+            shape = (*(a.input // a.repeats for a in g.axes), g.in_channels)
         else:
             shape = (*g.each("output"), g.out_channels)
         if self.is_parameter(name):
@@ -293,9 +301,9 @@ class ConvProblem(Problem):
         return tuple(result for result in results if result[0] in ("dw", "dbias") and is_worth)
 
     def saved(self, gradients: Collection[str]) -> tuple[str, ...]:
-        needed = {"w"} if "dx" in gradients else set()
+        needed = {"w"} if "dx" in gradients or "dhead" in gradients else set()
         if "dw" in gradients:
-            needed.add("x")
+            needed.update(("x", "head")[: 1 + bool(self.join)])
         if self.activation and gradients:
             if saves_output(self.activation):
                 needed.add("y")
@@ -304,7 +312,7 @@ class ConvProblem(Problem):
             else:
                 needed.add("preactivation")
             needed.update(self.coefficients)
-        names = "x", "w", "bias", *self.coefficients, "y", "preactivation"
+        names = "x", "head", "w", "bias", *self.coefficients, "y", "preactivation"
         return tuple(name for name in names if name in needed)
 
     def kernel_gradients(self, gradients: Collection[str]) -> tuple[str, ...]:
@@ -321,6 +329,7 @@ class ConvProblem(Problem):
             "padding_high": g.each("high"),
             **({"padding_modes": g.each("mode")} if any(g.each("mode")) else {}),
             **({"join_axis": self.join[0]} if self.join else {}),
+            **({"repeats": g.each("repeats")} if max(g.each("repeats")) > 1 else {}),
             "groups": g.groups,
             "kernel_layout": self.kernel_layout,
             "channels_last": int(not self.planar),

@@ -52,8 +52,13 @@ class Conv(NamedTuple):
         changes: Any = {"planar": False, "kernel_layout": "kio", "stored_layout": stored}
         return self._replace(w=w, problem=dataclasses.replace(self.problem, **changes))
 
-    def joining(self, head: jax.Array, x: jax.Array) -> "Conv":
-        """Those are the two parts of its x."""
+    def gathering(self, x: jax.Array, head: jax.Array | None = None) -> "Conv":
+        """Its own x is these two joined, or else this one repeated."""
+        g = self.problem.geometry
+        if head is None:
+            pairs = zip(g.axes, x.shape[1:-1], strict=True)
+            axes = tuple(a._replace(repeats=a.input // stored) for a, stored in pairs)
+            return self.on(g._replace(axes=axes), x=x)
         axis = next(i for i, n in enumerate(x.shape) if n != self.x.shape[i])
         problem = dataclasses.replace(self.problem, join=(axis - 1, head.shape[axis]))
         return self._replace(x=x, problem=problem)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxconv._arrays import Y_ALONE, Arrays, Results, accumulator
-from jaxconv._conv import kernels, padding, plain, shards
+from jaxconv._conv import gathers, kernels, plain, shards
 from jaxconv._conv.problem import ConvProblem
 from jaxconv._core import nan_checks
 from jaxconv._core.lowering import Core
@@ -22,7 +22,22 @@ from jaxconv._sharding.split import INPUTS
 from jaxconv._stages import epilogue
 from jaxconv._stages.activations import activate
 
-_PARTNER = {"x": "w", "w": "x"}
+_BILINEAR = (*gathers.SOURCES, "w")
+
+
+def _meets(name: str, others: Collection[str]) -> bool:
+    """Whether one of the `others` is on the other side of the product."""
+    return name in _BILINEAR and any(o in _BILINEAR and (o == "w") != (name == "w") for o in others)
+
+
+def _whole(problem: ConvProblem, arrays: Arrays) -> Arrays:
+    """With zeros for one part of a join, if the other is there."""
+    given = [name for name in gathers.SOURCES if name in arrays]
+    if not problem.join or len(given) != 1:
+        return arrays
+    (name,), like = set(gathers.SOURCES).difference(given), arrays[given[0]]
+    shape = problem.batch_shape(given[0], like) + problem.item_shape(name)
+    return {**arrays, name: jax.lax.full_like(like, 0, shape=shape)}
 
 
 def _widened(problem: ConvProblem, arrays: Arrays) -> Arrays:
@@ -33,12 +48,12 @@ def _widened(problem: ConvProblem, arrays: Arrays) -> Arrays:
             accumulator(problem.dtype)
         )
         for name, array in arrays.items()
-        if problem.primal(name) not in (*problem.core_inputs, "head", "y") or name == "y"
+        if problem.primal(name) not in (*_BILINEAR, "y") or name == "y"
     }
 
 
 class _Convolution(Op[ConvProblem]):
-    lowering = padding.PaddingLowering
+    lowering = gathers.GatherLowering
 
     def _output_tangent(
         self, problem: ConvProblem, arrays: Arrays, dz: jax.Array | None
@@ -74,7 +89,7 @@ class _Convolution(Op[ConvProblem]):
     ) -> Arrays:
         bare = functools.partial(plain.bare, platform=platform)
         core = functools.partial(
-            padding.on_a_copy, functools.partial(shards.on_padded_shards, bare)
+            gathers.on_a_copy, functools.partial(shards.on_padded_shards, bare)
         )
         return self.around_core(problem, arrays, results, core)
 
@@ -85,7 +100,7 @@ class _Convolution(Op[ConvProblem]):
 
         @functools.cache
         def preactivation() -> jax.Array:
-            y = core(problem.bare, {"x": problem.whole_x(arrays), "w": arrays["w"]}, Y_ALONE)["y"]
+            y = core(problem.bare, pick(arrays, problem.bare.input_names), Y_ALONE)["y"]
             return epilogue.preactivation(operands, y.astype(wide))
 
         if "dy" not in arrays:
@@ -145,11 +160,9 @@ class _Convolution(Op[ConvProblem]):
         return {"x": arrays["dy"], "w": w, "residual": arrays["dskip"]}
 
     def expand_tangent(self, problem: ConvProblem, arrays: Arrays) -> jax.Array:
-        terms = [
-            self.forward(problem.bare, {name: arrays["d" + name], other: arrays[other]})["y"]
-            for name, other in _PARTNER.items()
-            if "d" + name in arrays
-        ]
+        moving = _whole(problem, _as_inputs(arrays))
+        sides = (pick(moving, moving.keys() & side) for side in (gathers.SOURCES, ("w",)))
+        terms = [self.forward(problem.bare, {**arrays, **side})["y"] for side in sides if side]
         dcore = functools.reduce(jnp.add, terms) if terms else None
         dz = epilogue.preactivation_tangent(_widened(problem, arrays), dcore)
         return self._output_tangent(
@@ -184,26 +197,26 @@ class _Convolution(Op[ConvProblem]):
         if problem.activation:
             return jvp_by_name(peeled, arrays, tangents)
         if is_backward:
-            moved = tuple(r for r in results if _PARTNER.get(problem.primal(r[0])) in tangents)
-            return self.backward(problem, arrays["dy"], tangents, moved)
+            moved = tuple(r for r in results if _meets(problem.primal(r[0]), tangents))
+            return self.backward(problem, arrays["dy"], _whole(problem, tangents), moved)
         # The new tangents take the linear operands' places, so that the result can be transposed.
         linear = {"d" + name: tangent for name, tangent in tangents.items()}
-        return {"dy": self.tangent(problem, linear, _as_inputs(arrays), y_type)}
+        return {"dy": self.tangent(problem, linear, _whole(problem, _as_inputs(arrays)), y_type)}
 
     def transpose_saved(
         self, problem: ConvProblem, arrays: Arrays, types: Mapping[str, Any]
     ) -> Arrays:
         if problem.activation or "dy" not in arrays:
             return super().transpose_saved(problem, arrays, types)
-        inputs = _as_inputs(arrays)
-        reached = {name: aval for name, aval in types.items() if _PARTNER[name] in inputs}
+        inputs = _whole(problem, _as_inputs(arrays))
+        reached = {name: aval for name, aval in types.items() if _meets(name, inputs)}
         gradients = self.backward(problem, arrays["dy"], inputs, gradients_of(problem, reached))
         return {name: gradients["d" + name] for name in reached}
 
 
 def _as_inputs(arrays: Arrays) -> Arrays:
     """dx as x, and dw as w."""
-    return {name: arrays["d" + name] for name in _PARTNER if "d" + name in arrays}
+    return {name: arrays["d" + name] for name in _BILINEAR if "d" + name in arrays}
 
 
 CONVOLUTION = _Convolution("conv", nan_checks.through_convolution)

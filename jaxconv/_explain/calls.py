@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxconv._arrays import Y_ALONE
-from jaxconv._conv import padding
+from jaxconv._conv import gathers
 from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._core.lowering import fast_gradients, plan_call
 from jaxconv._core.notes import Note
@@ -65,15 +65,11 @@ def _calls(
         names = [name for name in problem.conv_gradients(dict(results)) if name != "moments"]
         types = {name: aval for name, aval in types.items() if not is_prior(name)}
         problem, results = problem.conv, tuple((n, dict(results).get(n, ())) for n in names)
-    if "dx" in dict(results) and problem.op == "convolution" and not problem.geometry.is_invertible:
+    if problem.op == "convolution" and not gathers.is_direct(problem, results):
         problem, dw = problem.bare, tuple(result for result in results if result[0] == "dw")
-        yield (
-            target,
-            padding.of_the_copy(problem),
-            {n: types[n] for n in ("dy", "w")},
-            (("dx", ()),),
-        )
-        types, results = {n: types[n] for n in ("dy", "x") if n in types}, dw
+        for _, own, _ in gathers.dx_passes(problem, results):
+            yield target, own, {n: types[n] for n in ("dy", "w")}, (("dx", ()),)
+        types, results = {n: types[n] for n in ("dy", *gathers.SOURCES) if n in types}, dw
     if "dskip" in types and problem.backwards:
         inputs = {"x": types["dy"], "w": types["w"], "residual": types.pop("dskip")}
         yield CONVOLUTION.forward_p.name, problem.backwards, inputs, Y_ALONE
@@ -162,9 +158,9 @@ def _record_of(is_part: bool, eqns: list[Equation], platform: str) -> Record:
             adds = "dskip" in types or ("dy" in step.params["operands"] and "dy" not in types)
             adds_gradients |= adds and not call.falls_back and not call.leaves_stages
     # A scale and a bias are part of any norm, and an offset is part of a scale.
-    affine = ("offset", "head") if problem.op == "convolution" else ("scale", "bias")
+    affine = ("offset",) if problem.op == "convolution" else ("scale", "bias")
     stages = [stage for stage in problem.stages * has_stages if stage not in affine]
-    is_part |= has_stages and "head" in problem.stages
+    is_part |= "head" in problem.input_names
     fused = [*["concatenation"] * is_part, *note.fused, *stages, *["gradient sum"] * adds_gradients]
     names = [
         name

@@ -41,6 +41,7 @@ _PASSES: tuple[tuple[type | None, Any], ...] = (
     (Conv, padding.absorb),
     (Conv, padding.gather),
     (Conv, upsampling.fold),
+    (Conv, upsampling.gather),
     (Conv, gate.fold),
     (Conv, kernel_cast.absorb),
     (Conv, prior_activation.before_an_epilogue),

@@ -128,15 +128,18 @@ def cheapest(norm: Norm, writer: Conv | None, reader: Conv | None) -> Takers:
     given = _of_moments(writer, span) if writer else math.inf
     if reader:
         measured = _of_norm(bare, norm.x.aval, ("x",), known_moments.MEASURED)
+        finishing = small + costs.of_moving(x, x, x)
+        if own.spans_a_position:  # One kernel of XLA's stacks the parameters.
+            measured, small, finishing = 0, costs.of_moving(), costs.of_moving()
         backward = _of_norm(own, norm.x.aval, ("dy", "x", "statistics"), (("dx", ()),))
         prior, instances = (
             Prior(norm.after.activation, own),
-            reader.batch if span == "sample" else 1,
+            reader.batch if own.kind == "group norm" else 1,
         )
         in_forward, in_backward = _of_prior(reader, prior, (PRIOR + "scale",), instances)
         gain = forward - min(given, measured) - small - in_forward
         takers = Takers(writer if given < measured else None, reader)
-        if gain + backward - in_backward - small - costs.of_moving(x, x, x) > 0:
+        if gain + backward - in_backward - finishing > 0:
             return takers
         if gain > 0 and not norm.moments:
             return takers._replace(in_training=False)

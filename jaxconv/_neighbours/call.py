@@ -40,9 +40,14 @@ class CallProblem(FusedProblem):
 
     @property
     def rows(self) -> tuple[str, ...]:
-        """Of the table. Its gradient lacks the offset's."""
+        """Of the table."""
         affine = ("offset", "scale", "bias") * self.is_affine
         return affine + self._coefficients if self.prior else ()
+
+    @property
+    def summed_rows(self) -> tuple[str, ...]:
+        """Of its gradient. Unless the kernels normalise, the offset's follows from the bias's."""
+        return self.rows[self.is_affine and not (self.prior and self.prior.by_position) :]
 
     @property
     def _coefficients(self) -> tuple[str, ...]:
@@ -53,7 +58,7 @@ class CallProblem(FusedProblem):
     @property
     def is_bounded(self) -> bool:
         """Whether FP8 takes its scales from the norm's moments, as the operand `largest`."""
-        norm = self.prior and self.prior.norm
+        norm = self.prior and self.prior.by_channel
         if not (self.options.fp8 and self.prior and norm):
             return False
         return (
@@ -69,7 +74,9 @@ class CallProblem(FusedProblem):
             return ()
         if self.primal(name) != "prologue":
             return super().item_shape("x" if name == "activated" else name)
-        return len(self.rows) - (name == "dprologue" and self.is_affine), self.geometry.in_channels
+        return len(
+            self.summed_rows if name == "dprologue" else self.rows
+        ), self.geometry.in_channels
 
     def item_dtype(self, name: str) -> Any:
         return super().item_dtype(
@@ -84,15 +91,15 @@ class CallProblem(FusedProblem):
         own = self.conv_gradients(dict(wanted))
         results = [(name, dict(wanted).get(name, ())) for name in own if name in ("dx", "dw")]
         shared = [set(summed) for name, summed in wanted if is_prior(name)]
-        if self.prior and self.prior.norm and "dx" in own:
-            results.append(("dprologue", summed_axes(span_of(self.prior.norm), batch)))
+        if self.prior and self.prior.by_channel and "dx" in own:
+            results.append(("dprologue", summed_axes(span_of(self.prior.by_channel), batch)))
         elif shared:
             results.append(("dprologue", tuple(sorted(set.intersection(*shared)))))
         return tuple(results)
 
     def backward_operands(self, gradients: Collection[str]) -> tuple[str, ...]:
-        """A norm's gradient still needs a pass behind the call, which adds any `dskip`."""
-        adds = self.prior and not self.prior.norm
+        """A group norm's gradient still needs a pass behind the call, which adds any `dskip`."""
+        adds = self.prior and not self.prior.by_channel
         return "dy", "x", "prologue", *(("w", "dskip")[: 1 + bool(adds)] * ("dx" in gradients))
 
     def kernel_gradients(self, gradients: Collection[str]) -> tuple[str, ...]:
@@ -103,4 +110,7 @@ class CallProblem(FusedProblem):
         if not self.prior:
             return attributes
         attributes |= prologue.attributes_of(self.prior.activation, is_backward)
+        if norm := self.prior.by_position:
+            own = {"norm": "layer" if norm.is_centred else "rms", **norm.root_attributes}
+            attributes |= {"prologue_" + name: value for name, value in own.items()}
         return attributes | {"prologue_affine": int(self.is_affine)}

@@ -20,8 +20,12 @@ from jaxconv._neighbours.steps import planned
 from jaxconv._norm.by_channel import Line
 
 
+def _row_of_input_bias(problem: CallProblem) -> str:
+    return "offset" if "offset" in problem.summed_rows else "bias"
+
+
 def _table(problem: CallProblem, arrays: Arrays) -> Arrays:
-    own, norm = dict(of_prior(arrays)), problem.prior and problem.prior.norm
+    own, norm = dict(of_prior(arrays)), problem.prior and problem.prior.by_channel
     operands = {}
     if norm:
         line = Line(norm, own)
@@ -31,20 +35,25 @@ def _table(problem: CallProblem, arrays: Arrays) -> Arrays:
             )
         own |= {"offset": line.offset, "scale": line.gain, "bias": line.bias}
     elif problem.is_affine:
-        own |= {"offset": jnp.zeros(()), "scale": jnp.ones(()), "bias": own["input_bias"]}
+        own = {"offset": jnp.zeros(()), "scale": jnp.ones(()), "bias": jnp.zeros(()), **own}
+        if "input_bias" in own:
+            own[_row_of_input_bias(problem)] = own["input_bias"]
     rows = [own[name].astype(jnp.float32) for name in problem.rows]
-    return operands | ({"prologue": jnp.stack(jnp.broadcast_arrays(*rows), -2)} if rows else {})
+    batch = (1,) * len(problem.batch_shape("x", arrays["x"]))
+    shape = jnp.broadcast_shapes((*batch, problem.geometry.in_channels), *(r.shape for r in rows))
+    table = [jnp.broadcast_to(row, shape) for row in rows]
+    return operands | ({"prologue": jnp.stack(table, -2)} if rows else {})
 
 
 def _prior_gradients(problem: CallProblem, arrays: Arrays, found: Arrays, batch: Shape) -> Arrays:
     """dx, and for each instance of the call's sums, the gradients of the prior's inputs."""
     assert problem.prior
     rows = jnp.unstack(found["dprologue"], axis=-2)
-    sums = dict(zip(problem.rows[problem.is_affine :], rows, strict=True))
+    sums = dict(zip(problem.summed_rows, rows, strict=True))
     gradients = {f"d{PRIOR}{name}": value for name, value in sums.items()}
-    if not problem.prior.norm:
-        return gradients | {f"d{PRIOR}input_bias": sums.get("bias", rows[0])}
-    line = Line(problem.prior.norm, of_prior(arrays))
+    if not problem.prior.by_channel:
+        return gradients | {f"d{PRIOR}input_bias": sums.get(_row_of_input_bias(problem), rows[0])}
+    line = Line(problem.prior.by_channel, of_prior(arrays))
     slope, level, of_parameters = line.correction(sums["scale"], sums["bias"])
     gradients |= {f"d{PRIOR}{name[1:]}": value for name, value in of_parameters.items()}
     # Or XLA might work them out again for each element.

@@ -30,11 +30,14 @@ def prior_result(problem: FusedProblem, arrays: Arrays) -> jax.Array:
     """It does without the cached moments, so that it has all derivatives."""
     prior, x, inputs = problem.prior, arrays["x"], dict(of_prior(arrays))
     assert prior
+    spatial = range(-1 - len(problem.geometry.axes), -1)
+    if prior.by_position:
+        inputs = {name: jnp.expand_dims(array, spatial) for name, array in inputs.items()}
     if prior.norm:
-        del inputs[CHANNEL_MOMENTS]
+        inputs.pop(CHANNEL_MOMENTS, None)
         norm, inputs = prior.norm.on({"x": _as_a_norms(problem, prior.norm, x), **inputs})
         return derivatives.apply(NORM, norm, inputs)["y"].reshape(x.shape)
-    wide, spatial = accumulator(x.dtype), range(-1 - len(problem.geometry.axes), -1)
+    wide = accumulator(x.dtype)
     operands = {name: jnp.expand_dims(a, spatial).astype(wide) for name, a in inputs.items()}
     return prologue.core_input(prior.activation, operands | {"x": x.astype(wide)}).astype(x.dtype)
 

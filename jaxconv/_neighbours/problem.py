@@ -50,7 +50,17 @@ def recast(problem: ConvProblem, kind: type[P], **changes: Any) -> P:
 
 class Prior(NamedTuple):
     activation: AnyActivation
-    norm: NormProblem | None = None  # with channels last, and the convolution's positions
+    norm: NormProblem | None = None  # with channels last
+
+    @property
+    def by_channel(self) -> NormProblem | None:
+        """A group or batch norm, whose channels' moments give the kernels a scale and a shift."""
+        return None if not self.norm or self.norm.spans_a_position else self.norm
+
+    @property
+    def by_position(self) -> NormProblem | None:
+        """A layer or RMS norm, of which the kernels do all."""
+        return self.norm if self.norm and self.norm.spans_a_position else None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,8 +33,8 @@ def steps_of(problem: FusedProblem, types: Mapping[str, Any], results: Results) 
     batch = own.batch_shape(*next(iter(types.items())))
     shapes = [own.batch_shape(name, types[name]) for name in types if is_prior(name)]
     operands = {name: types[name] for name in types if not is_prior(name)}
-    if shapes and own.rows:
-        shape = jnp.broadcast_shapes(*shapes) + own.item_shape("prologue")
+    if own.rows:
+        shape = jnp.broadcast_shapes((1,) * len(batch), *shapes) + own.item_shape("prologue")
         operands["prologue"] = jax.ShapeDtypeStruct(shape, jnp.float32)
     if "dy" not in types:
         if own.is_bounded:

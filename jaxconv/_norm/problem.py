@@ -61,6 +61,15 @@ class NormProblem(Problem):
         return self.kind != "RMS norm"
 
     @property
+    def spans_a_position(self) -> bool:
+        """Whether its statistics are those of one position's channels."""
+        return self.kind in ("layer norm", "RMS norm")
+
+    @property
+    def root_attributes(self) -> dict[str, float]:
+        return {"epsilon": self.epsilon} | ({"floor": self.floor} if self.floor else {})
+
+    @property
     def outputs(self) -> tuple[str, ...]:
         return ("y", "moments") if self.gives_moments else ("y",)
 
@@ -188,8 +197,7 @@ class NormProblem(Problem):
             "channels_last": int(self.channels_last and not self.is_as_stored),
             **({"outer_axes": self.stored_axis} if self.is_as_stored else {}),
             "centred": int(self.is_centred),
-            "epsilon": self.epsilon,
-            **({"floor": self.floor} if self.floor else {}),
+            **self.root_attributes,
             **(prologue.attributes_of(self.prologue, is_backward) if self.prologue else {}),
             **super().attributes(is_backward),
         }

@@ -34,7 +34,8 @@ def check(case, arrays, ours):
     case.assert_moments(ours)
     assert set(ours) == {*exact, "moments"}
     sums = {name: ours.pop(name) for name in ["dprologue"] if name in ours}
-    assert_accurate(sums, exact, rounding=max(eps, TF32_ROUNDING) * (case.activation == "snake"))
+    is_of_dh = case.activation == "snake" or bool(case.norm)
+    assert_accurate(sums, exact, rounding=max(eps, TF32_ROUNDING) * is_of_dh)
     del ours["moments"]
     assert_accurate(ours, exact, rounding=2 * max(eps, TF32_ROUNDING))
 
@@ -48,6 +49,37 @@ def test_kinds(plans, kind, dtype):
     """Around a plan that knows no neighbours, plain kernels do their work."""
     case = Served(Conv(**SMALL, dtype=dtype, bias="float32", residual=True), **KINDS[kind])
     with forced(plans, passes=3):
+        check(case, arrays := case.arrays(), case.ours(arrays))
+
+
+NORMS = {
+    "layer": {"norm": "layer", "activation": None, "skips": True, "writes_input": True},
+    "rms": {"norm": "rms"},
+    "layer-snake": {"norm": "layer", "activation": "snake"},
+}
+
+
+@pytest.mark.parametrize(
+    ("channels", "kind", "dtype"),
+    [
+        (64, "layer", "bfloat16"),
+        (64, "rms", "float32"),
+        (48, "rms", "float16"),
+        (40, "layer", "float32"),
+        (24, "layer-snake", "bfloat16"),
+        (96, "layer", "float32"),
+        (200, "rms", "bfloat16"),
+        (7, "layer", "bfloat16"),
+    ],
+)
+@pytest.mark.parametrize(
+    "plans", ["reference", *["implicit-gemm"] * ON_GPU, *["wgmma"] * ON_HOPPER]
+)
+def test_a_norm_of_each_position(plans, channels, kind, dtype):
+    """wgmma takes y and dw of up to 64 channels."""
+    shapes = {"x": (4, 13, 11, channels), "w": (3, 3, channels, 24), "precision": None}
+    case = Served(Conv(**shapes, dtype=dtype, bias="float32"), **NORMS[kind])
+    with forced(plans, passes=3 if plans != "wgmma" else 2 * (16 <= channels <= 64)):
         check(case, arrays := case.arrays(), case.ours(arrays))
 
 
@@ -86,6 +118,13 @@ def test_the_prologue_applies_to_wrapped_padding(plans, dtype):
     case = Served(padded.case_of("wrap", dtype), runs=3)
     with forced(plans, passes=3):
         check(case, arrays := case.arrays(), case.ours(arrays))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "kernel"), [("3x3", "scalar"), ("5x5", "tensor")])
+def test_and_so_it_does_in_the_depthwise_kernels(name, kernel):
+    case = Served(padded.with_modes(depthwise.CASES[name], 0, dtype="bfloat16"))
+    check_on(f"depthwise_{kernel}", case)
 
 
 def check_on(kernel, case):
@@ -186,10 +225,14 @@ def test_wgmma_on_the_cpu(kind, dtype, window):
         pytest.param("affine", "float16", "stride-and-dilation", marks=pytest.mark.slow),
         pytest.param("no-table", "bfloat16", "one-row-spans-the-map", marks=pytest.mark.slow),
         pytest.param("batch", "float32", "rgb", marks=pytest.mark.slow),
+        pytest.param("layer", "bfloat16", "odd-channels", marks=pytest.mark.slow),
+        pytest.param("rms", "float32", "wrap", marks=pytest.mark.slow),
     ],
 )
 def test_the_general_engine_on_the_cpu(kind, dtype, name):
     cases = implicit_gemm if name in implicit_gemm.CASES else padded
-    case = Served(cases.case_of(name, dtype, bias="float32", residual=True), **KINDS[kind])
+    case = Served(
+        cases.case_of(name, dtype, bias="float32", residual=True), **(KINDS | NORMS)[kind]
+    )
     arrays, rng = case.arrays(), np.random.default_rng(0)
     check(case, arrays, emulated_with_neighbours(case, arrays, rng, "implicit_gemm"))

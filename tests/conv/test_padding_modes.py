@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 from helpers.cases import Conv, check_instances
 from helpers.emulated import emulated
-from helpers.geometries.padded import CASES, NARROW, WRAP, case_of
+from helpers.geometries import depthwise
+from helpers.geometries.padded import CASES, NARROW, WRAP, case_of, with_modes
 from helpers.geometries.wgmma import ON_HOPPER
 from helpers.support import ON_GPU, assert_accurate, forced, lower_for_cuda, normal
 
 import jaxconv
+from jaxconv._core import native
 from jaxconv._core.notes import Inquiry, explaining
 
 ENGINES = [*["implicit-gemm"] * ON_GPU, *["wgmma"] * ON_HOPPER] or ["reference"]
@@ -26,6 +28,22 @@ ENGINES = [*["implicit-gemm"] * ON_GPU, *["wgmma"] * ON_HOPPER] or ["reference"]
 def test_geometries(engine, name, dtype):
     with forced(engine, passes=3):
         case_of(name, dtype).check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", range(3))
+@pytest.mark.parametrize("name", [*depthwise.SCALAR, *depthwise.TENSOR])
+def test_the_depthwise_kernels(name, way):
+    is_tensor = name in depthwise.TENSOR
+    dtype = "float32" if way == 1 and not is_tensor else "bfloat16"
+    activation = [None, "relu", "silu"][(len(name) + way) % 3]
+    case = with_modes(
+        depthwise.CASES[name], way, dtype=dtype, bias="float32", activation=activation
+    )
+    native.module.launched_kernels()
+    case.check()
+    launched = " ".join(native.module.launched_kernels())
+    assert f"depthwise_{'tensor' if is_tensor else 'scalar'}" in launched
 
 
 @pytest.mark.parametrize("name", ["wrap", "edge-causal"])
@@ -64,10 +82,8 @@ def test_higher_derivatives(mode):
 
 @pytest.mark.host
 @pytest.mark.cuda_build
-@pytest.mark.parametrize(
-    ("inputs", "is_copied"), [(64, False), (1, True)], ids=["dense", "depthwise"]
-)
-def test_a_gpu_copies_x_only_where_that_is_sooner(inputs, is_copied):
+@pytest.mark.parametrize("inputs", [64, 1], ids=["dense", "depthwise"])
+def test_a_gpu_does_not_copy_x(inputs):
     def loss(x, w):
         numbers, groups = ("NHWC", "HWIO", "NHWC"), 64 // inputs
         y = jaxconv.conv_general_dilated(
@@ -80,7 +96,7 @@ def test_a_gpu_copies_x_only_where_that_is_sooner(inputs, is_copied):
     )
     with explaining(Inquiry("cuda")):
         text = lower_for_cuda(jax.grad(loss, (0, 1)), *types).as_text()
-    assert ("32x66x66x64" in text) == is_copied and ("padding_modes" in text) != is_copied
+    assert "32x66x66x64" not in text and "padding_modes" in text
 
 
 @pytest.mark.host

@@ -14,6 +14,8 @@
 #define __launch_bounds__(...)
 #define __expf expf
 #define __fdividef(a, b) (float(a) / (b))
+#define __fmul_rn(a, b) ((a) * (b))
+#define rsqrtf(a) (1 / sqrtf(a))
 #define __popc __builtin_popcount
 #define __ffs __builtin_ffs
 

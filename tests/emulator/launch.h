@@ -32,6 +32,7 @@ struct Call {
     l.epilogue.bias = {bias, DType::kFloat32, bias != nullptr};
     l.epilogue.residual = {residual, residual != nullptr};
     l.neighbours.prologue.table = {table, DType::kFloat32, runs, samples, table_size};
+    l.neighbours.prologue.root = {1e-3, INFINITY};  // as tests/helpers/neighbours.py has it
     l.neighbours.x = {x}, l.neighbours.activated = {activated}, l.neighbours.dskip = {residual};
     return l;
   }

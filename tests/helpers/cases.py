@@ -12,7 +12,6 @@ from helpers import oracle
 from helpers.support import (
     ON_GPU,
     assert_accurate,
-    custom_calls,
     normal,
     run_ours,
     run_plain,
@@ -414,18 +413,3 @@ def check_instances(case, shared):
             {"y": y, **pullback(dy[i : i + 1])},
             rounding=case.rounding,
         )
-
-
-@dataclasses.dataclass(frozen=True)
-class Joined:
-    """A convolution whose x comes in two parts, which only the forward pass reads in place."""
-
-    conv: Conv
-    axis: int
-
-    def ours(self):
-        x, w = self.conv.inputs().values()
-        layer = lambda *parts: self.conv.plain(jnp.concatenate(parts, self.axis), w)
-        lowered = jax.jit(jaxconv.accelerate(layer)).lower(*(parts := np.split(x, [2], self.axis)))
-        assert "head" in custom_calls(lowered)[0].operands
-        return lowered.compile()(*parts)

@@ -101,7 +101,7 @@ def emulated_with_neighbours(case, arrays, rng, engine="wgmma"):
     x, dy, w, table = map(arrays.get, ("x", "dy", "w", "prologue"))
     y, dx, dw, h = (fenced(np.full_like(like, np.nan), rng) for like in (dy, x, w, x))
     moments = np.zeros((case.runs, y.shape[-1], 3), np.float32)
-    rows = 0 if table is None else table.shape[1] - case.is_affine
+    rows = 0 if table is None else table.shape[1] - (case.is_affine and not case.norm)
     sums = np.zeros((case.runs, rows, x.shape[-1]), np.float32)
     for call, header, tensors, others in (
         (

@@ -18,6 +18,9 @@ from jaxconv._graph import neighbour_costs
 from jaxconv._graph.match.formulas import Translator, expression_of
 from jaxconv._neighbours.call import CallProblem
 from jaxconv._neighbours.problem import Prior
+from jaxconv._norm.problem import NormProblem
+
+EPSILON = 1e-3
 
 
 @contextlib.contextmanager
@@ -57,6 +60,7 @@ class Served:
     skips: bool = False
     writes_input: bool = False
     fp8: bool = False
+    norm: str | None = None  # "layer" or "rms"
 
     def arrays(self, mean=3):
         conv, arrays = self.conv, self.conv.inputs()
@@ -72,26 +76,37 @@ class Served:
         return array.reshape(self.runs, -1, array.shape[-1])
 
     def activated(self, arrays):
-        """The prologue's result as it is rounded, its pullback, and x + offset."""
+        """The prologue's result as it is rounded, its pullback, what it scales, and the way back
+        from z to x."""
         table = wide(arrays.get("prologue", np.zeros((self.runs, 0, 1))))
         rows, x = list(table.swapaxes(0, 1)[:, :, None]), self._by_run(wide(arrays["x"]))
         offset, scale, bias, *others = rows if self.is_affine else (0, 1, 0, *rows)
         function = snake if self.activation == "snake" else JAX_ACTIVATIONS[self.activation]
         with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-            h, pullback = jax.vjp(function, (x + offset) * scale + bias, *others)
-        return np.asarray(h).astype(self.conv.dtype).reshape(self.conv.x), pullback, x + offset
+            normal, of_norm = jax.vjp(self._normal, x + offset)
+            h, pullback = jax.vjp(function, normal * scale + bias, *others)
+            h, normal = np.asarray(h).astype(self.conv.dtype), np.asarray(normal)
+        return h.reshape(self.conv.x), pullback, normal, lambda dz: of_norm(dz * scale)[0]
+
+    def _normal(self, x):
+        x = x - x.mean(-1, keepdims=True) if self.norm == "layer" else x
+        return x / jnp.sqrt(jnp.square(x).mean(-1, keepdims=True) + EPSILON) if self.norm else x
 
     def exact(self, arrays, ours):
         """The moments are those of our y, and the affine sums those of our dx."""
-        h, pullback, centred = self.activated(arrays)
+        h, pullback, centred, of_norm = self.activated(arrays)
         y, of_conv = self.conv.exact(**{n: arrays[n] for n in self.conv.inputs()} | {"x": h})
         gradients = of_conv(arrays["dy"])
         with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
             dz, *sums = map(np.asarray, pullback(self._by_run(gradients["x"])))
-        stored = dz if self.skips or "dx" not in ours else self._by_run(wide(ours["dx"]))
+            dx = np.asarray(of_norm(dz)) if self.norm else dz
+        stored = (
+            dz if self.skips or self.norm or "dx" not in ours else self._by_run(wide(ours["dx"]))
+        )
         sums = [(stored * centred).sum(1), stored.sum(1)] * self.is_affine + [s[:, 0] for s in sums]
+        sums = [dx.sum(1)] * bool(self.norm) + sums
         results = {"y": y, "dw": gradients["w"][None]}
-        results["dx"] = dz.reshape(self.conv.x) + wide(arrays.get("dskip", np.zeros(1)))
+        results["dx"] = dx.reshape(self.conv.x) + wide(arrays.get("dskip", np.zeros(1)))
         results |= {"activated": wide(h)} if self.writes_input else {}
         return results | ({"dprologue": np.stack(sums, 1)} if sums else {})
 
@@ -99,6 +114,13 @@ class Served:
         y, (mean, variance, rest) = self._by_run(wide(ours["y"])), wide(ours["moments"]).T
         np.testing.assert_allclose(variance.T, y.var(1), rtol=2e-5)
         assert (np.abs(mean + rest - y.mean(1).T) <= 2e-6 * y.std(1).T).all()
+
+    def _norm_problem(self):
+        kind, bare = (
+            {"layer": "layer norm", "rms": "RMS norm"}[self.norm],
+            (np.float32, (), None, None),
+        )
+        return NormProblem(*bare, kind, (), self.conv.x[-1], 1, True, EPSILON)
 
     def calls(self, platform, arrays):
         """The forward and the backward call, each with its operands."""
@@ -117,7 +139,7 @@ class Served:
             Options("native", fp8=self.fp8, in_model=True),
             Geometry(axes, conv.x[-1], conv.w[-1], conv.groups),
             False,
-            prior=Prior(activation),
+            prior=Prior(activation, self.norm and self._norm_problem()),
         )
         by_run = lambda a: a.reshape(self.runs, -1, *a.shape[-1 - rank :])
         batched = {"w": arrays["w"][None, None]} | {

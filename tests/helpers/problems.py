@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from helpers.cases import Conv, Forked, Norm, Pool
+from helpers.gathered import Joined, Repeated
 from helpers.support import ACTIVATIONS, DTYPES, subsets
 
 
@@ -152,10 +153,37 @@ def draw_padded(rng):
     while True:
         case = draw_wide(rng, (24, 36, 64, 100)) if rng.random() < 0.6 else draw_implicit_gemm(rng)
         if case.lhs_dilation == 1:
-            break
+            return _with_modes(case, rng)
+
+
+def _with_modes(case, rng):
     sizes = zip(case.x[1:-1], case.pads, strict=True)
     fitting = (["zeros", "edge", *["wrap", "reflect"] * (max(pair) < n)] for n, pair in sizes)
     return dataclasses.replace(case, modes=tuple(str(rng.choice(modes)) for modes in fitting))
+
+
+def draw_gathered(rng):
+    """With an x that is joined or repeated, if the planner has no rewrite for it."""
+    while True:
+        case = draw_wide(rng, (32, 64, 96, 200)) if rng.random() < 0.6 else draw_implicit_gemm(rng)
+        axis = int(rng.integers(1, len(case.x)))
+        if case.lhs_dilation != 1 or case.layout or case.x[axis] < 2:
+            continue
+        if axis == len(case.x) - 1 and case.groups > 1:
+            continue
+        case = dataclasses.replace(case, activation=None)
+        factors = tuple(math.gcd(size, int(rng.choice([2, 3, 4]))) for size in case.x[1:-1])
+        length = int(rng.choice([16 * (case.x[axis] // 32) or 1, rng.integers(1, case.x[axis])]))
+        found = Repeated(case, factors) if max(factors) > 1 else Joined(case, axis, length)
+        if found.is_gathered():
+            return found
+
+
+def draw_padded_depthwise(rng):
+    case = draw_depthwise(rng)
+    while case.lhs_dilation != 1 or min(map(min, case.pads)) < 0:
+        case = draw_depthwise(rng)
+    return _with_modes(case, rng)
 
 
 def draw_implicit_gemm(rng):

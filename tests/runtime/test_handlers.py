@@ -101,7 +101,11 @@ def test_the_variants_of_the_calls_keep_their_meaning():
             {"padding_modes": 2 * ONE, "padding_low": 6 * ONE},
             "a padding of 6 is too wide for mode 2 on 6 positions",
         ),
-        ((X, W, X), {"operands": "x w head", "join_axis": 1}, "join_axis=1 is not one of 1 axes"),
+        (
+            (X, W, X),
+            {"operands": "x w head", "join_axis": 2},
+            "join_axis=2 is neither one of 1 axes",
+        ),
         ((X, W, X[:, :, 0, 0]), {"operands": "x w largest"}, "'largest' needs a prologue"),
         ((X, W), {"activation": "tanh"}, "unknown activation 'tanh'"),
         ((X, W), {"activation": "leaky_relu"}, "'slope' is missing"),
@@ -208,6 +212,7 @@ def _valid_calls():
     snake |= {"prologue_gradient_expression": DSINE}
     wrapped, joined = CONV | {"padding_modes": ONE}, {"x": X[:, :, 2:], "head": X[:, :, :2]}
     bounded = {"x": X, "w": W, "prologue": table, "largest": X[:, :, 0, 0]}
+    halves = {"head": X[..., :3], "x": X[..., 3:]}
     turned = W.swapaxes(3, 4)
     return [
         ("conv_forward", wrapped | {"kernel_layout": "oik"}, {"x": X, "w": turned}, {"y": X}),
@@ -217,6 +222,15 @@ def _valid_calls():
             CONV | {"join_axis": 0, "padding_modes": 3 * ONE},
             joined | {"w": W},
             {"y": X},
+        ),
+        ("conv_backward", CONV | {"join_axis": 1}, {"dy": X, **halves}, {"dw": W}),
+        ("conv_forward", CONV | {"repeats": 2 * ONE}, {"x": X[:, :, ::2], "w": W}, {"y": X}),
+        ("conv_backward", CONV | {"repeats": 3 * ONE}, {"dy": X, "x": X[:, :, ::3]}, {"dw": W}),
+        (
+            "conv_backward",
+            affine | {"prologue_norm": "layer", "prologue_epsilon": 1e-5},
+            {"dy": X, "x": X, "w": W, "prologue": table},
+            {"dx": X, "dprologue": table},
         ),
         ("conv_forward", affine | {"fp8": 1}, bounded, {"y": X}),
         (

@@ -97,7 +97,9 @@ std::vector<Task> tasks_of(const Problem& p, void* dz = nullptr) {
   if (!p.epilogue.has_only(kKnown | p.backward * Epilogue::kPreactivation) ||
       p.epilogue_gradient_count() > bool(p.dbias))
     return {};
-  if (p.neighbours && (p.transposed || p.dx_neighbours.activated)) return {};
+  if (p.neighbours &&
+      (p.transposed || p.dx_neighbours.activated || p.neighbours.prologue.normalises))
+    return {};
   std::vector<Task> tasks = whole_or_split(task_of(p));
   if (!tasks.empty() || !p.recomputes_activation()) return tasks;
 
@@ -198,6 +200,7 @@ extern const Engine kDepthwiseEngine{.name = "depthwise",
                                      .workspace = depthwise::workspace,
                                      .plans = depthwise::plans,
                                      .estimate = depthwise::estimate,
+                                     .takes_padding_modes = true,
                                      .whole_calls = &depthwise::kWholeCalls};
 
 }  // namespace jaxconv::conv

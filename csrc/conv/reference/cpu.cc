@@ -21,6 +21,7 @@ std::vector<Plan> plans(const Pass& pass, int64_t, int) {
       Fp8Operands rounded(tag, pass, tensors);
       Pass wide = pass;
       wide.has_wide_kernel = false, wide.geometry.head = 0;
+      for (Axis& a : wide.geometry.axes) a.repeats = 1;
       run(reference, Reference<double>(wide, rounded.tensors()), context);
     });
   };
@@ -33,7 +34,7 @@ extern const Engine kCpuReferenceEngine{.name = "reference",
                                         .plans = plans,
                                         .channels = Channels::kEither,
                                         .takes_padding_modes = true,
-                                        .takes_joins = true,
+                                        .takes_any_source = true,
                                         .takes_wide_kernel = true,
                                         .has_fp8 = [] { return true; }};
 

@@ -50,7 +50,7 @@ extern const Engine kCudaReferenceEngine{.name = "reference",
                                          .plans = plans,
                                          .channels = Channels::kEither,
                                          .takes_padding_modes = true,
-                                         .takes_joins = true,
+                                         .takes_any_source = true,
                                          .takes_wide_kernel = true};
 
 }  // namespace jaxconv::conv

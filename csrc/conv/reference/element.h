@@ -47,13 +47,19 @@ class Reference {
                                  : static_cast<T*>(kernel_)[index];
   }
 
-  // By its index in the whole input, which may be joined.
+  // By its index in the whole input, which may be joined or repeated.
   JAXCONV_KERNEL_INLINE T input_at(int64_t index) const {
-    if (!g().head) return input_[index];
-    const int64_t both = g().joined_positions() * g().in_channels,
-                  head = g().head_positions() * g().in_channels;
-    const int64_t turn = index / both, rest = index % both;
-    return rest < head ? head_[turn * head + rest] : input_[turn * (both - head) + rest - head];
+    if (g().is_stored_whole()) return input_[index];
+    if (bool is_head; g().head) {
+      index = index_in_part(index, g().join_head(), g().join_period(), is_head);
+      return is_head ? head_[index] : input_[index];
+    }
+    int64_t stored = index / g().input_size();
+    for (int i = 0; i < kMaxRank; ++i) {
+      const Axis& a = g().axes[i];
+      stored = (stored * a.input + index / g().input_pitch(i) % a.input) / a.repeats;
+    }
+    return input_[stored * g().in_channels + index % g().in_channels];
   }
 
  private:

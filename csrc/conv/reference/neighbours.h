@@ -56,35 +56,74 @@ struct Apart {
     return m;
   }
 
+  // One channel's row of the table.
+  struct Channel {
+    float offset = 0, scale = 1, bias = 0;
+    Coefficients coefficients{};
+  };
+
+  JAXCONV_KERNEL_INLINE Channel channel_of(int64_t sample, int64_t channel) const {
+    const Prologue& p = neighbours.prologue;
+    auto row = [&](int index) {
+      return read<float>(p.table.data, p.table.offset(sample) + index * channels + channel);
+    };
+    Channel c = p.is_affine ? Channel{row(p.kOffset), row(p.kScale), row(p.kBias)} : Channel{};
+    for (int i = 0; i < p.program.coefficients; ++i)
+      c.coefficients.value[i] = row(p.is_affine * p.kAffineRows + i);
+    return c;
+  }
+
+  // To normalise, each thread goes over all of its position's channels.
   template <class T>
   JAXCONV_KERNEL_INLINE void through_prologue(int64_t sample, int64_t part, int64_t channel,
                                               int64_t begin, int64_t end) const {
     const Neighbours& n = neighbours;
     const Prologue& p = n.prologue;
     const Interpreter activator(p.program, p.slope), derivative(p.derivative, p.slope);
-    auto row = [&](int index) {
-      return read<float>(p.table.data, p.table.offset(sample) + index * channels + channel);
-    };
-    const float offset = p.is_affine ? row(p.kOffset) : 0, scale = p.is_affine ? row(p.kScale) : 1,
-                bias = p.is_affine ? row(p.kBias) : 0;
-    Coefficients coefficients{}, terms{};
-    for (int i = 0; i < p.program.coefficients; ++i)
-      coefficients.value[i] = row(p.is_affine * p.kAffineRows + i);
-    float affine[2] = {};
+    const Channel own = channel_of(sample, channel);
+    Coefficients terms{}, unused;
+    float sums[Prologue::kAffineRows] = {};
     for (int64_t at = begin; at < end; at += channels) {
-      const float centred = read<T>(job == kActivate ? from : n.x.data, at) + offset;
-      const float z = fmaf(centred, scale, bias);
-      if (void* h = job == kActivate ? to : n.activated.data)
-        static_cast<T*>(h)[at] = T(activator.value(z, coefficients));
+      auto mean_of = [&](auto&& term) {
+        double sum = 0;
+        for (int64_t c = 0; c < channels; ++c) sum += term(at - channel + c, channel_of(sample, c));
+        return float(sum / channels);
+      };
+      float mean = 0, inverse = 1;
+      auto normal = [&](int64_t at, const Channel& c) {
+        return (read<T>(job == kActivate ? from : n.x.data, at) + c.offset - mean) * inverse;
+      };
+      auto dz_of = [&](int64_t at, const Channel& c, Coefficients& sums) {
+        const float z = fmaf(normal(at, c), c.scale, c.bias);
+        return derivative.gradient(z, read<T>(from, at), c.coefficients, sums);
+      };
+      if (p.centres) mean = mean_of(normal);
+      if (p.normalises) {
+        const float variance = mean_of([&](auto... e) { return normal(e...) * normal(e...); });
+        inverse = p.root.capped(1 / sqrtf(variance + p.root.epsilon));
+      }
+      if (void* h = job == kActivate ? to : n.activated.data) {
+        const float z = fmaf(normal(at, own), own.scale, own.bias);
+        static_cast<T*>(h)[at] = T(activator.value(z, own.coefficients));
+      }
       if (job == kActivate) continue;
-      const float exact = derivative.gradient(z, read<T>(from, at), coefficients, terms),
-                  dz = float(T(exact));
-      static_cast<T*>(to)[at] = T(n.dskip ? exact + read<T>(n.dskip.data, at) : dz);
-      affine[0] += dz * centred, affine[1] += dz;
+      float dx = dz_of(at, own, terms);
+      const float dz = p.normalises ? dx : float(T(dx));
+      if (p.normalises) {
+        auto scaled = [&](int64_t at, const Channel& c) {
+          return dz_of(at, c, unused = {}) * c.scale;
+        };
+        const float slope = mean_of([&](auto... e) { return scaled(e...) * normal(e...); });
+        dx = dz * own.scale - (p.centres ? mean_of(scaled) : 0);
+        dx = inverse * (dx - (p.root.is_capped(inverse) ? 0 : slope * normal(at, own)));
+      }
+      static_cast<T*>(to)[at] = T(n.dskip ? dx + read<T>(n.dskip.data, at) : dx);
+      sums[p.kOffset] += dx, sums[p.kScale] += dz * normal(at, own), sums[p.kBias] += dz;
     }
-    for (int i = 0; n.sums && i < p.summed_rows(); ++i) {
-      static_cast<float*>(partial)[(part * p.summed_rows() + i) * channels + channel] =
-          i < 2 * p.is_affine ? affine[i] : terms.value[i - 2 * p.is_affine];
+    const int affine_rows = p.is_affine * p.kAffineRows, first = p.rows() - p.summed_rows();
+    for (int row = first; n.sums && row < p.rows(); ++row) {
+      static_cast<float*>(partial)[(part * p.summed_rows() + row - first) * channels + channel] =
+          row < affine_rows ? sums[row] : terms.value[row - affine_rows];
     }
   }
 };

@@ -50,7 +50,7 @@ __device__ __forceinline__ void copy_async_or_clear(void* shared, const void* gl
 // `global + count * bytes` in one instruction. The compiler would make it two additions.
 __device__ __forceinline__ char* stepped(char* global, int count, int bytes) {
   if (count == 0) return global;
-  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(global) : "r"(bytes), "r"(count));
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(global) : "r"(bytes), "r"(count));
   return global;
 }
 

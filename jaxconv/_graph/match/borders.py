@@ -55,14 +55,18 @@ def _copied(
     return found and (step(found[0]), eqns + found[1])
 
 
+def _unused_slices(graph: Graph, atom: Atom) -> list[Equation]:
+    """`jnp.pad` leaves some, which would count as other readers."""
+    slices = (user for user in graph.users(atom) if user and name_of(user) == "slice")
+    return [eqn for eqn in slices if eqn not in graph.taken and not graph.users(eqn.outvars[0])]
+
+
 def _peeled(chain: Chain) -> tuple[Chain, int, np.ndarray] | None:
     """Past a concatenation of one array with copies of its parts: the axis, and its positions."""
     graph, eqn = chain.graph, chain.graph.producer(chain.var)
     if eqn is None or eqn in graph.taken or name_of(eqn) != "concatenate":
         return None
-    # `jnp.pad` leaves some slices unused.
-    slices = (user for user in graph.users(chain.var) if user and name_of(user) == "slice")
-    unused = [user for user in slices if not graph.users(user.outvars[0])]
+    unused = _unused_slices(graph, chain.var)
     users = [user for user in graph.users(chain.var) if user not in unused]
     if len(users) > 1 and not set(users) <= set(chain.eqns):
         return None
@@ -70,6 +74,7 @@ def _peeled(chain: Chain) -> tuple[Chain, int, np.ndarray] | None:
     for core in sorted(eqn.invars, key=lambda atom: -atom.aval.shape[axis]):
         parts = [part for atom in eqn.invars if (part := _copied(graph, atom, core, axis))]
         if len(parts) == len(eqn.invars):
+            unused += _unused_slices(graph, core)
             for step in (eqn, *unused, *(step for _, steps in parts for step in steps)):
                 chain = chain.across(step, core, chain.view.resized(core.aval.shape))
             return chain, axis, np.concatenate([positions for positions, _ in parts])

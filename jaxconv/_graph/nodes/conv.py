@@ -22,6 +22,7 @@ from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Atom, Equation
 from jaxconv._graph.nodes.conv_stages import (
     Ending,
+    Join,
     Upsampling,
     for_each_sample,
     gated_kernels,
@@ -71,7 +72,8 @@ class Conv:
     forks: bool = False
     prior: PriorActivation | PriorNorm | None = None
     moments: Moments | None = None
-    join: Equation | None = None  # the concatenation that makes its source
+    join: Join | None = None
+    repeated: Upsampling | None = None  # one that is gathered, where `upsampled` is folded
 
     @property
     def dtype(self) -> np.dtype:
@@ -101,7 +103,7 @@ class Conv:
         is_apart = options.may_be_split or options.is_named or self.scope.is_differentiated
         has_more = self.gate or self.ending.is_maximum or "scale" in self.ending.stages
         # Going backward, that would make its activation's input again, through the prologue.
-        if is_reader and is_depthwise(self.eqn) and self.ending.activation:
+        if is_reader and (self.repeated or (is_depthwise(self.eqn) and self.ending.activation)):
             return False
         if refusal(self.eqn) or is_apart or has_more or graph.is_eager or self.result.has_names:
             return False
@@ -121,13 +123,24 @@ class Conv:
             return False
         return not canonical.form_of(lhs, rhs, params).rewrite
 
+    def may_gather(self) -> bool:
+        """Whether it could read other arrays in place of its source."""
+        shape, rhs, params = self.operand_types
+        if self.upsampled or self.repeated or self.gate or self.prior or self.forks:
+            return False
+        lhs, out = self.eqn.invars[0].aval.update(shape=shape), self.eqn.outvars[0].aval
+        # Of a split sample, it would read only padding.
+        bare = {**params, "padding_modes": ()}
+        is_plain = canonical.may_gather(lhs, rhs, bare, out, self.scope.options)
+        return is_plain and not canonical.form_of(shape, rhs, params).rewrite
+
     @property
     def result(self) -> Chain:
         return self.ending.chain
 
     @property
     def claims(self) -> Sequence[Equation]:
-        return (*filter(None, [self.join]), *self.source.eqns, self.eqn, *self.result.eqns)
+        return (*(self.join or ())[:1], *self.source.eqns, self.eqn, *self.result.eqns)
 
     @property
     def inputs(self) -> list[Atom]:
@@ -135,7 +148,7 @@ class Conv:
         x = self.prior.norm.source.var if isinstance(self.prior, PriorNorm) else self.source.var
         theirs = self.prior.atoms if self.prior else []
         if self.join:
-            x, theirs = self.join.invars[1], self.join.invars[:1]
+            x, theirs = self.join.eqn.invars[1], self.join.eqn.invars[:1]
         return [x, self.kernel.var, *(operand.atom for operand in operands), *theirs]
 
     def fusions(self) -> Sequence[Fusion]:
@@ -145,7 +158,7 @@ class Conv:
             options = options._replace(wide_kernel="needed" if self.upsampled else "allowed")
         if options.note:
             taken = {
-                "upsampling": self.upsampled,
+                "upsampling": self.upsampled or self.repeated,
                 "gate": self.gate,
                 "pad": self.has_pad or any(modes_of(self.params)),
             }
@@ -154,9 +167,9 @@ class Conv:
         function = _activating(_Call(self, options))
         if isinstance(self.prior, PriorNorm) and not self.prior.in_training:
             function = unless_differentiated(function, _behind(self.prior, _Call(self, options)))
-        if self.join:
+        if self.join and not self.join.in_training:
             function = unless_differentiated(
-                _activating(_Call(self, options, reads_parts=True)), function
+                function, _activating(_Call(self, options, reads_parts=False))
             )
         fusion = Fusion(self.eqn, self.claims, self.inputs, made, function)
         return [forking(fusion) if self.forks else fusion]
@@ -182,7 +195,7 @@ class _Call:
     conv: Conv
     options: Options
     activates: bool = True  # If not, the activation follows the op in plain JAX.
-    reads_parts: bool = False  # of a join. If not, it reads their concatenation.
+    reads_parts: bool = True  # of a join. If not, it reads their concatenation.
 
     def __call__(self, x: jax.Array, w: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
         conv, ending, result = self.conv, self.conv.ending, self.conv.result
@@ -195,6 +208,8 @@ class _Call:
         if not self.activates:
             y = jnp.maximum(y, 0) if ending.is_maximum else activate(ending.activation, y)
         skip = conv.source.view.from_op(outputs["skip"]) if "skip" in outputs else x
+        if "skip" in outputs and isinstance(conv.prior, PriorNorm):
+            skip = conv.prior.as_source(skip)
         moments = [over_devices(outputs["moments"], conv.moments.axis_name)] if conv.moments else []
         return [y, *moments, *[skip] * conv.forks]
 
@@ -212,13 +227,19 @@ class _Call:
         x, prior, of_prior = (
             conv.prior.applied(x, theirs, channels) if conv.prior else (x, None, {})
         )
-        parts = None
-        if conv.join and self.reads_parts:
-            parts = tuple(source.view.resized(a.shape).to_op(a) for a in (theirs[-1], x))
+        sources = None
         if conv.join:
-            x = jax.lax.concatenate([theirs[-1], x], conv.join.params["dimension"])
-        lhs = x.reshape(conv.upsampled.shape) if conv.upsampled else x
+            parts = {"head": theirs[-1], "x": x}
+            x = jax.lax.concatenate(list(parts.values()), conv.join.eqn.params["dimension"])
+            if self.reads_parts:
+                sources = {n: source.view.resized(a.shape).to_op(a) for n, a in parts.items()}
+        upsampling = conv.upsampled or conv.repeated
+        lhs = x.reshape(upsampling.shape) if upsampling else x
         lhs = source.view.to_op(source.named(lhs.astype(dtype)))
+        if conv.repeated:
+            sources, spatial = {"x": lhs}, params["dimension_numbers"].lhs_spec[2:]
+            for axis, factor in zip(spatial, conv.repeated.factors, strict=True):
+                lhs = lhs.repeat(factor, axis)
         if conv.upsampled:
             params = conv.upsampled.rewritten(params)
             w = conv.upsampled.summed_taps(w, params["dimension_numbers"].rhs_spec[2:])
@@ -227,7 +248,9 @@ class _Call:
         bias, residual = operands.pop("bias", None), operands.pop("residual", None)
         span = conv.moments.span if conv.moments else None
         neighbours = Neighbours(prior, span) if prior or span else None
-        forks = conv.forks and not isinstance(conv.prior, PriorNorm)  # That is `_behind`'s.
+        forks = conv.forks and not (
+            isinstance(conv.prior, PriorNorm) and not conv.prior.in_training
+        )
 
         def call(lhs: jax.Array, w: jax.Array, residual: jax.Array | None) -> Any:
             rest = activation, self.options, residual, forks, operands, neighbours, of_prior
@@ -238,7 +261,7 @@ class _Call:
                 arguments,
                 *rest,
                 modes=modes_of(params),
-                parts=parts,
+                sources=sources,
             )
 
         whole = for_each_sample(call, conv.eqn, self.options) if conv.gate else call

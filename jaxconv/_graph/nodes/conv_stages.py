@@ -65,6 +65,11 @@ def _combined(steps: Sequence[tuple[str, str, jax.Array]]) -> Arrays:
     }
 
 
+class Join(NamedTuple):
+    eqn: Equation  # the concatenation that makes the source
+    in_training: bool  # If not, differentiation copies its parts after all.
+
+
 class Upsampling(NamedTuple):
     source: Chain
     shape: Shape  # to give the source, for the chain's view to hold

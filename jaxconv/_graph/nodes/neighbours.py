@@ -66,7 +66,13 @@ class PriorNorm(NamedTuple):
 
     def apart(self, x: jax.Array, arrays: Sequence[jax.Array], forks: bool) -> list[jax.Array]:
         """The norm's result, and if it forks `skip`. Nothing reads the known moments then."""
-        return dataclasses.replace(self.norm, forks=forks).whole(x, *arrays[:-1])
+        own = arrays[: len(arrays) - bool(self.norm.known)]
+        return dataclasses.replace(self.norm, forks=forks).whole(x, *own)
+
+    def as_source(self, x: jax.Array) -> jax.Array:
+        """Back from the layout that `applied` gives it."""
+        x = self.norm.result.view.to_op(x) if self.norm.result.eqns else x
+        return self.norm.source.view.from_op(x)
 
 
 class Applied(NamedTuple):

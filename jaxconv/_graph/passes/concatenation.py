@@ -9,8 +9,8 @@ is taken apart, up to and including each convolution:
 
 Each part is then fused on its own, and the add becomes a residual. So the wide tensor never
 exists, forward or backward. All of its readers must allow this. A norm does if none of its groups
-spans two parts. A convolution does unless its result has 16 bits, to which the parts' sums would
-be rounded.
+spans two parts. In 16 bits the parts' sums would be rounded, so there one convolution reads two
+parts, as in join.py.
 """
 
 import dataclasses
@@ -35,6 +35,7 @@ from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Atom, Equation, as_function
 from jaxconv._graph.nodes import conv, norm
 from jaxconv._graph.nodes.fusion import Function, Fusion
+from jaxconv._graph.passes.join import time_lost
 from jaxconv._graph.scopes import Scope
 from jaxconv._norm.rules import NORM
 from jaxconv._sharding.types import spec_of
@@ -51,6 +52,10 @@ def _sliced(eqn: Equation, axis: int, part: jax.Array) -> jax.Array:
     limits = list(eqn.params["limit_indices"])
     limits[axis] = part.shape[axis]
     return lax.slice(part, eqn.params["start_indices"], limits, eqn.params["strides"])
+
+
+def _rounds(eqn: Equation) -> bool:
+    return eqn.outvars[0].aval.dtype.itemsize < 4
 
 
 class _Split:
@@ -200,17 +205,32 @@ class _Split:
     def _conv(self, eqn: Equation, axis: int) -> Fusion | None:
         (x, w), (lhs_spec, rhs_spec, _) = eqn.invars, eqn.params["dimension_numbers"]
         is_dense = eqn.params["feature_group_count"] == eqn.params["batch_group_count"] == 1
-        if eqn.outvars[0].aval.dtype.itemsize < 4:
-            return None
         if conv.refusal(eqn) or not is_dense or axis != lhs_spec[1] or spec_of(w.aval)[rhs_spec[1]]:
             return None
         self.convs.append(eqn)
+        if _rounds(eqn):
+            return self._joined(eqn, axis)
         operands = [(x, None), (w, rhs_spec[1])]
         return self._by_part([eqn], operands, as_function(eqn), None, partial(reduce, lax.add))
 
+    def _joined(self, eqn: Equation, axis: int) -> Fusion | None:
+        """A pad of the parts could no longer become the convolution's own."""
+        x, w = eqn.invars
+        is_padded = any(name_of(e) in ("pad", "concatenate") for e in self.claims[1:])
+        if len(self.widths) != 2 or is_padded or max(eqn.params["lhs_dilation"]) > 1:
+            return None
+
+        def whole(head: jax.Array, rest: jax.Array, w: jax.Array) -> Any:
+            return [as_function(eqn)(lax.concatenate([head, rest], axis), w)]
+
+        return Fusion(eqn, [eqn], [*self.parts[x], w], eqn.outvars, whole)
+
     def time_lost(self, eqn: Equation) -> float:
-        """By a convolution's being several."""
-        (x, w), axis = eqn.invars, eqn.params["dimension_numbers"].rhs_spec[1]
+        """By a convolution's being several, or reading a join."""
+        (x, w), (lhs_spec, (_, axis, *_), _) = eqn.invars, eqn.params["dimension_numbers"]
+        if _rounds(eqn):
+            types = x.aval.shape, w.aval, eqn.params
+            return sum(time_lost(types, lhs_spec[1], self.widths[0])) / 2
         shape, lost = w.aval.shape, -costs.of_conv(x.aval.shape, w.aval, eqn.params)
         for index, (part, width) in enumerate(zip(self.parts[x], self.widths, strict=True)):
             kernel = w.aval.update(shape=(*shape[:axis], width, *shape[axis + 1 :]))

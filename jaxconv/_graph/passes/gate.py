@@ -38,7 +38,7 @@ def fold(graph: Graph, conv: Conv) -> Conv:
     )
     batch, channels = params["dimension_numbers"].lhs_spec[:2]
     found = conv.source.past("mul", False, (batch, channels))
-    if not found or conv.upsampled or refusal(conv.eqn):
+    if not found or conv.upsampled or conv.repeated or refusal(conv.eqn):
         return conv
     (source, gate), kernel = found, Chain.start(graph, conv.eqn.invars[1])
     if batch not in gate.op_axes or source.has_names or params["out_sharding"] is not None:

@@ -29,8 +29,9 @@ def _shared_input(graph: Graph, node: Conv | Norm, source: Chain) -> Chain | Non
 
 
 def _forks_for(graph: Graph, conv: Conv, prior: PriorNorm) -> bool:
-    """For the norm's own backward kernel. Without that, XLA adds in a pass that it makes anyway."""
-    shared = not prior.in_training and _shared_input(graph, conv, prior.norm.source)
+    """Where XLA finishes the norm's dx, it also adds in that pass."""
+    is_ours = not prior.in_training or prior.norm.problem.spans_a_position
+    shared = is_ours and _shared_input(graph, conv, prior.norm.source)
     return bool(shared and shared.var is prior.norm.source.var)
 
 
@@ -41,7 +42,13 @@ def fork_conv(graph: Graph, conv: Conv) -> Conv:
     steps = (*params["window_strides"], *params["lhs_dilation"], params["batch_group_count"])
     if isinstance(conv.prior, PriorNorm):
         return dataclasses.replace(conv, forks=_forks_for(graph, conv, conv.prior))
-    if refusal(eqn) or conv.upsampled or conv.gate or "scale" in conv.ending.stages:
+    if (
+        refusal(eqn)
+        or conv.upsampled
+        or conv.repeated
+        or conv.gate
+        or "scale" in conv.ending.stages
+    ):
         return conv
     shared = (
         dtypes == {conv.source.dtype}

@@ -1,9 +1,10 @@
-"""A group or batch norm between convolutions:
+"""A norm between convolutions:
 
     y = conv(silu(norm(conv(x, first))), second)
 
 The first gives its result's moments, and the second normalises that as it reads it. So the norm's
-result never exists. Either half works alone.
+result never exists. Either half works alone. A layer or RMS norm needs only the second, whose
+threads must then hold all of a position's channels.
 """
 
 import dataclasses
@@ -26,6 +27,14 @@ from jaxconv._norm.problem import CHANNEL_MOMENTS
 from jaxconv._sharding.types import derived_type, not_varying, spec_of
 
 
+def _is_alike_everywhere(norm: Norm) -> bool:
+    """Whether its parameters vary only along the channels, and nothing reads its statistics."""
+    steps = [operand for _, operand in norm.before.steps + norm.after.steps]
+    sizes = {atom.aval.size for atom in norm.inputs[1:]}
+    is_alike = all(operand.op_axes <= {norm.x.aval.ndim - 1} for operand in steps)
+    return is_alike and sizes <= {1, norm.problem.channels} and not norm.moments
+
+
 def _may_move(norm: Norm) -> bool:
     problem, x = norm.problem, norm.x.aval
     is_whole = not problem.split and not (
@@ -33,7 +42,7 @@ def _may_move(norm: Norm) -> bool:
     )
     is_typed_apart = problem.kind == "batch norm" and any(spec_of(x))
     is_known = CHANNEL_MOMENTS in problem.input_names
-    is_kind = problem.kind in ("group norm", "batch norm") and is_static(x.shape)
+    is_kind = is_static(x.shape) and (not problem.spans_a_position or _is_alike_everywhere(norm))
     has_names = norm.source.has_names or norm.result.has_names
     return is_kind and is_whole and not (is_typed_apart or is_known or has_names or norm.prologue)
 
@@ -42,15 +51,17 @@ def _axes_agree(norm: Norm, of_norm: View, of_conv: View, spec: tuple[int, ...])
     """The views are of one variable, and `spec` names the convolution's batch and channels."""
     batch = len(norm.problem.batch_shape("x", norm.x.aval))
     own = dict.fromkeys(range(batch), "batch") | {norm.parameter_axes[-1]: "channels"}
+    if norm.problem.spans_a_position:
+        own = {norm.parameter_axes[-1]: "channels"}
     theirs = {spec[1]: "channels"} | (
-        {spec[0]: "batch"} if span_of(norm.problem) == "sample" else {}
+        {spec[0]: "batch"} if norm.problem.kind == "group norm" else {}
     )
     pairs = zip(of_norm.axes, of_conv.axes, strict=True)
     return all(own.get(a) == theirs.get(b) for a, b in pairs if a is not None and b is not None)
 
 
 def _writer(norm: Norm, by_result: Mapping[Var, Conv]) -> Conv | None:
-    for chain in norm.source.upstream():
+    for chain in () if norm.problem.spans_a_position else norm.source.upstream():
         if conv := by_result.get(chain.var):
             spec = conv.params["dimension_numbers"].out_spec
             is_free = not conv.moments or conv.moments[1:] == (
@@ -106,12 +117,13 @@ def link(graph: Graph, nodes: Mapping[Equation, Node]) -> dict[Equation, Node]:
         )
         if not writer and not reader:
             continue
-        own = Moments(_moments_of(norm), span_of(norm.problem), norm.problem.axis_name)
-        if writer:
-            own = moments.setdefault(writer.eqn, own)
-            by_result[writer.result.var] = dataclasses.replace(writer, moments=own)
-        norm = dataclasses.replace(norm, known=own.var, measures=not writer, is_prior=bool(reader))
-        linked[norm.eqn] = norm
+        if not norm.problem.spans_a_position:
+            own = Moments(_moments_of(norm), span_of(norm.problem), norm.problem.axis_name)
+            if writer:
+                own = moments.setdefault(writer.eqn, own)
+                by_result[writer.result.var] = dataclasses.replace(writer, moments=own)
+            norm = dataclasses.replace(norm, known=own.var, measures=not writer)
+        linked[norm.eqn] = norm = dataclasses.replace(norm, is_prior=bool(reader))
         if reader:
             priors[reader.eqn] = dataclasses.replace(reader, prior=PriorNorm(norm, in_training))
     for eqn in (*moments, *priors):

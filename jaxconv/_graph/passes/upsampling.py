@@ -4,9 +4,10 @@
 
 becomes a transposed convolution of x itself. Taps that would read copies of one element are summed,
 so 3×3 taps for each output become 2×2, and the upsampled tensor never exists. They are summed
-before any cast to 16 bits. A kernel that is stored in 16 bits is left alone: its sums need more.
+before any cast to 16 bits. The sums of a kernel that is stored in 16 bits would need more. There,
+and beside a stride or another padding, the convolution keeps its taps and gathers the repeats.
 
-Where that is not done, the gathers of `jax.image.resize` become a broadcast. XLA sums that one's
+Where neither is done, the gathers of `jax.image.resize` become a broadcast. XLA sums that one's
 gradient without a scatter, and can split it over devices.
 """
 
@@ -17,6 +18,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxconv._arrays import KERNEL_DTYPES, Shape
+from jaxconv._conv import canonical
 from jaxconv._conv.geometry import modes_of
 from jaxconv._graph import costs
 from jaxconv._graph.match.chains import Chain
@@ -28,6 +30,8 @@ from jaxconv._graph.nodes.conv_stages import Upsampling
 from jaxconv._graph.nodes.fusion import Fusion
 from jaxconv._graph.scopes import Scope
 from jaxconv._sharding.types import spec_of
+
+_MOST_REPEATS = 1024  # that a custom call takes along an axis
 
 
 def _pays(found: Upsampling, conv: Conv) -> bool:
@@ -44,22 +48,40 @@ def _is_split(chain: Chain, factors: Shape) -> bool:
     return any(f > 1 and s for f, s in zip(factors, spec_of(chain.var.aval), strict=True))
 
 
-def fold(graph: Graph, conv: Conv) -> Conv:
-    lhs, params, options = conv.eqn.invars[0], conv.params, conv.scope.options
-    chain = conv.source.past_casts(lhs.aval.dtype)
-    steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
-    unrounded = conv.kernel.in_full_precision() if max(steps) == 1 else None
-    if not unrounded or params["batch_group_count"] > 1 or any(modes_of(params)):
-        return conv
+def _found(conv: Conv) -> Upsampling | None:
+    chain, params = conv.source.past_casts(conv.dtype), conv.params
     source, shape, factors = repeats_in(chain)
     along = dict(zip(chain.view.axes, factors, strict=True))
     spatial = tuple(along.get(axis, 1) for axis in params["dimension_numbers"].lhs_spec[2:])
     if not 1 < math.prod(spatial) == math.prod(factors) or _is_split(chain, factors):
+        return None
+    return Upsampling(source, shape, spatial)
+
+
+def fold(graph: Graph, conv: Conv) -> Conv:
+    params, options = conv.params, conv.scope.options
+    steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
+    unrounded = conv.kernel.in_full_precision() if max(steps) == 1 else None
+    if not unrounded or params["batch_group_count"] > 1 or any(modes_of(params)):
         return conv
-    found = Upsampling(source, shape, spatial)
-    if options.implementation == "native" or _pays(found, conv):
-        return dataclasses.replace(conv, source=source, kernel=unrounded, upsampled=found)
+    if (found := _found(conv)) and (options.implementation == "native" or _pays(found, conv)):
+        return dataclasses.replace(conv, source=found.source, kernel=unrounded, upsampled=found)
     return conv
+
+
+def gather(graph: Graph, conv: Conv) -> Conv:
+    found = None if conv.upsampled else _found(conv)
+    if not found or max(found.factors) > _MOST_REPEATS or not conv.may_gather():
+        return conv
+    gathered = dataclasses.replace(conv, source=found.source, repeated=found)
+    if conv.scope.options.implementation == "native":
+        return gathered
+    whole = canonical.described(*conv.operand_types)
+    pairs = zip(whole.geometry.axes, found.factors, strict=True)
+    geometry = whole.geometry._replace(axes=tuple(a._replace(repeats=f) for a, f in pairs))
+    lost = sum(costs.of_gathering(dataclasses.replace(whole, geometry=geometry), conv.batch))
+    copy = costs.of_moving(found.source.var.aval, conv.eqn.invars[0].aval)
+    return gathered if lost < copy else conv
 
 
 def broadcast(graph: Graph, eqn: Equation, scope: Scope) -> Fusion | None:

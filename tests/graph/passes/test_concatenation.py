@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import linen
-from helpers.accelerated import X, check, conv
+from helpers.accelerated import X, assert_as_accurate_as_stock, check, conv
 from helpers.support import lower_for_cuda, normal
 from jax.nn import relu, silu
 
@@ -42,6 +42,7 @@ READERS = {
     "two-activations": lambda h, w: conv(relu(h), w) * conv(silu(h), w),
     "padded": lambda h, w: conv(jnp.pad(h, [(0, 0), (1, 0), (0, 2), (0, 0)]), w, "VALID"),
     "channels-first": channels_first,
+    "as-positions": lambda h, w: conv(h.swapaxes(2, 3), w[:, :, :6]),
 }
 NEAR_MISSES = {
     "a-group-in-both": lambda h, w: conv(group_norm(h, 2), w),
@@ -54,7 +55,6 @@ NEAR_MISSES = {
     "padded-channels": lambda h, w: conv(
         jnp.pad(h, [(0, 0)] * 3 + [(1, 0)]), w[:, :, :1].repeat(13, 2)
     ),
-    "as-positions": lambda h, w: conv(h.swapaxes(2, 3), w[:, :, :6]),
     "reshaped": lambda h, w: conv(h.reshape(4, 6, 12, 6), w[:, :, :6]),
     "as-the-kernel": lambda h, w: conv(w[..., :6], h),
 }
@@ -118,3 +118,15 @@ def test_auto_splits_only_what_gains():
 
     assert splits() and not splits(platform="cpu") and not splits(first=jnp.tanh)
     assert not any([splits(batch=1), splits(widths=(8, 8), outputs=512), splits(dtype="bfloat16")])
+
+
+def test_in_16_bits_each_convolution_reads_both_parts():
+    def block(h, w):
+        return conv(jaxconv.group_norm(h, num_groups=3, activation="silu"), w) * conv(h, w[:1, :1])
+
+    arrays = [jnp.asarray(array, "bfloat16") for array in (X, SKIP, W)]
+    records = check(joined(block), *arrays, tolerance=0.03)
+    convs = [record for record in records if record.op == "convolution"]
+    assert convs and all("concatenation" in record.fused for record in records)
+    assert all(record.shapes[0][-1] == 12 for record in convs)
+    assert_as_accurate_as_stock(joined(block), *arrays)

@@ -64,6 +64,27 @@ def floored(x, w, b):
     return conv(h / jnp.maximum(jnp.sqrt((h**2).mean((1, 2), keepdims=True)), 1e-2) * b, w)
 
 
+def layer_norm(x, b):
+    return nn.LayerNorm().apply({"params": {"scale": b + 1, "bias": b[::-1]}}, x)
+
+
+def layer_norm_first(x, w, b):
+    x = x.transpose(0, 3, 1, 2)
+    h = (
+        (x - x.mean(1, keepdims=True))
+        * lax.rsqrt(x.var(1, keepdims=True) + 1e-6)
+        * b[:, None, None]
+    )
+    return x + lax.conv(h, w.transpose(3, 2, 0, 1), (1, 1), "SAME", precision="highest")
+
+
+def floored_rms(x, w, b):
+    x = x * jnp.where(x[..., :1] > 0, 1, 1e-3)
+    return conv(
+        snake(x / jnp.maximum(jnp.linalg.norm(x, axis=-1, keepdims=True), 0.1), b**2 + 1), w
+    )
+
+
 def upsampled(x, w, b):
     return conv(silu(group_norm(conv(x.repeat(2, 1).repeat(2, 2), w), b)), w)
 
@@ -106,7 +127,14 @@ HALVES = {
     "residual": (lambda x, w, b: conv(relu(batch_norm(conv(x, w), b)[0] + x), w), True, False),
     "two-readers": (lambda x, w, b: conv(h := silu(group_norm(conv(x, w), b)), w) + h, True, False),
     "two-spans": (lambda x, w, b: (group_norm(h := conv(x, w), b), batch_norm(h, b)), True, False),
-    "layer-norm": (lambda x, w, b: conv(jaxconv.layer_norm(conv(x, w), b), w), False, False),
+    "layer-norm": (lambda x, w, b: conv(jaxconv.layer_norm(conv(x, w), b), w), False, True),
+    "bare-rms-norm": (lambda x, w, b: conv(jaxconv.rms_norm(x), w), False, True),
+    "pre-norm": (lambda x, w, b: x + conv(conv(silu(layer_norm(x, b)), w), w), False, True),
+    "biased-layer-norm": (lambda x, w, b: conv(layer_norm(conv(x, w) + b, b), w), False, True),
+    "layer-norm-first": (layer_norm_first, False, True),
+    "floored-rms-norm": (floored_rms, False, True),
+    "layer-norm-film": (lambda x, w, b: conv(layer_norm(x, b) * FILM, w), False, False),
+    "layer-norm-of-rows": (lambda x, w, b: conv(layer_norm(x.mT, b[:6]).mT, w), False, False),
     "other-axes": (lambda x, w, b: conv(norm_of_rows(x, b), w), False, False),
     "cropped": (lambda x, w, b: conv(group_norm(x, b), w, [(-1, 1), (1, 1)]), False, False),
     "named": (lambda x, w, b: conv(checkpoint_name(group_norm(x, b), "h"), w), False, False),
@@ -138,7 +166,9 @@ def test_either_half_works_alone(which, function):
         assert halves(check(function, X, W, BIAS)) == which
 
 
-@pytest.mark.parametrize("name", ["group", "channels-first", "film", "padded", "remat", "skipped"])
+@pytest.mark.parametrize(
+    "name", ["group", "channels-first", "film", "padded", "remat", "skipped", "pre-norm"]
+)
 def test_a_norm_that_pays_in_inference_alone_gets_its_kernels_back_for_training(name):
     function = BOTH.get(name) or HALVES[name][0]
     with always(in_training=False), jaxconv.options(implementation="native"):
@@ -151,7 +181,7 @@ def test_a_norm_that_pays_in_inference_alone_gets_its_kernels_back_for_training(
     if name == "remat" and has_remat3():  # Its first run is not differentiated.
         training = [call for call in training if call.target.endswith("backward")]
     assert not any("prologue" in call.operands for call in training)
-    assert any("dskip" in call.operands for call in training) == (name == "skipped")
+    assert any("dskip" in call.operands for call in training) == (name in ("skipped", "pre-norm"))
     assert not any(c.target == "conv_forward" and "moments" in c.results for c in training)
 
 

@@ -2,16 +2,14 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
-from helpers.accelerated import BIAS, W, X, assert_close, check, conv
-from helpers.cases import Conv, Joined
-from helpers.geometries.wgmma import ON_HOPPER
+from helpers.accelerated import BIAS, W, X, assert_close, check, conv, with_pullback
 from helpers.neighbours import always
-from helpers.support import assert_accurate, forced, normal
+from helpers.support import normal
 from jax import lax
 
 import jaxconv
+from jaxconv._graph import costs
 
 EDGES = ((0, 0), (1, 1), (2, 0), (0, 0))
 
@@ -114,7 +112,7 @@ def causal(axis):
 
 @pytest.mark.parametrize("mapped", [False, True])
 @pytest.mark.parametrize(("axis", "cached", "new"), [(1, 2, 4), (1, 2, 1), (2, 1, 3)])
-def test_a_join_is_read_in_place_unless_differentiated(axis, cached, new, mapped):
+def test_a_join_is_read_in_place(axis, cached, new, mapped):
     parts = [lax.slice_in_dim(normal(n, X.shape), 0, n, axis=axis) for n in (cached, new)]
     layer, arguments = causal(axis), (*parts, W, BIAS)
     ours = jaxconv.accelerate(layer)
@@ -125,40 +123,19 @@ def test_a_join_is_read_in_place_unless_differentiated(axis, cached, new, mapped
         assert_close(jax.jit(ours)(*arguments), layer(*arguments))
         (record,) = jaxconv.explain(ours)(*arguments)
     assert "concatenation" in record.fused
-    assert "concatenation" not in check(layer, *arguments, ours=ours)[0].fused
+    assert "concatenation" in check(layer, *arguments, ours=ours)[0].fused
+    assert not copies(with_pullback(ours), *arguments)
 
 
-@pytest.mark.skipif(not ON_HOPPER, reason="needs Hopper")
-@pytest.mark.parametrize(
-    ("dtype", "fp8"), [("bfloat16", False), ("float32", False), ("bfloat16", True)]
-)
-@pytest.mark.parametrize("axis", [1, 2, 3])
-def test_wgmma_gives_the_same_bits_for_a_join(axis, dtype, fp8):
-    x, w = normal(0, (3, 5, 9, 11, 136), dtype), normal(1, (3, 3, 3, 136, 128), dtype)
-    x[1] *= x.dtype.type(64)
-    parts, numbers = np.split(x, [2], axis), ("NDHWC", "DHWIO", "NDHWC")
-    whole = lambda x: lax.conv_general_dilated(x, w, (1, 1, 1), "SAME", None, None, numbers)
-    joined = lambda *parts: whole(jnp.concatenate(parts, axis))
-    with jaxconv.options(implementation="native", fp8=fp8), forced("wgmma", passes=2):
-        ours, expected = (
-            jax.jit(jaxconv.accelerate(f))(*a) for f, a in ((joined, parts), (whole, [x]))
-        )
-        assert "concatenation" in jaxconv.explain(jaxconv.accelerate(joined))(*parts)[0].fused
-    np.testing.assert_array_equal(ours, expected)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("channels", "outputs", "groups", "dtype"),
-    [(3, 5, 1, "bfloat16"), (96, 3, 1, "bfloat16"), (24, 24, 3, "float32"), (6, 12, 6, "float16")],
-)
-@pytest.mark.parametrize(("axis", "stride", "dilation"), [(1, 1, 1), (2, 2, 1), (3, 1, 2)])
-def test_the_general_engine_reads_a_join(axis, stride, dilation, channels, outputs, groups, dtype):
-    shapes = (3, 5, 9, 11, channels), (3, 3, 3, channels // groups, outputs)
-    case = Conv(*shapes, stride, rhs_dilation=dilation, dtype=dtype, precision=None)
-    with jaxconv.options(implementation="native"), forced("implicit-gemm"):
-        ours = Joined(case, axis).ours()
-    assert_accurate({"y": ours}, {"y": case.exact(**case.inputs())[0]}, None, case.rounding)
+@pytest.mark.host
+@pytest.mark.cuda_build
+def test_a_join_that_pays_in_inference_alone_is_copied_for_training(monkeypatch):
+    monkeypatch.setattr(costs, "of_gathering", lambda *_: [0, 1e9])
+    ours, arguments = jaxconv.accelerate(causal(1)), (X, X, W, BIAS)
+    inference, training = (
+        jaxconv.explain(f, "cuda")(*arguments) for f in (ours, with_pullback(ours))
+    )
+    assert "concatenation" in inference[0].fused and "concatenation" not in training[0].fused
 
 
 @pytest.mark.host

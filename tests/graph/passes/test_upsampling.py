@@ -87,10 +87,10 @@ def test_other_ranks(rank):
 def test_taps_are_summed_only_before_any_rounding(dtype, stored):
     function = lambda x, w: conv(resize(x, 12, 12), w.astype(dtype))
     x, w = X.astype(jnp.dtype(dtype)), W.astype(jnp.dtype(stored))
-    assert is_fused(lambda x: function(x, jnp.asarray(w)), x, tolerance=0.02) == (
-        stored == "float32"
-    )
-    assert is_fused(function, x, w, tolerance=0.02) == (stored == "float32")
+    for own, arrays in ((lambda x: function(x, jnp.asarray(w)), (x,)), (function, (x, w))):
+        (record,) = check(own, *arrays, tolerance=0.02)
+        assert "upsampling" in record.fused
+        assert record.shapes[1][:2] == ((4, 4) if stored == "float32" else (3, 3))
 
 
 @pytest.mark.parametrize("implementation", ["native", "auto"])
@@ -105,9 +105,13 @@ def test_the_summed_taps_gradient_is_not_rounded(implementation, monkeypatch):
     assert_close(ours, gradient(function, np.float32(x), np.float32(dy)))
 
 
-def test_a_second_use_and_a_dilated_window_keep_the_large_tensor():
+def test_a_second_use_keeps_the_large_tensor():
     assert not is_fused(lambda x, w: (lambda u: conv(u, w) * u)(resize(x, 12, 12)), X, W)
-    assert not is_fused(lambda x, w: conv(resize(x, 12, 12), w, rhs_dilation=(2, 2)), X, W)
+
+
+@pytest.mark.parametrize("name", UPSAMPLINGS)
+def test_a_dilated_window_gathers_the_repeats(name):
+    assert is_fused(lambda x, w: conv(UPSAMPLINGS[name](x), w, rhs_dilation=(2, 2)), X, W)
 
 
 @pytest.mark.cuda_build
@@ -117,9 +121,11 @@ def test_auto_rewrites_only_what_gains():
         function = jaxconv.accelerate(
             lambda x, w: conv(resize(x, 2 * size, 2 * size), w.astype(x.dtype))
         )
-        return jaxconv.explain(function, platform)(x, w)[0].fused
+        (record,) = jaxconv.explain(function, platform)(x, w)
+        return record.fused, record.shapes[1][0]
 
-    assert [fused(64, "cuda"), fused(2, "cuda"), fused(64, "cpu")] == [("upsampling",), (), ()]
+    assert fused(64, "cuda") == (("upsampling",), 4) and fused(2, "cuda") == (("upsampling",), 3)
+    assert fused(64, "cpu") == ((), 3)
 
 
 @pytest.mark.cuda_build

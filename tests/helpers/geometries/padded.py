@@ -37,3 +37,11 @@ def case_of(name, dtype="bfloat16", **changes):
     return dataclasses.replace(
         (CASES | NARROW)[name], **{"dtype": dtype, "precision": None} | changes
     )
+
+
+def with_modes(case, number, **changes):
+    """One of several ways to give each of its axes a padding that is not zeros, where that fits."""
+    ways = ["wrap"] * 3, ["reflect", "edge", "reflect"], ["edge", "zeros", "wrap"]
+    axes = zip(case.x[1:-1], case.pads, ways[number % len(ways)][5 - len(case.x) :], strict=True)
+    modes = tuple(mode if max(pair) < size else "edge" for size, pair, mode in axes)
+    return dataclasses.replace(case, modes=modes, **changes)

@@ -13,6 +13,7 @@ ON_HOPPER = (
     and "JAXCONV_GPU_CAPABILITY" not in os.environ
 )
 CASES = {
+    "three-bands": Conv((16, 40, 40, 72), (2, 2, 72, 184)),
     "3x3": Conv((3, 19, 21, 64), (3, 3, 64, 128)),
     "many-tiles": Conv((24, 40, 48, 64), (3, 3, 64, 64)),
     "small-maps": Conv((11, 7, 7, 160), (3, 3, 160, 96), padding=((0, 2), (2, 0))),

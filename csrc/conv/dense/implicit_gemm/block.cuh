@@ -1,7 +1,6 @@
 // What the blocks of both implicit-GEMM kernels do: rounds of fetching and of multiplying.
 #pragma once
 
-#include "conv/cuda/prologue.cuh"
 #include "conv/dense/implicit_gemm/box.cuh"
 
 namespace jaxconv::conv::implicit_gemm {
@@ -63,9 +62,7 @@ template <int kPending>
 __device__ __forceinline__ void land(const Launch& launch, const Corner& corner, char* box) {
   if constexpr (kLayout.has_prologue()) {
     const Mover<true> mover(launch, corner);
-    CompiledPrologue<T, kLayout.neighbours, Mover<true>::kStrand> prologue(
-        launch.neighbours.prologue);
-    mover.load_own(prologue);
+    const auto prologue = mover.load_own(launch.neighbours.prologue);
     cuda::wait_for_copies<kPending>();
     mover.for_each_strand(box, [&](const auto& item, auto x) {
       const auto h = cuda::pack<T>(prologue(cuda::unpack(x)));

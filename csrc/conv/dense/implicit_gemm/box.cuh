@@ -4,8 +4,8 @@
 // it by the grid's size. The loops are unrolled, so most addresses are a constant from the first.
 #pragma once
 
+#include "conv/cuda/prologue.cuh"
 #include "conv/dense/implicit_gemm/layout.h"
-#include "device/cuda/numeric.cuh"
 
 namespace jaxconv::conv::implicit_gemm {
 
@@ -52,7 +52,8 @@ class Mover {
   static constexpr int kGroups = kLayout.groups, kBlockGroups = kLayout.block_groups;
   static constexpr int kMaps = kLayout.maps();
   static constexpr int kArea =
-      box().sides[0].extent * box().sides[1].extent * box().sides[2].extent;
+      box().sides[0].stored() * box().sides[1].stored() * box().sides[2].stored();
+  static constexpr bool kShuffles = kLayout.normalises(kIsSource);
   static constexpr int kSampleSize = kArea * kChannels, kSamplePitch = box().sample_pitch;
   static constexpr int kChannelPitch = kLayout.is_planar ? kArea : 1;
   using Vector = cuda::Word<kVector * sizeof(T)>;
@@ -113,10 +114,11 @@ class Mover {
   __device__ __forceinline__ int sample() const { return corner_.run * samples_; }
 
   // Of a thread that keeps to its channels.
-  template <class Prologue>
-  __device__ __forceinline__ void load_own(Prologue& prologue) const {
-    const int first = max(channel_in_tensor(thread_[kStrands] * kStrand), 0);
+  __device__ __forceinline__ auto load_own(const Prologue& from) const {
+    CompiledPrologue<T, kLayout.neighbours, kStrand, box().threads[kStrands]> prologue(from);
+    const int first = channel_in_tensor(thread_[kStrands] * kStrand);
     prologue.template load<kStrand>(sample(), kChannels, [&](int) { return first; });
+    return prologue;
   }
 
   // Starts to bring the box into L2.
@@ -132,7 +134,7 @@ class Mover {
   // Calls `body(item, strand)` with each of this thread's strands of the box.
   template <class Body>
   __device__ __forceinline__ void for_each_strand(const char* shared, Body&& body) const {
-    if (!is_active_) return;
+    if (!is_active_ && !kShuffles) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Item item = locate(i);
@@ -192,13 +194,14 @@ class Mover {
     }
   };
 
-  // From where the item's place counts. In a joined source, the two tensors take turns.
+  // From where the item's place counts.
   __device__ __forceinline__ const T* origin(const Item& item, const void* tensor) const {
-    constexpr int kJoined = kLayout.joined, kHead = kLayout.head;
+    constexpr int kPeriod = kLayout.join_period, kHead = kLayout.join_head;
     if constexpr (kIsSource && kHead > 0) {
-      const uint64_t index = item.global + item.global_step, turn = index / kJoined;
-      return index % kJoined < kHead ? static_cast<const T*>(head_) - turn * (kJoined - kHead)
-                                     : static_cast<const T*>(tensor) - (turn + 1) * kHead;
+      bool is_head;
+      const uint64_t index = item.global + item.global_step,
+                     own = index_in_part<uint64_t>(index, kHead, kPeriod, is_head);
+      return static_cast<const T*>(is_head ? head_ : tensor) - (index - own);
     }
     return static_cast<const T*>(tensor);
   }
@@ -229,27 +232,27 @@ class Mover {
     constexpr int kReach =
         (kLayout.axes[kAxis].tiles - 1) * kTilePitch + box().sizes[kAxis] * kCell * kScale;
     constexpr int kPitch = (kLayout.is_planar ? 1 : kChannels) *
-                           (kAxis < 2 ? box().sides[2].extent : 1) *
-                           (kAxis < 1 ? box().sides[1].extent : 1);
+                           (kAxis < 2 ? box().sides[2].stored() : 1) *
+                           (kAxis < 1 ? box().sides[1].stored() : 1);
     constexpr int kAxisMaps = kLayout.axes[kAxis].maps;
     const int own = (thread_[kAxis] * kCell + (kAxis == kLast ? thread_[kPositions] : 0)) * kScale;
     const int step = (cells * kCell + positions) * kScale;
     const int first = (kAxisMaps == 1 ? 0 : take(sample, kAxisMaps)) +
                       (kIsSource ? 0 : corner_.turn[kAxis]) - kLead +
                       corner_.tile[kAxis] * kTilePitch + own;
-    constexpr int kMode = box().sides[kAxis].mode;
+    constexpr int kMode = box().sides[kAxis].mode, kRepeats = box().sides[kAxis].repeats;
     const int position = mapped(first + step, kExtent, kMode);
     if constexpr (kLead > 0 || kReach - kLead > kExtent)
       item.is_inside &= unsigned(position) < kExtent;
-    if constexpr (kMode == kZeros)
+    if constexpr (kMode == kZeros && kRepeats == 1)
       global += first * kPitch, item.global_step += step * kPitch;
     else
-      global += position * kPitch;
+      global += int(unsigned(position) / kRepeats) * kPitch;
     item.shared += thread_[kAxis] * kSharedPitch, item.shared_step += cells * kSharedPitch;
   }
 
   __device__ __forceinline__ Item locate(unsigned number) const {
-    Item item{true};
+    Item item{is_active_ || !kShuffles};
     const int cells = step_along<2>(number, item), lines = step_along<1>(number, item);
     const int planes = step_along<0>(number, item),
               positions = step_along<kPositions>(number, item);

@@ -8,7 +8,7 @@
 namespace jaxconv::conv::implicit_gemm {
 namespace {
 
-constexpr int kMostWarps = 16;
+constexpr int kMostWarps = 16, kWarpLanes = 32;
 constexpr int kRegisters = 65536, kMostThreads = 1536, kMostBlocks = 16;
 // More groups to a block gain nothing once a position's channels are this long.
 constexpr int kLongBytes = 128;
@@ -141,6 +141,9 @@ class Search {
     Layout& l = cut.layout;
     for (const Box* box : {&l.source, &l.target}) {
       if (l.keeps_channels(box == &l.source) && box->sizes[kStrands] > l.threads()) return;
+      if (l.normalises(box == &l.source) &&
+          (box->slices() > 1 || box->sizes[kStrands] > kWarpLanes))
+        return;
     }
     const int registers = registers_of(cut);
     l.blocks =

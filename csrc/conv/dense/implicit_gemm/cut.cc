@@ -49,7 +49,9 @@ bool lay_out(const Layout& l, Box& box, bool is_padded) {
 }
 
 void choose_accesses(const Layout& l, Box& box, bool is_fetched) {
-  const int widest = l.chunk_elements(), channels = l.block_groups * box.slice;
+  // No access may reach from one part of a join into the other.
+  const int widest = std::gcd(l.chunk_elements(), &box == &l.source ? l.join_head : 0);
+  const int channels = l.block_groups * box.slice;
   const int within_group = std::gcd(std::gcd(box.slice, box.group_channels), widest);
   const int across_groups = std::gcd(std::gcd(channels, l.groups * box.group_channels), widest);
   // A piece of 4 bytes or more can be copied without passing through registers.
@@ -83,7 +85,8 @@ void spread_threads(const Layout& l, Box& box) {
     const bool is_kept = order[rank] == kStrands && l.keeps_channels(&box == &l.source);
     for (int most = lesser(room, size); most > 0; most = is_kept ? 0 : threads - 1) {
       const int count = ceil_div(size, most);
-      threads = ceil_div(size, count);
+      threads = is_kept && l.normalises(&box == &l.source) ? power_of_two_from(size)
+                                                           : ceil_div(size, count);
       self(self, rank + 1, room / threads, trips * count, is_whole ? together * threads : together,
            is_whole && count == 1 && order[rank] != kLast);
     }

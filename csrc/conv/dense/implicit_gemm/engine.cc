@@ -26,6 +26,7 @@ std::string refusal(const Pass& pass) {
   const Geometry& g = pass.geometry;
   if (pass.dtype == DType::kFloat64) return "does not take float64";
   if (!jit::is_available()) return "needs NVRTC";
+  if (pass.neighbours.prologue.normalises && g.groups > 1) return "normalises only one group";
   int64_t padded = greater(g.in_channels, g.out_channels), maps = pass.batch;
   for (const Axis& a : g.axes) {
     if (std::max({a.reach(), a.stride, a.dilation, a.pad_low}) > kMostExtent)
@@ -104,7 +105,7 @@ extern const Engine kImplicitGemmEngine{.name = "implicit-gemm",
                                         .channels = Channels::kEither,
                                         .takes_kio = true,
                                         .takes_padding_modes = true,
-                                        .takes_joins = true,
+                                        .takes_any_source = true,
                                         .takes_wide_kernel = true,
                                         .folds = true,
                                         .serves_neighbours = true};

@@ -20,7 +20,7 @@ class Results {
 
   __device__ __forceinline__ auto block_sums() const {
     constexpr unsigned kSharingRow = kLayout.target.slices() * kLayout.group_sets();
-    return BlockSums<kLayout.threads(), kLayout.target.sizes[kStrands], kStrand>(
+    return BlockSums<kLayout.threads(), kLayout.target.threads[kStrands], kStrand>(
         launch_.partial_sums, blockIdx.x / kSharingRow, kChannels);
   }
   __device__ __forceinline__ auto channel_of() const {
@@ -79,8 +79,7 @@ class Gradient : Results {
 
   __device__ __forceinline__ void store(const char* box) const {
     const Neighbours& n = launch_.neighbours;
-    CompiledPrologue<T, kNeighbours, kStrand> prologue(n.prologue);
-    mover_.load_own(prologue);
+    auto prologue = mover_.load_own(n.prologue);
     mover_.for_each_strand(box, [&](const auto& item, auto dh) {
       const Values x = cuda::unpack(item.load(n.x.data));
       if (kNeighbours & Neighbours::kActivated)

@@ -15,8 +15,8 @@
 // of the kernel, unless the neighbours have some for each sample.
 #pragma once
 
+#include "conv/gather.h"
 #include "conv/neighbours.h"
-#include "conv/padding.h"
 #include "device/divisor.h"
 
 namespace jaxconv::conv::implicit_gemm {
@@ -49,7 +49,9 @@ struct Side {
   int extent, lead, scale;
   int step;   // positions from one row to the next
   int pitch;  // bytes from one position to the next; on the last axis, from cell to cell
-  int mode;   // of the padding
+  int mode, repeats = 1;  // as conv/gather.h has them
+
+  JAXCONV_INLINE constexpr int stored() const { return extent / repeats; }
 };
 
 // What threads share out when they move a box: its three sides (the last in cells), and these.
@@ -92,13 +94,18 @@ struct Layout {
   int buffers, blocks;  // blocks on a multiprocessor
 
   int neighbours, partial_floats;
-  // The elements of a joined source's two tensors that lie together, and the head's share of them.
-  int joined, head;
+  int join_head, join_period;  // of the source; see conv/gather.h
 
   JAXCONV_INLINE constexpr bool has_prologue() const { return neighbours & Neighbours::kPrologue; }
   // Whether each thread must keep to its channels of a box, for their parameters or their sums.
   JAXCONV_INLINE constexpr bool keeps_channels(bool of_source) const {
     return of_source ? has_prologue() : neighbours & (Neighbours::kMoments | Neighbours::kGradient);
+  }
+
+  // If so, a warp's neighbouring lanes have all of a position's strands, and a power of two of
+  // them.
+  JAXCONV_INLINE constexpr bool normalises(bool of_source) const {
+    return neighbours & Neighbours::kNormalises && of_source == has_prologue();
   }
 
   JAXCONV_INLINE constexpr int element_bytes() const { return size_of(dtype); }

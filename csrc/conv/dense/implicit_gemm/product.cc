@@ -48,7 +48,7 @@ void set_axis(Layout& l, int i, const Axis& a, int fold, bool is_mapped, bool ma
     w.per_offset = maps * w.spacing, w.per_phase = -stride * maps;
   }
   w.offsets = reach / w.spacing + 1;
-  source.mode = int(a.mode);
+  source.mode = int(a.mode), source.repeats = int(a.repeats);
 }
 
 // Where one row spans the axis, its depth need not cover any zeros of the padding.
@@ -148,9 +148,7 @@ Layout layout_of(const Pass& pass, const Product& p) {
   l.is_planar = g.planar, l.transposed = pass.writes == Writes::kInput;
   if (absorbs(pass)) l.stages = pass.epilogue.stages();
   l.neighbours = pass.neighbours.stages(), l.partial_floats = pass.neighbours.partial_floats();
-  if (g.head)
-    l.joined = int(g.joined_positions() * g.in_channels),
-    l.head = int(g.head_positions() * g.in_channels);
+  if (g.head) l.join_head = int(g.join_head()), l.join_period = int(g.join_period());
   l.groups = int(g.groups), l.first_tap = int(pitches.first), l.tap_pitch = int(pitches.tap);
   l.out_pitch = int(pitches.output), l.in_pitch = int(pitches.input);
   l.source.group_channels = int(g.group_inputs()), l.target.group_channels = int(g.group_outputs());

@@ -24,9 +24,9 @@ struct Row {
   __device__ __forceinline__ const char* address(int channel, bool& is_inside) const {
     const int shared = __shfl_sync(cuda::kAllLanes, pixel, owner, kRowThreads);
     is_inside = shared >= 0;
-    const char* own =
-        cuda::opaque((kIsJoined && shared & kInHead ? first_of_head : first) + channel * sizeof(T));
-    return own + uint64_t(uint32_t(kIsJoined ? shared & (kInHead - 1) : shared)) * pixel_bytes;
+    const char* own = cuda::opaque((kJoinsPixels && shared & kInHead ? first_of_head : first) +
+                                   channel * sizeof(T));
+    return own + uint64_t(uint32_t(kJoinsPixels ? shared & (kInHead - 1) : shared)) * pixel_bytes;
   }
 };
 
@@ -47,6 +47,11 @@ class Box {
     const size_t offset = (group * kChannels + index * kWidth) * sizeof(T);
     first_ = static_cast<const char*>(kIsSource ? launch.source : launch.target) + offset;
     first_of_head_ = static_cast<const char*>(launch.head) + offset;
+    if constexpr (kIsSource && kHeadChannels) {
+      const bool is_head = index * kWidth < kHeadChannels;
+      first_ = is_head ? first_of_head_ : first_ - kHeadChannels * sizeof(T);
+      pixel_bytes_ = (is_head ? kHeadChannels : kChannels - kHeadChannels) * sizeof(T);
+    }
     channels_ = lesser(kChannels - index * kWidth, kWidth);
 #pragma unroll
     for (int i = 0; i < kOwnPixels; ++i) {
@@ -54,7 +59,7 @@ class Box {
       const int position = tile * kTilePitch + (kIsSource ? row : position_of_column(row));
       pixels_[i] =
           exists && channels_ > 0 && row < kRows ? pixel_at<kIsSource>(run, position, origin) : -1;
-      if (kIsJoined) pixels_[i] = pixel_in_part(pixels_[i]);
+      if constexpr (kIsSource && kJoinsPixels) pixels_[i] = pixel_in_part(pixels_[i]);
     }
   }
 
@@ -63,7 +68,7 @@ class Box {
             first_of_head_,
             pixels_[step / kRowThreads],
             step % kRowThreads,
-            kPixelBytes,
+            kIsSource && kHeadChannels ? pixel_bytes_ : kPixelBytes,
             kWidth,
             kChannels % kWidth ? channels_ : kWidth};
   }
@@ -72,7 +77,8 @@ class Box {
   static constexpr int kOwnPixels = ceil_div(kSteps, kRowThreads);
 
   const char *first_, *first_of_head_;
-  int channels_;  // that the tensor has of it
+  int channels_;     // that the tensor has of it
+  int pixel_bytes_;  // of the part of a join that has those
   int pixels_[kOwnPixels];
 };
 

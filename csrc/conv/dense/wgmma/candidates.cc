@@ -30,7 +30,9 @@ class Search {
       Layout l = stream_->layout;
       int least_padded = INT_MAX;
       for (int slice = l.row_channels(); slice; slice -= l.step_depth()) {
-        if (round_up(l.source.channels, slice) >= least_padded) continue;
+        if (round_up(l.source.channels, slice) >= least_padded || l.head_channels() % slice)
+          continue;
+        if (pass.neighbours.prologue.normalises && slice < l.source.channels) break;
         least_padded = round_up(l.source.channels, l.slice = slice);
         pass.writes == Writes::kKernel ? try_correlations(l) : try_gathers(l);
       }

@@ -38,6 +38,13 @@ std::string refusal(const Pass& pass) {
     return concat("takes groups of at least ", kLeastChannels,
                   " channels, in whole 16-byte vectors");
   if (!jit::is_available()) return "needs NVRTC";
+  if (const int step = kStepBytes / (pass.in_fp8() ? 1 : 2); g.head_channels() % step)
+    return concat("takes a join behind a multiple of ", step, " channels");
+  // A consumer's warps share a position's channels, so dx would need a barrier for each stretch.
+  if (pass.neighbours.prologue.normalises &&
+      (pass.neighbours.x || pass.in_fp8() || g.groups > 1 || g.in_channels > kRowBytes / 2))
+    return concat("normalises up to ", kRowBytes / 2,
+                  " channels of one group, for y or dw in 16 bits");
   int64_t padded = pass.batch;
   for (const Axis& a : g.axes) {
     if (std::max({a.reach(), a.pad_low, a.stride}) > kMostReach) return "the window is too large";
@@ -47,7 +54,8 @@ std::string refusal(const Pass& pass) {
     return concat("takes up to ", kMostTaps, " taps, and strides whose product is at most ",
                   kMostPhases);
   const bool fits = std::max(padded, pass.instances * g.kernel_size()) < INT_MAX / 4 &&
-                    g.wider_side() * g.groups < kMostReach;
+                    g.wider_side() * g.groups < kMostReach &&
+                    (!g.head || g.join_period() < INT_MAX);
   return fits ? "" : "the tensors are too large";
 }
 
@@ -92,7 +100,7 @@ extern const Engine kWgmmaEngine{
     .kernels = wgmma::kernels,
     .takes_kio = true,
     .takes_padding_modes = true,
-    .takes_joins = true,
+    .takes_any_source = true,
     .takes_wide_kernel = true,
     .folds = true,
     .has_fp8 = [] { return wgmma::is_hopper() && jit::is_available(); },

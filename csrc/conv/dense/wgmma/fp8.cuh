@@ -27,10 +27,11 @@ __device__ __forceinline__ void clear_largest_of_samples(const Launch& launch) {
 // Of the sample that a pixel lies in. Outside the tensor, any will do.
 template <bool kIsSource>
 __device__ __forceinline__ int exponent_at(const Launch& launch, int pixel) {
-  constexpr unsigned kPositions = (kIsSource ? kLayout.source : kLayout.target).positions();
+  constexpr unsigned kPositions =
+      kIsSource ? kLayout.stored_positions() : kLayout.target.positions();
   unsigned sample = max(pixel, 0) / kPositions;
-  if constexpr (kIsSource && kIsJoined) {
-    constexpr unsigned kOfHead = kPositions / kLayout.joined_positions * kLayout.head_positions;
+  if constexpr (kIsSource && kJoinsPixels) {
+    constexpr unsigned kOfHead = int64_t(kPositions) * kJoinHead / kJoinPeriod;
     sample =
         pixel >= kInHead ? (pixel - kInHead) / kOfHead : max(pixel, 0) / (kPositions - kOfHead);
   }

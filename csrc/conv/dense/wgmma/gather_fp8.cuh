@@ -10,7 +10,7 @@ extern "C" __global__ void __launch_bounds__(kMeasureThreads)
     jaxconv_wgmma_measure(const __grid_constant__ Launch launch) {
   constexpr int64_t kVectors = kLayout.sample_vectors();
   constexpr int kWarps = kMeasureThreads / kWarp;
-  constexpr unsigned kPixelVectors = kGroups * kSourceChannels / kVectorChannels;
+  constexpr unsigned kPixelVectors = kPixelChannels / kVectorChannels;
   cuda::let_next_kernel_start();
   unsigned sample = blockIdx.x;
   const int64_t first =
@@ -21,7 +21,9 @@ extern "C" __global__ void __launch_bounds__(kMeasureThreads)
   for (int i = 0; i < kMeasuredVectors; ++i) {
     uint64_t index = sample * kVectors + lesser(first + i * kMeasureThreads, kVectors - 1);
     bool is_head = false;
-    if (kIsJoined) index = index_in_part<kPixelVectors>(index, is_head);
+    if constexpr (kJoinHead)
+      index = index_in_part<uint64_t>(index, kJoinHead / kVectorChannels,
+                                      kJoinPeriod / kVectorChannels, is_head);
     reinterpret_cast<uint4&>(vectors[i]) =
         __ldg(static_cast<const uint4*>(is_head ? launch.head : launch.source) + index);
   }
@@ -34,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(kMeasureThreads)
       const int64_t index = lesser(first + i * kMeasureThreads, kVectors - 1);
       if (i == 0 || kMeasureThreads % kPixelVectors ||
           kVectors % (kMeasureThreads * kMeasuredVectors))
-        prologue.template load<kVectorChannels>(sample, kGroups * kSourceChannels, [&](int) {
+        prologue.template load<kVectorChannels>(sample, kPixelChannels, [&](int) {
           return int(index % kPixelVectors) * kVectorChannels;
         });
       values = cuda::unpack(cuda::pack<T>(prologue(values)));

@@ -16,8 +16,8 @@
 // that read it. The target of a strided input gradient has *phases*, each with its own views.
 #pragma once
 
+#include "conv/gather.h"
 #include "conv/neighbours.h"
-#include "conv/padding.h"
 #include "device/dtype.h"
 
 namespace jaxconv::conv::wgmma {
@@ -107,9 +107,17 @@ struct Layout {
   int neighbours, partial_floats;
   int ahead;  // slots whose copies start before a prologue is applied in place to an earlier one
 
-  int modes[kAxes];  // of the source's padding
-  // A joined source has this many positions of its head, then its own, and so on by turns.
-  int head_positions, joined_positions;
+  // How the source is stored; see conv/gather.h. A join is of whole positions or of whole slices.
+  int modes[kAxes], repeats[kAxes];
+  int join_head, join_period;
+
+  JAXCONV_INLINE constexpr int pixel_channels() const { return groups * source.channels; }
+  JAXCONV_INLINE constexpr int head_channels() const {
+    return join_period == pixel_channels() ? join_head : 0;
+  }
+  JAXCONV_INLINE constexpr int stored_positions() const {
+    return source.positions() / (repeats[0] * repeats[1] * repeats[2]);
+  }
 
   // float32 on float16 products.
   JAXCONV_INLINE constexpr bool is_scaled() const { return dtype == DType::kFloat32 && !is_fp8; }
@@ -208,7 +216,7 @@ struct Layout {
                             ceil_div(taps * slices(), kPackedUnits);
   }
   JAXCONV_INLINE constexpr int64_t sample_vectors() const {
-    return int64_t(source.positions()) * groups * source.channels * size_of(dtype) / 16;
+    return int64_t(stored_positions()) * pixel_channels() * size_of(dtype) / 16;
   }
   JAXCONV_INLINE constexpr int sample_blocks() const {
     return int(ceil_div(sample_vectors(), kMeasureThreads * kMeasuredVectors));

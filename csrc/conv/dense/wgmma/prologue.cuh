@@ -10,7 +10,7 @@ namespace jaxconv::conv::wgmma {
 inline constexpr bool kHasPrologue = kLayout.has_prologue();
 
 // For this thread's piece of each row of a source box.
-struct BoxPrologue : CompiledPrologue<T, kNeighbours, kPieceChannels> {
+struct BoxPrologue : CompiledPrologue<T, kNeighbours, kPieceChannels, kRowThreads> {
   __device__ __forceinline__ explicit BoxPrologue(const Launch& launch)
       : CompiledPrologue(launch.neighbours.prologue) {}
 
@@ -18,14 +18,15 @@ struct BoxPrologue : CompiledPrologue<T, kNeighbours, kPieceChannels> {
                            Box<true>::kSteps * (kLayout.gathers() ? 1 : kLayout.job_views),
                        kChunkSlices = Chunk::kSourceSteps / kSliceSteps;
 
-  // Channels that a group lacks get its last.
   __device__ __forceinline__ void move_to(int run, int group, int slice) {
     constexpr int kSamples = kLayout.samples;
-    const int first = slice * kSlice;
-    load<kVectorChannels>(run * kSamples, kGroups * kSourceChannels, [&](int i) {
-      return group * kSourceChannels +
-             lesser(first + channel_at(own_piece() * kPieceChannels + i, kSlice),
-                    kSourceChannels - kVectorChannels);
+    constexpr bool kIsFull =
+        kSlice == kRowThreads * kPieceChannels && kSourceChannels % kSlice == 0;
+    load<kVectorChannels>(run * kSamples, kPixelChannels, [&](int i) {
+      const int place = own_piece() * kPieceChannels + i,
+                own = slice * kSlice + channel_at(place, kSlice);
+      return kIsFull || (place < kSlice && own < kSourceChannels) ? group * kSourceChannels + own
+                                                                  : -1;
     });
   }
 };

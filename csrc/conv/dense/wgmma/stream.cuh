@@ -68,8 +68,9 @@ __device__ __forceinline__ void move_along(int index, const int (&origin)[kAxes]
   constexpr Side kSide = kIsSource ? kLayout.source : kLayout.target;
   constexpr int kStep = kSide.steps[kAxis], kExtent = kSide.extents[kAxis];
   constexpr int kMode = kIsSource ? kLayout.modes[kAxis] : kZeros;
-  const int at = mapped(index * kStep + origin[kAxis], kExtent, kMode);
-  is_inside &= unsigned(at) < kExtent, pixel = pixel * kExtent + at;
+  constexpr int kRepeats = kIsSource ? kLayout.repeats[kAxis] : 1;
+  const unsigned at = mapped(index * kStep + origin[kAxis], kExtent, kMode);
+  is_inside &= at < kExtent, pixel = pixel * (kExtent / kRepeats) + at / kRepeats;
 }
 
 // A *pixel* is a position in a whole tensor, across its samples. It is -1 outside. Runs count
@@ -87,24 +88,18 @@ __device__ __forceinline__ int pixel_at(int run, unsigned position, const int (&
   return is_inside ? pixel : -1;
 }
 
-inline constexpr bool kIsJoined = kLayout.head_positions;
+inline constexpr int kPixelChannels = kLayout.pixel_channels(),
+                     kHeadChannels = kLayout.head_channels();
+inline constexpr int kJoinHead = kLayout.join_head, kJoinPeriod = kLayout.join_period;
+inline constexpr bool kJoinsPixels = kJoinHead && !kHeadChannels;
 
-// An index in one of a joined source's two tensors, from that in the whole. A position has kUnits.
-template <int kUnits, class Index>
-__device__ __forceinline__ Index index_in_part(Index index, bool& is_head) {
-  constexpr Index kHead = Index(kLayout.head_positions) * kUnits,
-                  kBoth = Index(greater(kLayout.joined_positions, 1)) * kUnits;
-  const Index turn = index / kBoth, rest = index % kBoth;
-  is_head = rest < kHead;
-  return is_head ? turn * kHead + rest : index - (turn + 1) * kHead;
-}
-
-// A pixel of a joined source's head has this bit set.
+// A pixel of such a source's head has this bit set.
 inline constexpr int kInHead = 1 << 30;
 
 __device__ __forceinline__ int pixel_in_part(int pixel) {
   bool is_head;
-  const int own = index_in_part<1>(unsigned(pixel), is_head);
+  const int own = index_in_part<unsigned>(pixel, kJoinHead / kPixelChannels,
+                                          kJoinPeriod / kPixelChannels, is_head);
   return pixel < 0 ? -1 : own | is_head * kInHead;
 }
 

@@ -75,11 +75,10 @@ Layout bare_layout(const Pass& pass) {
   for (int i = 0; i < kAxes; ++i) {
     l.source.steps[i] = int(g.axes[i].stride), l.source.extents[i] = int(g.axes[i].input);
     l.target.steps[i] = 1, l.target.extents[i] = int(g.axes[i].output);
-    l.modes[i] = int(g.axes[i].mode);
+    l.modes[i] = int(g.axes[i].mode), l.repeats[i] = int(g.axes[i].repeats);
   }
   l.source.channels = inputs, l.target.channels = outputs;
-  if (g.head)
-    l.head_positions = int(g.head_positions()), l.joined_positions = int(g.joined_positions());
+  if (g.head) l.join_head = int(g.join_head()), l.join_period = int(g.join_period());
   l.source_pitch = int(pitches.input), l.target_pitch = int(pitches.output);
   l.group_pitch = outputs * l.target_pitch, l.tap_pitch = int(std::abs(pitches.tap));
   l.kernel_size = int(g.kernel_size());

@@ -21,8 +21,6 @@ class Walker {
   using Word = cuda::Packed<T, kChannels>;
   using Values = cuda::Floats<kChannels>;
   using Rows = Values[F::kAges][F::kResultStep][F::kResults];  // Age 0 completes in this step.
-  using Sources = Cursor<F::kSourceStep, F::kSources>;
-  using Results = Cursor<F::kResultStep, F::kResults>;
   using Beside = Word[F::kResultStep][F::kResults];  // a row of results, of another tensor
   using ThePrologue = CompiledPrologue<T, F::kNeighbours, kChannels>;
   static constexpr bool kHasPrologue = F::kNeighbours & Neighbours::kPrologue,
@@ -51,8 +49,9 @@ class Walker {
  private:
   __device__ __forceinline__ void walk() {
     Queue<Word> queue(task_, s_, place_, words() + threadIdx.x);
-    Results results(s_, s_.result, task_.result, place_), partners = results;
-    Sources sources(s_, s_.source, nullptr, place_);  // Like `partners`, it only finds the padding.
+    Results results(s_, s_.result, task_.result, place_);
+    Sources sources(s_, s_.source, nullptr, place_);  // These two only find the padding.
+    Partners partners(s_, s_.result, nullptr, place_);
 #pragma unroll 1
     for (int step = 0; step < F::kDepth - 1; ++step) queue.request(step);
     if constexpr (F::kGathers) load_parameters();
@@ -69,7 +68,7 @@ class Walker {
       if constexpr (F::kGate == Gate::kRecomputed) gate_at_partner(slot);
       if (step >= F::kAges - 1) request_beside(results);
       if constexpr (F::kCorrelates) {
-        if (task_.bias_gradient && step < place_.units) add_to_bias_sum(slot, results);
+        if (task_.bias_gradient && step < place_.units) add_to_bias_sum(slot, sources);
         shift_partners(slot, partners, step < place_.units);
       }
       if (kSkipsPadding && queue.oldest_is_padding()) {
@@ -138,7 +137,7 @@ class Walker {
     });
   }
 
-  __device__ __forceinline__ void shift_partners(const Word* slot, const Results& partners,
+  __device__ __forceinline__ void shift_partners(const Word* slot, const Partners& partners,
                                                  bool is_own) {
     for_rows_and_columns([&](int age, int row, int column) {
       Word& x = x_[age][row][column];
@@ -252,15 +251,19 @@ class Walker {
   }
 
   // Windows overlap, so each adds the part of dy that the next one does not have.
-  __device__ __forceinline__ void add_to_bias_sum(const Word* slot, const Results& results) {
+  __device__ __forceinline__ void add_to_bias_sum(const Word* slot, const Sources& sources) {
     const int planes = place_.is_last_plane ? F::kPlanes : 1;
-    const bool is_last = F::kIsLine ? results.ends_sample() : place_.is_last_strip;
+    const bool is_last = F::kIsLine ? sources.ends_sample() : place_.is_last_strip;
 #pragma unroll 1
     for (int plane = 0; plane < planes; ++plane, slot += F::kSources * kThreads) {
+      const auto own = sources.inside<false>(plane, 0);
+      auto add = [&](int j) {
+        if (!F::kMapsSources || own >> j & 1) bias_sum_ += read(slot, j);
+      };
 #pragma unroll
-      for (int j = 0; j < F::kStrip; ++j) bias_sum_ += read(slot, j);
+      for (int j = 0; j < F::kStrip; ++j) add(j);
 #pragma unroll 1
-      for (int j = F::kStrip; is_last && j < F::kSources; ++j) bias_sum_ += read(slot, j);
+      for (int j = F::kStrip; is_last && j < F::kSources; ++j) add(j);
     }
   }
 

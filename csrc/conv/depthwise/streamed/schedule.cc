@@ -31,11 +31,18 @@ Schedule lay_out(const Task& task, const Stencil& stencil) {
     if (task.toward_output) {
       input.first[i] = int(-a.pad_low);
       units[i] = int(a.output);
+    } else if (stencil.partner_modes[i]) {
+      input.first[i] = int(-a.pad_low), output.first[i] = int(-(a.reach() / a.stride));
+      units[i] = int(ceil_div(a.pad_low + a.input + a.pad_high, a.stride));
     } else {
       input.first[i] = int(-(a.pad_low % a.stride));
       output.first[i] = int(a.pad_low / a.stride - a.reach() / a.stride);
       units[i] = int(ceil_div(a.input - input.first[i], a.stride));
     }
+    if (!task.toward_output && stencil.source_modes[i])
+      output.low[i] = output.high[i] = int(a.output);
+    else if (a.mode != kZeros)
+      input.low[i] = int(a.pad_low), input.high[i] = int(a.pad_high);
     units[i] = ceil_div(units[i], dilations[i]);
   }
   const int strips = ceil_div(units[2], stencil.strip);
@@ -52,7 +59,8 @@ Schedule lay_out(const Task& task, const Stencil& stencil) {
     const int steps = units[1] + stencil.ages() - 1, padding = -s.source.first[1];
     const int rows = stencil.source_step() * stencil.row_dilation, empty = padding / rows;
     const int filled = ceil_div(padding + s.source.extent[1], rows);
-    s.period = std::max({units[1], lesser(filled, steps), steps - empty});
+    s.period = stencil.source_modes[1] ? steps
+                                       : std::max({units[1], lesser(filled, steps), steps - empty});
   }
 
   s.segment_samples = int(task.samples_per_segment());

@@ -2,8 +2,8 @@
 //
 // A thread copies one word of channels in one strip of one plane, and walks down the rows. The rows
 // of all samples form one stream, with just enough empty rows between samples to serve as both
-// their paddings, so the stream can be cut into equal *parts* whatever the batch. A line's stream
-// runs along its strips instead.
+// their paddings, so the stream can be cut into equal *parts* whatever the batch. Padding that is
+// not zeros is not shared. A line's stream runs along its strips instead.
 #pragma once
 
 #include "conv/depthwise/operands.h"
@@ -16,6 +16,7 @@ namespace jaxconv::conv::depthwise::streamed {
 struct Side {
   int first[3];  // by planes, rows and columns: where unit 0 starts, which may be outside
   int extent[3];
+  int low[3], high[3];  // So much of the padding is read from the tensor.
   int64_t sample_bytes, plane_bytes, row_bytes;
   int64_t step_bytes, wrap_bytes;  // to the next step: within a sample, and from its last
 };

@@ -42,6 +42,9 @@ struct Stencil {
   // A dilation leaves so many interleaved maps, and each thread keeps to one. Only for stride 1.
   int row_dilation = 1, column_dilation = 1;
   int neighbours = 0;  // their stages
+  // Of the padding, by planes, rows and columns. dy wraps where x does, if that gives the
+  // gradients. Otherwise the kernel's gradient walks over the padded x, which is the partner.
+  int source_modes[3] = {}, partner_modes[3] = {};
 
   constexpr bool is_tensor() const { return slab_words > 0; }
   // A thread copies a *word* of channels at a time, from every `spacing` columns of its strip.
@@ -49,6 +52,10 @@ struct Stencil {
   constexpr int spacing() const { return is_tensor() ? 4 : 1; }
   constexpr int threads() const {
     return is_tensor() ? slab_words * spacing() * kTensorStrips : 128;
+  }
+
+  constexpr bool maps_sources() const {
+    return source_modes[0] | source_modes[1] | source_modes[2];
   }
 
   constexpr int taps() const { return planes * rows * columns; }

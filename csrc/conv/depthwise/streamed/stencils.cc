@@ -78,7 +78,9 @@ bool does_job(const Stencil& s, const Task& task) {
   // They gate the padding too, where an expression's derivative need not be finite.
   if (task.gated && task.epilogue.program.size) return false;
   if (gate_of(task) == Gate::kSaved && s.is_tensor()) return false;
-  if (task.recomputes()) return s.is_line() && s.job == Job::kBoth && !task.toward_output;
+  if (task.recomputes())
+    return task.geometry.pads_with_zeros() && s.is_line() && s.job == Job::kBoth &&
+           !task.toward_output;
   return s.stride == 1 || s.spreads() != task.toward_output;
 }
 
@@ -121,8 +123,12 @@ std::vector<Stencil> stencils_for(const Task& task) {
   for (Stencil& s : all) {
     s.dtype = task.dtype, s.gate = gate_of(task);
     s.row_dilation = dilation(g.axes[1]), s.column_dilation = dilation(g.axes[2]);
+    for (int i = 0; i < kMaxRank; ++i) {
+      const bool is_of_source = task.toward_output || g.axes[i].is_invertible();
+      (is_of_source ? s.source_modes : s.partner_modes)[i] = int(g.axes[i].mode);
+    }
     s.neighbours = task.neighbour_stages();
-    if (s.neighbours && s.blocks > 2) --s.blocks;  // for their registers
+    if ((s.neighbours || !g.pads_with_zeros()) && s.blocks > 2) --s.blocks;  // for their registers
   }
   return all;
 }

@@ -1,10 +1,11 @@
 // A thread's place in the stream, and the queue of steps that it copies to shared memory.
 //
-// Neighbours' halos overlap, and L1 serves those. Whatever lies outside the tensor arrives as
-// zeros.
+// Neighbours' halos overlap, and L1 serves those. Whatever lies outside the tensor and any padding
+// that is read from it arrives as zeros.
 #pragma once
 
 #include "conv/depthwise/streamed/schedule.h"
+#include "conv/gather.h"
 #include "device/cuda/activator.cuh"
 
 namespace jaxconv::conv::depthwise::streamed {
@@ -24,7 +25,7 @@ struct F {
   static constexpr int kDepth = s.depth(), kBlocks = s.blocks;
   static constexpr bool kIsLine = s.is_line(), kSpreads = s.spreads();
   static constexpr bool kGathers = s.gathers(), kCorrelates = s.correlates();
-  static constexpr bool kSplitsPlanes = s.splits_planes();
+  static constexpr bool kSplitsPlanes = s.splits_planes(), kMapsSources = s.maps_sources();
   static constexpr int kRowDilation = s.row_dilation, kColumnDilation = s.column_dilation;
   static constexpr int kColumnPitch = kSpacing * kColumnDilation;  // between a thread's columns
   static constexpr Gate kGate = s.gate;
@@ -61,10 +62,17 @@ struct Place {
   }
 };
 
+enum class Role { kSource, kPartner, kResult };
+
 // Follows a strip through one tensor. A step covers kStep rows of kCount words, kHalo of which
 // come before the strip.
-template <int kStep, int kCount, int kHalo = 0>
+template <Role kRole, int kStep, int kCount, int kHalo = 0>
 class Cursor {
+  template <int kAxis>
+  static constexpr int kMode = kRole == Role::kSource    ? F::s.source_modes[kAxis]
+                               : kRole == Role::kPartner ? F::s.partner_modes[kAxis]
+                                                         : kZeros;
+
  public:
   static_assert(kCount <= kMostCursorColumns);
   static_assert(!F::kIsLine || kStep * F::kPlanes == 1);
@@ -76,11 +84,12 @@ class Cursor {
         side_(side),
         plane_(side.first[0] + place.plane + tap_plane),
         row_(place.row),
-        column_(place.column) {
+        column_(place.column),
+        strip_(place.strip) {
     int sample = place.begin;
     within_ = s.period.take(sample);
     const int column = first_column(place.strip);  // A line has only strip 0.
-    columns_ = columns_inside(column);
+    columns_ = columns_inside<true>(column);
     at_ = static_cast<char*>(const_cast<void*>(tensor)) +
           (place.first_sample + sample) * side.sample_bytes + plane_ * side.plane_bytes +
           (side.first[1] + row_) * side.row_bytes + within_ * side.step_bytes +
@@ -94,20 +103,21 @@ class Cursor {
     within_ = ends_sample() ? 0 : within_ + 1;
   }
 
-  // The columns of one of the step's rows that are inside the tensor.
+  // The columns of one of the step's rows that are inside the tensor, or kWithPadding read from it.
+  template <bool kWithPadding = true>
   __device__ Mask inside(int plane, int row) const {
-    if constexpr (F::kIsLine) return columns_inside(first_column(within_));
+    if constexpr (F::kIsLine) return columns_inside<kWithPadding>(first_column());
     const bool is_inside =
-        unsigned(side_.first[1] + row_ + (within_ * kStep + row) * F::kRowDilation) <
-            unsigned(side_.extent[1]) &&
-        ((F::kPlanes == 1 && !F::kSplitsPlanes) ||
-         unsigned(plane_ + plane) < unsigned(side_.extent[0]));
-    return is_inside ? columns_ : 0;
+        has<1, kWithPadding>(row_at(row)) &&
+        ((F::kPlanes == 1 && !F::kSplitsPlanes) || has<0, kWithPadding>(plane_ + plane));
+    return !is_inside ? 0 : kWithPadding ? columns_ : columns_inside<false>(first_column());
   }
 
   __device__ char* address(int plane, int row, int column) const {
-    return cuda::stepped(at_ + plane * side_.plane_bytes + row * side_.row_bytes,
-                         column * F::kColumnPitch, s_.pixel_bytes);
+    const int columns = column * F::kColumnPitch;
+    return cuda::stepped(at_ + (plane + shift<0>(plane_ + plane)) * side_.plane_bytes +
+                             (row + shift<1>(row_at(row))) * side_.row_bytes,
+                         columns + shift<2>(first_column() + columns), s_.pixel_bytes);
   }
 
   // The step's words that are inside, of an `other` tensor with the shape of its `own`.
@@ -148,20 +158,50 @@ class Cursor {
     return side_.first[2] + (strip * F::kStrip * kStep - kHalo) * F::kColumnDilation + column_;
   }
 
+  __device__ int first_column() const { return first_column(F::kIsLine ? within_ : strip_); }
+  __device__ int row_at(int row) const {
+    return side_.first[1] + row_ + (within_ * kStep + row) * F::kRowDilation;
+  }
+
+  // From a position to where its value lies.
+  template <int kAxis>
+  __device__ int shift(int position) const {
+    return mapped(position, side_.extent[kAxis], kMode<kAxis>) - position;
+  }
+
+  template <int kAxis, bool kWithPadding>
+  __device__ int begin() const {
+    return kWithPadding && kMode<kAxis> ? -side_.low[kAxis] : 0;
+  }
+  template <int kAxis, bool kWithPadding>
+  __device__ int end() const {
+    return side_.extent[kAxis] + (kWithPadding && kMode<kAxis> ? side_.high[kAxis] : 0);
+  }
+  template <int kAxis, bool kWithPadding>
+  __device__ bool has(int position) const {
+    const int first = begin<kAxis, kWithPadding>();
+    return unsigned(position - first) < unsigned(end<kAxis, kWithPadding>() - first);
+  }
+
+  template <bool kWithPadding>
   __device__ Mask columns_inside(int first) const {
     auto before = [&](int end) {
       return (Mask(1) << min(ceil_div(max(end - first, 0), F::kColumnPitch), kCount)) - 1;
     };
-    return before(side_.extent[2]) & ~before(0);
+    return before(end<2, kWithPadding>()) & ~before(begin<2, kWithPadding>());
   }
 
   const Schedule& s_;
   const Side& side_;
-  const int plane_, row_, column_;
+  const int plane_, row_, column_, strip_;
   int within_;  // the sample
   Mask columns_;
   char* at_;
 };
+
+using Sources = Cursor<Role::kSource, F::kSourceStep, F::kSources>;
+using Results = Cursor<Role::kResult, F::kResultStep, F::kResults>;
+using Partners = Cursor<Role::kPartner, F::kResultStep, F::kResults>;  // without any halo
 
 // A step's slot has its sources, behind them the partner of the unit that the step begins, and last
 // what is saved of the sources' activation.
@@ -203,8 +243,8 @@ class Queue {
   __device__ int next() const { return oldest_ + 1 < F::kDepth ? oldest_ + 1 : 0; }
 
   Word* const own_words_;
-  Cursor<F::kSourceStep, F::kSources> sources_, saved_;
-  Cursor<F::kResultStep, F::kPartners, F::kHalo> partners_;
+  Sources sources_, saved_;
+  Cursor<Role::kPartner, F::kResultStep, F::kPartners, F::kHalo> partners_;
   const int source_steps_, partner_steps_;
   int oldest_ = 0;
   unsigned filled_ = 0;  // a bit for each of the last steps

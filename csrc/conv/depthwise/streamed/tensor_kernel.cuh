@@ -32,7 +32,7 @@ class StripBlock {
   static constexpr int kWordChannels = F::kWordBytes / sizeof(T);
   using Word = cuda::Packed<T, kWordChannels>;
   using Values = cuda::Floats<kWordChannels>;
-  using OfX = std::conditional_t<F::kGathers, Cursor<1, F::kSources>, Cursor<1, F::kPartners>>;
+  using OfX = std::conditional_t<F::kGathers, Sources, Partners>;
 
   __device__ explicit StripBlock(const Launch& launch)
       : task_(launch.task),
@@ -107,7 +107,6 @@ class StripBlock {
 };
 
 class Gatherer : StripBlock {
-  using Results = Cursor<1, F::kResults>;
   static constexpr bool kHasMoments = F::kNeighbours & Neighbours::kMoments,
                         kHasGradient = F::kNeighbours & Neighbours::kGradient,
                         kHasSkip = F::kNeighbours & Neighbours::kSkip;
@@ -254,10 +253,11 @@ class Correlator : StripBlock {
     // One plane of taps starts at the first plane of dy, and does_job sees that it reaches the
     // last.
     const bool sums_bias = task_.bias_gradient && place_.tap_plane == -s_.source.first[0];
+    Sources dy(s_, s_.source, nullptr, place_, place_.tap_plane);  // It only finds the padding.
 #pragma unroll 1
-    for (int step = 0; step < steps(); ++step) {
+    for (int step = 0; step < steps(); ++step, dy.advance()) {
       const int offset = begin_step(step);
-      if (sums_bias && step < place_.units) add_to_bias_sum(offset);
+      if (sums_bias && step < place_.units) add_to_bias_sum(offset, dy.inside<false>(0, 0));
       multiply(step, offset);
     }
     cuda::wait_for_copies<0>();
@@ -267,10 +267,11 @@ class Correlator : StripBlock {
 
  private:
   // Windows overlap, so each adds the part of dy that the next one does not have.
-  __device__ __forceinline__ void add_to_bias_sum(int offset) {
+  __device__ __forceinline__ void add_to_bias_sum(int offset, uint32_t own) {
 #pragma unroll
     for (int j = 0; j < F::kSources; ++j) {
       if (j >= F::kResults && (F::kIsLine || !place_.is_last_strip)) break;
+      if (F::kMapsSources && !(own >> j & 1)) continue;
       bias_sum_ += cuda::load<kWordChannels>(own_words()[offset + j * F::kSpacing].element);
     }
   }

@@ -1,4 +1,7 @@
-// What an axis's padding holds. Host and device code.
+// Where an element of a convolution's input is stored. Every engine's mover asks here. Host and
+// device code.
+//
+// The input may be padded with its own values, repeat a smaller tensor, or join two tensors.
 #pragma once
 
 #include "device/arithmetic.h"
@@ -20,6 +23,15 @@ JAXCONV_INLINE constexpr Index mapped(Index position, Index extent, int mode) {
     case kEdge: return is_below ? 0 : is_above ? extent - 1 : position;
   }
   return position;
+}
+
+// In a join, two tensors take turns: of every `period` units, the first so many are the `head`'s.
+// This gives the index in one of them, from that in the whole.
+template <class Index>
+JAXCONV_INLINE constexpr Index index_in_part(Index index, Index head, Index period, bool& is_head) {
+  const Index turn = index / period, rest = index % period;
+  is_head = rest < head;
+  return is_head ? turn * head + rest : index - (turn + 1) * head;
 }
 
 }  // namespace jaxconv::conv

@@ -1,0 +1,93 @@
+"""An x that the kernels read from two arrays, or from one without its repeats."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers.accelerated import assert_close
+from helpers.cases import Conv
+from helpers.gathered import NARROW, WIDE, Joined, Repeated, case_of
+from helpers.geometries.wgmma import ON_HOPPER
+from helpers.support import ON_GPU, custom_calls, forced, run_ours, with_gradients
+
+import jaxconv
+from jaxconv._core.notes import Inquiry, explaining
+from jaxconv._graph import costs
+
+ENGINES = [*["implicit-gemm"] * ON_GPU, *["wgmma"] * ON_HOPPER] or ["reference"]
+SMALL = Conv((2, 6, 6, 4), (3, 3, 4, 4), bias="float32")
+KINDS = {
+    "rows": lambda conv: Joined(conv, 1),
+    "channels": lambda conv: Joined(conv, 3, 1),
+    "repeats": lambda conv: Repeated(conv, (2, 3)),
+}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"][: 1 + ON_GPU])
+@pytest.mark.parametrize(
+    ("engine", "name"), [(e, n) for e in ENGINES for n in (WIDE if e == "wgmma" else WIDE | NARROW)]
+)
+def test_geometries(engine, name, dtype):
+    with forced(engine, passes=3):
+        case_of(name, dtype).check()
+
+
+@pytest.mark.parametrize("wanted", [("head",), ("x", "w"), ("bias",)])
+def test_each_part_gets_only_the_gradient_that_is_wanted(wanted):
+    case = KINDS["channels"](SMALL)
+    case.check(wanted)
+    with jaxconv.options(implementation="native"):
+        step = jax.jit(with_gradients(case.ours, wanted))
+        calls = custom_calls(step.lower(case.inputs(), np.ones(SMALL.x, "float32")))
+    assert sum("dx" in call.results for call in calls) == (wanted != ("bias",))
+
+
+@pytest.mark.parametrize("activation", [None, "silu"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_forward_mode_higher_derivatives_and_vmap(kind, activation):
+    case = KINDS[kind](Conv(**vars(SMALL) | {"activation": activation}))
+    inputs = case.inputs()
+
+    def derivatives(f):
+        slope = jax.grad(lambda inputs: jnp.sin(f(**inputs)).sum())
+        size = lambda some: sum((g**2).sum() for g in slope(inputs | some).values())
+        of_x = lambda x: slope(inputs | {"x": x})
+        return (
+            jax.jvp(slope, (inputs,), (inputs,))[1],
+            jax.jvp(of_x, (inputs["x"],), (inputs["x"],))[1],
+            jax.grad(size)(inputs),
+            jax.vmap(of_x)(np.stack([inputs["x"], -inputs["x"]])),
+        )
+
+    with jaxconv.options(implementation="native"):
+        ours = jax.jit(lambda: derivatives(case.ours))()
+    for a, b in zip(ours, jax.jit(lambda: derivatives(case.plain))(), strict=True):
+        assert_close(a, b, 1e-4)
+
+
+@pytest.mark.host
+@pytest.mark.cuda_build
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_program_that_was_traced_for_a_gpu_runs_on_a_cpu(kind, monkeypatch):
+    monkeypatch.setattr(costs, "of_gathering", lambda *_: [0, 0])
+    with explaining(Inquiry("cuda")), jax.default_device(jax.devices("cpu")[0]):
+        KINDS[kind](SMALL).check(implementation="auto")
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs Hopper")
+@pytest.mark.parametrize(
+    "gathered",
+    [
+        *(lambda conv, i=i: Joined(conv, i) for i in (1, 2, 3)),
+        lambda conv: Joined(conv, 4, 128),
+        lambda conv: Repeated(conv, (1, 3, 2)),
+    ],
+)
+def test_fp8_gives_the_same_bits_as_on_a_copy(gathered):
+    case = gathered(Conv((3, 5, 9, 12, 256), (3, 3, 3, 256, 128), dtype="bfloat16", precision=None))
+    inputs = case.inputs()
+    inputs["x"][1] *= inputs["x"].dtype.type(64)
+    with jaxconv.options(fp8=True), forced("wgmma fp8", passes=2):
+        ours = run_ours(lambda inputs: case.ours(**inputs), inputs)
+        expected = run_ours(lambda inputs: case.conv.ours(**inputs), case._whole(np, **inputs))
+    np.testing.assert_array_equal(ours, expected)
