@@ -8,6 +8,8 @@ results anyway. Those try again. So nothing depends on the order in which places
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
+from jax.extend.core import Var
+
 from jaxconv._graph.match.graph import Builder, Graph
 from jaxconv._graph.match.jaxprs import Equation, trace, with_equations
 from jaxconv._graph.nodes.fusion import Node
@@ -52,6 +54,8 @@ class Program:
                 if self._graph.taken.isdisjoint(more := set(offers[place].claims).difference(own)):
                     self._nodes[place] = offers[place]
                     self._graph.taken |= more
+                    inputs = offers[place].inputs
+                    self._graph.read.update(atom for atom in inputs if isinstance(atom, Var))
                 else:
                     places.append(place)
             assert len(places) < len(offers), "a pass has claimed an equation that was not free"

@@ -155,6 +155,8 @@ class Chain:
         users = self.graph.users(self.var) if isinstance(self.var, Var) else []
         if len(users) != 1 and (onward or not users or not set(users) <= set(self.eqns)):
             return None
+        if onward and self.var in self.graph.read:
+            return None
         eqn = users[0] if onward else self.graph.producer(self.var)
         return None if eqn in self.graph.taken else eqn
 
@@ -214,6 +216,8 @@ class Chain:
                 break
             if _cast(eqn) == _WIDENING:
                 return None
+            if eqn in self.graph.taken:  # Its input will not exist.
+                break
             chain = chain._moved(eqn, order, onward=False)
             found = found or (chain if _cast(eqn) == _NARROWING else None)
         return None if found is None or found.has_names else found

@@ -106,6 +106,7 @@ class Graph:
         self.is_eager = is_eager
         self.position = {eqn: index for index, eqn in enumerate(self.eqns)}
         self.taken: set[Equation] = set()  # by a node; only program.py adds to it
+        self.read: set[Var] = set()  # by such calls, perhaps in place of a cast that others read
         self._producers = {var: eqn for eqn in self.eqns for var in eqn.outvars}
         self._users: dict[Var, list[Equation | None]] = collections.defaultdict(list)
         for user, atoms in [*((eqn, eqn.invars) for eqn in self.eqns), (None, self.outvars)]:

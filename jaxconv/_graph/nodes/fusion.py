@@ -19,6 +19,9 @@ class Node(Protocol):
     def claims(self) -> Sequence[Equation]:
         """The equations that it stands for. No two nodes share one."""
 
+    @property
+    def inputs(self) -> Sequence[Atom]: ...
+
     def fusions(self) -> Sequence["Fusion"]: ...
 
 

@@ -73,6 +73,10 @@ class _Split:
     def claims(self) -> Sequence[Equation]:
         return [eqn for step in self.steps for eqn in step.eqns]
 
+    @property
+    def inputs(self) -> Sequence[Atom]:
+        return [atom for step in self.steps for atom in step.inputs]
+
     def fusions(self) -> Sequence[Fusion]:
         return self.steps
 

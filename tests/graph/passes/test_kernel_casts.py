@@ -87,3 +87,21 @@ def test_a_residual_block():
     with explaining(Inquiry("cuda")), jaxconv.options(implementation="native"):
         traced = jax.jit(with_pullback(jaxconv.accelerate(stock))).trace(x, w)
     assert_close(traced.lower().compile()(x, w), jax.jit(with_pullback(stock))(x, w), 0.02)
+
+
+def standardised(x, w):
+    return block(x, (w - w.mean((0, 1, 2))) * jax.lax.rsqrt(w.var((0, 1, 2)) + 1e-5))
+
+
+def from_another_convolution(x, w):
+    template = conv(jnp.resize(x, (3, 3, 16, 16)), w.astype(x.dtype)).astype("float32")
+    return block(x, template + w[0, 0, 0])
+
+
+@pytest.mark.parametrize("function", [standardised, from_another_convolution])
+def test_the_cast_may_belong_to_the_call_that_makes_the_kernel(function):
+    arrays = operands("narrow")
+    with explaining(Inquiry("cuda")), jaxconv.options(implementation="native"):
+        ours = jax.jit(with_pullback(jaxconv.accelerate(function)))(*arrays)
+    for a, b in zip(ours, jax.jit(with_pullback(function))(*arrays), strict=True):
+        assert_close(a, b, 0.03)
