@@ -12,6 +12,8 @@ namespace {
 
 // A smaller gain would be lost in the estimates' error, and is not worth the rounding.
 constexpr double kLeastGain = 1.05;
+// On smaller maps, a classifier's last pooling no longer averages the rounding away.
+constexpr int kLeastPositions = 256;
 
 // Whether the tensor cores would bound the pass in 16 bits, even with its source read once more for
 // the scales. That depends on neither the batch nor the platform.
@@ -39,7 +41,8 @@ Pass with_fp8_settled(Pass pass, Platform platform) {
   const Engine* engine = candidates.tuned.empty() ? candidates.last_resort : candidates.cheapest();
   if (!engine || !engine->has_fp8()) return pass;
   const bool gains = kLeastGain * candidates.cost < candidates_for(pass, platform).cost;
-  return wish != Fp8::kIfFaster || gains ? rounded : pass;
+  const bool is_large = pass.geometry.output_positions() >= kLeastPositions;
+  return wish != Fp8::kIfFaster || (gains && is_large) ? rounded : pass;
 }
 
 }  // namespace jaxconv::conv

@@ -22,9 +22,12 @@ from jaxconv._norm import known_moments
 from jaxconv._norm.problem import NormProblem
 from jaxconv._norm.rules import NORM
 from jaxconv._stages import prologue
+from jaxconv._stages.epilogue import saves_output
+from jaxconv._stages.expression import Expression
 
 _FLOAT32 = np.dtype(np.float32)
 _SMALL_KERNELS = 3  # in which XLA goes from a norm's sums to its coefficients
+_MOST_LOST_IN_INFERENCE = 0.03  # of a convolution's time, for a gain in training
 
 
 def _problem(conv: Conv, prior: Prior | None, inputs: tuple[str, ...] = ()) -> CallProblem:
@@ -82,9 +85,16 @@ def _of_norm(problem: NormProblem, x: Any, operands: tuple[str, ...], results: R
 def activation_pays(conv: Conv, prior: PriorActivation, has_epilogue: bool) -> bool:
     """Otherwise its result is written, by XLA or an epilogue, and its gradient takes a pass."""
     x = conv.eqn.invars[0].aval
-    apart = costs.of_moving(*[x] * (1 if has_epilogue else 2)) + costs.of_moving(x, x, x)
+    if not costs.are_known():
+        return False
+    moved = 2 if not has_epilogue else 0 if saves_output(prior.activation) else 1
+    apart = costs.of_moving(*[x] * moved) + costs.of_moving(x, x, x)
     inputs = tuple(PRIOR + name for name, _ in prior.steps)
-    return costs.are_known() and sum(_of_prior(conv, Prior(prior.activation), inputs)) < apart
+    forward, backward = _of_prior(conv, Prior(prior.activation), inputs)
+    is_free_there = has_epilogue and not isinstance(prior.activation, Expression)
+    if is_free_there and forward > _MOST_LOST_IN_INFERENCE * costs.of_conv(*conv.operand_types):
+        return False
+    return forward + backward < apart
 
 
 def prologue_pays(norm: Norm) -> bool:

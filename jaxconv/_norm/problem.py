@@ -63,7 +63,7 @@ class NormProblem(Problem):
     @property
     def spans_a_position(self) -> bool:
         """Whether its statistics are those of one position's channels."""
-        return self.kind in ("layer norm", "RMS norm")
+        return self.kind in ("layer norm", "RMS norm") and not self.spatial and self.groups == 1
 
     @property
     def root_attributes(self) -> dict[str, float]:

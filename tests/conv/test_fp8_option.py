@@ -49,10 +49,20 @@ def passes(function, *args, platform="cuda", **options):
         (dataclasses.replace(WIDE, precision="highest"), ()),
         (like((8, 64, 64, 32), (3, 3, 32, 32)), ()),
         (like((8, 64, 64, 512), (7, 7, 1, 512)), ()),
+        (like((512, 14, 14, 512), (3, 3, 512, 512)), ()),
         (like((64, 56, 56, 256), (1, 1, 256, 256)), ()),
         (SMALL, ()),
     ],
-    ids=["wide", "float32", "highest", "narrow", "depthwise", "bound-by-memory", "too-small"],
+    ids=[
+        "wide",
+        "float32",
+        "highest",
+        "narrow",
+        "depthwise",
+        "small-maps",
+        "bound-by-memory",
+        "too-small",
+    ],
 )
 def test_the_planner_takes_it_only_where_it_gains(case, expected):
     assert passes(case.ours, *shapes_of(case)) == [expected]

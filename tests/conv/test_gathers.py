@@ -28,7 +28,7 @@ KINDS = {
     ("engine", "name"), [(e, n) for e in ENGINES for n in (WIDE if e == "wgmma" else WIDE | NARROW)]
 )
 def test_geometries(engine, name, dtype):
-    with forced(engine, passes=3):
+    with forced(engine, passes=2 if "depthwise" in name else 3):  # Its dx has a kernel of its own.
         case_of(name, dtype).check()
 
 

@@ -35,8 +35,14 @@ def test_what_a_gpu_would_run():
     frozen = {"stem": trained.pop("stem")}
     records = explain(jax.jit(jax.grad(accelerate(loss))), "gpu")(trained, frozen, X)
     assert [(r.name, r.engines, r.fused, r.gradients, r.skipped) for r in records] == [
-        ("Net/stem", ("implicit-gemm",), ("bias", "relu"), (), ("x", "w", "bias")),
-        ("Net/norm", ("norm-registers",), ("silu",), ("scale", "bias"), ("x",)),
+        ("Net/stem", ("implicit-gemm",), (), (), ("x", "w")),
+        (
+            "Net/norm",
+            ("norm-registers",),
+            ("prior relu", "input_bias", "silu"),
+            ("scale", "bias"),
+            ("x", "input_bias"),
+        ),
         ("Net/spatial", ("depthwise-tensor",), ("bias",), ("x", "w", "bias"), ()),
     ]
     assert records[0].shapes == (X.shape, (3, 3, 8, 16), (4, 6, 6, 16))
@@ -196,6 +202,7 @@ def test_nor_is_it_a_layer_where_it_runs_on_the_kernels():
     with jaxconv.options(implementation="native"):
         assert "jaxconv_group_norm_backward" in jax.jit(step).lower(W).as_text()
         assert [record.op for record in explain(step)(W)] == ["convolution"]
+    assert "jaxconv_group_norm_backward" in jax.jit(step).lower(W).as_text()
 
 
 @pytest.mark.filterwarnings("ignore:This function takes a gradient")

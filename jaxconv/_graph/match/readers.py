@@ -160,6 +160,12 @@ def is_beside_conv(graph: Graph, source: Atom, result: Atom) -> bool:
     return _reaches_conv(graph, source, onward=False) or _reaches_conv(graph, result, onward=True)
 
 
+def is_kernel(graph: Graph, var: Var) -> bool:
+    """For an array that is not beside a convolution: whether only those read it, but for casts."""
+    found = _readers(graph, var, _MOVES | {"convert_element_type"})
+    return bool(found) and all(eqn and _is_conv(eqn) for eqn in found)
+
+
 def is_copied(graph: Graph, part: Atom) -> bool:
     """Whether a concatenation costs it a pass: it is stored, or an epilogue could store it."""
     return is_stored(graph, part) or _reaches_conv(graph, part, onward=False)

@@ -42,7 +42,8 @@ def _may_move(norm: Norm) -> bool:
     )
     is_typed_apart = problem.kind == "batch norm" and any(spec_of(x))
     is_known = CHANNEL_MOMENTS in problem.input_names
-    is_kind = is_static(x.shape) and (not problem.spans_a_position or _is_alike_everywhere(norm))
+    is_local = problem.spans_a_position and _is_alike_everywhere(norm)
+    is_kind = is_static(x.shape) and (is_local or problem.kind in ("group norm", "batch norm"))
     has_names = norm.source.has_names or norm.result.has_names
     return is_kind and is_whole and not (is_typed_apart or is_known or has_names or norm.prologue)
 

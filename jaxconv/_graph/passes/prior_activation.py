@@ -16,7 +16,6 @@ from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.nodes.conv import Conv
 from jaxconv._graph.nodes.fusion import compiles_expressions
 from jaxconv._graph.nodes.neighbours import PriorActivation
-from jaxconv._stages.expression import Expression
 
 
 def _found(graph: Graph, conv: Conv) -> tuple[Chain, PriorActivation] | None:
@@ -32,9 +31,9 @@ def _found(graph: Graph, conv: Conv) -> tuple[Chain, PriorActivation] | None:
 
 
 def before_an_epilogue(graph: Graph, conv: Conv) -> Conv:
-    """An expression that the convolution before could take too, with a pass for its gradient."""
+    """One that the convolution before could take too, with a pass for its gradient."""
     source, prior = _found(graph, conv) or (None, None)
-    if not source or not prior or not isinstance(prior.activation, Expression):
+    if not source or not prior:
         return conv
     made = source.past_idle(onward=False)
     maker = graph.producer(made.var)

@@ -234,7 +234,11 @@ def _fuse(graph: Graph, norm: Norm, options: Options) -> Fusion | str:
     channels_last = is_beside_conv or last == sorted(last) or first != sorted(first)
     problem = _problem(norm, axes, channels_last, options)
     if options.implementation == "auto":
-        loss = _loss(norm, axes, is_beside_conv, sorted(last) in (last, first), options)
+        # XLA takes six kernels to standardise weights and go back through that.
+        is_kernel = axes.kind == "batch norm" and readers.is_kernel(graph, norm.result)
+        loss = _loss(
+            norm, axes, is_beside_conv or is_kernel, sorted(last) in (last, first), options
+        )
         if reason := loss or _planners_refusal(problem, norm.x.aval.size):
             return reason
         varying = axes.batch + axes.channels

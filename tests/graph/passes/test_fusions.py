@@ -158,7 +158,10 @@ def test_around_a_norm(name):
 
 
 def test_two_norms_share_one_add():
-    assert sorted(fused(lambda x: relu(norm(x) + norm(x * x)), X)) == [(), ("residual", "relu")]
+    assert sorted(fused(lambda x, y: relu(norm(x) + norm(y)), X, X * X)) == [
+        (),
+        ("residual", "relu"),
+    ]
 
 
 def test_a_bias_between_a_conv_and_a_norm_goes_to_the_norm():

@@ -78,6 +78,10 @@ def layer_norm_first(x, w, b):
     return x + lax.conv(h, w.transpose(3, 2, 0, 1), (1, 1), "SAME", precision="highest")
 
 
+def rms(x, axes):
+    return x * lax.rsqrt(jnp.square(x).mean(axes, keepdims=True) + 1e-6)
+
+
 def floored_rms(x, w, b):
     x = x * jnp.where(x[..., :1] > 0, 1, 1e-3)
     return conv(
@@ -133,6 +137,8 @@ HALVES = {
     "biased-layer-norm": (lambda x, w, b: conv(layer_norm(conv(x, w) + b, b), w), False, True),
     "layer-norm-first": (layer_norm_first, False, True),
     "floored-rms-norm": (floored_rms, False, True),
+    "rms-of-samples": (lambda x, w, b: conv(rms(x, (1, 2, 3)) * b, w), False, False),
+    "rms-of-channels": (lambda x, w, b: conv(rms(x, (1, 2)) * b, w), False, False),
     "layer-norm-film": (lambda x, w, b: conv(layer_norm(x, b) * FILM, w), False, False),
     "layer-norm-of-rows": (lambda x, w, b: conv(layer_norm(x.mT, b[:6]).mT, w), False, False),
     "other-axes": (lambda x, w, b: conv(norm_of_rows(x, b), w), False, False),
@@ -142,6 +148,7 @@ HALVES = {
     "activation": (lambda x, w, b: x + conv(jax.nn.leaky_relu(x, 0.2), w), False, True),
     "expression": (lambda x, w, b: x + conv(snake(x, b**2 + 1), w), False, True),
     "between": (lambda x, w, b: conv(snake(conv(x, w) + b, b**2 + 1), w), False, True),
+    "relu-between": (lambda x, w, b: conv(relu(conv(x, w) + b), w), False, True),
     "frozen-norm": (lambda x, w, b: conv(relu((x - b) * b**2 + b[::-1]), w) + x, False, True),
     "shared-activation": (lambda x, w, b: conv(h := silu(x), w) + h, False, False),
 }  # fmt: skip
