@@ -10,10 +10,10 @@
 namespace jaxconv::conv {
 namespace {
 
-// A smaller gain would be lost in the estimates' error, and is not worth the rounding.
-constexpr double kLeastGain = 1.05;
+// A smaller gain is not worth the rounding: such layers cost a ResNet-50 the most.
+constexpr double kLeastGain = 1.15;
 // On smaller maps, a classifier's last pooling no longer averages the rounding away.
-constexpr int kLeastPositions = 256;
+constexpr int kLeastPositions = 100;
 
 // Whether the tensor cores would bound the pass in 16 bits, even with its source read once more for
 // the scales. That depends on neither the batch nor the platform.

@@ -64,7 +64,9 @@ double chunk_cycles(const Pass& pass, const Layout& l, double instructions, int 
   const double filling =
       in_place ? (kLatency + l2 + prologue) / (l.ahead + 1) + !l.ahead * kCyclesPerCopy
                : !l.converts() * (kLatency + l2) / (l.slots - 1);
-  return together({tensor_cores, 0.8 * shared, producer, l2, filling});
+  // Its accesses keep the tensor cores from their operands.
+  return together(
+      {tensor_cores + 2 * in_place / kSharedBytesPerCycle, 0.8 * shared, producer, l2, filling});
 }
 
 double gather_cycles(const Pass& pass, const Layout& l, int blocks) {
