@@ -72,7 +72,7 @@ def every_figure(seed: int) -> Iterator[Figure]:
         ("h100_drawn_norms", draw.draw(seed, 48, "norms"), IN_JAX),
         *(other(name, IN_JAX) for name in ("more_narrow", "more_depthwise")),
         other("wide", ("jaxconv", "fp8", "torch")),
-        ("h100_published", [name for name in PUBLISHED if name.startswith("sd-vae")], ["fp8"]),
+        ("h100_published", [name for name in PUBLISHED if "f32" not in name], ["fp8"]),
         ("h100", ["video-vae-decoder-f32"], ["fp8"]),
         *(other(name, ours) for name in ("awkward", "video_shards", "tenfold")),
         *((file, ["resnet-50-batch-norm", "convnext-t", *sample], ["xla"]) for file in XLA_FLAGS),
