@@ -236,12 +236,20 @@ class Member {
     if (p_.moments) static_cast<float2*>(p_.moments)[group] = {mean.value, variance};
   }
 
+  // Zeros in an idle round. Behind a branch, these loads would be awaited before the tensors' last.
+  __device__ __forceinline__ Statistics<float> saved(int64_t group) const {
+    const auto found = p_.statistics.load<float>(is_active_ ? group : 0);
+    const bool has_mean = is_active_ && !kShape.takes_no_mean;
+    return {{has_mean ? found.mean.value : 0, has_mean ? found.mean.remainder : 0},
+            is_active_ ? found.inverse_deviation : 0};
+  }
+
   __device__ __forceinline__ void backward(int64_t group) {
     const Values x = load<X>(p_.x);
     Values normal, dz = load<Y>(p_.dy);
     const Values skip = residual();
     const Values dskip = kShape.has_dskip ? load<X>(p_.dskip.data) : Values{};
-    const auto found = is_active_ ? p_.statistics.load<float>(group) : Statistics<float>{};
+    const auto found = saved(group);
     const float inverse_deviation = found.inverse_deviation,
                 excess = found.mean.remainder * inverse_deviation;
     float2 means{0, 0};  // of the gradient of `normal`, and of its product with `normal`
@@ -307,7 +315,11 @@ class Member {
   Coefficients coefficients_[kOwnChannels];
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+// Where a multiprocessor has registers for only one block, ptxas should use them all. Unless it is
+// told so, it saves some by putting loads off.
+constexpr bool kIsAlone = kShape.is_backward && 2 * kSlots * kVector + 4 * kOwnChannels >= 128;
+
+extern "C" __global__ void __launch_bounds__(kThreads, kIsAlone)
     jaxconv_norm_registers(const __grid_constant__ Launch launch) {
   Member(launch).run();
 }
