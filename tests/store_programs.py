@@ -5,22 +5,41 @@ import sys
 import types
 
 import jax
+import jax.numpy as jnp
 from flax import linen
 from helpers.cases import Conv, Forked, Norm
 from helpers.layers import LAYERS, Layer, grad_of
+from helpers.neighbours import always, snake
 
 import jaxconv
 
 
-def _accelerated(plain):
-    args = LAYERS["conv"].args
-    return types.SimpleNamespace(ours=jaxconv.accelerate(plain), plain=plain, args=args)
+def _accelerated(plain, *stores, layer=LAYERS["conv"], fp8=False, **others):
+    """`stores` are attributes or buffers that its calls must have."""
+    ours = jaxconv.options(fp8=fp8)(jaxconv.accelerate(plain))
+    return types.SimpleNamespace(ours=ours, plain=plain, args=layer.args, stores=stores, **others)
 
 
-def _residual_block(x, w, b):
+def _conv(x, w, padding="SAME", precision="highest"):
     numbers = ("NWC", "WIO", "NWC")
-    y = jax.lax.conv_general_dilated(x, w, (1,), "SAME", None, None, numbers, precision="highest")
-    return jax.nn.relu(y + b + x)
+    return jax.lax.conv_general_dilated(x, w, (1,), padding, None, None, numbers, 1, 1, precision)
+
+
+def _normal(x, axes):
+    x -= x.mean(axes, keepdims=True)
+    return x * jax.lax.rsqrt(jnp.square(x).mean(axes, keepdims=True) + 1e-3)
+
+
+def _unit(x):
+    return x / jnp.maximum(jnp.sqrt(jnp.square(x).sum(-1, keepdims=True)), 2.5)
+
+
+def _padded(x, w, mode):
+    return _conv(jnp.pad(x, ((0, 0), (1, 1), (0, 0)), mode), w, "VALID")
+
+
+def _joined(x, w, axis):
+    return _conv(jnp.concatenate(jnp.split(x, [4], axis)[::-1], axis), w)
 
 
 PROGRAMS = LAYERS | {
@@ -29,9 +48,42 @@ PROGRAMS = LAYERS | {
         Conv((4, 6, 8), (3, 8, 8), bias="float32", activation=("leaky_relu", 0.25))
     ),
     "forked-norm": Layer(Forked(Norm((4, 6, 8), 2, activation="mish"))),
-    "residual-block": _accelerated(_residual_block),
+    "residual-block": _accelerated(lambda x, w, b: jax.nn.relu(_conv(x, w) + b + x)),
     "max-pooling": _accelerated(lambda x, w, b: linen.max_pool(x + b, (3,), (2,), "SAME")),
     "average-pooling": _accelerated(lambda x, w, b: linen.avg_pool(x + b, (2,), (2,))),
+    "shared-max-pooling": _accelerated(
+        lambda x, w, b: (x + b).reshape(4, 3, 2, 8).max(2), "shared max"
+    ),
+    "conv-snake": _accelerated(lambda x, w, b: snake(_conv(x, w), b + 4), "dcoefficient0"),
+    "snake-conv": _accelerated(lambda x, w, b: _conv(snake(x, b + 4), w), "prologue_expression"),
+    "snake-norm": _accelerated(
+        lambda x, w, b: jaxconv.group_norm(snake(x, b + 4), num_groups=2), "dinput_coefficient0"
+    ),
+    "conv-norm-conv": _accelerated(
+        lambda x, w, b: _conv(jax.nn.silu(_normal(_conv(x, w), (0, 1)) + b), w),
+        "moments",
+        "dprologue",
+    ),
+    "layer-norm-conv": _accelerated(lambda x, w, b: _conv(_normal(x, 2) + b, w), "prologue_norm"),
+    "norm-with-floor": _accelerated(lambda x, w, b: _unit(x) * b, "floor"),
+    "conv-wrap": _accelerated(lambda x, w, b: _padded(x, w, "wrap") + b, "padding_modes"),
+    "conv-edge": _accelerated(lambda x, w, b: _padded(x, w, "edge") + b, "padding_modes"),
+    "repeats-reflected": _accelerated(
+        lambda x, w, b: _padded(jnp.repeat(x, 2, 1), w, "reflect") + b, "repeats", "padding_modes"
+    ),
+    "joined-positions": _accelerated(lambda x, w, b: _joined(x, w, 1) + b, "join_axis"),
+    "joined-channels": _accelerated(
+        lambda x, w, b: _joined(x.astype("float16"), w.astype("float16"), 2) + b,
+        "join_axis",
+        tolerance=1e-2,
+    ),
+    "fp8": _accelerated(
+        lambda x, w, b: _conv(x, w, precision="default") / 4 + b,
+        "fp8",
+        layer=Layer(Conv((2, 128, 256), (9, 256, 256), bias="float32")),
+        fp8=True,
+        tolerance=6e-2,
+    ),
 }
 
 
@@ -45,9 +97,14 @@ if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)
     jaxconv.set_options(implementation="native")
     for name, layer in PROGRAMS.items():
-        exported = jax.export.export(
-            jax.jit(step_of(layer.ours, layer.args)),
-            platforms=("cpu", "cuda"),
-            disabled_checks=jaxconv.export_checks(),
-        )(*layer.args)
+        with always():
+            exported = jax.export.export(
+                jax.jit(step_of(layer.ours, layer.args)),
+                platforms=("cpu", "cuda"),
+                disabled_checks=jaxconv.export_checks(),
+            )(*layer.args)
+        missing = [
+            word for word in getattr(layer, "stores", ()) if word not in exported.mlir_module()
+        ]
+        assert not missing, f"{name} lacks {missing}"
         (folder / f"{name}.bin").write_bytes(exported.serialize())

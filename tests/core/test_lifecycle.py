@@ -181,4 +181,4 @@ def test_programs_exported_by_a_release_still_run(path):
     """Each is the gradient of a layer, under "native", for the CPU and CUDA."""
     layer, stored = PROGRAMS[path.stem], jax.export.deserialize(bytearray(path.read_bytes()))
     expected = run_plain(step_of(layer.plain, layer.args), *layer.args)
-    assert_close(stored.call(*layer.args), expected)
+    assert_close(stored.call(*layer.args), expected, getattr(layer, "tolerance", 1e-4))

@@ -62,12 +62,12 @@ def over_layers(*names):
     return pytest.mark.parametrize("layer", [LAYERS[name] for name in names], ids=list(names))
 
 
-def assert_close(ours, theirs):
+def assert_close(ours, theirs, tolerance=1e-4):
     assert jax.tree.structure(ours) == jax.tree.structure(theirs)
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         np.testing.assert_allclose(
-            wide(a), wide(b), rtol=0, atol=1e-4 * np.abs(wide(b)).max(initial=1)
+            wide(a), wide(b), rtol=0, atol=tolerance * np.abs(wide(b)).max(initial=1)
         )
 
 
