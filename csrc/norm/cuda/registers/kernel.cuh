@@ -315,11 +315,7 @@ class Member {
   Coefficients coefficients_[kOwnChannels];
 };
 
-// Where a multiprocessor has registers for only one block, ptxas should use them all. Unless it is
-// told so, it saves some by putting loads off.
-constexpr bool kIsAlone = kShape.is_backward && 2 * kSlots * kVector + 4 * kOwnChannels >= 128;
-
-extern "C" __global__ void __launch_bounds__(kThreads, kIsAlone)
+extern "C" __global__ void __launch_bounds__(kThreads)
     jaxconv_norm_registers(const __grid_constant__ Launch launch) {
   Member(launch).run();
 }

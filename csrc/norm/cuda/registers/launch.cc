@@ -14,6 +14,8 @@ constexpr int kWarp = 32, kSectorBytes = 32;
 // In a thread, of x and dy together. Fewer leave too few loads in flight, and more too few threads.
 constexpr int kBestValues = 32;
 constexpr int kMostValues = 64, kMostOwnChannels = 32;  // of each tensor
+// With more in a thread, a multiprocessor has registers for only one block.
+constexpr int kMostFloatsInCompany = 100;
 // Threads for each multiprocessor. With gradients to sum, each block ends in a row of sums, so
 // there are about as many as are resident at once. Otherwise, fewer rounds balance better.
 constexpr int kSummingThreads = 512, kThreadsOtherwise = 4096;
@@ -37,7 +39,15 @@ Shape shape_of(const Problem& p) {
   return s;
 }
 
-// The relative time: idle lanes, sectors that an access only partly uses, and the subblock's size.
+int floats_held(const Shape& s) {
+  const int parameters = (s.scale != DType::kByte) + (s.bias != DType::kByte) +
+                         (s.input_bias != DType::kByte) + __builtin_popcount(s.wanted_gradients);
+  return s.channel_slots() *
+         ((1 + s.is_backward) * s.position_slots() * s.vector + parameters * s.vector_channels());
+}
+
+// The relative time: idle lanes, sectors that an access only partly uses, the subblock's size, and
+// too few warps to hide latency.
 double cost_of(const Shape& s, int best_values) {
   const int values = s.channel_slots() * s.position_slots() * s.vector;
   if (values > kMostValues || s.channel_slots() * s.vector_channels() > kMostOwnChannels)
@@ -56,7 +66,7 @@ double cost_of(const Shape& s, int best_values) {
   const double bytes = together * s.vector * size_of(s.dtype);
   return std::sqrt(idle) * (1 + 0.5 * kSectorBytes / bytes) *
          (1 + 0.15 * std::abs(std::log2(double(values) / best_values))) *
-         (s.lanes() > kWarp ? 1.1 : 1);
+         (s.lanes() > kWarp ? 1.1 : 1) * (floats_held(s) > kMostFloatsInCompany ? 1.5 : 1);
 }
 
 }  // namespace
