@@ -114,7 +114,7 @@ BOTH = {
     "padded": padded,
     "film": lambda x, w, b: conv(silu(group_norm(conv(x, w) + FILM, b) * (FILM + b) + FILM), w),
     "snake": lambda x, w, b: conv(snake(group_norm(conv(x, w), b), b**2 + 1), w),
-    "activated": lambda x, w, b: gelu(conv(group_norm(gelu(conv(x, w) + b), b), w) + b),
+    "activated": lambda x, w, b: gelu(conv(group_norm(gelu(conv(x, w) + b + x), b), w) + b),
     "skipped": lambda x, w, b: (h := conv(x, w)) + conv(conv(silu(group_norm(h, b)), w), w),
     "depthwise": lambda x, w, b: with_averages(x, w[:, :, :1], b),
     "depthwise-group": lambda x, w, b: block(x, w[:, :, :1], b),
