@@ -28,6 +28,9 @@ SETS = {
     "more depthwise": ("h100_more_depthwise", ""),
     "video shards": ("h100_video_shards", ""),
 }
+# How the names of their steps end, and the implementation. FP8's peer is stock in bfloat16.
+PRECISIONS = {"float32": ("-f32", "jaxconv"), "bfloat16": ("", "jaxconv"), "FP8": ("", "fp8")}
+MODES = ("inference", "training")
 LEAST_LEVEL = 0.995  # A lower ratio does not round to 1.00.
 
 
@@ -99,11 +102,40 @@ def all_rows() -> dict[str, Any]:
     return rows
 
 
+def marked(ratio: float | None) -> str:
+    return report.cell(ratio, "**{:.2f}**" if ratio and ratio < LEAST_LEVEL else "{:.2f}")
+
+
+def gains(steps: dict[str, Any]) -> dict[tuple[str, str], dict[str, float]]:
+    """Over stock: for each precision and mode, those of the models that have been timed."""
+    models = dict.fromkeys(name.removesuffix("-f32").rsplit("-", 1)[0] for name in steps)
+    found = {
+        (precision, mode): {
+            model: ratio
+            for model in models
+            if (ratio := report.speedup(steps.get(f"{model}-{mode}{ending}", {}), ["xla"], ours))
+        }
+        for mode in MODES
+        for precision, (ending, ours) in PRECISIONS.items()
+    }
+    return {column: ratios for column, ratios in found.items() if ratios}
+
+
+def gains_table(steps: dict[str, Any]) -> str:
+    columns = gains(steps)
+    models = dict.fromkeys(model for ratios in columns.values() for model in ratios)
+    rows = [
+        [model, *(marked(ratios.get(model)) for ratios in columns.values())] for model in models
+    ]
+    for title, summary in {"**mean**": statistics.geometric_mean, "**worst**": min}.items():
+        rows.append([title, *(marked(summary(ratios.values())) for ratios in columns.values())])
+    return report.markdown(["× stock", *map(" ".join, columns)], rows)
+
+
 def headline() -> str:
     def figures(results: Any, peers: Any) -> list[str]:
         ratios = [ratio for row in results if (ratio := report.speedup(row, peers))]
-        worst = report.cell(min(ratios), "**{:.2f}**" if min(ratios) < LEAST_LEVEL else "{:.2f}")
-        return [f"{statistics.geometric_mean(ratios):.1f}", worst]
+        return [f"{statistics.geometric_mean(ratios):.1f}", marked(min(ratios))]
 
     rows = []
     for title, name in {"drawn": "h100_drawn", "from real models": "h100"}.items():
@@ -126,6 +158,7 @@ def with_tables(page: str) -> str:
             "sets": sets,
             "losses": lambda: losses(all_rows()),
             "steps": lambda: report.model_table(results["models"], report.STEP_TIMES),
+            "gains": lambda: gains_table(results["models"]),
             "costs": lambda: report.model_table(results["models"], report.STEP_COSTS),
             "flags": lambda: flags(results, {t: load(name) for t, name in XLA_FLAGS.items()}),
             "summary": lambda: first_calls(results["rows"]),
@@ -138,25 +171,28 @@ def with_tables(page: str) -> str:
 
 
 def draw_chart(results: dict[str, Any], path: pathlib.Path) -> None:
-    ratios = {
-        name: ratio for name, row in results["rows"].items() if (ratio := report.speedup(row))
-    }
-    figure = Figure(figsize=(7, 1 + 0.19 * len(ratios)), layout="constrained")
-    axes = figure.subplots()
-    colours = ["#2b7bba" if ratio >= 1 else "#d1495b" for ratio in ratios.values()]
-    bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
-    axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=2, fontsize=7)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}×")
-    axes.set_xlim(min(ratios.values()) / 1.5, max(ratios.values()) * 1.5)
-    axes.set_ylim(len(ratios), -1)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.tick_params(labelsize=8)
-    axes.set_title(f"Speed-up over the best peer, {results['device']}", fontsize=10)
+    columns = gains(results["models"])
+    models = list(dict.fromkeys(model for ratios in columns.values() for model in ratios))
+    figure = Figure(figsize=(9, 1.2 + 0.42 * len(models)), layout="constrained")
+    panels = dict(zip(MODES, figure.subplots(1, 2, sharex=True, sharey=True), strict=True))
+    for (precision, mode), ratios in columns.items():
+        axes, index = panels[mode], list(PRECISIONS).index(precision)
+        places = [models.index(model) + 0.28 * (index - 1) for model in ratios]
+        widths = [ratio - 1 for ratio in ratios.values()]
+        bars = axes.barh(places, widths, 0.28, left=1, color=f"C{index}", label=precision)
+        axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=2, fontsize=7)
+    for mode, axes in panels.items():
+        axes.set(title=mode, yticks=range(len(models)), yticklabels=models)
+        axes.set_ylim(len(models) - 0.4, -0.6)
+        axes.margins(x=0.1)
+        axes.xaxis.set_major_formatter("{x:g}×")
+        axes.axvline(1, color="black", linewidth=0.8)
+    axes.legend(loc="lower right")
+    figure.suptitle(f"Speed-up over stock JAX, {results['device']}")
     figure.savefig(path, dpi=110)
 
 
 if __name__ == "__main__":
     for page in PAGES:
         page.write_text(with_tables(page.read_text()))
-    draw_chart(load("h100"), DOCS / "speedups.png")
+    draw_chart(load("h100_published"), DOCS / "speedups.png")

@@ -44,6 +44,24 @@ def test_losses_name_the_peer_that_wins():
     assert list(map(str.strip, line.split("|")[1:-1])) == ["loses", "10", "0.80", "PyTorch"]
 
 
+def test_gains_set_each_precision_against_its_own_stock():
+    table = runpy.run_path(str(ROOT / "benchmarks/render.py"))["gains_table"]
+    step = lambda **times: {name: {"microseconds": time} for name, time in times.items()}
+    steps = {
+        "a-1-training-f32": step(jaxconv=10, xla=30),
+        "a-1-training": step(jaxconv=5, fp8=4, xla=10),
+        "b-training": step(jaxconv=10, xla=5),
+    }
+    cells = [list(map(str.strip, line.split("|")[1:-1])) for line in table(steps).splitlines()]
+    assert cells[0] == ["× stock", "float32 training", "bfloat16 training", "FP8 training"]
+    assert cells[2:] == [
+        ["a-1", "3.00", "2.00", "2.50"],
+        ["b", "", "**0.50**", ""],
+        ["**mean**", "3.00", "1.00", "2.50"],
+        ["**worst**", "3.00", "**0.50**", "2.50"],
+    ]
+
+
 def test_every_link_has_its_heading():
     anchor = lambda heading: re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
