@@ -94,14 +94,14 @@ std::array<T, kLanes> exchange(T own) {
   return all;
 }
 
-// At a hardware barrier. If it waits, it returns whether `holds` did for all.
-inline bool meet(int number, int threads, bool waits, bool holds = true) {
+// At a hardware barrier. It returns whether `holds` did for all.
+inline bool meet(int number, int threads, bool holds = true) {
   exchange(0);
   Rendezvous& barrier = block->barriers[number];
   const int generation = barrier.generation;
   barrier.all &= holds;
   if (++barrier.arrivals == threads) barrier = {0, generation + 1, true, barrier.all};
-  if (waits) wait_until([&barrier, generation] { return barrier.generation != generation; });
+  wait_until([&barrier, generation] { return barrier.generation != generation; });
   return barrier.result;
 }
 

@@ -60,7 +60,7 @@ void atomicMin(T* to, T value) {
 }
 inline void atomicOr(uint32_t* to, uint32_t value) { *to |= value; }
 
-inline void __syncthreads() { emulator::meet(0, blockDim.x, true); }
+inline void __syncthreads() { emulator::meet(0, blockDim.x); }
 inline void __syncwarp() { emulator::exchange(0); }
 
 template <class T>

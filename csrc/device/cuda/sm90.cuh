@@ -69,10 +69,6 @@ class Barrier {
 struct NamedBarrier {
   int number, threads;
 
-  __device__ __forceinline__ void arrive() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
-  }
-
   __device__ __forceinline__ void sync() const {
     asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
   }

@@ -123,7 +123,7 @@ class Converter {
     return of_warp({other[0], other[1]}).range();
   }
 
-  const cuda::NamedBarrier barrier_{kProducerBarrier, kWarpgroup};
+  const cuda::NamedBarrier barrier_{1, kWarpgroup};
   const Launch& launch_;
   Staging staging_;
   LossyWeights weights_;

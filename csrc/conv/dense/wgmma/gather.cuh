@@ -41,13 +41,13 @@ class Consumer {
       : launch_(launch), turns_{warp / 4}, feed_(launch, turns_, warp) {}
 
   __device__ __forceinline__ void run() {
-    if (!kAlternates && turns_.consumer) turn_of(turns_.consumer).sync();
+    if (!kAlternates && turns_.consumer) await_turn();
 #pragma unroll 1
     for (int item = turns_.first(); item < kItems; item += turns_.step()) {
       const Patch patch = turns_.patch(item);
       Finisher finisher(launch_, patch);
       if (kAlternates && item != blockIdx.x)
-        turn_of(turns_.consumer).sync(),
+        await_turn(),
             ring_.count = __shfl_sync(cuda::kAllLanes, control().handed_over[turns_.consumer], 0);
       multiply(item, patch);
       finisher.finish(sums_, feed_);
@@ -55,8 +55,8 @@ class Consumer {
   }
 
  private:
-  static __device__ __forceinline__ cuda::NamedBarrier turn_of(int consumer) {
-    return {kFirstTurnBarrier + consumer, 2 * kWarpgroup};
+  __device__ __forceinline__ void await_turn() {
+    control().turns[turns_.consumer].wait(parity_), parity_ ^= 1;
   }
 
   __device__ __forceinline__ void multiply(int item, const Patch& patch) {
@@ -95,7 +95,7 @@ class Consumer {
       ring_.release();
       if (!ends_chunk) continue;
       if (!kAlternates && turns_.consumer + 1 < kConsumers && chunk == 0 && item == blockIdx.x)
-        turn_of(turns_.consumer + 1).arrive();
+        control().turns[turns_.consumer + 1].arrive();
       ++chunk;
       if (++index == phase.views) index = 0, ++slice;
     }
@@ -108,7 +108,7 @@ class Consumer {
     Ring next = ring_;
     next.advance();
     if (threadIdx.x % kWarpgroup == 0) control().handed_over[!turns_.consumer] = next.count;
-    turn_of(!turns_.consumer).arrive();
+    control().turns[!turns_.consumer].arrive();
   }
 
   __device__ __forceinline__ void multiply_packed(const View& view, Matrix box, Carry& carry) {
@@ -186,6 +186,7 @@ class Consumer {
   const Turns turns_;
   Feed feed_;
   Ring ring_;
+  int parity_ = 0;  // of its next turn
   Sums sums_;
 };
 

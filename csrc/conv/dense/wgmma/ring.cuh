@@ -9,8 +9,8 @@ inline constexpr int kSlots = kLayout.slots, kSlotBytes = kLayout.slot_bytes();
 inline constexpr int kConsumers = kLayout.consumers;
 inline constexpr int kConsumerWarps = kConsumers * kWarpgroup / kWarp;
 
-// Hardware barriers: the producer's, and one for each consumer that waits for its turn.
-inline constexpr int kProducerBarrier = 1, kFirstTurnBarrier = 2;
+// Correlating, each lane reads its slot itself. racecheck sees that end only if the lane says so.
+inline constexpr int kReleasingLanes = kLayout.gathers() ? 1 : kWarp;
 
 // How a slot holds float32 data; see scaling.cuh.
 struct Format {
@@ -22,6 +22,7 @@ inline constexpr int kScaled = -1;
 struct Control {
   cuda::Barrier full[kSlots], empty[kSlots];
   cuda::Barrier weights[kConsumerWarps][kWeightSlots];
+  cuda::Barrier turns[kConsumers];  // A phase ends when the consumer before lets this one start.
   Format formats[kSlots];
   // A place in the ring, for each consumer from the other. With one for both, a quick warp could
   // overwrite it before its neighbours have read it.
@@ -39,9 +40,10 @@ __device__ __forceinline__ Control& control() {
 __device__ __forceinline__ void set_up_ring(int readers) {
   if (threadIdx.x < kSlots) {
     control().full[threadIdx.x].initialise(kWarpgroup);
-    control().empty[threadIdx.x].initialise(readers);
+    control().empty[threadIdx.x].initialise(readers * kReleasingLanes);
   }
   if (threadIdx.x < kConsumerWarps * kWeightSlots) control().weights[0][threadIdx.x].initialise(1);
+  if (threadIdx.x < kConsumers) control().turns[threadIdx.x].initialise(kWarpgroup);
   cuda::fence_async_proxy();
   __syncthreads();
 }
@@ -81,7 +83,7 @@ struct Ring {
 
   __device__ __forceinline__ void release() {
     __syncwarp();
-    if (threadIdx.x % kWarp == 0) control().empty[slot()].arrive();
+    if (threadIdx.x % kWarp < kReleasingLanes) control().empty[slot()].arrive();
     advance();
   }
 };

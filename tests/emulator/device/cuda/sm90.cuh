@@ -75,9 +75,8 @@ class Barrier {
 struct NamedBarrier {
   int number, threads;
 
-  void arrive() const { emulator::meet(number, threads, false); }
-  void sync() const { emulator::meet(number, threads, true); }
-  bool all(bool holds) const { return emulator::meet(number, threads, true, holds); }
+  void sync() const { emulator::meet(number, threads); }
+  bool all(bool holds) const { return emulator::meet(number, threads, holds); }
 };
 
 template <int kOld, int kNew>
