@@ -8,6 +8,7 @@ import argparse
 import collections
 import fnmatch
 import functools
+import json
 import os
 import pathlib
 import subprocess
@@ -37,6 +38,10 @@ XLA_FLAGS = {
 FIRST_CALLS = "h100_first_calls"
 ROWS_PER_JOB = 8  # A process takes seconds to start, and keeps the GPU memory that it has used.
 ATTEMPTS = 2  # The other jobs may have held the GPU's memory.
+# What a job may hold of the GPU: its libraries and tuning, and a step's memory as the pool rounds
+# it up. A larger step waits for the others by itself.
+GPU_MEGABYTES, JOB_MEGABYTES, POOL_FACTOR, MOST_SHARE = 75_000, 2_000, 1.5, 1 / 3
+UNKNOWN_STEP_MEGABYTES = 10_000
 MOST_GRADIENTS = 2**24  # to estimate the gap from
 MOST_SLOWDOWN = 1.3  # Beside another process's work, times are about 2.2 times as long.
 
@@ -119,6 +124,23 @@ def grouped(figures: list[Figure], failed: Container[str]) -> dict[str, list[Fig
     return {group[0].path: group for group in groups}
 
 
+def memory_share(figure: Figure, failures: int) -> float:
+    """A model's follows the most that it has needed in the published results."""
+    if isinstance(figure.subject, Row):
+        return JOB_MEGABYTES / GPU_MEGABYTES
+    sides = published_models().get(figure.subject, {}).values()
+    step = max((s["megabytes"] for s in sides if "megabytes" in s), default=UNKNOWN_STEP_MEGABYTES)
+    share = (JOB_MEGABYTES + POOL_FACTOR * step) / GPU_MEGABYTES
+    return MOST_SHARE if failures else min(share, MOST_SHARE)
+
+
+@functools.cache
+def published_models() -> dict[str, Any]:
+    files = [FOLDER / "h100.json", FOLDER / "h100_published.json"]
+    results = (json.loads(file.read_bytes()) for file in files if file.exists())
+    return {name: model for one in results for name, model in one.get("models", {}).items()}
+
+
 def quiet_gpu_check() -> Callable[[], bool]:
     """Whether some milliseconds of work take as long as they do now, when no job is running."""
     if jax.default_backend() != "gpu":
@@ -144,7 +166,8 @@ def measurements(figures: list[Figure], at_once: int) -> Iterator[Measurement]:
             name: functools.partial(measure, group, jax.default_backend())
             for name, group in groups.items()
         }
-        for name, message in scheduler.side_by_side(jobs, at_once, is_quiet):
+        shares = {name: memory_share(group[0], failures[name]) for name, group in groups.items()}
+        for name, message in scheduler.side_by_side(jobs, at_once, is_quiet, shares.__getitem__):
             if not isinstance(message, ChildProcessError):
                 del missing[message[0].path]
                 yield message
@@ -228,6 +251,7 @@ def main() -> str | None:
             stored.load(file)
     except (OSError, ValueError) as error:
         parser.error(f"--folder: {error}")
+    published_models()  # before their files go
     for file in files * arguments.release:
         file.unlink(missing_ok=True)
     done = record(list(wanted.values()), arguments.jobs, arguments.folder)

@@ -61,18 +61,32 @@ def _pause(processes: list[Any], is_quiet: Callable[[], bool]) -> None:
 
 
 def side_by_side(
-    jobs: Mapping[str, Job], at_once: int, is_quiet: Callable[[], bool] = lambda: True
+    jobs: Mapping[str, Job],
+    at_once: int,
+    is_quiet: Callable[[], bool] = lambda: True,
+    share_of: Callable[[str], float] = lambda name: 0,
 ) -> Iterator[tuple[str, Any]]:
-    """Each job's name with what it yields, in a new process. A failure is a `ChildProcessError`."""
+    """Each job's name with what it yields, in a new process. A failure is a `ChildProcessError`.
+
+    A job starts once its share of the GPU's memory, at most 1, is free.
+    """
     context, waiting = multiprocessing.get_context("spawn"), list(jobs)
     running: dict[Any, Any] = {}
     last: list[Any] = []  # those of `running` that wait in `go_last`
     pipe: Any
     timed = None
+
+    def next_job() -> str | None:
+        busy = [process.name for pipe, process in running.items() if pipe not in last]
+        free = 1 - sum(map(share_of, busy))
+        fitting = (name for name in waiting if share_of(name) <= free)
+        return next(fitting, None) if len(busy) < at_once and not timed else None
+
     try:
         while waiting or running:
-            while waiting and len(running) - len(last) < at_once and not timed:
-                (pipe, theirs), name = context.Pipe(), waiting.pop(0)
+            while name := next_job():
+                waiting.remove(name)
+                pipe, theirs = context.Pipe()
                 running[pipe] = context.Process(target=_work, args=(jobs[name], theirs), name=name)
                 running[pipe].start()
                 theirs.close()

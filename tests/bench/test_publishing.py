@@ -100,6 +100,24 @@ def test_jobs_that_go_last_run_one_by_one_after_the_others(at_once):
     assert order[4] == order[5] != order[6] == order[7]
 
 
+def test_a_job_waits_for_its_share_of_memory_and_smaller_ones_pass_it(tmp_path):
+    def ending_with(name):
+        return functools.partial(touches_and_awaits, tmp_path, *name.split())
+
+    shares = {"first light": 0.6, "second second": 0.6, "light light": 0.3}
+    jobs = {name: ending_with(name) for name in shares}
+    seen = dict(scheduler.side_by_side(jobs, 3, share_of=shares.get))
+    assert seen["first light"] == ["first", "light"]
+    assert seen["second second"] == ["first", "light", "second"]
+
+
+def touches_and_awaits(folder, own, other):
+    (folder / own).touch()
+    wait_until((folder / other).exists)
+    time.sleep(0.5)
+    yield sorted(path.name for path in folder.iterdir())
+
+
 def large_and_doomed():
     yield os.getpid()
     turns.go_last()
