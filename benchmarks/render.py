@@ -1,5 +1,6 @@
 """Rewrites the generated tables of the docs, and their chart, from the results in this folder."""
 
+import collections
 import json
 import pathlib
 import re
@@ -121,14 +122,21 @@ def gains(steps: dict[str, Any]) -> dict[tuple[str, str], dict[str, float]]:
     return {column: ratios for column, ratios in found.items() if ratios}
 
 
+def models_in(columns: dict[tuple[str, str], dict[str, float]]) -> list[str]:
+    """Those with the most figures come first."""
+    counts = collections.Counter(model for ratios in columns.values() for model in ratios)
+    return [model for model, _ in counts.most_common()]
+
+
 def gains_table(steps: dict[str, Any]) -> str:
     columns = gains(steps)
-    models = dict.fromkeys(model for ratios in columns.values() for model in ratios)
+    models = models_in(columns)
     rows = [
         [model, *(marked(ratios.get(model)) for ratios in columns.values())] for model in models
     ]
     for title, summary in {"**mean**": statistics.geometric_mean, "**worst**": min}.items():
-        rows.append([title, *(marked(summary(ratios.values())) for ratios in columns.values())])
+        figures = (summary(r.values()) if len(r) > 1 else None for r in columns.values())
+        rows.append([title, *map(marked, figures)])
     return report.markdown(["× stock", *map(" ".join, columns)], rows)
 
 
@@ -172,7 +180,7 @@ def with_tables(page: str) -> str:
 
 def draw_chart(results: dict[str, Any], path: pathlib.Path) -> None:
     columns = gains(results["models"])
-    models = list(dict.fromkeys(model for ratios in columns.values() for model in ratios))
+    models = models_in(columns)
     figure = Figure(figsize=(9, 1.2 + 0.42 * len(models)), layout="constrained")
     panels = dict(zip(MODES, figure.subplots(1, 2, sharex=True, sharey=True), strict=True))
     for (precision, mode), ratios in columns.items():
