@@ -168,9 +168,20 @@ def typical(errors):
 
 
 def faults_of(seed):
+    """A sum for each channel can be three times better or worse than stock's by the luck of a few
+    roundings. So it is at fault only if it is also worse on most of five other draws of the data.
+    """
+    others = functools.cache(lambda: [dict(excesses_of(seed, redraw)) for redraw in range(1, 6)])
+    for (name, size), text in excesses_of(seed):
+        if size > CHANNELS or sum((name, size) in found for found in others()) > 2:
+            yield text
+
+
+def excesses_of(seed, redraw=0):
     rng, parameters = np.random.default_rng(seed), []
     dtype = jnp.dtype(rng.choice(["bfloat16", "bfloat16", "bfloat16", "float16", "float32"]))
     stored, kind = dtype if rng.random() < 0.75 else "float32", rng.choice(KINDS)
+    rng = np.random.default_rng([seed, redraw]) if redraw else rng
 
     def draw(make, own_dtype):
         parameters.append(make(rng, kind).astype(own_dtype or stored))
@@ -212,7 +223,7 @@ def faults_of(seed):
         if np.isfinite(stocks) and not error <= 2 * stocks + floor:
             off = f"{error:.2g}, and stock's by {stocks:.2g}"
             about = f"seed {seed}, {dtype}, {kind}, {program.steps}"
-            yield f"{about}: {name} {truth.shape} is off by {off}"
+            yield (name, truth.size), f"{about}: {name} {truth.shape} is off by {off}"
 
 
 if __name__ == "__main__":
