@@ -121,20 +121,11 @@ class ConvProblem(Problem):
         if not self.options.wide_kernel or not results:
             return laid_out
         others = dict(results).keys() & {"y", "dx", "dw"} - set(form.rounding_passes)
-        is_faster_cast = platform == "cuda" and self.options.wide_kernel == "allowed" and others
-        if platform is None or instances > 1 or is_faster_cast:
-            return laid_out._in_one_dtype(platform)
+        # XLA and cuDNN take only one dtype, and per-example gradients are smaller in 16 bits.
+        if platform is None or instances > 1 or (platform == "cuda" and others):
+            inputs = dict(self.inputs) | {"w": self.dtype}
+            return dataclasses.replace(laid_out, inputs=tuple(inputs.items()))
         return laid_out
-
-    def _in_one_dtype(self, platform: str | None) -> "ConvProblem":
-        """XLA and cuDNN take only one, and per-example gradients are smaller in 16 bits."""
-        if self.options.wide_kernel == "allowed":
-            return dataclasses.replace(
-                self, inputs=tuple((dict(self.inputs) | {"w": self.dtype}).items())
-            )
-        wide = self.item_dtype("w")
-        inputs = tuple((name, wide) for name in self.input_names)
-        return self if platform else dataclasses.replace(self, dtype=wide, inputs=inputs)
 
     def converted(self, arrays: Arrays, to: "ConvProblem") -> Arrays:
         rank, converted = len(self.geometry.axes), dict(arrays)

@@ -26,9 +26,7 @@ class Options(NamedTuple):
     may_be_split: bool = False  # whether `accelerate` sees samples split over an auto mesh
     has_pad: bool = False  # whether `accelerate` has moved a `pad` into the call's padding
     is_named: bool = False  # whether a convolution names its result, for a policy to save
-    # Whether `accelerate` has moved a kernel's cast from float32 into the call. If "needed",
-    # the kernel's gradient must not be rounded.
-    wide_kernel: Literal["", "allowed", "needed"] = ""
+    wide_kernel: bool = False  # whether `accelerate` has moved its cast from float32 into the call
 
     def lenient(self) -> "Options":
         """For a call that nobody asked to be native, and that may thus fall back to XLA."""

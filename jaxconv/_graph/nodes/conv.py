@@ -154,8 +154,7 @@ class Conv:
     def fusions(self) -> Sequence[Fusion]:
         options = self.scope.for_call()._replace(has_pad=self.has_pad)
         if self.kernel.dtype != self.eqn.invars[1].aval.dtype:
-            # Summed taps' gradients are added up again, and may cancel.
-            options = options._replace(wide_kernel="needed" if self.upsampled else "allowed")
+            options = options._replace(wide_kernel=True)
         if options.note:
             taken = {
                 "upsampling": self.upsampled or self.repeated,
@@ -170,6 +169,12 @@ class Conv:
         if self.join and not self.join.in_training:
             function = unless_differentiated(
                 function, _activating(_Call(self, options, reads_parts=False))
+            )
+        if self.upsampled:
+            unfolded = dataclasses.replace(self, upsampled=None)
+            repeated = dataclasses.replace(unfolded, repeated=self.upsampled)
+            function = unless_differentiated(
+                function, _activating(_Call(repeated, options, reads_parts=unfolded.may_gather()))
             )
         fusion = Fusion(self.eqn, self.claims, self.inputs, made, function)
         return [forking(fusion) if self.forks else fusion]
@@ -195,7 +200,7 @@ class _Call:
     conv: Conv
     options: Options
     activates: bool = True  # If not, the activation follows the op in plain JAX.
-    reads_parts: bool = True  # of a join. If not, it reads their concatenation.
+    reads_parts: bool = True  # of a join or an upsampling. If not, it reads a copy of the whole.
 
     def __call__(self, x: jax.Array, w: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
         conv, ending, result = self.conv, self.conv.ending, self.conv.result
@@ -237,7 +242,8 @@ class _Call:
         lhs = x.reshape(upsampling.shape) if upsampling else x
         lhs = source.view.to_op(source.named(lhs.astype(dtype)))
         if conv.repeated:
-            sources, spatial = {"x": lhs}, params["dimension_numbers"].lhs_spec[2:]
+            sources = {"x": lhs} if self.reads_parts else None
+            spatial = params["dimension_numbers"].lhs_spec[2:]
             for axis, factor in zip(spatial, conv.repeated.factors, strict=True):
                 lhs = lhs.repeat(factor, axis)
         if conv.upsampled:

@@ -7,6 +7,9 @@ so 3×3 taps for each output become 2×2, and the upsampled tensor never exists.
 before any cast to 16 bits. The sums of a kernel that is stored in 16 bits would need more. There,
 and beside a stride or another padding, the convolution keeps its taps and gathers the repeats.
 
+So it does under differentiation. Each phase's summed taps round differently, and a gradient that
+alternates would add up that pattern.
+
 Where neither is done, the gathers of `jax.image.resize` become a broadcast. XLA sums that one's
 gradient without a scatter, and can split it over devices.
 """
@@ -62,7 +65,8 @@ def fold(graph: Graph, conv: Conv) -> Conv:
     params, options = conv.params, conv.scope.options
     steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
     unrounded = conv.kernel.in_full_precision() if max(steps) == 1 else None
-    if not unrounded or params["batch_group_count"] > 1 or any(modes_of(params)):
+    is_plain = params["batch_group_count"] == 1 and not any(modes_of(params))
+    if not unrounded or not is_plain or conv.scope.is_differentiated:
         return conv
     if (found := _found(conv)) and (options.implementation == "native" or _pays(found, conv)):
         return dataclasses.replace(conv, source=found.source, kernel=unrounded, upsampled=found)

@@ -84,12 +84,15 @@ def test_other_ranks(rank):
 
 @pytest.mark.parametrize("stored", ["float32", "bfloat16"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_taps_are_summed_only_before_any_rounding(dtype, stored):
+def test_taps_are_summed_only_before_any_rounding_and_without_a_gradient(dtype, stored):
     function = lambda x, w: conv(resize(x, 12, 12), w.astype(dtype))
     x, w = X.astype(jnp.dtype(dtype)), W.astype(jnp.dtype(stored))
     for own, arrays in ((lambda x: function(x, jnp.asarray(w)), (x,)), (function, (x, w))):
         (record,) = check(own, *arrays, tolerance=0.02)
         assert "upsampling" in record.fused
+        assert record.shapes[1][:2] == (3, 3)
+        with jaxconv.options(implementation="native"):
+            (record,) = jaxconv.explain(jaxconv.accelerate(own))(*arrays)
         assert record.shapes[1][:2] == ((4, 4) if stored == "float32" else (3, 3))
 
 
@@ -129,10 +132,10 @@ def test_auto_rewrites_only_what_gains():
 
 
 @pytest.mark.cuda_build
-def test_the_large_tensor_never_exists():
+def test_the_large_input_never_exists():
     loss = jaxconv.accelerate(lambda x, w: jnp.sin(conv(resize(x, 12, 12), w[..., :5])).sum())
     with jaxconv.options(implementation="native"):
-        text = lower_for_cuda(jax.grad(loss, (0, 1)), X, W).as_text()
+        text = lower_for_cuda(jax.grad(loss, 1), X, W).as_text()
     assert "4x12x12x5xf32" in text and "4x12x12x8xf32" not in text
 
 
