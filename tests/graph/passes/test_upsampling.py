@@ -92,7 +92,7 @@ def test_taps_are_summed_only_before_any_rounding_and_without_a_gradient(dtype, 
         assert "upsampling" in record.fused
         assert record.shapes[1][:2] == (3, 3)
         with jaxconv.options(implementation="native"):
-            (record,) = jaxconv.explain(jaxconv.accelerate(own))(*arrays)
+            (record,) = jaxconv.explain(jax.jit(jaxconv.accelerate(own)))(*arrays)
         assert record.shapes[1][:2] == ((4, 4) if stored == "float32" else (3, 3))
 
 
