@@ -58,7 +58,7 @@ def _found(conv: Conv) -> Upsampling | None:
     spatial = tuple(along.get(axis, 1) for axis in params["dimension_numbers"].lhs_spec[2:])
     if not 1 < math.prod(spatial) == math.prod(factors) or _is_split(chain, factors):
         return None
-    return Upsampling(source, shape, spatial)
+    return Upsampling(source, shape, spatial) if max(spatial) <= _MOST_REPEATS else None
 
 
 def fold(graph: Graph, conv: Conv) -> Conv:
@@ -75,7 +75,7 @@ def fold(graph: Graph, conv: Conv) -> Conv:
 
 def gather(graph: Graph, conv: Conv) -> Conv:
     found = None if conv.upsampled else _found(conv)
-    if not found or max(found.factors) > _MOST_REPEATS or not conv.may_gather():
+    if not found or not conv.may_gather():
         return conv
     gathered = dataclasses.replace(conv, source=found.source, repeated=found)
     if conv.scope.options.implementation == "native":

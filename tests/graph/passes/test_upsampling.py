@@ -151,3 +151,9 @@ def test_what_is_not_folded_is_broadcast(name, dtype, monkeypatch):
     text = str(jax.make_jaxpr(jax.grad(jaxconv.accelerate(loss)))(X, W))
     assert ("gather" in text) == ("scatter" in text) == (name == "fractional")
     check(function, X, W, tolerance=0.02 if dtype == "bfloat16" else 3e-5)
+
+
+def test_more_repeats_than_a_call_takes_are_copied():
+    function = lambda x, w: conv(x.repeat(1025, 2), w)
+    (record,) = check(function, X[:1, :2, :2], W, tolerance=1e-3)
+    assert "upsampling" not in record.fused
