@@ -82,11 +82,11 @@ struct Problem {
   JAXCONV_INLINE int64_t group_channels() const { return channels / groups; }
   JAXCONV_INLINE int64_t group_size() const { return group_channels() * positions; }
 
-  // The elements that a GPU's thread may move at once: 16 bytes, unless each channel also takes
-  // registers for coefficients and their sums.
-  JAXCONV_INLINE int widest_access() const {
+  // The elements that a GPU's thread may move at once: 16 bytes, unless they are of several
+  // channels, which each take registers for coefficients and their sums.
+  JAXCONV_INLINE int widest_access(bool across_channels) const {
     const bool is_crowded =
-        channels_last && (epilogue.program.coefficients || prologue.program.coefficients);
+        across_channels && (epilogue.program.coefficients || prologue.program.coefficients);
     return is_crowded || size_of(dtype) == 4 || size_of(result_dtype) == 4 ? 4 : 8;
   }
 

@@ -20,9 +20,29 @@ import jaxconv
 BF = jnp.bfloat16
 
 
-@pytest.mark.parametrize("seed", [*range(40), 7108, 9075, 9086, 9180])
+@pytest.mark.parametrize("seed", [*range(40), 7108, 9037, 9075, 9086, 9180])
 def test_drawn_programs_on_hostile_data(seed):
     assert not list(hostile.faults_of(seed))
+
+
+@pytest.mark.parametrize("shape", [(2, 12, 12, 256), (3, 40, 40, 256)], ids=str)
+@pytest.mark.parametrize("axes", [(0, 1, 2), (1, 2)], ids=["batch", "instance"])
+def test_a_scales_gradient_cancels_the_mean_of_dy(axes, shape):
+    """It multiplies that by the error of x's mean, which for centred data is tiny in stock."""
+
+    def norm(x, scale):
+        return (x - x.mean(axes, keepdims=True)) * lax.rsqrt(x.var(axes, keepdims=True)) * scale
+
+    def dscale(norm, x, scale, dy):
+        return jax.vjp(functools.partial(norm, x), scale)[1](dy)[0]
+
+    arrays = normal(0, shape), np.ones(shape[-1], "float32"), 100 + normal(1, shape)
+    ours = run_ours(functools.partial(dscale, jaxconv.accelerate(norm)), *arrays)
+    with jax.default_device(jax.devices("cpu")[0]):
+        stock = dscale(norm, *arrays)
+        with jax.enable_x64():
+            exact = np.float64(dscale(norm, *map(np.float64, arrays)))
+    assert hostile.rms(np.float64(ours) - exact) < 2 * hostile.rms(np.float64(stock) - exact)
 
 
 def natively(function, *arrays):

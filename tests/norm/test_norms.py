@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers.cases import Norm
+from helpers.cases import Norm, Snaked
 from helpers.layers import assert_close
 from helpers.oracle import wide
 from helpers.support import (
@@ -60,6 +60,24 @@ def test_batch_norm_by_columns(shape, dtype, activation, more):
     case.check(with_plain=False)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("wrap", [lambda case: case, Snaked], ids=["silu", "snake"])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((1201, 328, 5, 5), "bfloat16"),
+        ((70, 1030, 7, 7), "float16"),
+        ((300, 1, 250), "float32"),
+        ((517, 7, 2), "float32"),
+    ],
+    ids=str,
+)
+def test_batch_norm_by_spans_of_columns(shape, dtype, wrap):
+    case = wrap(case_of("batch", shape, dtype, axis=1))
+    assert engines_for_cuda(case) == [["norm-batch"]] * 2
+    case.check(with_plain=False)
+
+
 @pytest.mark.parametrize("kind", ["layer", "rms"])
 @pytest.mark.parametrize("per_sample", [(), ("scale",)], ids=str)
 def test_many_rows_for_each_gradient(kind, per_sample):
@@ -77,8 +95,7 @@ def test_batch_norm_with_the_channels_elsewhere(axis):
     case = case_of("batch", axis=axis)
     case.check()
     (record,) = jaxconv.explain(case.ours)(**case.inputs())
-    on_a_gpu = "each channel's runs of positions are not whole vectors" * axis
-    assert record.reason == (on_a_gpu if ON_GPU else "the kernels would need a transposed copy")
+    assert record.reason == ("" if ON_GPU else "the kernels would need a transposed copy")
 
 
 @pytest.mark.parametrize("kind", ["layer", "rms"])
@@ -236,6 +253,8 @@ def test_running_averages_cost_the_backward_pass_nothing():
         ((300, 52, 24), "float16"),
         ((5, 130, 131, 3), "float32"),
         ((6, 49, 9), "bfloat16"),
+        ((3, 6, 25, 25), "float16"),
+        ((2, 5, 64, 66), "float32"),
     ],
 )
 def test_a_batch_norm_reads_channels_first_in_place(shape, dtype, has_nvrtc):
@@ -250,8 +269,10 @@ def test_a_batch_norm_reads_channels_first_in_place(shape, dtype, has_nvrtc):
 
 @pytest.mark.host
 @pytest.mark.cuda_build
-@pytest.mark.parametrize(("size", "engine"), [(56, "norm-cooperative"), (7, "xla")])
-def test_a_gpu_takes_channels_first_in_whole_vectors(size, engine):
+@pytest.mark.parametrize(
+    ("size", "engine"), [(112, "norm-cooperative"), (7, "norm-batch"), (35, "xla")]
+)
+def test_which_kernel_takes_channels_first(size, engine):
     norm = lambda x: jaxconv.batch_norm(x, channel_axis=1)[0]
     x = jax.ShapeDtypeStruct((32, 64, size, size), "bfloat16")
     assert jaxconv.explain(norm, "cuda")(x)[0].engines == (engine,)

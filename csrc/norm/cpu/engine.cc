@@ -130,15 +130,17 @@ class Runner {
       auto at = [&](int64_t i) {
         return Real(x[p_.channels_last ? i * p_.channels + c : c * p_.positions + i]);
       };
-      row(n, kCentre)[c] = median_of(at(0), at(p_.positions / 2), at(p_.positions - 1));
+      row(n, kCentre)[c] = shift_among(at(0), at(p_.positions / 2), at(p_.positions - 1));
     }
   }
 
+  // A tile may hold a whole channel, so a group of one is always summed again.
   bool correct_shifts(int64_t n) {
     bool has_moved = false;
     for (int64_t c = first_channel_; c < end_channel_; ++c) {
       const double deviations = sum(n, 0, c);
-      if (!is_far_off<double>(deviations, sum(n, 1, c), p_.positions)) continue;
+      if (group_channels_ > 1 && !is_far_off<double>(deviations, sum(n, 1, c), p_.positions))
+        continue;
       row(n, kCentre)[c] += deviations / p_.positions, has_moved = true;
     }
     return has_moved;

@@ -12,7 +12,7 @@
 namespace jaxconv::norm::batch {
 
 constexpr Shape kShape{JAXCONV_CONSTANTS};
-constexpr int kVector = kShape.vector;
+constexpr int kVector = kShape.vector, kSpan = kShape.span;
 using X = cuda::Element<kShape.dtype>;
 using Y = cuda::Element<kShape.result_dtype>;
 using Finer = std::conditional_t<(sizeof(X) > sizeof(Y)) && kShape.is_backward, X, Y>;
@@ -89,10 +89,10 @@ class Pass {
         prologue_(p_.prologue),
         block_(launch),
         channel_(block_.kept_channel()) {
-    prologue_.load(0, [&](int i) { return block_.own_channel() + i; });
+    prologue_.load(0, [&](int i) { return block_.own_channel(i); });
 #pragma unroll
     for (int i = 0; i < kVector; ++i)
-      coefficients_[i] = cuda::coefficients_of(p_.epilogue, 0, block_.own_channel() + i);
+      coefficients_[i] = cuda::coefficients_of(p_.epilogue, 0, block_.own_channel(i));
   }
 
   __device__ __forceinline__ void forward() {
@@ -112,10 +112,11 @@ class Pass {
 
     const void* residual = p_.epilogue.residual.data;
     auto back = way_back<kShape.has_residual>(p_.y != nullptr, nullptr, residual);
-    float2 total = block_.total(moments);
+    Total total = block_.total(moments);
     // All parts of a slab have the same totals, so they agree on this.
-    if (__syncthreads_or(block_.is_keeper() && is_far_off<float>(total.x, total.y, l_.positions))) {
-      shift += total.x / l_.positions;
+    if (__syncthreads_or(block_.is_keeper() &&
+                         is_far_off<float>(total.first, total.second, positions()))) {
+      shift += float(total.first) / positions();
       block_.share({shift}, affine_);
 #pragma unroll
       for (float2& sums : moments) sums = {0, 0};
@@ -123,15 +124,18 @@ class Pass {
       for (int step = 0; step < block_.steps(); ++step) add_moments(Row{load<X>(p_.x, step)});
       total = block_.total(moments, 1);
     }
-    const float rest = total.x / l_.positions, spread = fmaf(-rest, rest, total.y / l_.positions);
+    const double rest = total.first / positions();
+    const float spread = fmaf(-rest, rest, total.second / positions());
     const float variance = spread < 0 ? 0 : spread,
                 inverse_deviation = l_.root.capped(rsqrtf(variance + l_.root.epsilon));
-    const auto mean = Rounded<float>::sum(shift, rest).plus(kept.input_bias);
+    const float centre = shift + rest;
+    const auto mean =
+        Rounded<float>{centre, float(shift - double(centre) + rest)}.plus(kept.input_bias);
     if (block_.writes_sums()) p_.statistics.store<float>(channel_, {mean, inverse_deviation});
     if (block_.writes_sums() && p_.moments)
       static_cast<float2*>(p_.moments)[channel_] = {mean.value, variance};
 
-    share_affine(shift + rest, inverse_deviation, kept);
+    share_affine(centre, inverse_deviation, kept);
     finish<kShape.has_residual>(back, p_.y != nullptr, residual, [&](int step, const Row& row) {
       Values z = preactivation(row, centred(row));
 #pragma unroll
@@ -169,14 +173,14 @@ class Pass {
     const void* added = kShape.has_dskip ? p_.dskip.data : p_.epilogue.residual.data;
     const bool returns = kShape.wants_dx || kShape.sums_dx || kShape.summed_input_pairs;
     auto back = way_back<kAdds>(returns, kReadsDresidual ? p_.dresidual.data : p_.dy, added);
-    const float2 total = block_.total(products);
-    const float dbias = total.x,
-                dscale = fmaf(-centre.remainder, dbias, total.y) * inverse_deviation;
+    const Total total = block_.total(products);
+    const float dbias = total.first,
+                dscale = fmaf(-centre.remainder, dbias, total.second) * inverse_deviation;
     if (block_.writes_sums() && p_.dbias) cuda::store_element(p_.dbias, channel_, dbias);
     if (block_.writes_sums() && p_.dscale) cuda::store_element(p_.dscale, channel_, dscale);
 
     write_gradients<kShape.summed_pairs>(coefficient_sums_, 1, p_.dcoefficients);
-    const float weight = -inverse_deviation * kept.scale / l_.positions;
+    const float weight = -inverse_deviation * kept.scale / positions();
     float4 line[kVector];
     const float slope =
         l_.root.is_capped(inverse_deviation) ? 0 : weight * dscale * inverse_deviation;
@@ -196,7 +200,7 @@ class Pass {
     write_gradients<kShape.summed_input_pairs>(prologue_.sums(), 1 + kShape.summed_pairs,
                                                p_.dinput_coefficients);
     if (!kShape.sums_dx) return;
-    const float dinput_bias = block_.total(dx_sums, kShape.rounds() - 1).x;
+    const float dinput_bias = block_.total(dx_sums, kShape.rounds() - 1).first;
     if (block_.writes_sums()) cuda::store_element(p_.dinput_bias, channel_, dinput_bias);
   }
 
@@ -204,6 +208,8 @@ class Pass {
   struct Kept {
     float scale, bias, input_bias;
   };
+
+  __device__ __forceinline__ int positions() const { return l_.rows * kSpan; }
 
   __device__ __forceinline__ Kept kept_parameters() const {
     auto of = [&](const Parameter& from) { return cuda::PendingElement::of(from, 0, channel_); };
@@ -217,10 +223,11 @@ class Pass {
   __device__ __forceinline__ float first_shift() const {
     const auto prologue = prologue_of_channel(p_.prologue, 0, channel_);
     auto at = [&](int64_t sevenths) {
-      const int64_t row = l_.positions * sevenths / 7;
-      return prologue(float(static_cast<const X*>(p_.x)[row * l_.channels + channel_]), 0);
+      const int64_t position = positions() * sevenths / 7, row = position / kSpan;
+      const int64_t index = (row * l_.channels + channel_) * kSpan + position % kSpan;
+      return prologue(float(static_cast<const X*>(p_.x)[index]), 0);
     };
-    return median_of(at(1), at(3), at(6));
+    return shift_among(at(1), at(3), at(6));
   }
 
   // The way back begins with the rows that are not held,
@@ -298,10 +305,10 @@ class Pass {
 #pragma unroll
       for (int i = 0; i < kVector; ++i)
         sums[i] = {own[i].value[2 * pair], own[i].value[2 * pair + 1]};
-      const float2 total = block_.total(sums, round + pair);
+      const Total total = block_.total(sums, round + pair);
       const Parameter* to = gradients + 2 * pair;
-      if (block_.writes_sums() && to[0]) cuda::store_element(to[0], channel_, total.x);
-      if (block_.writes_sums() && to[1]) cuda::store_element(to[1], channel_, total.y);
+      if (block_.writes_sums() && to[0]) cuda::store_element(to[0], channel_, total.first);
+      if (block_.writes_sums() && to[1]) cuda::store_element(to[1], channel_, total.second);
     }
   }
 
@@ -319,7 +326,7 @@ class Pass {
   const Problem& p_;
   const cuda::CompiledActivator<Finer> activator_;
   CompiledPrologue<kVector> prologue_;
-  const Block<kVector> block_;
+  const Block<kVector, kSpan> block_;
   const int channel_;  // that this thread keeps
   Coefficients coefficients_[kVector], coefficient_sums_[kVector] = {};
   float4 affine_[kVector];  // each channel's centre, and the gain and the bias of z

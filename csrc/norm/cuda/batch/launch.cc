@@ -22,7 +22,9 @@ double edge_bytes(int64_t alignment) {
 }
 
 Shape shape_of(const Problem& p) {
-  Shape s{p.dtype, p.result_dtype, p.backward, int(std::gcd(p.widest_access(), p.channels))};
+  const int span = p.channels_last ? 1 : p.inner.value;
+  Shape s{p.dtype, p.result_dtype, p.backward,
+          int(std::gcd(p.widest_access(true), p.channels * span)), span};
   for (int i = 0; i < kMaxCoefficients; ++i) {
     if (p.dcoefficients[i]) s.summed_pairs = i / 2 + 1;
     if (p.dinput_coefficients[i]) s.summed_input_pairs = i / 2 + 1;
@@ -35,11 +37,12 @@ Shape shape_of(const Problem& p) {
 
 double microseconds(const Problem& p, const Shape& s, const Layout& l) {
   const int passes = 2 + p.backward, piece = l.vectors * s.x_bytes();
-  const int64_t row = p.channels * size_of(p.dtype);
+  const int64_t row = p.channels * s.span * size_of(p.dtype);
   const double edge = l.slabs > 1 ? edge_bytes(std::gcd(piece, row)) : 0;
-  const double memory = double(p.positions) * row * (1 + edge / piece) / kBytesPerMicrosecond;
+  const double memory =
+      double(p.positions / s.span) * row * (1 + edge / piece) / kBytesPerMicrosecond;
   const double busiest = double(l.steps) * l.lanes * piece / kBlockBytesPerMicrosecond;
-  const double exchanged = double(l.parts) * l.vectors * s.vector * sizeof(float2);
+  const double exchanged = double(l.parts) * l.vectors * s.vector / s.span * sizeof(float2);
   return passes * greater(memory, busiest) + exchanged / kExchangedBytesPerMicrosecond;
 }
 
@@ -49,21 +52,23 @@ std::optional<Config> choose_config(const Problem& p, const cuda::Device& device
                                     int64_t workspace_bytes, int slabs) {
   const Shape s = shape_of(p);
   const bool is_batch_norm = p.batch == 1 && p.groups == p.channels && !p.takes_no_mean;
-  if (!is_batch_norm || !p.channels_last || s.x_bytes() < kLeastAccessBytes) return {};
-  const int64_t vectors = p.channels / s.vector,
+  if (!is_batch_norm || !(p.channels_last || p.is_interleaved())) return {};
+  if (s.x_bytes() < kLeastAccessBytes) return {};
+  const int64_t rows = p.positions / s.span, vectors = p.channels * s.span / s.vector,
                 part_bytes = s.rounds() * p.channels * sizeof(float2);
   const int64_t most_parts = greater(workspace_bytes / part_bytes, 1);
   const int most_held = (device.shared_bytes_per_block(1) - s.table_bytes()) / s.step_bytes();
   std::optional<Config> best;
   for (Layout l{1}; l.slabs <= device.multiprocessors; ++l.slabs) {
-    l.vectors = int(ceil_div(vectors, l.slabs));
-    // One thread looks after each of a slab's channels, which caps their number.
-    if (l.vectors * s.vector > kThreads || ceil_div(vectors, l.vectors) != l.slabs) continue;
+    l.vectors = int(round_up(ceil_div(vectors, l.slabs), s.span / std::gcd(s.span, s.vector)));
+    // A thread streams each of a slab's vectors, and one looks after each of its channels.
+    if (l.vectors > kThreads || l.vectors * s.vector / s.span > kThreads) continue;
+    if (ceil_div(vectors, l.vectors) != l.slabs) continue;
     if (slabs && l.slabs != slabs) continue;
     l.lanes = kThreads / l.vectors;
-    const int64_t worthwhile = ceil_div(p.positions, l.lanes * kLeastSteps);
+    const int64_t worthwhile = ceil_div(rows, l.lanes * kLeastSteps);
     l.parts = int(lesser(lesser(worthwhile, most_parts), device.multiprocessors / l.slabs));
-    l.steps = int(ceil_div(p.positions, l.parts * l.lanes));
+    l.steps = int(ceil_div(rows, l.parts * l.lanes));
     l.held = lesser(l.steps, most_held);
     if (!best || microseconds(p, s, l) < microseconds(p, s, best->layout))
       best = {s, l, l.parts > 1 ? l.parts * part_bytes : 0};
@@ -74,7 +79,8 @@ std::optional<Config> choose_config(const Problem& p, const cuda::Device& device
 void run(const Problem& p, const Config& config, Workspace workspace, const Context& context) {
   const auto& [s, l, mailbox_bytes] = config;
   void* mailbox = workspace.take(mailbox_bytes);
-  const Launch launch{p, mailbox, p.root.as<float>(), int(p.positions), int(p.channels), l};
+  const Launch launch{p, mailbox, p.root.as<float>(), int(p.positions / s.span), int(p.channels),
+                      l};
   if (mailbox_bytes) fill(mailbox, 0xff, mailbox_bytes, context);
   const cuda::Grid grid{l.slabs * l.parts, kThreads, s.table_bytes() + l.held * s.step_bytes(),
                         l.parts > 1};

@@ -12,7 +12,8 @@ inline constexpr int kThreads = 512;
 struct Shape {
   DType dtype, result_dtype;
   int is_backward;
-  int vector;  // channels of an access
+  int vector;  // columns of an access
+  int span;    // columns of a channel
   int has_residual, residual_is_y, has_dskip, wants_dx, wants_dresidual;
   int summed_pairs, summed_input_pairs;  // of the coefficients
   int sums_dx;                           // for the input's bias
@@ -21,7 +22,7 @@ struct Shape {
   JAXCONV_INLINE constexpr int rounds() const {
     return is_backward ? 1 + summed_pairs + summed_input_pairs + sums_dx : 2;
   }
-  // A pair of sums for each channel of each thread, or a keeper's four coefficients.
+  // A pair of sums for each column of each thread, or a keeper's four coefficients.
   JAXCONV_INLINE constexpr int table_bytes() const { return kThreads * greater(vector, 2) * 8; }
   JAXCONV_INLINE constexpr int x_bytes() const { return vector * size_of(dtype); }
   // Of one row of each thread, in shared memory.
@@ -30,7 +31,8 @@ struct Shape {
   }
 };
 
-// x is a matrix of positions by channels. A block takes a *slab* of its columns, and the slab's
+// x is a matrix of positions by channels. With channels first, it has a row for each sample, and a
+// channel *spans* a column for each position. A block takes a *slab* of whole channels, whose
 // *parts* take turns at the rows. So the whole GPU moves along the matrix together, and DRAM sees
 // whole rows however narrow a slab is.
 struct Layout {
@@ -44,7 +46,7 @@ struct Launch {
   Problem problem;
   void* mailbox;  // [round][part][channel] pairs of floats, with all bits set until posted
   Root<float> root;
-  int positions, channels;
+  int rows, channels;
   Layout layout;
 };
 

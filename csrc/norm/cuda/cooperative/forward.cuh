@@ -29,7 +29,7 @@ struct Kept {
     const int channel = tile.is_keeper() ? tile.kept_channel(unit) : 0;
     const auto prologue = prologue_of_channel(tile.p.prologue, unit.sample, channel);
     auto at = [&](int i) { return prologue(float(values[i]), 0); };
-    return median_of(at(0), at(1), at(2));
+    return shift_among(at(0), at(1), at(2));
   }
 };
 
@@ -80,10 +80,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentThreads / kThrea
     Moments moments(tile);
     ring.first_visit(unit.origin, next.origin,
                      [&](const auto& row) { moments.add(prologue(row[kX])); });
-    float2 about_shift = sums.by_channel(moments.sums);
+    double2 about_shift = sums.by_channel<double2>(moments.sums);
     // Each block has shifts of its own, so the rest of the subgrid need not know of this.
     if (__syncthreads_or(is_far_off<float>(about_shift.x, about_shift.y, tile.positions()))) {
-      shift += about_shift.x / tile.positions();
+      shift += float(about_shift.x) / tile.positions();
       if (tile.is_keeper()) tile.kept_entry(tile.layout.before).x = shift;
       __syncthreads();
       Moments again(tile);
@@ -91,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentThreads / kThrea
       for (int row = 0; row < tile.own_rows(); ++row)
         again.add(prologue(cuda::load<kVector>(
             static_cast<const X*>(p.x) + stored_at(p, unit.origin + row * tile.own_stride()))));
-      about_shift = sums.by_channel(again.sums);
+      about_shift = sums.by_channel<double2>(again.sums);
     }
 
     Coefficients coefficients[kChannels];

@@ -35,7 +35,8 @@ class Sums {
   }
 
   // Adds up the threads of each column. Keepers get their channel's sums.
-  __device__ float2 by_channel(float2 (&sums)[kChannels]) const {
+  template <class Total = float2>
+  __device__ Total by_channel(float2 (&sums)[kChannels]) const {
     const bool interleaved = kShape.channels_last;
     const int lane = threadIdx.x % cuda::kWarp, stride = interleaved ? t_.columns : 1;
     // The threads from this one to the warp's end that may be in its column.
@@ -55,7 +56,7 @@ class Sums {
       for (int i = 0; i < kChannels; ++i) row[tile_.column * kChannels + i] = sums[i];
     }
     __syncthreads();
-    float2 total{0, 0};
+    Total total{0, 0};
     if (tile_.is_keeper()) {
 #pragma unroll
       for (int warp = 0; warp < kWarps; ++warp) {

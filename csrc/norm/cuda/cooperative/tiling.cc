@@ -184,8 +184,8 @@ class Planner {
 }  // namespace
 
 int vector_size(const Problem& p) {
-  return int(
-      std::gcd(p.channels_last ? p.channels : p.positions / p.outer.value, p.widest_access()));
+  return int(std::gcd(p.channels_last ? p.channels : p.positions / p.outer.value,
+                      p.widest_access(p.channels_last)));
 }
 
 std::optional<Tiling> choose_tiling(const Problem& problem, const cuda::Device& device,

@@ -29,7 +29,8 @@ Shape shape_of(const Problem& p) {
   Shape s{p.dtype, p.result_dtype, p.backward, p.channels_last, p.takes_no_mean};
   s.positions = int(p.positions), s.group_channels = int(p.group_channels()),
   s.groups = int(p.groups);
-  s.vector = std::gcd(p.widest_access(), p.channels_last ? s.group_channels : s.positions);
+  s.vector =
+      std::gcd(p.widest_access(p.channels_last), p.channels_last ? s.group_channels : s.positions);
   s.input_bias = dtype_of(p.input_bias);
   s.scale = dtype_of(p.epilogue.scale), s.bias = dtype_of(p.epilogue.bias);
   s.has_residual = bool(p.epilogue.residual), s.residual_is_y = p.affine_weight == 0;
