@@ -94,9 +94,8 @@ std::vector<Task> whole_or_split(const Task& whole) {
 // None if the kernels cannot do the call. If the first differentiates, it writes `dz`.
 std::vector<Task> tasks_of(const Problem& p, void* dz = nullptr) {
   constexpr int kKnown = Epilogue::kBias | Epilogue::kActivation | Epilogue::kExpression;
-  if (!p.epilogue.has_only(kKnown | p.backward * Epilogue::kPreactivation) ||
-      p.epilogue_gradient_count() > bool(p.dbias))
-    return {};
+  const int more = p.backward ? Epilogue::kPreactivation : Epilogue::kOffset | Epilogue::kScale;
+  if (!p.epilogue.has_only(kKnown | more) || p.epilogue_gradient_count() > bool(p.dbias)) return {};
   if (p.neighbours &&
       (p.transposed || p.dx_neighbours.activated || p.neighbours.prologue.normalises))
     return {};

@@ -95,8 +95,8 @@ def epilogue(graph: Graph, conv: Conv) -> Conv:
     always, takes_expression = options.implementation == "native", _takes_expression(eqn, options)
     bare = Chain.start(graph, eqn.outvars[0])
     endings = _endings(Ending(bare), eqn, takes_expression)
-    # No depthwise kernel takes a scale. A call with one has no backward pass, which a prior needs.
-    if not is_depthwise(eqn) and not conv.prior and (scaled := scaling.behind(bare, eqn)):
+    # A call with a scale has no backward pass, which a prior needs.
+    if not conv.prior and (scaled := scaling.behind(bare, eqn)):
         endings += _endings(Ending(*scaled), eqn, takes_expression)
     for ending in reversed(endings):
         chain = ending.chain if ending.chain.dtype == bare.dtype else ending.chain.in_16_bits(True)

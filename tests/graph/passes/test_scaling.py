@@ -14,6 +14,7 @@ from helpers.accelerated import BIAS, DEPTHWISE, W, X, assert_close, check, conv
 from helpers.cases import Conv
 from helpers.geometries.wgmma import ON_HOPPER
 from helpers.support import (
+    ON_GPU,
     assert_accurate,
     custom_calls,
     forced,
@@ -29,6 +30,7 @@ from jaxconv._conv.api import convolve
 from jaxconv._core.notes import Inquiry, explaining
 from jaxconv._core.options import current_options
 
+NUMBERS = "NHWC", "HWIO", "NHWC"
 MEAN, VARIANCE, GAMMA = normal(5, (8,)), 1 + normal(6, (8,)) ** 2, normal(7, (8,))
 
 
@@ -118,7 +120,7 @@ def test_the_kernels(dtype, channels, plan):
     x, w = normal(0, (3, 9, 10, 32), dtype), normal(1, (3, 3, 32, channels), dtype, 0.1)
     offset, scale, bias = (normal(seed, (channels,)) for seed in (2, 3, 4))
     skip = normal(5, (3, 9, 10, channels), dtype)
-    window = (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), 1, 1, "highest"
+    window = (1, 1), "SAME", None, None, NUMBERS, 1, 1, "highest"
 
     def function(x, w):
         scaling = {"offset": offset, "scale": scale}
@@ -136,6 +138,37 @@ def test_the_kernels(dtype, channels, plan):
     z = (Conv(x.shape, w.shape).exact(x=x, w=w)[0] + offset) * scale + bias
     z += 0 if skip is None else oracle.wide(skip)
     assert_accurate({"y": y}, {"y": z / (1 + np.exp(-z))})
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "dtype", "kernel"),
+    [
+        (3, 1, "float32", "scalar"),
+        (3, 2, "bfloat16", "scalar"),
+        (5, 2, "float16", "scalar"),
+        (7, 1, "bfloat16", "tensor"),
+    ],
+)
+def test_the_depthwise_kernels(size, stride, dtype, kernel):
+    x, w = normal(0, (3, 19, 20, 40), dtype), normal(1, (size, size, 1, 40), dtype, 0.3)
+    offset, scale, bias = (normal(seed, (40,)) for seed in (2, 3, 4))
+
+    @jaxconv.accelerate
+    def function(x, w):
+        y = jax.lax.conv_general_dilated(x, w, (stride,) * 2, "SAME", None, None, NUMBERS, 40)
+        return jax.nn.relu6(((y + offset) * scale + bias).astype(dtype))
+
+    with jaxconv.options(implementation="native"):
+        (record,) = jaxconv.explain(function)(x, w)
+    assert record.fused == ("scale", "bias", "relu6")
+    assert record.engines == (f"depthwise-{kernel}" if ON_GPU else "depthwise",)
+    z = (Conv(x.shape, w.shape, stride=stride).exact(x=x, w=w)[0] + offset) * scale + bias
+    assert_accurate({"y": run_ours(function, x, w)}, {"y": z.clip(0, 6)})
+
+
+@pytest.mark.host
+def test_a_trained_scale_behind_a_depthwise_convolution():
+    assert "scale" in fused(lambda x, w, s: relu(with_linen(conv(x, w), s)), X, DEPTHWISE, GAMMA)
 
 
 @pytest.mark.host
@@ -184,7 +217,7 @@ def test_upsampled_transposed_and_strided_convolutions():
     for stride in (2, 4):  # The planner folds the longer one into the channels.
         steps, w = ((stride,) * 2, "SAME"), normal(1, (4, 4, 8, 8), scale=0.1)
         for layer in (jax.lax.conv_transpose, jax.lax.conv_general_dilated):
-            numbers = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "precision": "highest"}
+            numbers = {"dimension_numbers": NUMBERS, "precision": "highest"}
             function = functools.partial(layer, **numbers)
             assert "scale" in fused(lambda x, w, f=function, s=steps: with_linen(f(x, w, *s)), X, w)
 
@@ -205,7 +238,6 @@ def test_it_can_be_transposed():
 
 @pytest.mark.host
 def test_what_is_left_to_xla():
-    assert "scale" not in fused(lambda x, w: with_linen(conv(x, w)), X, DEPTHWISE)
     # The engines round before the residual, which stock does not do here.
     wide = lambda x, w: (conv(x, w) * GAMMA + x).astype(x.dtype)
     assert fused(wide, X.astype(jnp.bfloat16), W.astype(jnp.bfloat16), tolerance=0.02) == ()

@@ -12,7 +12,7 @@
 
 #include "conv/cuda/moments.cuh"
 #include "conv/cuda/prologue.cuh"
-#include "conv/depthwise/streamed/stream.cuh"
+#include "conv/depthwise/streamed/epilogue.cuh"
 
 namespace jaxconv::conv::depthwise::streamed {
 
@@ -36,7 +36,7 @@ class Walker {
         task_(launch.task),
         s_(launch.schedule),
         place_(s_, kChannels),
-        activator_(task_.epilogue),
+        epilogue_(task_.epilogue),
         prologue_(task_.neighbours.prologue) {}
 
   __device__ __forceinline__ void run() {
@@ -101,12 +101,7 @@ class Walker {
   }
 
   __device__ __forceinline__ void load_parameters() {
-    bias_ =
-        cuda::load_parameter<kChannels>(task_.epilogue.bias, place_.first_sample, place_.channel);
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c)
-      coefficients_[c] =
-          cuda::coefficients_of(task_.epilogue, place_.first_sample, place_.channel + c);
+    epilogue_.load(place_.first_sample, place_.channel);
     if (!task_.kernel) return;
     const int step = s_.flipped ? -channels() : channels();
     const T* from = static_cast<const T*>(task_.kernel.data) +
@@ -130,7 +125,7 @@ class Walker {
   }
 
   __device__ __forceinline__ void shift_sums() {
-    const Values start = F::kCorrelates && task_.gated ? Values{} : bias_;
+    const Values start = F::kCorrelates && task_.gated ? Values{} : epilogue_.start();
     for_rows_and_columns([&](int age, int row, int column) {
       sums_[age][row][column] =
           age + 1 < F::kAges ? sums_[(age + 1) % F::kAges][row][column] : start;
@@ -196,10 +191,9 @@ class Walker {
       for (int j = 0; j < F::kResults; ++j) {
         T* to = reinterpret_cast<T*>(results.address(0, row, j));
         Values z = sums_[0][row][j];
-        if constexpr (F::kGate == Gate::kResult) z = gradient(z, cuda::unpack(dy_[row][j]));
-#pragma unroll
-        for (int c = 0; c < kChannels && F::kGate == Gate::kNone; ++c)
-          z[c] = activator_.value(z[c], coefficients_[c]);
+        if constexpr (F::kGate == Gate::kResult)
+          z = epilogue_.gradient(z, cuda::unpack(dy_[row][j]));
+        if constexpr (F::kGate == Gate::kNone) z = epilogue_.value(z);
         if constexpr (kHasGradient)
           z = prologue_.gradient(cuda::unpack(x_[0][row][j]), z, inside & 1 << j);
         if constexpr (kHasSkip) z += cuda::unpack(dy_[row][j]);
@@ -218,19 +212,12 @@ class Walker {
     if constexpr (kHasSkip) results.load_beside(task_.result, task_.neighbours.dskip.data, dy_);
   }
 
-  __device__ __forceinline__ Values gradient(Values z, const Values& dy) const {
-    Coefficients unused{};
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c)
-      z[c] = activator_.gradient(z[c], dy[c], coefficients_[c], unused);
-    return z;
-  }
-
   // These two turn the sources from dy into dz, in place.
   __device__ __forceinline__ void gate_at_saved(Word* slot) const {
 #pragma unroll
     for (int j = 0; j < F::kSourceWords; ++j)
-      slot[j * kThreads] = cuda::pack<T>(gradient(read(slot, F::kFirstSaved + j), read(slot, j)));
+      slot[j * kThreads] =
+          cuda::pack<T>(epilogue_.gradient(read(slot, F::kFirstSaved + j), read(slot, j)));
   }
 
   __device__ __forceinline__ void gate_at_partner(Word* slot) const {
@@ -240,13 +227,13 @@ class Walker {
 #pragma unroll
     for (int j = 0; j < F::kSources; ++j) {
       Word* dy = slot + j * kThreads;
-      Values z = bias_;
+      Values z = epilogue_.start();
 #pragma unroll
       for (int i = 0; i < F::kColumns; ++i) {
         x[i] = i + 1 < F::kColumns ? x[(i + 1) % F::kColumns] : read(dy, F::kSourceWords + i);
         z.add_product(weights_[F::kColumns - 1 - i], x[i]);
       }
-      *dy = cuda::pack<T>(gradient(z, read(dy, 0)));
+      *dy = cuda::pack<T>(epilogue_.gradient(z, read(dy, 0)));
     }
   }
 
@@ -329,12 +316,11 @@ class Walker {
   const Operands& task_;
   const Schedule& s_;
   const Place place_;
-  const cuda::CompiledActivator<T> activator_;
-  Coefficients coefficients_[kChannels] = {};
+  OwnEpilogue<kChannels> epilogue_;
   ThePrologue prologue_;
   RunningMoments<kChannels> moments_;
   Beside dy_ = {}, x_[F::kAges] = {};  // `dy_` may be dskip. `x_` is the partners as they came.
-  Values weights_[F::kTaps] = {}, bias_{};
+  Values weights_[F::kTaps] = {};
   Values tap_sums_[F::kTaps] = {}, bias_sum_{};
   Rows sums_ = {}, partners_ = {};
 };

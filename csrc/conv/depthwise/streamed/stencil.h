@@ -41,6 +41,7 @@ struct Stencil {
   Gate gate = Gate::kNone;
   // A dilation leaves so many interleaved maps, and each thread keeps to one. Only for stride 1.
   int row_dilation = 1, column_dilation = 1;
+  int scales = false;  // whether the epilogue has a scale
   int neighbours = 0;  // their stages
   // Of the padding, by planes, rows and columns. dy wraps where x does, if that gives the
   // gradients. Otherwise the kernel's gradient walks over the padded x, which is the partner.

@@ -121,7 +121,7 @@ std::vector<Stencil> stencils_for(const Task& task) {
   }
   auto dilation = [](const Axis& a) { return a.kernel > 1 ? int(a.dilation) : 1; };
   for (Stencil& s : all) {
-    s.dtype = task.dtype, s.gate = gate_of(task);
+    s.dtype = task.dtype, s.gate = gate_of(task), s.scales = bool(task.epilogue.scale);
     s.row_dilation = dilation(g.axes[1]), s.column_dilation = dilation(g.axes[2]);
     for (int i = 0; i < kMaxRank; ++i) {
       const bool is_of_source = task.toward_output || g.axes[i].is_invertible();

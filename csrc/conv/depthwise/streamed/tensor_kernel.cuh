@@ -12,7 +12,7 @@
 
 #include "conv/cuda/block_sums.cuh"
 #include "conv/cuda/prologue.cuh"
-#include "conv/depthwise/streamed/stream.cuh"
+#include "conv/depthwise/streamed/epilogue.cuh"
 
 namespace jaxconv::conv::depthwise::streamed {
 
@@ -113,7 +113,7 @@ class Gatherer : StripBlock {
 
  public:
   __device__ explicit Gatherer(const Launch& launch)
-      : StripBlock(launch), activator_(task_.epilogue), partial_sums_(launch.sums.neighbours) {}
+      : StripBlock(launch), epilogue_(task_.epilogue), partial_sums_(launch.sums.neighbours) {}
 
   __device__ __forceinline__ void run() {
     Results results(s_, s_.result, task_.result, place_);
@@ -142,10 +142,7 @@ class Gatherer : StripBlock {
   __device__ bool has_unit(int unit) const { return unit >= 0 && unit < place_.units; }
 
   __device__ __forceinline__ void load_parameters() {
-    bias_ = cuda::load_parameter<kChannels>(task_.epilogue.bias, place_.first_sample, channel_);
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c)
-      coefficients_[c] = cuda::coefficients_of(task_.epilogue, place_.first_sample, channel_ + c);
+    epilogue_.load(place_.first_sample, channel_);
     const T* kernel = static_cast<const T*>(task_.kernel.data) +
                       task_.kernel.offset(place_.first_sample) + channel_;
     // What joins a source's column to the column of this lane's results.
@@ -183,12 +180,10 @@ class Gatherer : StripBlock {
   __device__ __forceinline__ void park_results(int offset) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      cuda::Floats<kChannels> z = bias_;
+      cuda::Floats<kChannels> z = epilogue_.start();
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c) {
-        z[c] += (&sums_[0][c].x)[i];
-        if (F::kGate == Gate::kNone) z[c] = activator_.value(z[c], coefficients_[c]);
-      }
+      for (int c = 0; c < kChannels; ++c) z[c] += (&sums_[0][c].x)[i];
+      if constexpr (F::kGate == Gate::kNone) z = epilogue_.value(z);
       const auto packed = cuda::pack<T>(z);
       pixel(offset, quad_ + i / 2 * 8, kTensorColumns + pair_ + i % 2) =
           reinterpret_cast<const Pixel&>(packed);
@@ -223,24 +218,17 @@ class Gatherer : StripBlock {
   }
 
   __device__ __forceinline__ Values gradient(Values z, const Values& dy) const {
-    Coefficients unused{};
-#pragma unroll
-    for (int c = 0; c < kWordChannels; ++c) {
-      const int channel = place_.channel + c;
-      z[c] = activator_.gradient(
-          z[c], dy[c], cuda::coefficients_of(task_.epilogue, place_.first_sample, channel), unused);
-    }
-    return z;
+    OwnEpilogue<kWordChannels> of_word(task_.epilogue);
+    of_word.load(place_.first_sample, place_.channel);
+    return of_word.gradient(z, dy);
   }
 
-  const cuda::CompiledActivator<T> activator_;
-  Coefficients coefficients_[kChannels] = {};
+  OwnEpilogue<kChannels> epilogue_;
   void* const partial_sums_;
   RunningMoments<kWordChannels> moments_;
   Word dy_[1][F::kResults] = {}, x_[1][F::kResults] = {};  // `dy_` may be dskip.
 
   Pairs bands_[F::kRows][2] = {};
-  cuda::Floats<kChannels> bias_{};
   float4 sums_[F::kAges][kChannels] = {};  // Age 0 completes in this step.
 };
 
