@@ -15,13 +15,11 @@ import jax.numpy as jnp
 from jaxconv._arrays import Arrays, Results, accumulator
 from jaxconv._conv.geometry import Axis
 from jaxconv._conv.problem import ConvProblem
-from jaxconv._core.lowering import Core, Lowering
-from jaxconv._core.op import pick
-from jaxconv._sharding.split import INPUTS
+from jaxconv._core.lowering import Core
 from jaxconv._sharding.types import derived_type
 
 SOURCES = "head", "x"  # in the order in which they are joined
-_DX: Results = (("dx", ()),)
+DX: Results = (("dx", ()),)
 
 
 def _unjoined(problem: ConvProblem, **geometry: Any) -> ConvProblem:
@@ -68,7 +66,7 @@ def on_a_copy(core: Core, problem: ConvProblem, arrays: Arrays, results: Results
     copy, wanted = functools.partial(_copy, problem), _of_sources(results)
     operands = {n: copy(arrays) if n == "x" else a for n, a in arrays.items() if n != "head"}
     rest = tuple(result for result in results if result[0] not in wanted)
-    outputs = dict(core(inner, operands, _DX * bool(wanted) + rest))
+    outputs = dict(core(inner, operands, DX * bool(wanted) + rest))
     if wanted:
         dx = outputs.pop("dx")
         batch, like = inner.batch_shape("dx", dx), jax.typeof(dx)
@@ -107,25 +105,3 @@ def dx_passes(problem: ConvProblem, results: Results) -> Iterator[tuple[str, Con
 def is_direct(problem: ConvProblem, results: Results) -> bool:
     """Whether one call can give these."""
     return not _of_sources(results) or (problem.geometry.is_invertible and not problem.join)
-
-
-@dataclasses.dataclass(frozen=True)
-class GatherLowering(Lowering):
-    def compute(self, devices: int, problem: Any, arrays: Arrays, results: Results) -> Arrays:
-        if is_direct(problem, results):
-            return super().compute(devices, problem, arrays, results)
-        compute = functools.partial(self.compute, devices)
-        if problem.stages:
-            return self.op.around_core(problem, arrays, results, compute)
-        dw = tuple(result for result in results if result[0] == "dw")
-        outputs = dict(compute(problem, arrays, dw)) if dw else {}
-        for name, own, inputs in dx_passes(problem, results):
-            operands = pick(arrays, ("dy", "w"))
-            if not name:
-                rest = tuple(result for result in results if result not in dw)
-                return outputs | dict(on_a_copy(compute, problem, operands, rest))
-            if inputs != slice(None):
-                roles = problem.item_roles("w")
-                operands["w"] = arrays["w"][..., inputs, *[slice(None)] * roles[::-1].index(INPUTS)]
-            outputs[name] = compute(own, operands, _DX)["dx"]
-        return outputs

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jaxconv._arrays import Y_ALONE, Arrays, Results, accumulator
 from jaxconv._conv import gathers, kernels, plain, shards
+from jaxconv._conv.lowering import GatherLowering
 from jaxconv._conv.problem import ConvProblem
 from jaxconv._core import nan_checks
 from jaxconv._core.lowering import Core
@@ -53,7 +54,7 @@ def _widened(problem: ConvProblem, arrays: Arrays) -> Arrays:
 
 
 class _Convolution(Op[ConvProblem]):
-    lowering = gathers.GatherLowering
+    lowering = GatherLowering
 
     def _output_tangent(
         self, problem: ConvProblem, arrays: Arrays, dz: jax.Array | None

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxconv._arrays import Y_ALONE
-from jaxconv._conv import gathers
+from jaxconv._conv import gathers, repeats
 from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._core.lowering import fast_gradients, plan_call
 from jaxconv._core.notes import Note
@@ -66,7 +66,11 @@ def _calls(
         types = {name: aval for name, aval in types.items() if not is_prior(name)}
         problem, results = problem.conv, tuple((n, dict(results).get(n, ())) for n in names)
     if problem.op == "convolution" and not gathers.is_direct(problem, results):
-        problem, dw = problem.bare, tuple(result for result in results if result[0] == "dw")
+        problem = problem.bare
+        if short := repeats.shortcut(target, platform, problem, types, results, devices):
+            yield target, short.transposed, short.operands(types), short.results
+            results = tuple(result for result in results if result not in short.results)
+        dw = tuple(result for result in results if result[0] == "dw")
         for _, own, _ in gathers.dx_passes(problem, results):
             yield target, own, {n: types[n] for n in ("dy", "w")}, (("dx", ()),)
         types, results = {n: types[n] for n in ("dy", *gathers.SOURCES) if n in types}, dw

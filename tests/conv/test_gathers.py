@@ -32,6 +32,30 @@ def test_geometries(engine, name, dtype):
         case_of(name, dtype).check()
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("factors", "window", "padding"),
+    [
+        ((2, 2), (3, 3), "SAME"),
+        ((3, 1), (2, 5), ((3, 0), (0, 2))),
+        ((4,), (3,), "VALID"),
+        ((2, 2), (1, 1), "SAME"),
+    ],
+    ids=str,
+)
+def test_the_gradients_of_repeats_multiply_no_copies(factors, window, padding, dtype):
+    x, w = (2, *[12] * len(window), 16), (*window, 16, 24)
+    case = Repeated(Conv(x, w, dtype=dtype, padding=padding, bias="float32"), factors)
+    case.check()
+    inputs = case.inputs()
+    with jaxconv.options(implementation="native"):
+        step = jax.jit(with_gradients(case.ours, ("x", "w")))
+        text = step.lower(inputs, jax.eval_shape(case.plain, **inputs)).as_text()
+    calls = [line for line in text.splitlines() if "@jaxconv_conv_backward" in line]
+    expected = [True] if dtype == "float32" else [True, False]  # There, dx is the copy's.
+    assert ["transposed = 1" in call for call in calls] == expected
+
+
 @pytest.mark.parametrize("wanted", [("head",), ("x", "w"), ("bias",)])
 def test_each_part_gets_only_the_gradient_that_is_wanted(wanted):
     case = KINDS["channels"](SMALL)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxconv._arrays import Arrays, Shape
-from jaxconv._conv import api, canonical
+from jaxconv._conv import api, canonical, repeats
 from jaxconv._conv.geometry import Geometry, modes_of
 from jaxconv._core.arguments import is_static
 from jaxconv._core.contexts import has_remat3
@@ -248,7 +248,7 @@ class _Call:
                 lhs = lhs.repeat(factor, axis)
         if conv.upsampled:
             params = conv.upsampled.rewritten(params)
-            w = conv.upsampled.summed_taps(w, params["dimension_numbers"].rhs_spec[2:])
+            w = repeats.boxed(w, conv.upsampled.factors, params["dimension_numbers"].rhs_spec[2:])
         arguments = tuple(params[name] for name in _CONV_PARAMS)
         activation = conv.ending.activation if self.activates else None
         bias, residual = operands.pop("bias", None), operands.pop("residual", None)

@@ -93,17 +93,6 @@ class Upsampling(NamedTuple):
         summed = tuple(size + w.get(axis, 1) - 1 for axis, size in enumerate(kernel.shape))
         return small, kernel.update(shape=summed), self.rewritten(params)
 
-    def summed_taps(self, kernel: jax.Array, axes: Shape) -> jax.Array:
-        """The kernel convolved with a box of ones."""
-        for axis, factor in zip(axes, self.factors, strict=True):
-            edges = [(0, 0)] * kernel.ndim
-            shifted = (
-                jnp.pad(kernel, [*edges[:axis], (shift, factor - 1 - shift), *edges[axis + 1 :]])
-                for shift in range(factor)
-            )
-            kernel = functools.reduce(jnp.add, list(shifted))
-        return kernel
-
 
 def gated_kernels(gate: jax.Array, kernel: jax.Array, numbers: Any) -> jax.Array:
     """One for each sample, along a new first axis. `gate` has the axes of lax's input."""

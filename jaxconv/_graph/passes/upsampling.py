@@ -8,7 +8,7 @@ before any cast to 16 bits. The sums of a kernel that is stored in 16 bits would
 and beside a stride or another padding, the convolution keeps its taps and gathers the repeats.
 
 So it does under differentiation. Each phase's summed taps round differently, and a gradient that
-alternates would add up that pattern.
+alternates would add up that pattern. `_conv/repeats.py` spares those passes the copies instead.
 
 Where neither is done, the gathers of `jax.image.resize` become a broadcast. XLA sums that one's
 gradient without a scatter, and can split it over devices.
