@@ -31,17 +31,20 @@ def test_a_scales_gradient_cancels_the_mean_of_dy(axes, shape):
     """It multiplies that by the error of x's mean, which for centred data is tiny in stock."""
 
     def norm(x, scale):
-        return (x - x.mean(axes, keepdims=True)) * lax.rsqrt(x.var(axes, keepdims=True)) * scale
+        centred = x - x.mean(axes, keepdims=True)
+        return centred * lax.rsqrt(x.var(axes, keepdims=True) + 1e-5) * scale
 
     def dscale(norm, x, scale, dy):
         return jax.vjp(functools.partial(norm, x), scale)[1](dy)[0]
 
     arrays = normal(0, shape), np.ones(shape[-1], "float32"), 100 + normal(1, shape)
+    assert natively(norm, *arrays[:2]).shape == shape
     ours = run_ours(functools.partial(dscale, jaxconv.accelerate(norm)), *arrays)
     with jax.default_device(jax.devices("cpu")[0]):
-        stock = dscale(norm, *arrays)
+        plain = jax.jit(functools.partial(dscale, norm))
+        stock = plain(*arrays)
         with jax.enable_x64():
-            exact = np.float64(dscale(norm, *map(np.float64, arrays)))
+            exact = np.float64(plain(*map(np.float64, arrays)))
     assert hostile.rms(np.float64(ours) - exact) < 2 * hostile.rms(np.float64(stock) - exact)
 
 

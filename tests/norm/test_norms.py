@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers.cases import Norm, Snaked
+from helpers.cases import Norm
 from helpers.layers import assert_close
 from helpers.oracle import wide
 from helpers.support import (
@@ -61,21 +61,33 @@ def test_batch_norm_by_columns(shape, dtype, activation, more):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("wrap", [lambda case: case, Snaked], ids=["silu", "snake"])
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
-        ((1201, 328, 5, 5), "bfloat16"),
-        ((70, 1030, 7, 7), "float16"),
-        ((300, 1, 250), "float32"),
-        ((517, 7, 2), "float32"),
+        ((1201, 5, 5, 328), "bfloat16"),
+        ((70, 7, 7, 1030), "float16"),
+        ((300, 250, 2), "float32"),
+        ((517, 2, 7), "float32"),
     ],
     ids=str,
 )
-def test_batch_norm_by_spans_of_columns(shape, dtype, wrap):
-    case = wrap(case_of("batch", shape, dtype, axis=1))
+def test_batch_norm_by_spans_of_columns(shape, dtype):
+    case = case_of("batch", shape, dtype, axis=1)
     assert engines_for_cuda(case) == [["norm-batch"]] * 2
     case.check(with_plain=False)
+
+
+@pytest.mark.gpu
+def test_each_span_of_columns_has_its_own_coefficients():
+    def layer(x, a):
+        z = jaxconv.batch_norm(x, channel_axis=1)[0]
+        return z + jnp.sin(a[:, None] * z) ** 2
+
+    x, a = normal(0, (90, 12, 7)), normal(1, (12,))
+    (record,) = jaxconv.explain(jaxconv.accelerate(layer), "cuda")(x, a)
+    assert record.engines == ("norm-batch",) and "expression" in record.fused
+    step = lambda f: jax.jit(lambda x, a: (f(x, a), jax.vjp(f, x, a)[1](jnp.cos(x))))(x, a)
+    assert_close(step(jaxconv.accelerate(layer)), step(layer))
 
 
 @pytest.mark.parametrize("kind", ["layer", "rms"])
@@ -253,8 +265,8 @@ def test_running_averages_cost_the_backward_pass_nothing():
         ((300, 52, 24), "float16"),
         ((5, 130, 131, 3), "float32"),
         ((6, 49, 9), "bfloat16"),
-        ((3, 6, 25, 25), "float16"),
-        ((2, 5, 64, 66), "float32"),
+        ((3, 25, 25, 6), "float16"),
+        ((2, 64, 66, 5), "float32"),
     ],
 )
 def test_a_batch_norm_reads_channels_first_in_place(shape, dtype, has_nvrtc):
