@@ -64,6 +64,7 @@ class ConvProblem(Problem):
     # The layout in which the caller has the kernel, if it is Flax's or Equinox's.
     stored_layout: str | None = None
     in_fp8: bool = False  # whether y, or going backward dx, is so. Only lowering sets it.
+    keeps_wide_kernel: bool = False  # even where cuDNN would be faster with a rounded one
     # An axis of x, and so many positions or channels before its own, which lie in the input `head`.
     join: tuple[int, int] | None = None
 
@@ -118,7 +119,7 @@ class ConvProblem(Problem):
         laid_out = dataclasses.replace(self, planar=form.planar, kernel_layout=form.kernel_layout)
         if platform and laid_out._takes_fp8(platform, batch, results):
             laid_out = dataclasses.replace(laid_out, in_fp8=True)
-        if not self.options.wide_kernel or not results:
+        if not self.options.wide_kernel or not results or (platform and self.keeps_wide_kernel):
             return laid_out
         others = dict(results).keys() & {"y", "dx", "dw"} - set(form.rounding_passes)
         # XLA and cuDNN take only one dtype, and per-example gradients are smaller in 16 bits.

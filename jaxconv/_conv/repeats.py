@@ -105,8 +105,7 @@ def _of(problem: ConvProblem, results: Results) -> Shortcut:
     )
     if is_16_bit:
         inputs = tuple((dict(problem.inputs) | {"w": np.dtype(np.float32)}).items())
-        options = problem.options._replace(wide_kernel=True)
-        transposed = dataclasses.replace(transposed, inputs=inputs, options=options)
+        transposed = dataclasses.replace(transposed, inputs=inputs, keeps_wide_kernel=True)
     wanted = ("dw",) if is_16_bit else ("dx", "dw")
     return Shortcut(problem, transposed, tuple(unread), tuple(r for r in results if r[0] in wanted))
 
@@ -130,7 +129,7 @@ def shortcut(
     call = plan_call(
         target, platform, found.transposed, found.operands(types), found.results, devices
     )
-    if not call or call.falls_back or call.folding.problem.item_dtype("w").itemsize == 2:
+    if not call or call.falls_back:
         return None
     insists = problem.options.implementation == "native"
     return found if insists or (platform == "cuda" and found.gain(target, types) > 0) else None
