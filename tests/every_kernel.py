@@ -154,8 +154,8 @@ def problems():
             yield Problem(kernels, Forked(Norm(shape, 8, axis, dtype, "silu")))
         for kind in (OneShard, Snaked):
             yield Problem(kernels, kind(Norm(shape, 8, -1, "bfloat16", "silu")))
-    yield Problem(COOPERATIVE, Norm((3, 4104, 5), 1, 1, "bfloat16", "silu").as_kind("batch"))
-    yield Problem(BATCH, Norm((70, 120, 5), 1, 1, "bfloat16", "silu").as_kind("batch"))
+    yield Problem(COOPERATIVE, Norm((7, 120, 5), 1, 1, "bfloat16", "silu").as_kind("batch"))
+    yield Problem(BATCH, Norm((70, 49, 6), 1, 1, "bfloat16", "silu").as_kind("batch"))
     batch_norm = Norm((2, 2400, 32), 8, -1, "float32", "silu").as_kind("batch")
     yield from (Problem(BATCH, kind(batch_norm)) for kind in (Forked, OneShard, Snaked))
     for case in pooling.KERNELS.values():

@@ -4,6 +4,8 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
+
 from jaxconv._arrays import Arrays, Results
 from jaxconv._conv import gathers, repeats
 from jaxconv._core.lowering import Lowering
@@ -20,8 +22,9 @@ class GatherLowering(Lowering):
         if problem.stages:
             return self.op.around_core(problem, arrays, results, compute)
         where = self.op.backward_p.name, self.platform or "this platform"
-        shortcut = repeats.shortcut(*where, problem, arrays, results, devices)
-        outputs = dict(shortcut.compute(compute, arrays)) if shortcut else {}
+        outputs: dict[str, jax.Array] = {}
+        for shortcut in repeats.shortcuts(*where, problem, arrays, results, devices):
+            outputs |= shortcut.compute(compute, arrays)
         results = tuple(result for result in results if result[0] not in outputs)
         if dw := tuple(result for result in results if result[0] == "dw"):
             outputs |= compute(problem, arrays, dw)

@@ -67,7 +67,7 @@ def _calls(
         problem, results = problem.conv, tuple((n, dict(results).get(n, ())) for n in names)
     if problem.op == "convolution" and not gathers.is_direct(problem, results):
         problem = problem.bare
-        if short := repeats.shortcut(target, platform, problem, types, results, devices):
+        for short in repeats.shortcuts(target, platform, problem, types, results, devices):
             yield target, short.transposed, short.operands(types), short.results
             results = tuple(result for result in results if result not in short.results)
         dw = tuple(result for result in results if result[0] == "dw")

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers.accelerated import assert_close
+from helpers.accelerated import assert_close, conv
 from helpers.cases import Conv
 from helpers.gathered import NARROW, WIDE, Joined, Repeated, case_of
 from helpers.geometries.wgmma import ON_HOPPER
-from helpers.support import ON_GPU, custom_calls, forced, run_ours, with_gradients
+from helpers.support import ON_GPU, custom_calls, forced, normal, run_ours, with_gradients
 
 import jaxconv
 from jaxconv._core.notes import Inquiry, explaining
@@ -32,7 +32,7 @@ def test_geometries(engine, name, dtype):
         case_of(name, dtype).check()
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize(
     ("factors", "window", "padding"),
     [
@@ -52,8 +52,20 @@ def test_the_gradients_of_repeats_multiply_no_copies(factors, window, padding, d
         step = jax.jit(with_gradients(case.ours, ("x", "w")))
         text = step.lower(inputs, jax.eval_shape(case.plain, **inputs)).as_text()
     calls = [line for line in text.splitlines() if "@jaxconv_conv_backward" in line]
-    expected = [True] if dtype == "float32" else [True, False]  # There, dx is the copy's.
-    assert ["transposed = 1" in call for call in calls] == expected
+    expected = {"float32": [True], "bfloat16": [True, True], "float16": [True, False]}
+    assert ["transposed = 1" in call for call in calls] == expected[dtype]
+
+
+def test_the_sums_of_dy_keep_what_a_kernel_that_cancels_leaves():
+    x, w = normal(0, (2, 8, 8, 16), "bfloat16"), normal(1, (3, 3, 16, 8), "bfloat16")
+    dy = (normal(2, (2, 16, 16, 16)) + 60 * normal(3, (2, 16, 16, 1))).astype(x.dtype)
+
+    def layer(x, w):
+        return conv(x.repeat(2, 1).repeat(2, 2), jnp.concatenate([w, -w], -1))
+
+    dx = lambda layer: lambda x, w, dy: jax.vjp(lambda x: layer(x, w), x)[1](dy)[0]
+    ours = run_ours(dx(jaxconv.accelerate(layer)), x, w, dy)
+    assert_close(ours.astype("float32"), dx(layer)(*map(jnp.float32, (x, w, dy))), 2**-8)
 
 
 @pytest.mark.parametrize("wanted", [("head",), ("x", "w"), ("bias",)])

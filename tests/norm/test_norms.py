@@ -282,7 +282,7 @@ def test_a_batch_norm_reads_channels_first_in_place(shape, dtype, has_nvrtc):
 @pytest.mark.host
 @pytest.mark.cuda_build
 @pytest.mark.parametrize(
-    ("size", "engine"), [(112, "norm-cooperative"), (7, "norm-batch"), (35, "xla")]
+    ("size", "engine"), [(56, "norm-cooperative"), (7, "norm-batch"), (35, "xla")]
 )
 def test_which_kernel_takes_channels_first(size, engine):
     norm = lambda x: jaxconv.batch_norm(x, channel_axis=1)[0]

@@ -13,7 +13,7 @@ constexpr int kMostPerAxis = 1 << 30;  // Indices along an axis are 32-bit.
 // A subgrid's fixed cost for each sample makes it slower than XLA on so many samples that are so
 // small.
 constexpr int kManySamples = 1024, kSmallSampleBytes = 8 << 10;
-// With narrower accesses, a batch norm that has channels first is slower than XLA's.
+// With narrower accesses, the subgrids are slower than XLA on a batch norm that has channels first.
 constexpr int kLeastInterleavedBytes = 16;
 
 std::string refusal(const Problem& p) {
@@ -29,6 +29,16 @@ std::optional<registers::Config> register_config(const Problem& p, const cuda::D
                                                  int64_t workspace) {
   return registers::beats_cooperative(p) ? registers::choose_config(p, device, workspace)
                                          : std::nullopt;
+}
+
+bool has_narrow_runs(const Problem& p) {
+  return p.is_interleaved() && vector_size(p) * size_of(p.dtype) < kLeastInterleavedBytes;
+}
+
+std::optional<batch::Config> batch_config(const Problem& p, const cuda::Device& device,
+                                          int64_t workspace) {
+  return p.channels_last || has_narrow_runs(p) ? batch::choose_config(p, device, workspace)
+                                               : std::nullopt;
 }
 
 CallPlan plan(const Problem& p) {
@@ -51,12 +61,11 @@ CallPlan plan(const Problem& p) {
   const int64_t bytes = workspace_bytes(p, *tiling);
   plan.is_captured = !device.has_mps;
   // On another GPU, it may fall to the subgrids, which would be very slow with less workspace.
-  if (const auto config = batch::choose_config(p, device, INT64_MAX))
+  if (const auto config = batch_config(p, device, INT64_MAX))
     return use("norm-batch", config->source(p), greater(bytes, config->workspace_bytes));
   if (p.batch > kManySamples && p.positions * p.channels * size_of(p.dtype) < kSmallSampleBytes)
     plan.reason = "its samples are many and small, and the register kernel does not take them";
-  if (p.is_interleaved() && vector_size(p) * size_of(p.dtype) < kLeastInterleavedBytes)
-    plan.reason = "each channel's runs of positions are not whole vectors";
+  if (has_narrow_runs(p)) plan.reason = "each channel's runs of positions are not whole vectors";
   return use("norm-cooperative", cooperative_source(p), bytes);
 }
 
@@ -74,7 +83,7 @@ void run(const Problem& p, Workspace workspace, const Context& context) {
     return registers::run(p, *config, workspace, context);
   // Only a program that was lowered elsewhere is captured under MPS. It may be in a conditional.
   const bool is_alone = device.has_mps && cuda::is_capturing(context);
-  if (const auto config = batch::choose_config(p, device, is_alone ? 0 : workspace.bytes()))
+  if (const auto config = batch_config(p, device, is_alone ? 0 : workspace.bytes()))
     return batch::run(p, *config, workspace, context);
   auto tiling = choose_tiling(p, device, workspace.bytes(), {.is_alone = is_alone});
   if (!tiling) tiling = choose_tiling(p, device, workspace.bytes());
