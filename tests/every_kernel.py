@@ -12,6 +12,7 @@ import re
 from typing import NamedTuple
 
 if __name__ == "__main__":
+    os.environ["JAXCONV_RETUNE"] = "1"  # or the next tool would find nothing left to time
     os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # so that buffers have ends
     os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")  # initcheck faults its kernels
 

@@ -46,8 +46,10 @@ def _copy(problem: ConvProblem, sources: Arrays) -> jax.Array:
         x = jnp.concatenate([sources["head"], x], problem.join[0] - len(roles))
     for position, a in enumerate(problem.geometry.axes):
         axis = roles.index(position) - len(roles)
-        if a.repeats > 1:  # Its gradient is summed in the wider dtype.
-            x = x.astype(accumulator(x.dtype)).repeat(a.repeats, axis)
+        if a.repeats > 1 or a.mode:  # The copies' gradients are summed in the wider dtype.
+            x = x.astype(accumulator(x.dtype))
+        if a.repeats > 1:
+            x = x.repeat(a.repeats, axis)
         if a.mode:
             widths = [(0, 0)] * x.ndim
             widths[axis] = a.low, a.high

@@ -88,7 +88,7 @@ def test_a_planted_error_is_found_behind_the_weights(dtype, factor):
 @pytest.mark.host
 @pytest.mark.optimised
 def test_a_gradient_that_is_mostly_noise_agrees():
-    model, x = Net("bfloat16", depth=16, groups=1), normal(0, (8, 8, 8, 8))
+    model, x = Net("bfloat16", depth=16, groups=1), normal(0, (8, 16, 16, 8))
     result = compare(sgd_step(accelerate(model)))(jax.jit(model.init)(KEY, x), x)
     kernels = [one.error for one in result.arrays if "kernel" in one.name]
     assert result.agrees and max(kernels) > 0.2

@@ -46,6 +46,12 @@ def test_the_depthwise_kernels(name, way):
     assert f"depthwise_{'tensor' if is_tensor else 'scalar'}" in launched
 
 
+def test_the_gradients_of_an_edges_copies_are_summed_in_float32():
+    padding, modes = ((7, 24), (2, 3)), ("edge", "reflect")
+    window = {"stride": 3, "padding": padding, "rhs_dilation": (3, 1), "modes": modes}
+    Conv((5, 6, 30, 64), (9, 3, 64, 36), dtype="bfloat16", **window).check(with_plain=False)
+
+
 @pytest.mark.parametrize("name", ["wrap", "edge-causal"])
 def test_with_an_epilogue(name):
     case_of(name, bias="float32", activation="silu", residual=True).check()
