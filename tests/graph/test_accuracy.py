@@ -20,7 +20,7 @@ import jaxconv
 BF = jnp.bfloat16
 
 
-@pytest.mark.parametrize("seed", [*range(40), 7108, 9037, 9075, 9086, 9180])
+@pytest.mark.parametrize("seed", [*range(40), 7108, 9037, 9075, 9086, 9180, 31021, 31060])
 def test_drawn_programs_on_hostile_data(seed):
     assert not list(hostile.faults_of(seed))
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxconv._arrays import Arrays, Shape
-from jaxconv._conv import api, canonical, repeats
+from jaxconv._conv import api, canonical
 from jaxconv._conv.geometry import Geometry, modes_of
 from jaxconv._core.arguments import is_static
 from jaxconv._core.contexts import has_remat3
@@ -31,6 +31,7 @@ from jaxconv._graph.nodes.conv_stages import (
 from jaxconv._graph.nodes.forks import forking
 from jaxconv._graph.nodes.fusion import Function, Fusion, unless_differentiated
 from jaxconv._graph.nodes.neighbours import Moments, PriorActivation, PriorNorm
+from jaxconv._graph.nodes.summed_taps import summed_taps
 from jaxconv._graph.scopes import Scope
 from jaxconv._neighbours.rules import Neighbours
 from jaxconv._norm.known_moments import over_devices
@@ -248,7 +249,8 @@ class _Call:
                 lhs = lhs.repeat(factor, axis)
         if conv.upsampled:
             params = conv.upsampled.rewritten(params)
-            w = repeats.boxed(w, conv.upsampled.factors, params["dimension_numbers"].rhs_spec[2:])
+            taps = params["dimension_numbers"].rhs_spec[2:]
+            w = summed_taps(w, conv.upsampled.factors, taps, dtype)
         arguments = tuple(params[name] for name in _CONV_PARAMS)
         activation = conv.ending.activation if self.activates else None
         bias, residual = operands.pop("bias", None), operands.pop("residual", None)

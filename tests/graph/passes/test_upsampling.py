@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers.accelerated import BIAS, DEPTHWISE, W, X, assert_close, check, conv
-from helpers.support import lower_for_cuda, normal
+from helpers.support import lower_for_cuda, normal, run_ours, run_plain
 from jax import lax
 
 import jaxconv
@@ -106,6 +106,39 @@ def test_the_summed_taps_gradient_is_not_rounded(implementation, monkeypatch):
     with jaxconv.options(implementation=implementation):
         ours = gradient(jaxconv.accelerate(function), x, dy)
     assert_close(ours, gradient(function, np.float32(x), np.float32(dy)))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("factors", "size"), [((2, 2), 3), ((3, 2), 5), ((1, 4), 2)], ids=str)
+def test_summed_taps_make_no_pattern_of_a_constant(factors, size, dtype):
+    x, w = jnp.ones((1, 6, 6, 1), dtype), normal(0, (size, size, 1, 256))
+    function = lambda x, w: conv(
+        x.repeat(factors[0], 1).repeat(factors[1], 2), w.astype(dtype), "VALID"
+    )
+    with jaxconv.options(implementation="native"):
+        (record,) = jaxconv.explain(jax.jit(jaxconv.accelerate(function)))(x, w)
+    assert record.shapes[1][1] == size + factors[1] - 1
+    y = np.float32(run_ours(jaxconv.accelerate(function), x, w))
+    assert (np.ptp(y, (0, 1, 2)) > 0).mean() < 0.02
+
+
+@pytest.mark.parametrize("value", [0, 0.3, 1e-38, 3e37, np.inf])
+def test_summed_taps_of_a_kernel_with_one_weight(value):
+    x, w = abs(X).astype(jnp.bfloat16) / 8, jnp.zeros(W.shape).at[1, 1, 0, 0].set(value)
+    function = lambda x, w: conv(resize(x, 12, 12), w.astype(x.dtype))
+    ours, stock = run_ours(jaxconv.accelerate(function), x, w), run_plain(function, x, w)
+    np.testing.assert_allclose(np.float32(ours), np.float32(stock), rtol=0, atol=1e-37)
+
+
+def test_summed_taps_can_be_transposed_and_mapped():
+    x, dy = X.astype(jnp.bfloat16), normal(7, (4, 12, 12, 8), "bfloat16")
+    function = lambda w: conv(resize(x, 12, 12), w.astype(x.dtype))
+
+    def results(f):
+        return jax.linear_transpose(f, W)(dy), jax.vmap(f)(jnp.stack([W, -W]))
+
+    with jaxconv.options(implementation="native"):
+        assert_close(results(jaxconv.accelerate(function)), results(function), 0.02)
 
 
 def test_a_second_use_keeps_the_large_tensor():
