@@ -9,6 +9,7 @@ and beside a stride or another padding, the convolution keeps its taps and gathe
 
 So it does under differentiation. Each phase's summed taps round differently, and a gradient that
 alternates would add up that pattern. `_conv/repeats.py` spares those passes the copies instead.
+And so it does in TF32, whose bound for each product leaves no room to even out the phases.
 
 Where neither is done, the gathers of `jax.image.resize` become a broadcast. XLA sums that one's
 gradient without a scatter, and can split it over devices.
@@ -47,6 +48,11 @@ def _pays(found: Upsampling, conv: Conv) -> bool:
     )
 
 
+def _rounds_to_tf32(conv: Conv) -> bool:
+    problem = canonical.described(*conv.operand_types)
+    return problem.dtype == jnp.float32 and problem.tf32 and not problem.geometry.is_depthwise
+
+
 def _is_split(chain: Chain, factors: Shape) -> bool:
     return any(f > 1 and s for f, s in zip(factors, spec_of(chain.var.aval), strict=True))
 
@@ -68,7 +74,12 @@ def fold(graph: Graph, conv: Conv) -> Conv:
     is_plain = params["batch_group_count"] == 1 and not any(modes_of(params))
     if not unrounded or not is_plain or conv.scope.is_differentiated:
         return conv
-    if (found := _found(conv)) and (options.implementation == "native" or _pays(found, conv)):
+    found = _found(conv)
+    if (
+        found
+        and not _rounds_to_tf32(conv)
+        and (options.implementation == "native" or _pays(found, conv))
+    ):
         return dataclasses.replace(conv, source=found.source, kernel=unrounded, upsampled=found)
     return conv
 

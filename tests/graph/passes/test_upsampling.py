@@ -141,6 +141,17 @@ def test_summed_taps_can_be_transposed_and_mapped():
         assert_close(results(jaxconv.accelerate(function)), results(function), 0.02)
 
 
+@pytest.mark.parametrize(("precision", "taps"), [("default", 3), ("highest", 4)])
+def test_taps_are_not_summed_before_tf32_rounds_them(precision, taps):
+    numbers = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "precision": precision}
+    function = lambda x, w: lax.conv_general_dilated(
+        resize(x, 12, 12), w, (1, 1), "SAME", **numbers
+    )
+    with jaxconv.options(implementation="native"):
+        (record,) = jaxconv.explain(jax.jit(jaxconv.accelerate(function)))(X, W)
+    assert record.fused == ("upsampling",) and record.shapes[1][0] == taps
+
+
 def test_a_second_use_keeps_the_large_tensor():
     assert not is_fused(lambda x, w: (lambda u: conv(u, w) * u)(resize(x, 12, 12)), X, W)
 
