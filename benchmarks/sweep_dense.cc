@@ -22,13 +22,13 @@ void time_cuts(Sweep& sweep, const std::string& name, const Pass& pass,
                const std::vector<Rated<Cut>>& cuts) {
   const Geometry& g = pass.geometry;
   const int64_t bytes = pass.batch * greater(g.input_size(), g.output_size()) * size_of(pass.dtype);
-  for (const Rated<Cut>& cut : cuts) jit::start_compiling(source_of(pass, cut.launch));
-  for (const Rated<Cut>& cut : cuts) {
-    const Plan plan = plan_of(pass, cut);
+  for (const Rated<Cut>& rated : cuts) jit::start_compiling(source_of(pass, rated.cut));
+  for (const Rated<Cut>& rated : cuts) {
+    const Plan plan = plan_of(pass, rated);
     auto launch = [&](int64_t at, Workspace workspace, Context context) {
       plan.run(sweep.tensors(pass.writes, at), workspace, context);
     };
-    std::cout << name << " " << cut.name << " cycles=" << int64_t(cut.cycles)
+    std::cout << name << " " << rated.name << " cycles=" << int64_t(rated.cycles)
               << " us=" << sweep.microseconds(bytes, 5, launch) << std::endl;
   }
 }

@@ -28,7 +28,7 @@ struct Call {
   template <class Launch>
   Launch launch() const {
     emulator::chance.seed(seed);
-    Launch l{source, target, kernel};
+    Launch l{{source, target, kernel}};
     l.epilogue.bias = {bias, DType::kFloat32, bias != nullptr};
     l.epilogue.residual = {residual, residual != nullptr};
     l.neighbours.prologue.table = {table, DType::kFloat32, runs, samples, table_size};

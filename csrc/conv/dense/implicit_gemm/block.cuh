@@ -2,6 +2,7 @@
 #pragma once
 
 #include "conv/dense/implicit_gemm/box.cuh"
+#include "conv/dense/pipeline.cuh"
 
 namespace jaxconv::conv::implicit_gemm {
 
@@ -56,8 +57,7 @@ __device__ __forceinline__ void add_products(float4 (&sums)[kColumns], Operand<u
   }
 }
 
-// Waits for this thread's copies of the oldest box, and applies any prologue to them. So no barrier
-// need precede it.
+// Waits for this thread's copies of the oldest box, and applies any prologue to them.
 template <int kPending>
 __device__ __forceinline__ void land(const Launch& launch, const Corner& corner, char* box) {
   if constexpr (kLayout.has_prologue()) {
@@ -83,19 +83,18 @@ __device__ __forceinline__ void for_rounds(const Launch& launch, int rounds, Cor
   auto buffer = [](unsigned round) {
     return cuda::dynamic_shared_memory() + round % (kAhead + 1) * kBytes;
   };
-#pragma unroll 1
-  for (int round = -kAhead; round < rounds; ++round) {
-    if (const int next = round + kAhead; next < rounds) {
-      Mover<true>(launch, corner_of(next)).fetch(launch.source, buffer(next));
-      fetch_more(next, buffer(next));
-    }
-    cuda::commit_copies();
-    if (round < 0) continue;
+  auto start = [&](int round) {
+    if (round >= rounds) return;
+    Mover<true>(launch, corner_of(round)).fetch(launch.source, buffer(round));
+    fetch_more(round, buffer(round));
+  };
+  auto work = [&](int round) {
     land<kAhead>(launch, corner_of(round), buffer(round));
     __syncthreads();
     multiply(round, buffer(round));
     __syncthreads();
-  }
+  };
+  copy_ahead<kAhead>([&](int round) { return round < rounds; }, start, work);
 }
 
 template <bool kGathers>

@@ -6,6 +6,7 @@
 
 #include "conv/cuda/prologue.cuh"
 #include "conv/dense/implicit_gemm/layout.h"
+#include "conv/dense/tiles.cuh"
 
 namespace jaxconv::conv::implicit_gemm {
 
@@ -13,13 +14,6 @@ namespace jaxconv::conv::implicit_gemm {
 __device__ constexpr Layout kLayout{JAXCONV_CONSTANTS};
 using T = cuda::Element<kLayout.dtype>;
 using Weight = cuda::Element<kLayout.kernel_dtype>;
-
-// Returns n % count, and leaves n / count.
-__device__ __forceinline__ int take(unsigned& n, unsigned count) {
-  const int rest = n % count;
-  n /= count;
-  return rest;
-}
 
 // Where a box lies.
 struct Corner {
@@ -153,6 +147,7 @@ class Mover {
     return reinterpret_cast<Word*>(&strand)[index];
   }
 
+ public:
   // One strand. Each address has a part that a thread's strands share, and a constant.
   struct Item {
     bool exists, is_inside;
@@ -194,6 +189,7 @@ class Mover {
     }
   };
 
+ private:
   // From where the item's place counts.
   __device__ __forceinline__ const T* origin(const Item& item, const void* tensor) const {
     constexpr int kPeriod = kLayout.join_period, kHead = kLayout.join_head;
@@ -241,13 +237,12 @@ class Mover {
                       (kIsSource ? 0 : corner_.turn[kAxis]) - kLead +
                       corner_.tile[kAxis] * kTilePitch + own;
     constexpr int kMode = box().sides[kAxis].mode, kRepeats = box().sides[kAxis].repeats;
-    const int position = mapped(first + step, kExtent, kMode);
-    if constexpr (kLead > 0 || kReach - kLead > kExtent)
-      item.is_inside &= unsigned(position) < kExtent;
-    if constexpr (kMode == kZeros && kRepeats == 1)
+    const Position<kExtent, kMode, kRepeats> position(first + step);
+    if constexpr (kLead > 0 || kReach - kLead > kExtent) item.is_inside &= position.is_inside();
+    if constexpr (position.kIsLinear)
       global += first * kPitch, item.global_step += step * kPitch;
     else
-      global += int(unsigned(position) / kRepeats) * kPitch;
+      global += position.stored() * kPitch;
     item.shared += thread_[kAxis] * kSharedPitch, item.shared_step += cells * kSharedPitch;
   }
 

@@ -94,6 +94,27 @@ void spread_threads(const Layout& l, Box& box) {
   search(search, 0, l.threads(), 1, 1, true);
 }
 
+// The tile of up to `room` of `all` for which the count of tiles times `cost(tile)` is least.
+template <class Cost>
+Sizes best_tile(const Sizes& all, int room, Cost&& cost) {
+  Sizes sizes, best{};
+  double least = INFINITY;
+  auto search = [&](auto& self, int axis, int room, double tiles) -> void {
+    if (axis < 0) {
+      if (const double total = tiles * cost(sizes); total < least) least = total, best = sizes;
+      return;
+    }
+    const bool is_last = std::all_of(&all[0], &all[axis], [](int size) { return size == 1; });
+    for (int most = lesser(room, all[axis]); most > 0; most = is_last ? 0 : sizes[axis] - 1) {
+      const int count = ceil_div(all[axis], most);
+      sizes[axis] = ceil_div(all[axis], count);
+      self(self, axis - 1, room / sizes[axis], tiles * count);
+    }
+  };
+  search(search, 3, room, 1);
+  return best;
+}
+
 }  // namespace
 
 Sizes all_rows(const Pass& pass, const Layout& l) {

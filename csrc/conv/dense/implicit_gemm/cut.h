@@ -1,7 +1,7 @@
 // Cuts a pass up for the implicit-GEMM kernels. Host code: it needs no device.
 #pragma once
 
-#include "conv/dense/estimates.h"
+#include "conv/dense/cuts.h"
 #include "conv/dense/implicit_gemm/layout.h"
 #include "conv/engine.h"
 #include "device/cuda/device.h"
@@ -9,6 +9,9 @@
 namespace jaxconv::conv::implicit_gemm {
 
 inline constexpr int kMostColumnMatrices = 8;  // of a warp
+
+// Samples, and three axes of positions.
+using Sizes = std::array<int, 4>;
 
 // How a pass becomes a matrix product.
 struct Product {

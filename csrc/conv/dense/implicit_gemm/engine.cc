@@ -1,7 +1,6 @@
 // Implicit GEMM that is compiled for the layer at hand, and so takes any geometry in either layout.
 #include <climits>
 
-#include "conv/costs.h"
 #include "conv/dense/implicit_gemm/cut.h"
 
 namespace jaxconv::conv {
@@ -64,6 +63,7 @@ WorkspaceSize workspace(const Pass& pass) {
 }
 
 std::vector<Rated<Cut>> worth_compiling(const Pass& pass, int64_t workspace_bytes, int limit) {
+  if (workspace_bytes == kAsNeeded) workspace_bytes = workspace(pass).fixed;
   auto cuts = cuts_for(pass, cuda::planning_device(), workspace_bytes,
                        lesser(limit, kPlansToCompile), kPlanDistance);
   if (cuts.empty()) return cuts;
@@ -72,42 +72,14 @@ std::vector<Rated<Cut>> worth_compiling(const Pass& pass, int64_t workspace_byte
   return cuts;
 }
 
-std::vector<jit::Source> kernels(const Pass& pass, int64_t workspace_bytes) {
-  std::vector<jit::Source> sources;
-  for (const Rated<Cut>& cut :
-       worth_compiling(pass, workspace_bytes, pass.numerics.tunes() ? kPlansToCompile : 1))
-    sources.push_back(source_of(pass, cut.launch));
-  return sources;
-}
-
-double estimate(const Pass& pass) {
-  const auto cuts = worth_compiling(pass, workspace(pass).fixed, 1);
-  return cuts.empty() ? INFINITY : cuts[0].cycles / kCyclesPerMicrosecond;
-}
-
-std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
-  std::vector<Plan> plans;
-  for (const Rated<Cut>& cut : worth_compiling(pass, workspace_bytes, limit))
-    plans.push_back(plan_of(pass, cut));
-  return plans;
-}
-
 }  // namespace
 }  // namespace implicit_gemm
 
-extern const Engine kImplicitGemmEngine{.name = "implicit-gemm",
-                                        .refusal = implicit_gemm::refusal,
-                                        .workspace = implicit_gemm::workspace,
-                                        .plans = implicit_gemm::plans,
-                                        .absorbs = implicit_gemm::absorbs,
-                                        .estimate = implicit_gemm::estimate,
-                                        .kernels = implicit_gemm::kernels,
-                                        .channels = Channels::kEither,
-                                        .takes_kio = true,
-                                        .takes_padding_modes = true,
-                                        .takes_any_source = true,
-                                        .takes_wide_kernel = true,
-                                        .folds = true,
-                                        .serves_neighbours = true};
+extern const Engine kImplicitGemmEngine =
+    with_cuts<implicit_gemm::worth_compiling>({.name = "implicit-gemm",
+                                               .refusal = implicit_gemm::refusal,
+                                               .workspace = implicit_gemm::workspace,
+                                               .absorbs = implicit_gemm::absorbs,
+                                               .channels = Channels::kEither});
 
 }  // namespace jaxconv::conv

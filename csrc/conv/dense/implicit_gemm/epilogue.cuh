@@ -4,6 +4,7 @@
 #pragma once
 
 #include "conv/cuda/block_sums.cuh"
+#include "conv/dense/finish.cuh"
 #include "conv/dense/implicit_gemm/block.cuh"
 
 namespace jaxconv::conv::implicit_gemm {
@@ -14,6 +15,19 @@ class Results {
  protected:
   static constexpr int kStrand = Mover<false>::kStrand, kChannels = Mover<false>::kChannels;
   using Values = cuda::Floats<kStrand>;
+
+  // As conv/dense/finish.cuh wants it.
+  struct Place {
+    const Mover<false>::Item& item;
+
+    __device__ __forceinline__ bool exists() const { return item.has(0); }
+    __device__ __forceinline__ Values read(const Tensor& tensor, Read) const {
+      return cuda::unpack(item.load(tensor.data));
+    }
+    __device__ __forceinline__ void write(void* tensor, const Values& values) const {
+      item.store(tensor, cuda::pack<T>(values));
+    }
+  };
 
   __device__ __forceinline__ Results(const Launch& launch, const Corner& corner)
       : launch_(launch), mover_(launch, corner) {}
@@ -42,21 +56,14 @@ class Forward : Results {
 
   __device__ __forceinline__ void store(const char* box) const {
     const Epilogue& epilogue = launch_.epilogue;
-    const cuda::CompiledActivator<T> activator(epilogue);
     RunningMoments<kStrand> moments;
     mover_.for_each_strand(box, [&](const auto& item, auto y) {
       if constexpr (kStages & (Epilogue::kResidual | Epilogue::kActivation | Epilogue::kExpression |
                                Epilogue::kPreactivation)) {
-        Values z = cuda::unpack(y);
-        if (kStages & Epilogue::kResidual) z += cuda::unpack(item.load(epilogue.residual.data));
-        if (kStages & Epilogue::kPreactivation)
-          item.store(epilogue.preactivation.data, cuda::pack<T>(z));
-#pragma unroll
-        for (int i = 0; i < kStrand; ++i) {
+        y = cuda::pack<T>(activate<T, kStages>(epilogue, Place{item}, cuda::unpack(y), [&](int i) {
           const int channel = max(mover_.channel_in_tensor(item.channel + i), 0);
-          z[i] = activator.value(z[i], cuda::coefficients_of(epilogue, mover_.sample(), channel));
-        }
-        y = cuda::pack<T>(z);
+          return cuda::coefficients_of(epilogue, mover_.sample(), channel);
+        }));
       }
       item.store(launch_.target, y);
       if constexpr (kNeighbours & Neighbours::kMoments) moments.add({cuda::unpack(y)}, item.has(0));
@@ -78,15 +85,9 @@ class Gradient : Results {
   }
 
   __device__ __forceinline__ void store(const char* box) const {
-    const Neighbours& n = launch_.neighbours;
-    auto prologue = mover_.load_own(n.prologue);
+    auto prologue = mover_.load_own(launch_.neighbours.prologue);
     mover_.for_each_strand(box, [&](const auto& item, auto dh) {
-      const Values x = cuda::unpack(item.load(n.x.data));
-      if (kNeighbours & Neighbours::kActivated)
-        item.store(n.activated.data, cuda::pack<T>(prologue(x)));
-      Values dx = prologue.gradient(x, cuda::unpack(dh), item.has(0));
-      if (kNeighbours & Neighbours::kSkip) dx += cuda::unpack(item.load(n.dskip.data));
-      item.store(launch_.target, cuda::pack<T>(dx));
+      finish_gradient<kNeighbours>(launch_, Place{item}, prologue, cuda::unpack(dh));
     });
     if constexpr (kNeighbours & Neighbours::kSums) block_sums().write_sums(prologue, channel_of());
   }

@@ -1,6 +1,5 @@
 // What a cut costs. The figures are an H100's, per multiprocessor and in cycles. Those that no
 // manual gives are fitted to the times from benchmarks/sweep_dense.cc.
-#include "conv/costs.h"
 #include "conv/dense/implicit_gemm/cut.h"
 
 namespace jaxconv::conv::implicit_gemm {
@@ -26,6 +25,18 @@ constexpr double kWorkAlone = 1.3, kFetchingAlone = 0.43;
 constexpr double kSecondKernelCycles = 8000, kWorkspaceBytesPerCycle = 900;
 // More accesses than this for each thread make the code long, and slow to compile.
 constexpr double kMostAccesses = 48, kCostOfLongCode = 0.1;
+
+// What one block asks of its multiprocessor for one tile, in cycles.
+struct Load {
+  double tensor_cores, shared_memory, instructions, l2, dram;
+  double latency;  // if the block were alone
+
+  // Until `blocks` blocks on one multiprocessor have each done one tile.
+  double cycles(double blocks) const {
+    return together<3>({latency, blocks * tensor_cores, blocks * shared_memory,
+                        blocks * instructions, blocks * l2, blocks * dram});
+  }
+};
 
 bool passes_through_registers(const Layout& l, const Box& box) {
   return box.vector != box.piece || box.vector * l.element_bytes() < 4;

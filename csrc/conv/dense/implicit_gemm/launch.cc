@@ -54,22 +54,15 @@ jit::Source source_of(const Pass& pass, const Cut& cut) {
 }
 
 Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
-  auto run = [pass, cut = rated.launch, kernel = jit::Module::of(source_of(pass, rated.launch))](
+  auto run = [pass, cut = rated.cut, kernel = jit::Module::of(source_of(pass, rated.cut))](
                  const Tensors& tensors, Workspace workspace, const Context& context) {
-    const bool transposed = cut.layout.transposed;
-    const Launch launch{transposed ? tensors.output : tensors.input,
-                        transposed ? tensors.input : tensors.output,
-                        tensors.kernel,
-                        nullptr,
-                        tensors.epilogue,
-                        tensors.neighbours,
+    const Launch launch{operands_of(pass, tensors),
                         nullptr,
                         int(pass.instances),
                         int(pass.runs_per_instance()),
                         cut.parts,
                         int(pass.samples_per_run()),
-                        cut.sample_tiles,
-                        tensors.head};
+                        cut.sample_tiles};
     if (cut.gathers) return gather(cut, *kernel, launch, workspace, context);
     correlate(pass, cut, *kernel, launch, workspace, context);
   };

@@ -1,10 +1,10 @@
 // All that an implicit-GEMM kernel is compiled for. Host and device code.
 //
-// A pass is a matrix product of a *source* tensor, and a *target* tensor lies on its other side.
-// A *row* is a few neighbouring target positions, its *phases*. The *columns* are those phases
-// times a group's channels. The *depth* is all source elements that a row's windows cover. Phases
-// come from the stride of an input's gradient, and from *folding* the last axis, which fills the
-// tensor cores when channels are few. Where a window misses an element, the weight is zero.
+// A pass is a matrix product. A *row* is a few neighbouring target positions, its *phases*. The
+// *columns* are those phases times a group's channels. The *depth* is all source elements that a
+// row's windows cover. Phases come from the stride of an input's gradient, and from *folding* the
+// last axis, which fills the tensor cores when channels are few. Where a window misses an element,
+// the weight is zero.
 //
 // A block holds a *tile* of rows, for some groups, as a *box* of each tensor in shared memory:
 // [group][sample][plane][line][cell][position][channel]. A *cell* has the positions that one row
@@ -15,8 +15,8 @@
 // of the kernel, unless the neighbours have some for each sample.
 #pragma once
 
+#include "conv/dense/operands.h"
 #include "conv/gather.h"
-#include "conv/neighbours.h"
 #include "device/divisor.h"
 
 namespace jaxconv::conv::implicit_gemm {
@@ -242,21 +242,13 @@ struct Layout {
   }
 };
 
-// What is left for run time.
-struct Launch {
-  const void* source;
-  // The correlate kernel reads the target. It writes the kernel's gradient, or if an instance has
-  // several parts, a float32 row for each.
-  void *target, *kernel;
+// If an instance has several parts, the kernel's gradient is a float32 row for each.
+struct Launch : Operands {
   void* weights;
-  Epilogue epilogue;
-  Neighbours neighbours;
-  void* partial_sums;  // for those, with a row for each tile and turn
   int instances;
   Divisor runs, parts;  // of an instance
   int samples;          // of a run
   Divisor sample_tiles;
-  const void* head;
 };
 
 }  // namespace jaxconv::conv::implicit_gemm

@@ -45,7 +45,7 @@ class Search {
     std::stable_sort(cuts.begin(), cuts.end(),
                      [](auto& a, auto& b) { return a.cycles < b.cycles; });
     cuts.resize(lesser(limit, int(cuts.size())));
-    for (Rated<Cut>& cut : cuts) cut.name = name_of(cut.launch.layout);
+    for (Rated<Cut>& rated : cuts) rated.name = name_of(rated.cut.layout);
     return cuts;
   }
 

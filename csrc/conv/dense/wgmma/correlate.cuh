@@ -28,10 +28,10 @@ struct Job {
   int instance, group, first_band, first_slice, first_tap;
 
   __device__ __forceinline__ explicit Job(unsigned number) {
-    first_tap = take<kLayout.tap_sets()>(number) * kJobTaps;
-    first_slice = take<kLayout.slice_sets()>(number) * kJobSlices;
-    first_band = take<kBandSets>(number) * kBands;
-    group = take<kGroups>(number), instance = number;
+    first_tap = take(number, kLayout.tap_sets()) * kJobTaps;
+    first_slice = take(number, kLayout.slice_sets()) * kJobSlices;
+    first_band = take(number, kBandSets) * kBands;
+    group = take(number, kGroups), instance = number;
   }
 
   __device__ __forceinline__ bool sums_target(unsigned consumer) const {
@@ -46,7 +46,7 @@ struct Item {
   __device__ __forceinline__ explicit Item(int number) : job(number) {
     if (number < kWholeJobs) return;
     unsigned part = number - kWholeJobs;
-    job = kWholeJobs + take<greater(kSplitJobs, 1)>(part);
+    job = kWholeJobs + take(part, greater(kSplitJobs, 1));
     begin = int64_t(kJobTiles) * part / kParts, end = int64_t(kJobTiles) * (part + 1) / kParts;
   }
 };
@@ -57,8 +57,8 @@ struct Atom {
   bool exists;
 
   __device__ __forceinline__ Atom(const Job& job, unsigned consumer, int index) {
-    unsigned number = take<kConsumers / kBands>(consumer) * kAtoms + index;
-    tap = job.first_tap + take<kJobTaps>(number), slice = number, band = consumer;
+    unsigned number = take(consumer, kConsumers / kBands) * kAtoms + index;
+    tap = job.first_tap + take(number, kJobTaps), slice = number, band = consumer;
     exists = slice < kJobSlices && tap < kTapCount;
   }
 
@@ -108,7 +108,7 @@ class Chunks {
       item_ = Item(number_), job_ = Job(item_.job);
     }
     unsigned tiles = item_.begin++;
-    const int tile = kRuns == 1 ? tiles : take<kTiles>(tiles);
+    const int tile = kRuns == 1 ? tiles : take(tiles, kTiles);
     chunk.run = job_.instance * kRuns + (kRuns == 1 ? 0 : tiles);
     chunk.group = job_.group, chunk.slice = job_.first_slice;
     const int last_view = kTaps[lesser(job_.first_tap + kJobTaps, kTapCount) - 1].view;
@@ -275,8 +275,8 @@ extern "C" __global__ void __launch_bounds__(kSumThreads)
   if (kTurns > 1) table[threadIdx.x] = total, __syncthreads();
   if (turn) return;
   for (int other = 1; other < kTurns; ++other) add(table[other * kVectors + threadIdx.x]);
-  const int thread = take<kWarpgroup>(index), vector = take<kLaneVectors>(index),
-            consumer = take<kConsumers>(index);
+  const int thread = take(index, kWarpgroup), vector = take(index, kLaneVectors),
+            consumer = take(index, kConsumers);
   store(launch, Job(kWholeJobs + index), consumer, thread, vector, total);
 }
 

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "conv/dense/estimates.h"
+#include "conv/dense/cuts.h"
 #include "conv/dense/wgmma/layout.h"
 #include "conv/engine.h"
 #include "device/cuda/device.h"

@@ -1,7 +1,6 @@
 // Hopper's implicit GEMM for wide layers: warp-specialised, persistent, and compiled for the layer.
 #include <algorithm>
 
-#include "conv/costs.h"
 #include "conv/dense/wgmma/cut.h"
 
 namespace jaxconv::conv {
@@ -63,47 +62,19 @@ WorkspaceSize workspace(const Pass& pass) {
   // A symbolic batch is planned as one sample, and more would be split into more parts.
   if (pass.writes == Writes::kKernel && pass.batch == 1) return {kMostPartialSumBytes, 0};
   int64_t bytes = 0;
-  for (const Rated<Cut>& cut : worth_compiling(pass, INT64_MAX, kPlansToCompile))
-    bytes = greater(bytes, cut.launch.workspace_bytes());
+  for (const Rated<Cut>& rated : worth_compiling(pass, kAsNeeded, kPlansToCompile))
+    bytes = greater(bytes, rated.cut.workspace_bytes());
   return {bytes, pass.in_fp8() * int64_t(sizeof(uint32_t))};
-}
-
-double estimate(const Pass& pass) {
-  const auto cuts = worth_compiling(pass, INT64_MAX, 1);
-  return cuts.empty() ? INFINITY : cuts[0].cycles / kCyclesPerMicrosecond;
-}
-
-std::vector<jit::Source> kernels(const Pass& pass, int64_t workspace_bytes) {
-  std::vector<jit::Source> sources;
-  for (const Rated<Cut>& cut : worth_compiling(pass, workspace_bytes, kPlansToCompile))
-    sources.push_back(source_of(pass, cut.launch));
-  return sources;
-}
-
-std::vector<Plan> plans(const Pass& pass, int64_t workspace_bytes, int limit) {
-  std::vector<Plan> plans;
-  for (const Rated<Cut>& cut : worth_compiling(pass, workspace_bytes, limit))
-    plans.push_back(plan_of(pass, cut));
-  return plans;
 }
 
 }  // namespace
 }  // namespace wgmma
 
-extern const Engine kWgmmaEngine{
-    .name = "wgmma",
-    .refusal = wgmma::refusal,
-    .workspace = wgmma::workspace,
-    .plans = wgmma::plans,
-    .absorbs = [](const Pass& pass) { return pass.epilogue.has_only(Epilogue::kAll); },
-    .estimate = wgmma::estimate,
-    .kernels = wgmma::kernels,
-    .takes_kio = true,
-    .takes_padding_modes = true,
-    .takes_any_source = true,
-    .takes_wide_kernel = true,
-    .folds = true,
-    .has_fp8 = [] { return wgmma::is_hopper() && jit::is_available(); },
-    .serves_neighbours = true};
+extern const Engine kWgmmaEngine = with_cuts<wgmma::worth_compiling>(
+    {.name = "wgmma",
+     .refusal = wgmma::refusal,
+     .workspace = wgmma::workspace,
+     .absorbs = [](const Pass& pass) { return pass.epilogue.has_only(Epilogue::kAll); },
+     .has_fp8 = [] { return wgmma::is_hopper() && jit::is_available(); }});
 
 }  // namespace jaxconv::conv

@@ -1,7 +1,7 @@
 // Takes a consumer's sums through the epilogue, in float32, and straight to global memory.
 #pragma once
 
-#include "conv/cuda/prologue.cuh"
+#include "conv/dense/finish.cuh"
 #include "conv/dense/wgmma/fp8.cuh"
 #include "conv/dense/wgmma/lane.cuh"
 #include "device/moments.h"
@@ -75,6 +75,21 @@ class Moments {
   int count_ = 0;
 };
 
+// A column of a stretch, as conv/dense/finish.cuh wants it. The feed has brought what it reads.
+struct Place {
+  const Lane& lane;
+  const Stretch& stretch;
+  int column;
+
+  __device__ __forceinline__ bool exists() const { return stretch.pixels[column] >= 0; }
+  __device__ __forceinline__ Pair read(const Tensor&, Read which) const {
+    return stretch.read(int(which), column);
+  }
+  __device__ __forceinline__ void write(void* tensor, const Pair& values) const {
+    lane.store(tensor, stretch.pixels[column], values);
+  }
+};
+
 // Both kinds ask for their parameters before the products. L1 answers loads in order, so even a hit
 // waits for the copies from DRAM that the producer has started.
 class Forward {
@@ -103,7 +118,6 @@ class Forward {
 #pragma unroll
     for (int i = 0; i < 2 * kMaxCoefficients; ++i)
       coefficients[i % 2].value[i / 2] = coefficients_[i / 2].values(e_.coefficients[i / 2])[i % 2];
-    const cuda::CompiledActivator<T> activator(e_);
     Moments moments;
     lane_.for_stretches<is_short(cuda::kProgram)>(sums, feed, [&](Stretch& s) {
 #pragma unroll
@@ -112,11 +126,9 @@ class Forward {
         if (kStages & Epilogue::kOffset) z += offset;
         if (kStages & Epilogue::kScale) z = {z[0] * scale[0], z[1] * scale[1]};
         if (kStages & Epilogue::kBias) z += bias;
-        if (kStages & Epilogue::kResidual) z += s.read(0, i);
-        const Pair y{activator.value(z[0], coefficients[0]),
-                     activator.value(z[1], coefficients[1])};
-        if (kStages & Epilogue::kPreactivation) lane_.store(e_.preactivation.data, s.pixels[i], z);
-        lane_.store(launch_.target, s.pixels[i], y);
+        const Place place{lane_, s, i};
+        const Pair y = activate<T, kStages>(e_, place, z, [&](int c) { return coefficients[c]; });
+        place.write(launch_.target, y);
         if (kHasMoments) s.values[i] = cuda::unpack(cuda::pack<T>(y));
       }
       if (kHasMoments) moments.add(s);
@@ -143,14 +155,8 @@ class Gradient {
     constexpr bool kIsUnrolled = !kIsScaled && is_short(kPrologueProgram);
     lane_.for_stretches<kIsUnrolled>(sums, feed, [&](const Stretch& s) {
 #pragma unroll
-      for (int i = 0; i < Stretch::kColumns; ++i) {
-        const Pair x = s.read(0, i);
-        if (kNeighbours & Neighbours::kActivated)
-          lane_.store(launch_.neighbours.activated.data, s.pixels[i], prologue_(x));
-        Pair dx = prologue_.gradient(x, s.values[i], s.pixels[i] >= 0);
-        if (kNeighbours & Neighbours::kSkip) dx += s.read(1, i);
-        lane_.store(launch_.target, s.pixels[i], dx);
-      }
+      for (int i = 0; i < Stretch::kColumns; ++i)
+        finish_gradient<kNeighbours>(launch_, Place{lane_, s, i}, prologue_, s.values[i]);
     });
     constexpr int kRows = kLayout.partial_floats;
 #pragma unroll

@@ -1,6 +1,5 @@
 // What a cut costs. The figures are an H100's, per multiprocessor and in cycles. Those that no
 // manual gives are fitted to the times from benchmarks/sweep_dense.cc.
-#include "conv/costs.h"
 #include "conv/dense/wgmma/cut.h"
 
 namespace jaxconv::conv::wgmma {
@@ -30,13 +29,6 @@ constexpr double kCyclesPerProducerInstruction = 4.5, kCyclesPerConsumerInstruct
 constexpr double kShareOfEpilogueTensors = 0.85;
 constexpr double kCyclesToStart = 6500, kCyclesOfSecondKernel = 4000, kCyclesOfLastKernel = 7000;
 
-// The busiest resource bounds the time, and the others delay it the more the closer they come.
-double together(std::initializer_list<double> cycles) {
-  double sum = 0;
-  for (double each : cycles) sum += each * each * each * each * each * each;
-  return std::cbrt(std::sqrt(sum));
-}
-
 // For so many instructions of so many columns, which read `more` bytes of weights or of the target.
 double chunk_cycles(const Pass& pass, const Layout& l, double instructions, int columns,
                     double more, double weight_bytes) {
@@ -65,7 +57,7 @@ double chunk_cycles(const Pass& pass, const Layout& l, double instructions, int 
       in_place ? (kLatency + l2 + prologue) / (l.ahead + 1) + !l.ahead * kCyclesPerCopy
                : !l.converts() * (kLatency + l2) / (l.slots - 1);
   // Its accesses keep the tensor cores from their operands.
-  return together(
+  return together<6>(
       {tensor_cores + 2 * in_place / kSharedBytesPerCycle, 0.8 * shared, producer, l2, filling});
 }
 
@@ -118,7 +110,7 @@ double cycles_of(const Pass& pass, const Cut& cut, const cuda::Device& device) {
                                           : correlation_cycles(pass, cut, blocks);
   const double measuring = kCyclesOfSecondKernel + pass.batch * cut.layout.sample_vectors() * 16 /
                                                        (blocks * kDramBytesPerCycle);
-  return together({own, tensors}) + later + kCyclesToStart + cut.layout.measures() * measuring +
+  return together<6>({own, tensors}) + later + kCyclesToStart + cut.layout.measures() * measuring +
          (cut.layout.gathers() ? 2 + cut.layout.converts() : 1) * pass.instances * g.kernel_size() *
              (1 + pass.has_wide_kernel / 2.0) * per_element;
 }

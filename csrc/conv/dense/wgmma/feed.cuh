@@ -108,7 +108,7 @@ class Feed {
   }
 
   __device__ __forceinline__ void request_tensor(unsigned slot, unsigned index) const {
-    const int tensor = take<greater(kTensors, 1)>(index);
+    const int tensor = take(index, greater(kTensors, 1));
     copy_columns(tensor, own_data(slot), index * kSlotColumns);
     // Only to keep its phases in step.
     if (threadIdx.x % kWarp == 0) control().weights[warp_][slot].arrive();

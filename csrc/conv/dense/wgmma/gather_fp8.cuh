@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(kMeasureThreads)
   cuda::let_next_kernel_start();
   unsigned sample = blockIdx.x;
   const int64_t first =
-      int64_t(take<kLayout.sample_blocks()>(sample)) * kMeasureThreads * kMeasuredVectors +
+      int64_t(take(sample, kLayout.sample_blocks())) * kMeasureThreads * kMeasuredVectors +
       threadIdx.x;
   cuda::Packed<T, kVectorChannels> vectors[kMeasuredVectors];
 #pragma unroll

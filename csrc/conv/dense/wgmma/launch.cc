@@ -82,18 +82,9 @@ jit::Source source_of(const Pass& pass, const Cut& cut) {
 }
 
 Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
-  auto run = [transposed = pass.writes == Writes::kInput, cut = rated.launch,
-              kernels = jit::Module::of(source_of(pass, rated.launch))](
+  auto run = [pass, cut = rated.cut, kernels = jit::Module::of(source_of(pass, rated.cut))](
                  const Tensors& tensors, Workspace workspace, const Context& context) {
-    const Launch launch{transposed ? tensors.output : tensors.input,
-                        transposed ? tensors.input : tensors.output,
-                        tensors.kernel,
-                        workspace.take(cut.workspace_bytes()),
-                        nullptr,
-                        tensors.epilogue,
-                        tensors.neighbours,
-                        nullptr,
-                        tensors.head};
+    const Launch launch{operands_of(pass, tensors), workspace.take(cut.workspace_bytes())};
     cut.layout.gathers() ? gather(cut, *kernels, launch, context)
                          : correlate(cut.layout, *kernels, launch, context);
   };

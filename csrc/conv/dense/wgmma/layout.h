@@ -1,9 +1,8 @@
 // All that a wgmma kernel is compiled for. Host and device code.
 //
-// A pass multiplies a *source* tensor, and has a *target* tensor on its other side. The positions
-// of a *run* of samples lie in one *stream*, as [sample][plane][strip][line][column], with just
-// enough idle lines and columns between them to serve as padding. A *box* holds a stretch of the
-// stream for a slice of one tensor's channels, in 16 or 8 bits, with a 128-byte row for each
+// The positions of a *run* of samples lie in one *stream*, as [sample][plane][strip][line][column],
+// with just enough idle lines and columns between them to serve as padding. A *box* holds a stretch
+// of the stream for a slice of one tensor's channels, in 16 or 8 bits, with a 128-byte row for each
 // position. So a tap is an offset of whole rows, which wgmma's swizzle allows.
 //
 // A *tile* has groups of 8 consecutive columns. They follow one another directly, or if a strip is
@@ -16,8 +15,8 @@
 // that read it. The target of a strided input gradient has *phases*, each with its own views.
 #pragma once
 
+#include "conv/dense/operands.h"
 #include "conv/gather.h"
-#include "conv/neighbours.h"
 #include "device/dtype.h"
 
 namespace jaxconv::conv::wgmma {
@@ -247,16 +246,9 @@ struct RowScales {
   uint32_t lossy_slices;       // A bit for those, modulo 32, in which float16 does not hold one.
 };
 
-// What is left for run time.
-struct Launch {
-  const void* source;
-  void *target, *kernel;  // A kernel's gradient reads the former, and writes the latter.
-  void* workspace;        // the packed weights, or the parts' sums
-  RowScales* scales;      // With FP8, the samples' largest magnitudes follow.
-  Epilogue epilogue;
-  Neighbours neighbours;
-  void* partial_sums;  // for those
-  const void* head;    // of a joined source
+struct Launch : Operands {
+  void* workspace;    // the packed weights, or the parts' sums
+  RowScales* scales;  // With FP8, the samples' largest magnitudes follow.
 };
 
 }  // namespace jaxconv::conv::wgmma

@@ -19,7 +19,7 @@ class WeightRow {
   __device__ __forceinline__ WeightRow(const void* kernel, unsigned band, int row) {
     constexpr int kGroupPitch = kLayout.group_pitch, kTargetPitch = kLayout.target_pitch,
                   kSize = kLayout.kernel_size;
-    const int channel = take<kBandSets * kBands>(band) * kBand + row, group = take<kGroups>(band);
+    const int channel = take(band, kBandSets * kBands) * kBand + row, group = take(band, kGroups);
     exists_ = channel < kTargetChannels;
     first_ = static_cast<const Weight*>(kernel) + int64_t(band) * kSize + group * kGroupPitch +
              channel * kTargetPitch;
@@ -71,11 +71,11 @@ class Packer {
   __device__ __forceinline__ explicit Packer(const Launch& launch) : launch_(launch) {
     unsigned thread = threadIdx.x, block = blockIdx.x;
     if (kAreRowsAdjacent)
-      row_ = take<kRows>(thread), piece_ = take<kPieces>(thread);
+      row_ = take(thread, kRows), piece_ = take(thread, kPieces);
     else
-      piece_ = take<kPieces>(thread), row_ = take<kRows>(thread);
-    row_ += take<kBand / kRows>(block) * kRows;
-    begin_ = take<ceil_div(kUnits, kBlockUnits)>(block) * kBlockUnits;
+      piece_ = take(thread, kPieces), row_ = take(thread, kRows);
+    row_ += take(block, kBand / kRows) * kRows;
+    begin_ = take(block, ceil_div(kUnits, kBlockUnits)) * kBlockUnits;
     end_ = lesser(begin_ + kBlockUnits, kUnits), begin_ += thread, band_ = block;
   }
 

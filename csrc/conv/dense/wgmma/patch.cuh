@@ -26,11 +26,11 @@ struct Patch {
 // Its band is the first of the block's.
 __device__ __forceinline__ Patch patch_of(unsigned item) {
   Patch p;
-  p.band = take<kBandSets>(item) * kBands, p.group = take<kGroups>(item);
-  const int turn = take<kPhaseCount>(item);
+  p.band = take(item, kBandSets) * kBands, p.group = take(item, kGroups);
+  const int turn = take(item, kPhaseCount);
   // Phases differ in their taps, so a block gets another one in each wave.
   p.phase = (turn + item / max(gridDim.x / (kBandSets * kGroups * kPhaseCount), 1u)) % kPhaseCount;
-  p.tile = take<kTiles>(item), p.run = item;
+  p.tile = take(item, kTiles), p.run = item;
   return p;
 }
 

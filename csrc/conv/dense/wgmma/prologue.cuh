@@ -2,6 +2,7 @@
 #pragma once
 
 #include "conv/cuda/prologue.cuh"
+#include "conv/dense/pipeline.cuh"
 #include "conv/dense/wgmma/boxes.cuh"
 #include "conv/dense/wgmma/ring.cuh"
 
@@ -38,8 +39,7 @@ struct Landing {
   uint64_t copied;
   int run, group, slice;
 
-  // No barrier precedes it, since a thread changes only what it has copied. The prologue must be
-  // at its first slice.
+  // The prologue must be at its first slice.
   template <int kPending>
   __device__ __forceinline__ void activate(BoxPrologue& prologue, char* slot) const {
     using Stored = cuda::Packed<T, kPieceChannels>;
@@ -78,24 +78,25 @@ __device__ __forceinline__ void copy_and_activate(const Launch& launch, Chunks& 
   Chunk chunk;
   BoxPrologue prologue(launch);
   int started = 0;
-#pragma unroll 1
-  for (int done = -kAhead; done < started || started == done + kAhead; ++done) {
+  auto start = [&](int round) {
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) queue[i] = queue[i + 1];
-    const bool starts = started == done + kAhead && chunks.next(chunk);
+    const bool starts = started == round && chunks.next(chunk);
     if (starts) queue[kAhead] = {0, chunk.run, chunk.group, chunk.slice};
     // Behind the copies, this would wait for them.
-    if (done >= 0) prologue.move_to(queue[0].run, queue[0].group, queue[0].slice);
-    if (starts) {
-      copying.await_room();
-      queue[kAhead].copied = chunk.copy_to(copying.data());
-      copying.advance(), ++started;
-    }
-    cuda::commit_copies();
-    if (done < 0 || done == started) continue;
+    if (round >= kAhead) prologue.move_to(queue[0].run, queue[0].group, queue[0].slice);
+    if (!starts) return;
+    copying.await_room();
+    queue[kAhead].copied = chunk.copy_to(copying.data());
+    copying.advance(), ++started;
+  };
+  auto work = [&](int round) {
+    if (round == started) return;
     queue[0].template activate<kAhead>(prologue, activating.data());
     activating.publish({0, kScaled});
-  }
+  };
+  auto goes_on = [&](int round) { return round < started || started == round + kAhead; };
+  copy_ahead<kAhead>(goes_on, start, work);
 }
 
 }  // namespace jaxconv::conv::wgmma

@@ -1,6 +1,7 @@
 // The layout that this compilation is for, and where its stream's positions lie in the tensors.
 #pragma once
 
+#include "conv/dense/tiles.cuh"
 #include "conv/dense/wgmma/layout.h"
 #include "device/cuda/sm90.cuh"
 
@@ -34,14 +35,6 @@ inline constexpr int kGroups = kLayout.groups, kBandSets = kLayout.band_sets(),
                      kTiles = kLayout.tiles, kRuns = kLayout.runs, kNeighbours = kLayout.neighbours;
 inline constexpr int kItems = int(kLayout.items());
 
-// Returns n % kCount, and leaves n / kCount.
-template <int kCount>
-__device__ __forceinline__ int take(unsigned& n) {
-  const int rest = n % kCount;
-  n /= kCount;
-  return rest;
-}
-
 // Calls `body` with an index from [kBegin, kEnd) as a constant, in a branch for each. So a loop
 // that names registers need not be unrolled. That matters, since all warps' loops together must fit
 // the instruction cache: beyond about 2,000 instructions, fetching them bounds a kernel.
@@ -69,8 +62,8 @@ __device__ __forceinline__ void move_along(int index, const int (&origin)[kAxes]
   constexpr int kStep = kSide.steps[kAxis], kExtent = kSide.extents[kAxis];
   constexpr int kMode = kIsSource ? kLayout.modes[kAxis] : kZeros;
   constexpr int kRepeats = kIsSource ? kLayout.repeats[kAxis] : 1;
-  const unsigned at = mapped(index * kStep + origin[kAxis], kExtent, kMode);
-  is_inside &= at < kExtent, pixel = pixel * (kExtent / kRepeats) + at / kRepeats;
+  const Position<kExtent, kMode, kRepeats> at(index * kStep + origin[kAxis]);
+  is_inside &= at.is_inside(), pixel = pixel * at.kStored + at.stored();
 }
 
 // A *pixel* is a position in a whole tensor, across its samples. It is -1 outside. Runs count
@@ -78,8 +71,8 @@ __device__ __forceinline__ void move_along(int index, const int (&origin)[kAxes]
 template <bool kIsSource>
 __device__ __forceinline__ int pixel_at(int run, unsigned position, const int (&origin)[kAxes]) {
   constexpr int kSamples = kLayout.samples, kStripColumns = kLayout.strip_columns;
-  const int column = take<kLayout.columns>(position), line = take<kLayout.lines>(position);
-  const int strip = take<kLayout.strips>(position), plane = take<kLayout.planes>(position);
+  const int column = take(position, kLayout.columns), line = take(position, kLayout.lines);
+  const int strip = take(position, kLayout.strips), plane = take(position, kLayout.planes);
   bool is_inside = position < kSamples && (kIsSource || column < kStripColumns);
   int pixel = run * kSamples + position;
   move_along<kIsSource, 0>(plane, origin, pixel, is_inside);
