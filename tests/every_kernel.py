@@ -21,7 +21,7 @@ import numpy as np
 from helpers import gathered
 from helpers.cases import Case, Conv, Forked, Norm, OneShard, Snaked
 from helpers.geometries import depthwise, implicit_gemm, padded, pooling, wgmma
-from helpers.neighbours import Served
+from helpers.neighbours import Served, Standardised
 from helpers.support import forced, with_gradients
 
 import jaxconv
@@ -103,6 +103,10 @@ def problems():
         yield Problem(f"{WGMMA} combine_moments", case, "wgmma")
         yield Problem(f"{IMPLICIT_GEMM} combine_moments", case, "implicit-gemm")
     yield Problem("plain_neighbours", case, "reference")
+    for dtype in ("bfloat16", "float32"):
+        case = Standardised(wgmma.case_of("small-maps", dtype))
+        yield Problem("jaxconv_wgmma_pack jaxconv_wgmma_gather", case, "wgmma")
+    yield Problem("plain_neighbours", case, "implicit-gemm")
     for name in ("groups-of-3", "stride-and-dilation", "groups-of-8-strided"):
         yield Problem(f"{IMPLICIT_GEMM} combine_moments", Served(implicit_gemm.case_of(name)))
     case = Served(dataclasses.replace(depthwise.TENSOR["5x5"], dtype="bfloat16"))

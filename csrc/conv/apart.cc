@@ -2,13 +2,13 @@
 
 #include "conv/backend.h"
 #include "conv/reference/neighbours.h"
-#include "runtime/memory.h"
 
 namespace jaxconv::conv {
 
+constexpr int kOfInput = 2, kOfPartialSums = 3, kOfKernel = 4;  // uses of a loan
+
 void run_apart(const Problem& p, const Step& step, const Context& context,
                const std::function<void(const Tensors&)>& run) {
-  constexpr int kOfInput = 2, kOfPartialSums = 3;  // uses of a loan
   const Neighbours& n = step.tensors.neighbours;
   const Geometry& g = p.geometry;
   const auto run_plain = backend_for(context.platform).run_apart;
@@ -33,6 +33,17 @@ void run_apart(const Problem& p, const Step& step, const Context& context,
                              kOfPartialSums);
   last.partial = sums.workspace.data();
   run_plain(last, context);
+}
+
+WorkspaceOrLoan standardised_apart(const Problem& p, const Context& context) {
+  const Parameter& w = p.w;
+  WorkspaceOrLoan copy({}, w.instances * w.size * size_of(w.dtype), context, kOfKernel);
+  Apart job{Apart::kStandardise,  w.dtype, {}, w.instances, 1, p.y_channels(), w.data,
+            copy.workspace.data()};
+  job.neighbours.kernel_norm = p.neighbours.kernel_norm;
+  job.kernel_size = w.size, job.channel_pitch = p.geometry.pitches().output;
+  backend_for(context.platform).run_apart(job, context);
+  return copy;
 }
 
 }  // namespace jaxconv::conv

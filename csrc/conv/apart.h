@@ -5,11 +5,15 @@
 #include <functional>
 
 #include "conv/planner.h"
+#include "runtime/memory.h"
 
 namespace jaxconv::conv {
 
 // `run` does the rest of the step, on the tensors that it is given.
 void run_apart(const Problem& problem, const Step& step, const Context& context,
                const std::function<void(const Tensors&)>& run);
+
+// A copy of the kernel.
+WorkspaceOrLoan standardised_apart(const Problem& problem, const Context& context);
 
 }  // namespace jaxconv::conv

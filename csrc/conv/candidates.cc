@@ -21,8 +21,9 @@ Candidates candidates_for(const Pass& pass, Platform platform) {
   const Backend& backend = backend_for(platform);
   // No timing decides how a pass is rounded, or whether its neighbours' work is done apart.
   auto merit = [&](const Engine* engine) {
-    return 2 * (pass.in_fp8() && engine->has_fp8()) +
-           (pass.neighbours && engine->serves_neighbours);
+    return 4 * (pass.in_fp8() && engine->has_fp8()) +
+           2 * (pass.neighbours && engine->serves_neighbours) +
+           (pass.neighbours.kernel_norm && engine->standardises);
   };
   int most_merit = 0;
   for (const Engine* engine : backend.engines) {
@@ -57,7 +58,8 @@ bool is_absorbed(const Pass& pass, const Candidates& candidates) {
   const Engine* engine = candidates.tuned.empty() ? nullptr : candidates.tuned[0];
   return engine && (pass.epilogue || pass.neighbours) &&
          (!pass.epilogue || engine->absorbs(pass)) &&
-         (!pass.neighbours || engine->serves_neighbours);
+         (!pass.neighbours || engine->serves_neighbours) &&
+         (!pass.neighbours.kernel_norm || engine->standardises);
 }
 
 }  // namespace jaxconv::conv

@@ -83,6 +83,7 @@ struct Plan {
   // It may be far slower than the hardware needs, so it is taken untimed only if no other is left.
   bool is_last_resort = false;
   bool serves_neighbours = false;  // If not, it ignores them.
+  bool standardises = false;       // The same, for their norm of the kernel.
 
   void run(Tensors tensors, Workspace workspace, const Context& context) const {
     if (!absorbs) tensors.epilogue = {};
@@ -132,6 +133,7 @@ struct Engine {
   bool (*has_fp8)() = [] { return false; };
   // Whether its plans do a pass's work for its neighbours. Others run such a pass without that.
   bool serves_neighbours = false;
+  bool standardises = false;  // The same, for their norm of the kernel.
   const WholeCalls* whole_calls = nullptr;
   // Set if only the device can tell what plans it has, so that its estimate is a hope: whether that
   // hope is mostly met for such a pass.

@@ -2,11 +2,12 @@
 // own. Host and device code. jaxconv/_neighbours makes norms of these parts.
 //
 //   forward  It reads x through a *prologue*, and gives the *moments* of each channel of y.
+//            It may also standardise the kernel.
 //   dw       It reads x through the prologue again, or what dx has written.
 //   dx       It takes its result back through the prologue's activation, and sums that.
 #pragma once
 
-#include "device/root.h"
+#include "conv/kernel_norm.h"
 #include "device/stages.h"
 
 namespace jaxconv::conv {
@@ -35,6 +36,7 @@ struct Neighbours {
   // For FP8, which then need not measure the prologue's result: a float32 for each sample that none
   // of its finite magnitudes exceeds.
   Tensor largest;
+  KernelNorm kernel_norm;
 
   // The pass that writes dx has x. What it stores is the gradient of the activation's input, plus
   // `dskip`. The sums are of that gradient as rounded: only then does a norm's backward pass cancel
@@ -53,14 +55,16 @@ struct Neighbours {
     kActivated = 64,
     kLargest = 128,
     kNormalises = 256,
-    kCentres = 512
+    kCentres = 512,
+    kKernelNorm = 1024
   };
 
   JAXCONV_INLINE int stages() const {
     return (x ? kGradient : kPrologue * bool(prologue)) | kAffine * prologue.is_affine |
            kMoments * bool(moments) | kSkip * bool(dskip) | kSums * bool(sums) |
            kActivated * bool(activated) | kLargest * bool(largest) |
-           kNormalises * prologue.normalises | kCentres * prologue.centres;
+           kNormalises * prologue.normalises | kCentres * prologue.centres |
+           kKernelNorm * bool(kernel_norm);
   }
   JAXCONV_INLINE explicit operator bool() const { return stages(); }
 

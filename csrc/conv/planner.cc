@@ -139,7 +139,7 @@ double cost_of_call(const Problem& p) {
 
 const Engine* whole_call_engine(const Problem& p, Platform platform) {
   const std::vector<Step> steps = steps_of(p);
-  if (steps.empty()) return nullptr;
+  if (steps.empty() || p.neighbours.kernel_norm) return nullptr;
   // This runs for every call, and wording a refusal is slow, so the others are asked last.
   auto takes_first = [&](const Engine* engine) { return takes(engine, steps.front().pass); };
   const auto& engines = backend_for(platform).engines;

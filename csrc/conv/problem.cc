@@ -131,6 +131,17 @@ Prologue parse_prologue(const Call& call, const Problem& p, bool has_derivative)
   return prologue;
 }
 
+KernelNorm parse_kernel_norm(const Call& call, const Problem& p) {
+  if (!call.has_attribute("kernel_epsilon")) {
+    require(!call.find("kernel_scale"), "'kernel_scale' needs 'kernel_epsilon'");
+    return {};
+  }
+  require(!p.backward && !p.transposed,
+          "'kernel_epsilon' takes no backward pass or transposed convolution");
+  return {true, call.root("kernel_").as<float>(),
+          call.parameter("kernel_scale", DType::kFloat32, false, p.w.instances, {p.y_channels()})};
+}
+
 void parse_neighbours(const Call& call, const Shape& x_shape, Problem& p) {
   Neighbours &of_x = p.neighbours, &of_dx = p.dx_neighbours;
   of_x.moments = call.parameter("moments", DType::kFloat32, false, p.batch, {p.y_channels(), 3});
@@ -149,6 +160,7 @@ void parse_neighbours(const Call& call, const Shape& x_shape, Problem& p) {
                                 {of_dx.prologue.summed_rows(), p.geometry.in_channels});
     require(!of_dx.sums || of_dx.sums.size, "'dprologue' needs a 'prologue'");
   }
+  of_x.kernel_norm = parse_kernel_norm(call, p);
   of_x.largest = call.tensor("largest", DType::kFloat32, {p.batch});
   require(of_x.prologue || !of_x.largest, "'largest' needs a prologue");
   require(of_x.prologue || !call.find("prologue"), "'prologue' needs 'prologue_affine'");
@@ -158,7 +170,7 @@ void parse_neighbours(const Call& call, const Shape& x_shape, Problem& p) {
   require(!of_x.moments || p.epilogue.samples_sharing(samples) == samples,
           "'moments' needs an epilogue whose parameters have one instance, or those of 'w'");
   require(!of_x || (!p.geometry.planar && p.dtype != DType::kFloat64),
-          "a prologue and 'moments' need channels_last=1, and take no float64");
+          "a prologue, 'moments' and 'kernel_epsilon' need channels_last=1, and take no float64");
 }
 
 }  // namespace
@@ -175,7 +187,7 @@ Problem parse_problem(const Call& call, bool backward) {
         {"dx", "dw", "dbias", "dprologue", "activated", "dcoefficient", "workspace"});
   } else {
     call.expect_roles({"x", "w", "offset", "scale", "bias", "residual", "prologue", "largest",
-                       "head", "coefficient"},
+                       "head", "kernel_scale", "coefficient"},
                       {"y", "preactivation", "moments", "workspace"});
     for (const char* name : {"x", "w"}) call.get(name);
   }

@@ -85,6 +85,9 @@ void run_forward(const Call& call, const Context& context) {
   explaining_failure(p, "forward", [&] {
     Step step = steps_of(p, p.y).front();
     const auto plan = plan_for(step.pass, workspace.bytes(), context, Tuning::kNone);
+    std::optional<WorkspaceOrLoan> kernel;
+    if (p.neighbours.kernel_norm && !plan->standardises)
+      step.tensors.kernel = kernel.emplace(standardised_apart(p, context)).workspace.data();
     with_neighbours(p, step, *plan, context, [&](Tensors tensors) {
       if (!p.epilogue || (step.pass.epilogue && plan->absorbs))
         return plan->run(tensors, workspace, context);

@@ -16,7 +16,7 @@ from jaxconv._core.shards import is_taken_apart
 from jaxconv._explain import times
 from jaxconv._explain.records import Record
 from jaxconv._graph.match.jaxprs import Equation, jaxprs_of, trace
-from jaxconv._neighbours.problem import PRIOR, FusedProblem, is_prior
+from jaxconv._neighbours.problem import PRIOR, FusedProblem, is_neighbours, is_prior
 from jaxconv._neighbours.rules import FUSED
 from jaxconv._neighbours.steps import planned
 from jaxconv._norm.problem import CHANNEL_MOMENTS
@@ -63,7 +63,7 @@ def _calls(
             return
         target = (CONVOLUTION.backward_p if "dy" in types else CONVOLUTION.forward_p).name
         names = [name for name in problem.conv_gradients(dict(results)) if name != "moments"]
-        types = {name: aval for name, aval in types.items() if not is_prior(name)}
+        types = {name: aval for name, aval in types.items() if not is_neighbours(name)}
         problem, results = problem.conv, tuple((n, dict(results).get(n, ())) for n in names)
     if problem.op == "convolution" and not gathers.is_direct(problem, results):
         problem = problem.bare
@@ -169,7 +169,7 @@ def _record_of(is_part: bool, eqns: list[Equation], platform: str) -> Record:
     names = [
         name
         for name in problem.input_names
-        if not is_prior(name) and name not in (CHANNEL_MOMENTS, "head")
+        if not is_neighbours(name) and name not in (CHANNEL_MOMENTS, "head")
     ]
     skipped = [name for name in names if name not in wanted]
     given = times.size_of(note.shapes[-1]) if note.shapes and eqns[0].primitive in FORWARD else 0

@@ -18,6 +18,7 @@ from jaxconv._graph.passes import (
     join,
     kernel_cast,
     kernel_gradient,
+    kernel_norm,
     norm_in_neighbours,
     padding,
     pooling,
@@ -54,6 +55,7 @@ _PASSES: tuple[tuple[type | None, Any], ...] = (
     (Norm, gradient_sum.fork_norm),
     (Conv, gradient_sum.fork_conv),
     (Conv, join.absorb),
+    (Program, kernel_norm.link),
     (None, upsampling.broadcast),
     (None, broadcasts.widen),
 )

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxconv._arrays import Results
+from jaxconv._arrays import Y_ALONE, Results
 from jaxconv._conv import canonical
 from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._graph import costs
 from jaxconv._graph.nodes.conv import Conv
-from jaxconv._graph.nodes.neighbours import PriorActivation
+from jaxconv._graph.nodes.neighbours import PriorActivation, PriorNorm
 from jaxconv._graph.nodes.norm import Norm
 from jaxconv._neighbours import steps
 from jaxconv._neighbours.call import CallProblem
@@ -82,6 +82,10 @@ def _of_norm(problem: NormProblem, x: Any, operands: tuple[str, ...], results: R
     return costs.of_call(target.name, problem, types, results)
 
 
+def _bare(norm: Norm) -> NormProblem:
+    return dataclasses.replace(known_moments.measuring(norm.problem), groups=norm.problem.groups)
+
+
 def activation_pays(conv: Conv, prior: PriorActivation, has_epilogue: bool) -> bool:
     """Otherwise its result is written, by XLA or an epilogue, and its gradient takes a pass."""
     x = conv.eqn.invars[0].aval
@@ -120,6 +124,20 @@ def prologue_pays(norm: Norm) -> bool:
     return not costs.are_known() or both_passes(fused) - both_passes(bare) < apart
 
 
+def packing_pays(conv: Conv) -> bool:
+    """Whether it is sooner done with its `kernel_norm` than behind that, in inference."""
+    assert conv.kernel_norm
+    if not costs.are_known():
+        return False
+    norm, prior = conv.kernel_norm.norm, None
+    if isinstance(conv.prior, PriorNorm):
+        prior = Prior(conv.prior.norm.after.activation, _bare(conv.prior.norm))
+    bare = _problem(conv, prior)
+    fused = dataclasses.replace(bare, kernel_norm=conv.kernel_norm.problem)
+    with_it, without = (_of_calls(one, conv.batch, 1, Y_ALONE) for one in (fused, bare))
+    return with_it - without < _of_norm(_bare(norm), norm.x.aval, ("x",), Y_ALONE)
+
+
 class Takers(NamedTuple):
     """The convolutions that take their half of a norm."""
 
@@ -133,7 +151,7 @@ def cheapest(norm: Norm, writer: Conv | None, reader: Conv | None) -> Takers:
         return Takers()
     x, y, span = norm.source.var.aval, norm.result.var.aval, span_of(norm.problem)
     small, bare = _SMALL_KERNELS * costs.of_moving(), known_moments.measuring(norm.problem)
-    own = dataclasses.replace(bare, groups=norm.problem.groups)
+    own = _bare(norm)
     forward = _of_norm(own, norm.x.aval, ("x",), (("y", ()),))
     given = _of_moments(writer, span) if writer else math.inf
     if reader:

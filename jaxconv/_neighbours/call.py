@@ -107,6 +107,8 @@ class CallProblem(FusedProblem):
 
     def attributes(self, is_backward: bool = False) -> dict[str, Any]:
         attributes = super().attributes(is_backward)
+        if self.kernel_norm:
+            attributes |= {"kernel_" + n: v for n, v in self.kernel_norm.root_attributes.items()}
         if not self.prior:
             return attributes
         attributes |= prologue.attributes_of(self.prior.activation, is_backward)

@@ -3,6 +3,7 @@
 That gives all derivatives but the first in reverse, and runs where no kernel takes the whole.
 """
 
+import dataclasses
 import functools
 from collections.abc import Collection
 
@@ -13,7 +14,7 @@ from jaxconv._arrays import Arrays, Results, accumulator, own_batch
 from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._core import derivatives
 from jaxconv._core.op import pick
-from jaxconv._neighbours.problem import FusedProblem, is_prior, of_prior
+from jaxconv._neighbours.problem import KERNEL_SCALE, FusedProblem, is_prior, of_prior
 from jaxconv._norm import plain
 from jaxconv._norm.problem import CHANNEL_MOMENTS, NormProblem
 from jaxconv._norm.rules import NORM
@@ -79,8 +80,24 @@ def _moments(problem: FusedProblem, y: jax.Array) -> jax.Array:
     return plain.channel_moments(norm, _as_a_norms(problem, norm, y))
 
 
+def _standardised(problem: FusedProblem, arrays: Arrays) -> jax.Array:
+    assert problem.kernel_norm
+    w = problem.rearranged(arrays["w"], problem.kernel_layout, "kio")
+    rank, inputs = len(problem.item_shape("w")), dict[str, jax.Array]()
+    if KERNEL_SCALE in arrays:
+        inputs["scale"] = arrays[KERNEL_SCALE]
+        batch = jnp.broadcast_shapes(w.shape[:-rank], inputs["scale"].shape[:-1])
+        w = jnp.broadcast_to(w, batch + w.shape[-rank:])
+    norm = dataclasses.replace(problem.kernel_norm, dtype=w.dtype, spatial=w.shape[-rank:-1])
+    w = derivatives.apply(NORM, *norm.on({"x": w, **inputs}))["y"]
+    return problem.rearranged(w, "kio", problem.kernel_layout)
+
+
 def forward(problem: FusedProblem, arrays: Arrays, results: Results) -> Arrays:
     kept = [name for name, _ in results if name != "moments"]
+    if problem.kernel_norm:
+        w = _standardised(problem, arrays)
+        arrays = {name: a for name, a in arrays.items() if name != KERNEL_SCALE} | {"w": w}
     outputs = CONVOLUTION.forward(problem.conv, behind_prior(problem, arrays), kept)
     moments = {"moments": _moments(problem, outputs["y"])} if "moments" in dict(results) else {}
     return pick(outputs, kept) | moments

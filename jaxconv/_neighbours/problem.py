@@ -4,6 +4,9 @@ A *prior* is the layer before it: a norm with its activation, or an activation a
 never exists. Its inputs are those of the norm's op, with a prefix.
 
 The result `moments` is the `channel_moments` of y, for the norm behind it.
+
+A call that nobody differentiates may have a `kernel_norm`, which standardises each output channel's
+weights. Its scale is the input `kernel_scale`.
 """
 
 import dataclasses
@@ -20,7 +23,7 @@ from jaxconv._stages.activations import AnyActivation, name_of
 
 P = TypeVar("P", bound=ConvProblem)
 
-PRIOR = "prior_"
+PRIOR, KERNEL_SCALE = "prior_", "kernel_scale"
 # What a norm's statistics span: the positions of a sample, or the innermost batch axis too.
 Span = Literal["sample", "batch"]
 
@@ -35,6 +38,10 @@ def summed_axes(span: Span, batch: Shape) -> tuple[int, ...]:
 
 def is_prior(name: str) -> bool:
     return name.removeprefix("d").startswith(PRIOR)
+
+
+def is_neighbours(name: str) -> bool:
+    return is_prior(name) or name == KERNEL_SCALE
 
 
 def of_prior(arrays: Arrays) -> Arrays:
@@ -67,19 +74,20 @@ class Prior(NamedTuple):
 class FusedProblem(ConvProblem):
     prior: Prior | None = None
     moments: Span | None = None
+    kernel_norm: NormProblem | None = None
 
     @property
     def conv(self) -> ConvProblem:
         """Without the neighbours. With a prior, its x is the prior's result."""
-        inputs = tuple(pair for pair in self.inputs if not is_prior(pair[0]))
+        inputs = tuple(pair for pair in self.inputs if not is_neighbours(pair[0]))
         return recast(self, ConvProblem, inputs=inputs, forks=self.forks and not self.prior)
 
     def form(self, platform: str, batch: int = 1, instances: int = 1) -> Form:
-        """cuDNN takes no prior, so its needs do not count."""
+        """cuDNN takes no prior or norm of the kernel, so its needs do not count."""
         form = super().form(platform, batch, instances)
         layout = "kio" if form.kernel_layout == "oki" else form.kernel_layout
         ours = form._replace(kernel_layout=layout, rounding_passes=("y", "dx", "dw"))
-        return ours if self.prior and not self.geometry.is_depthwise else form
+        return ours if (self.prior or self.kernel_norm) and not self.geometry.is_depthwise else form
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -95,14 +103,15 @@ class FusedProblem(ConvProblem):
         before = self.prior and (
             self.prior.norm.op if self.prior.norm else name_of(self.prior.activation)
         )
-        return (*[f"prior {before}"] * bool(before), *self.conv.stages, *self.outputs[1:])
+        first = [f"prior {before}"] * bool(before) + ["kernel norm"] * bool(self.kernel_norm)
+        return (*first, *self.conv.stages, *self.outputs[1:])
 
     @property
     def backwards(self) -> None:
         return None
 
     def is_parameter(self, name: str) -> bool:
-        return is_prior(name) or name == "moments" or super().is_parameter(name)
+        return is_neighbours(name) or name == "moments" or super().is_parameter(name)
 
     def shared_axes(self, name: str, batch: Shape) -> tuple[int, ...]:
         return summed_axes(self.moments, batch) if self.moments and name == "moments" else ()

@@ -14,6 +14,7 @@ from jaxconv._core.shards import Total
 from jaxconv._neighbours import parts
 from jaxconv._neighbours.lowering import FusedLowering
 from jaxconv._neighbours.problem import FusedProblem, Prior, Span, recast
+from jaxconv._norm.problem import NormProblem
 
 
 class _Fused(Op[FusedProblem]):
@@ -61,12 +62,13 @@ class Neighbours(NamedTuple):
 
     prior: Prior | None
     moments: Span | None
+    kernel_norm: NormProblem | None = None
 
     @property
     def adds_to_dx(self) -> bool:
         return bool(self.prior)
 
     def apply(self, conv: rewrites.Conv, arrays: Arrays) -> Arrays:
-        """`arrays` are the prior's, with a batch axis, or a `head`."""
-        problem = recast(conv.problem, FusedProblem, prior=self.prior, moments=self.moments)
+        """`arrays` are the neighbours', with a batch axis, or a `head`."""
+        problem = recast(conv.problem, FusedProblem, **self._asdict())
         return rewrites.outputs_of(conv._replace(problem=problem), FUSED, arrays)

@@ -11,7 +11,7 @@ from jaxconv._conv.problem import ConvProblem
 from jaxconv._conv.rules import CONVOLUTION
 from jaxconv._core.lowering import KernelCall, cost_of_call, plan_call
 from jaxconv._neighbours.call import CallProblem
-from jaxconv._neighbours.problem import FusedProblem, is_prior
+from jaxconv._neighbours.problem import KERNEL_SCALE, FusedProblem, is_prior
 
 
 class Step(NamedTuple):
@@ -61,8 +61,12 @@ def planned(
     platform: str, problem: FusedProblem, types: Mapping[str, Any], results: Results, devices: int
 ) -> list[tuple[Step, KernelCall | None]]:
     """Each step with its call, if that has the neighbours' work. No steps unless all can do it."""
-    if not problem.prior and "moments" not in dict(results):
+    if not (problem.prior or problem.kernel_norm or "moments" in dict(results)):
         return []
+    if KERNEL_SCALE in types:  # An instance of the kernel is packed once.
+        of_w, of_scale = (problem.batch_shape(name, types[name]) for name in ("w", KERNEL_SCALE))
+        if jnp.broadcast_shapes(of_w, of_scale) != of_w:
+            return []
     found: list[tuple[Step, KernelCall | None]] = []
     for step in steps_of(problem, types, results):
         call = None

@@ -21,7 +21,7 @@ using namespace jaxconv;
 // As tests/helpers/emulated.py has it. The bias is float32. With a prologue, the pass that writes
 // dx has `dskip` as its residual. Each run has its own `table` and `totals`.
 struct Call {
-  void *source, *target, *kernel, *bias, *residual, *table, *x, *activated;
+  void *source, *target, *kernel, *bias, *residual, *table, *x, *activated, *kernel_scale;
   float* totals;
   int64_t table_size, runs, samples, blocks, seed;
 
@@ -33,6 +33,8 @@ struct Call {
     l.epilogue.residual = {residual, residual != nullptr};
     l.neighbours.prologue.table = {table, DType::kFloat32, runs, samples, table_size};
     l.neighbours.prologue.root = {1e-3, INFINITY};  // as tests/helpers/neighbours.py has it
+    l.neighbours.kernel_norm = {
+        true, {1e-3, INFINITY}, {kernel_scale, DType::kFloat32, kernel_scale != nullptr}};
     l.neighbours.x = {x}, l.neighbours.activated = {activated}, l.neighbours.dskip = {residual};
     return l;
   }

@@ -7,7 +7,8 @@ using namespace jaxconv::conv::wgmma;
 
 bool run(const Call* call) {
   constexpr Layout l = kLayout;
-  const int64_t scales = l.row_scales() * sizeof(RowScales) + l.is_fp8 * 4 * l.batch();
+  const int64_t scales =
+      l.row_scales() * sizeof(RowScales) + l.kept_lines() * 16 + l.is_fp8 * 4 * l.batch();
   std::vector<char> workspace(
       l.gathers() ? l.packed_bytes() + scales : l.split_jobs() * l.parts * l.job_vectors() * 16,
       -1);

@@ -40,7 +40,7 @@ def compiled(source):
     function.restype = ctypes.c_bool
 
     def run(source, target, kernel, bias=None, residual=None, blocks=2, seed=0, **others):
-        table, *more = map(others.get, ("table", "x", "activated", "totals"))
+        table, *more = map(others.get, ("table", "x", "activated", "kernel_scale", "totals"))
         arrays, runs = (source, target, kernel, bias, residual, table, *more), others.get("runs", 1)
         call = [0 if array is None else array.ctypes.data for array in arrays]
         call += [0 if table is None else table[0].size, runs, len(source) // runs, blocks, seed]

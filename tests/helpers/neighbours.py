@@ -35,6 +35,7 @@ def always(writers=True, readers=True, in_training=True):
     with (
         mock.patch.object(neighbour_costs, "cheapest", cheapest),
         mock.patch.object(neighbour_costs, "activation_pays", lambda *_, **__: readers),
+        mock.patch.object(neighbour_costs, "packing_pays", lambda _: readers),
     ):
         yield
     jax.clear_caches()
@@ -122,8 +123,7 @@ class Served:
         )
         return NormProblem(*bare, kind, (), self.conv.x[-1], 1, True, EPSILON)
 
-    def calls(self, platform, arrays):
-        """The forward and the backward call, each with its operands."""
+    def problem(self):
         conv, rank = self.conv, len(self.conv.x) - 2
         window = zip(conv.each(conv.stride), conv.each(conv.rhs_dilation), conv.pads, strict=True)
         modes = [Mode[name] for name in conv.modes or ["zeros"] * rank]
@@ -132,7 +132,7 @@ class Served:
         )
         activation = _expression(snake) if self.activation == "snake" else self.activation
         inputs = [(name, array.dtype) for name, array in conv.inputs().items()]
-        problem = CallProblem(
+        return CallProblem(
             np.dtype(conv.dtype),
             (*inputs, *[("prior_input_bias", np.dtype("float32"))] * self.is_affine),
             None,
@@ -141,6 +141,10 @@ class Served:
             False,
             prior=Prior(activation, self.norm and self._norm_problem()),
         )
+
+    def calls(self, platform, arrays):
+        """The forward and the backward call, each with its operands."""
+        problem, rank = self.problem(), len(self.conv.x) - 2
         by_run = lambda a: a.reshape(self.runs, -1, *a.shape[-1 - rank :])
         batched = {"w": arrays["w"][None, None]} | {
             name: a[:, None] if name == "prologue" else a[None, None] if a.ndim == 1 else by_run(a)
@@ -150,7 +154,10 @@ class Served:
         sums = [("dprologue", (1,))] * ("prologue" in arrays)
         sums += [("activated", ())] * self.writes_input
         passes = {
-            "forward": (["x", "w", "bias", "residual", "prologue"], [("y", ()), ("moments", (1,))]),
+            "forward": (
+                ["x", "w", "bias", "residual", "prologue", "kernel_scale"],
+                [("y", ()), ("moments", (1,))],
+            ),
             "backward": (
                 ["dy", "x", "w", "prologue", "dskip"],
                 [("dx", ()), ("dw", (0, 1)), *sums],
@@ -172,3 +179,43 @@ class Served:
             assert call.folding.problem.in_fp8 == self.fp8
             found |= jax.jit(call.emit)(operands)
         return {name: np.asarray(a).reshape(-1, *a.shape[2:]) for name, a in found.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Standardised(Served):
+    """The forward call, which also standardises its kernel."""
+
+    kernel_dtype: str = "float32"
+    is_scaled: bool = True
+
+    def arrays(self, mean=3):
+        arrays, outputs = super().arrays(mean), self.conv.w[-1:]
+        w = 30 * normal(10, outputs) + normal(11, outputs) * normal(1, self.conv.w)
+        arrays["w"] = w.astype(self.kernel_dtype)
+        return arrays | ({"kernel_scale": normal(12, outputs, scale=0.1)} if self.is_scaled else {})
+
+    def problem(self):
+        own = super().problem()
+        inputs = dict(own.inputs) | {"w": np.dtype(self.kernel_dtype)}
+        inputs |= {"kernel_scale": np.dtype("float32")} if self.is_scaled else {}
+        return dataclasses.replace(
+            own,
+            inputs=tuple(inputs.items()),
+            options=own.options._replace(wide_kernel=self.kernel_dtype != self.conv.dtype),
+            prior=own.prior if self.activation or self.is_affine else None,
+            kernel_norm=NormProblem(
+                np.float32, (), None, None, "batch norm", (), 1, 1, True, EPSILON
+            ),
+        )
+
+    def calls(self, platform, arrays):
+        return [next(super().calls(platform, arrays))]
+
+    def kernel(self, arrays):
+        """As it is rounded."""
+        w, axes = wide(arrays["w"]), tuple(range(len(self.conv.w) - 1))
+        w = (w - w.mean(axes)) / np.sqrt(w.var(axes) + EPSILON)
+        return (w * arrays.get("kernel_scale", 1)).astype(self.conv.dtype)
+
+    def exact(self, arrays, ours):
+        return {"y": super().exact(arrays | {"w": self.kernel(arrays)}, ours)["y"]}

@@ -107,6 +107,7 @@ def test_the_variants_of_the_calls_keep_their_meaning():
             "join_axis=2 is neither one of 1 axes",
         ),
         ((X, W, X[:, :, 0, 0]), {"operands": "x w largest"}, "'largest' needs a prologue"),
+        ((X, W, X[:, :1, 0]), {"operands": "x w kernel_scale"}, "needs 'kernel_epsilon'"),
         ((X, W), {"activation": "tanh"}, "unknown activation 'tanh'"),
         ((X, W), {"activation": "leaky_relu"}, "'slope' is missing"),
     ],
@@ -234,6 +235,12 @@ def _valid_calls():
         ),
         ("conv_forward", affine | {"fp8": 1}, bounded, {"y": X}),
         (
+            "conv_forward",
+            CONV | {"kernel_epsilon": 1e-5},
+            {"x": X, "w": W, "kernel_scale": bias},
+            {"y": X},
+        ),
+        (
             "group_norm_forward",
             NORM | {"channels_last": 0, "outer_axes": 1},
             {"x": X.reshape(1, 2, 2, 8, 6), "scale": bias},
@@ -338,7 +345,7 @@ ROLES = [
     "dcoefficient3",
 ]
 ROLES += ["prologue", "dprologue", "moments", "dskip", "activated", "largest", "head"]
-ROLES += ["input_coefficient1", "dinput_coefficient0", "coefficient9"]
+ROLES += ["input_coefficient1", "dinput_coefficient0", "coefficient9", "kernel_scale"]
 
 
 def _mutate(rng, attributes, operands, results):

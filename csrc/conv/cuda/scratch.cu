@@ -96,6 +96,7 @@ Scratch::Scratch(const Pass& pass, int64_t workspace_bytes, const Context& conte
   };
   place(epilogue.offset), place(epilogue.scale), place(epilogue.bias);
   for (Parameter& one : epilogue.coefficients) place(one);
+  place(neighbours.kernel_norm.scale);
   flag = reinterpret_cast<int*>(take(kWorkspaceAlignment));
   workspace = {data, workspace_bytes};
 }

@@ -1,7 +1,8 @@
 // A pass's work for its neighbours, in plain kernels around a plan that does not do it. Host and
 // device code.
 //
-// A thread takes one channel of a *part* of a sample's positions.
+// A thread takes one channel of a *part* of a sample's positions. To standardise a kernel, its
+// instances count as samples of one position.
 #pragma once
 
 #include "conv/neighbours.h"
@@ -11,7 +12,7 @@
 namespace jaxconv::conv {
 
 struct Apart {
-  enum Job { kActivate, kMeasure, kDifferentiate };
+  enum Job { kActivate, kMeasure, kDifferentiate, kStandardise };
   static constexpr int kPartPositions = 128;
 
   Job job;
@@ -21,6 +22,7 @@ struct Apart {
   const void* from;
   void* to;
   void* partial = nullptr;  // a row for each part
+  int64_t kernel_size = 0, channel_pitch = 0;
 
   JAXCONV_INLINE int64_t sample_parts() const { return ceil_div(positions, kPartPositions); }
   JAXCONV_INLINE int64_t parts() const { return batch * sample_parts(); }
@@ -34,6 +36,8 @@ struct Apart {
                   end = begin + lesser(positions - first, kPartPositions) * channels;
     if (job == kMeasure)
       static_cast<PartialMoments*>(partial)[thread] = moments_of<T>(begin, end);
+    else if (job == kStandardise)
+      standardise<T>(sample, channel);
     else
       through_prologue<T>(sample, part, channel, begin, end);
   }
@@ -54,6 +58,20 @@ struct Apart {
       m.deviations += deviation, m.squares += deviation * deviation;
     }
     return m;
+  }
+
+  template <class T>
+  JAXCONV_KERNEL_INLINE void standardise(int64_t instance, int64_t channel) const {
+    const int64_t first = instance * kernel_size + channel * channel_pitch,
+                  count = kernel_size / channels;
+    auto at = [&](int64_t i) { return first + KernelNorm::offset_of(i, channel_pitch, channels); };
+    const float origin = read<T>(from, first);
+    MomentSums sums;
+    for (int64_t i = 0; i < count; ++i)
+      sums += MomentSums::of({read<T>(from, at(i)), 0, 0, 1}, origin);
+    const KernelNorm::Line line =
+        neighbours.kernel_norm.line(sums.as_part(origin), instance, channel);
+    for (int64_t i = 0; i < count; ++i) static_cast<T*>(to)[at(i)] = T(line(read<T>(from, at(i))));
   }
 
   // One channel's row of the table.

@@ -28,6 +28,16 @@ def _channels(norm: Norm) -> list[int]:
     return [max(inner or kept | reduced)]
 
 
+def as_of_a_kernel(norm: Norm) -> Axes | None:
+    """Standardised weights are a batch norm in any layout, whose channels are the outputs."""
+    kept, reduced = norm.kept_axes, norm.reduced_axes
+    if len(kept) != 1 or kept & reduced or not reduced or not norm.deviation.is_centred:
+        return None
+    (outputs,) = kept
+    axes = Axes([], sorted(reduced), [outputs], norm.result.aval.shape[outputs], "batch norm")
+    return axes if norm.parameter_axes <= kept else None
+
+
 def axes_of(norm: Norm) -> Axes | None:
     """None if the op cannot express the norm's groups."""
     if not norm.reduced_axes:

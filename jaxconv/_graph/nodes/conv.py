@@ -30,6 +30,7 @@ from jaxconv._graph.nodes.conv_stages import (
 )
 from jaxconv._graph.nodes.forks import forking
 from jaxconv._graph.nodes.fusion import Function, Fusion, unless_differentiated
+from jaxconv._graph.nodes.kernel_norm import KernelNorm
 from jaxconv._graph.nodes.neighbours import Moments, PriorActivation, PriorNorm
 from jaxconv._graph.nodes.summed_taps import summed_taps
 from jaxconv._graph.scopes import Scope
@@ -75,6 +76,7 @@ class Conv:
     moments: Moments | None = None
     join: Join | None = None
     repeated: Upsampling | None = None  # one that is gathered, where `upsampled` is folded
+    kernel_norm: KernelNorm | None = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -141,7 +143,8 @@ class Conv:
 
     @property
     def claims(self) -> Sequence[Equation]:
-        return (*(self.join or ())[:1], *self.source.eqns, self.eqn, *self.result.eqns)
+        of_kernel = self.kernel_norm.chain.eqns if self.kernel_norm else ()
+        return (*(self.join or ())[:1], *of_kernel, *self.source.eqns, self.eqn, *self.result.eqns)
 
     @property
     def inputs(self) -> list[Atom]:
@@ -178,6 +181,11 @@ class Conv:
                 function, _activating(_Call(repeated, options, reads_parts=unfolded.may_gather()))
             )
         fusion = Fusion(self.eqn, self.claims, self.inputs, made, function)
+        if self.kernel_norm:
+            raw = options._replace(wide_kernel=self.kernel_norm.norm.source.dtype != self.dtype)
+            fusion = self.kernel_norm.taken_into(
+                fusion, lambda own: _Call(self, raw, of_kernel=own)
+            )
         return [forking(fusion) if self.forks else fusion]
 
 
@@ -202,6 +210,7 @@ class _Call:
     options: Options
     activates: bool = True  # If not, the activation follows the op in plain JAX.
     reads_parts: bool = True  # of a join or an upsampling. If not, it reads a copy of the whole.
+    of_kernel: Arrays | None = None  # If so, it standardises w, and the op gets these too.
 
     def __call__(self, x: jax.Array, w: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
         conv, ending, result = self.conv, self.conv.ending, self.conv.result
@@ -255,13 +264,15 @@ class _Call:
         activation = conv.ending.activation if self.activates else None
         bias, residual = operands.pop("bias", None), operands.pop("residual", None)
         span = conv.moments.span if conv.moments else None
-        neighbours = Neighbours(prior, span) if prior or span else None
+        norm = conv.kernel_norm.problem if conv.kernel_norm and self.of_kernel is not None else None
+        neighbours = Neighbours(prior, span, norm) if prior or span or norm else None
+        of_neighbours = {**of_prior, **(self.of_kernel or {})}
         forks = conv.forks and not (
             isinstance(conv.prior, PriorNorm) and not conv.prior.in_training
         )
 
         def call(lhs: jax.Array, w: jax.Array, residual: jax.Array | None) -> Any:
-            rest = activation, self.options, residual, forks, operands, neighbours, of_prior
+            rest = activation, self.options, residual, forks, operands, neighbours, of_neighbours
             return api.convolve(
                 lhs,
                 w if self.options.wide_kernel else w.astype(dtype),

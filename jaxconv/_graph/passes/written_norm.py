@@ -28,7 +28,7 @@ from jaxconv._graph.match.algebra import Deviation, Mean, Polynomial, Symbol
 from jaxconv._graph.match.chains import Chain
 from jaxconv._graph.match.graph import Graph
 from jaxconv._graph.match.jaxprs import Atom, Equation, as_function
-from jaxconv._graph.match.norm_axes import Axes, axes_of
+from jaxconv._graph.match.norm_axes import Axes, as_of_a_kernel, axes_of
 from jaxconv._graph.match.norms import Miss, Norm, is_x
 from jaxconv._graph.nodes.fusion import Fusion, compiles_expressions
 from jaxconv._graph.scopes import Scope, is_under_grad
@@ -223,21 +223,22 @@ def _fuse(graph: Graph, norm: Norm, options: Options) -> Fusion | str:
     """Or the reason to leave it."""
     if options.implementation == "xla":
         return "implementation='xla'"
-    if (axes := axes_of(norm)) is None:
+    is_beside_conv = readers.is_beside_conv(graph, norm.x, norm.result)
+    # XLA takes six kernels to standardise weights and go back through that.
+    is_kernel = not is_beside_conv and readers.is_kernel(graph, norm.result)
+    of_kernel = as_of_a_kernel(norm) if is_kernel else None
+    if (axes := of_kernel or axes_of(norm)) is None:
         return "its groups are not runs of channels"
     if reason := _refusal(norm, axes):
         return reason
     # Convolutions run channels last, so XLA cancels the transposes between them and such a norm.
-    is_beside_conv = readers.is_beside_conv(graph, norm.x, norm.result)
     last = axes.batch + axes.positions + axes.channels
     first = axes.batch + axes.channels + axes.positions
     channels_last = is_beside_conv or last == sorted(last) or first != sorted(first)
     problem = _problem(norm, axes, channels_last, options)
     if options.implementation == "auto":
-        # XLA takes six kernels to standardise weights and go back through that.
-        is_kernel = axes.kind == "batch norm" and readers.is_kernel(graph, norm.result)
         loss = _loss(
-            norm, axes, is_beside_conv or is_kernel, sorted(last) in (last, first), options
+            norm, axes, is_beside_conv or bool(of_kernel), sorted(last) in (last, first), options
         )
         if reason := loss or _planners_refusal(problem, norm.x.aval.size):
             return reason

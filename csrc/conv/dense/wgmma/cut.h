@@ -27,7 +27,7 @@ struct Cut {
   Layout layout;
 
   int64_t scales_bytes() const {
-    return layout.row_scales() * sizeof(RowScales) +
+    return layout.row_scales() * sizeof(RowScales) + layout.kept_lines() * 16 +
            layout.is_fp8 * sizeof(uint32_t) * layout.batch();
   }
   int64_t partial_bytes() const {

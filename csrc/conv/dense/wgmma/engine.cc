@@ -75,6 +75,7 @@ extern const Engine kWgmmaEngine = with_cuts<wgmma::worth_compiling>(
      .refusal = wgmma::refusal,
      .workspace = wgmma::workspace,
      .absorbs = [](const Pass& pass) { return pass.epilogue.has_only(Epilogue::kAll); },
-     .has_fp8 = [] { return wgmma::is_hopper() && jit::is_available(); }});
+     .has_fp8 = [] { return wgmma::is_hopper() && jit::is_available(); },
+     .standardises = true});
 
 }  // namespace jaxconv::conv

@@ -27,6 +27,8 @@ constexpr double kCyclesPerQuantisedStep = 230, kCyclesPerAdjustedColumn = 10,
 constexpr double kCyclesPerProducerInstruction = 4.5, kCyclesPerConsumerInstruction = 0.8;
 // Nor do the products hide much of the time that an epilogue's own tensors take to move.
 constexpr double kShareOfEpilogueTensors = 0.85;
+// To standardise the kernel: at all, and for each weight of a target channel.
+constexpr double kCyclesToStandardise = 2000, kCyclesPerStandardisedWeight = 1;
 constexpr double kCyclesToStart = 6500, kCyclesOfSecondKernel = 4000, kCyclesOfLastKernel = 7000;
 
 // For so many instructions of so many columns, which read `more` bytes of weights or of the target.
@@ -110,7 +112,11 @@ double cycles_of(const Pass& pass, const Cut& cut, const cuda::Device& device) {
                                           : correlation_cycles(pass, cut, blocks);
   const double measuring = kCyclesOfSecondKernel + pass.batch * cut.layout.sample_vectors() * 16 /
                                                        (blocks * kDramBytesPerCycle);
-  return together<6>({own, tensors}) + later + kCyclesToStart + cut.layout.measures() * measuring +
+  const double standardising =
+      kCyclesToStandardise + kCyclesPerStandardisedWeight * g.taps() * g.group_inputs() *
+                                 ceil_div(cut.layout.packing_blocks(), blocks);
+  return together<6>({own, tensors}) + later + kCyclesToStart +
+         cut.layout.standardises() * standardising + cut.layout.measures() * measuring +
          (cut.layout.gathers() ? 2 + cut.layout.converts() : 1) * pass.instances * g.kernel_size() *
              (1 + pass.has_wide_kernel / 2.0) * per_element;
 }

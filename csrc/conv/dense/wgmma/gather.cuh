@@ -151,8 +151,13 @@ class Consumer {
                                                 int slice, int round) {
     if constexpr (kIsScaled) {
       const int row = threadIdx.x % kWarpgroup / 4 * 2, first = round * 4 + threadIdx.x % 4;
-      const WeightRow upper(launch_.kernel, band_among_all(patch), row),
-          lower(launch_.kernel, band_among_all(patch), row + 1);
+      const int band = band_among_all(patch);
+      WeightRow upper(launch_.kernel, band, row), lower(launch_.kernel, band, row + 1);
+      auto line_of = [&](int row) {
+        const float4 kept = __ldcg(kept_line(launch_, band, row));
+        return KernelNorm::Line{kept.x, kept.y, kept.z};
+      };
+      if (kStandardises) upper.standardise(line_of(row)), lower.standardise(line_of(row + 1));
       const int end = view.first_tap + view.taps;
       float coming[4 * kSteps];
       auto load = [&](int tap) {

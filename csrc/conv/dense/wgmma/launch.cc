@@ -44,8 +44,8 @@ void gather(const Cut& cut, jit::Module& kernels, Launch launch, const Context& 
   char* const behind_weights = static_cast<char*>(launch.workspace) + l.packed_bytes();
   launch.partial_sums = behind_weights;
   launch.scales = reinterpret_cast<RowScales*>(behind_weights + cut.partial_bytes());
-  kernels.launch("jaxconv_wgmma_pack", {l.packing_blocks(), kPackThreads, kControlBytes}, context,
-                 &launch);
+  kernels.launch("jaxconv_wgmma_pack", {l.packing_blocks(), kPackThreads, l.packing_bytes()},
+                 context, &launch);
   if (l.measures()) {
     cuda::Grid grid{l.measuring_blocks(), kMeasureThreads, kControlBytes};
     grid.overlaps = true;
@@ -88,7 +88,11 @@ Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
     cut.layout.gathers() ? gather(cut, *kernels, launch, context)
                          : correlate(cut.layout, *kernels, launch, context);
   };
-  return {.name = rated.name, .launch = run, .absorbs = true, .serves_neighbours = true};
+  return {.name = rated.name,
+          .launch = run,
+          .absorbs = true,
+          .serves_neighbours = true,
+          .standardises = true};
 }
 
 }  // namespace jaxconv::conv::wgmma

@@ -37,7 +37,7 @@ inline constexpr int kMostSlots = 6;
 inline constexpr int kStagedVectors = 8, kStagedBytes = kStagedVectors * kWarpgroup * 16;
 inline constexpr int kLeastStagedBatches = 2, kMostStagedBatches = 4;
 inline constexpr int kControlBytes = 1024;
-inline constexpr int kScaledRows = 8;  // of weights that are scaled, which one block packs
+inline constexpr int kScaledRows = 8;  // that one block packs, if it takes whole rows
 // Of the kernels that pack the weights and add up parts.
 inline constexpr int kPackThreads = 1024, kSumThreads = 256;
 // A block that packs 16-bit weights takes so many target channels, and pairs of a tap and a slice.
@@ -122,6 +122,9 @@ struct Layout {
   JAXCONV_INLINE constexpr bool is_scaled() const { return dtype == DType::kFloat32 && !is_fp8; }
   JAXCONV_INLINE constexpr bool converts() const { return is_scaled() || is_fp8; }
   JAXCONV_INLINE constexpr bool has_prologue() const { return neighbours & Neighbours::kPrologue; }
+  JAXCONV_INLINE constexpr bool standardises() const {
+    return neighbours & Neighbours::kKernelNorm;
+  }
   JAXCONV_INLINE constexpr bool producer_copies() const { return !converts() && !has_prologue(); }
   JAXCONV_INLINE constexpr bool measures() const {
     return is_fp8 && !(neighbours & Neighbours::kLargest);
@@ -175,6 +178,10 @@ struct Layout {
   JAXCONV_INLINE constexpr int row_scales() const {
     return gathers() && converts() ? all_bands() * (kBand / kScaledRows) : 0;
   }
+  // Of a norm of the kernel, which TF32's products need again.
+  JAXCONV_INLINE constexpr int kept_lines() const {
+    return standardises() * is_scaled() * all_bands() * kBand;
+  }
   JAXCONV_INLINE constexpr int64_t packed_bytes() const {
     return int64_t(all_bands()) * slices() * taps * kWeightBytes;
   }
@@ -209,10 +216,15 @@ struct Layout {
     return parts > 32 ? 8 : parts > 16 ? 4 : parts > 8 ? 2 : 1;
   }
 
+  // Whether a block takes all weights of its target channels.
+  JAXCONV_INLINE constexpr bool packs_whole_rows() const { return converts() || standardises(); }
+  JAXCONV_INLINE constexpr int packing_bytes() const {
+    return kControlBytes + standardises() * (kPackThreads + kScaledRows) * sizeof(PartialMoments);
+  }
   JAXCONV_INLINE constexpr int64_t packing_blocks() const {
-    return converts() ? row_scales()
-                      : int64_t(all_bands()) * (kBand / kPackedRows) *
-                            ceil_div(taps * slices(), kPackedUnits);
+    return packs_whole_rows() ? all_bands() * (kBand / kScaledRows)
+                              : int64_t(all_bands()) * (kBand / kPackedRows) *
+                                    ceil_div(taps * slices(), kPackedUnits);
   }
   JAXCONV_INLINE constexpr int64_t sample_vectors() const {
     return int64_t(stored_positions()) * pixel_channels() * size_of(dtype) / 16;
@@ -248,7 +260,7 @@ struct RowScales {
 
 struct Launch : Operands {
   void* workspace;    // the packed weights, or the parts' sums
-  RowScales* scales;  // With FP8, the samples' largest magnitudes follow.
+  RowScales* scales;  // Any kept lines follow, or with FP8 the samples' largest magnitudes.
 };
 
 }  // namespace jaxconv::conv::wgmma

@@ -1,10 +1,12 @@
 // Rounds and packs the weights for wgmma, from any layout. Latency bounds it.
 //
-// A block owns a few target channels. If it scales them, it takes all taps and slices, since it
-// first finds each channel's power of two. A thread keeps to one channel, and one piece of a row.
+// A block owns a few target channels. To standardise or scale them it takes all taps and slices,
+// since it first finds each channel's moments or power of two. A thread keeps to one channel, and
+// one piece of a row.
 #pragma once
 
 #include "conv/dense/wgmma/fp8.cuh"
+#include "conv/dense/wgmma/weight_row.cuh"
 
 namespace jaxconv::conv::wgmma {
 
@@ -13,58 +15,14 @@ __device__ __forceinline__ int row_of_channel(int channel) {
   return channel / 16 * 16 + channel % 2 * 8 + channel % 16 / 2;
 }
 
-// The weights of one target channel. `band` counts through all instances and groups.
-class WeightRow {
- public:
-  __device__ __forceinline__ WeightRow(const void* kernel, unsigned band, int row) {
-    constexpr int kGroupPitch = kLayout.group_pitch, kTargetPitch = kLayout.target_pitch,
-                  kSize = kLayout.kernel_size;
-    const int channel = take(band, kBandSets * kBands) * kBand + row, group = take(band, kGroups);
-    exists_ = channel < kTargetChannels;
-    first_ = static_cast<const Weight*>(kernel) + int64_t(band) * kSize + group * kGroupPitch +
-             channel * kTargetPitch;
-  }
-
-  // kCount source channels of a slice, from `first` on. What the kernel lacks is zero.
-  template <int kCount>
-  __device__ __forceinline__ cuda::Packed<Weight, kCount> load(int tap, int slice,
-                                                               int first) const {
-    constexpr int kTapPitch = kLayout.tap_pitch, kSourcePitch = kLayout.source_pitch;
-    const int index = kTaps[tap].index, channel = slice * kSlice + first;
-    const Weight* from = first_ + index * kTapPitch + channel * kSourcePitch;
-    cuda::Packed<Weight, kCount> found{};
-    if (!exists_ || index < 0 || first >= kSlice || channel >= kSourceChannels) return found;
-    if constexpr (kSourcePitch == 1) return cuda::load_packed<kCount>(from);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) found.element[i] = from[i * kSourcePitch];
-    return found;
-  }
-
-  __device__ __forceinline__ Piece load_piece(int unit, int piece) const {
-    constexpr int kAtOnce = cuda::kVectorBytes / sizeof(Weight);
-    Piece values;
-#pragma unroll
-    for (int first = 0; first < kPieceChannels; first += kAtOnce) {
-      const int channel = channel_at(piece * kPieceChannels + first, kSlice);
-      const auto part = cuda::unpack(load<kAtOnce>(unit / kSlices, unit % kSlices, channel));
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) values[first + i] = part[i];
-    }
-    return values;
-  }
-
- private:
-  bool exists_;
-  const Weight* first_;
-};
-
 class Packer {
-  static constexpr int kRows = kConverts ? kScaledRows : kPackedRows,
+  static constexpr bool kIsWhole = kLayout.packs_whole_rows();
+  static constexpr int kRows = kIsWhole ? kScaledRows : kPackedRows,
                        kPieces = kRowBytes / kPieceBytes;
   // A *unit* is a tap and a slice.
   static constexpr int kUnits = kLayout.taps * kSlices,
                        kUnitsAtOnce = kPackThreads / (kRows * kPieces);
-  static constexpr int kBlockUnits = kConverts ? kUnits : kPackedUnits;
+  static constexpr int kBlockUnits = kIsWhole ? kUnits : kPackedUnits;
   static constexpr bool kAreRowsAdjacent = kLayout.target_pitch == 1;
 
  public:
@@ -80,23 +38,36 @@ class Packer {
   }
 
   __device__ __forceinline__ void run() const {
-    const WeightRow weights(launch_.kernel, band_, row_);
+    WeightRow weights(launch_.kernel, band_, row_);
+    if constexpr (kStandardises) standardise(weights);
+    auto round = [&](int unit, const Piece& values) {
+      const auto piece = cuda::pack<Half>(values);
+      store(unit, reinterpret_cast<const uint4&>(piece));
+    };
     if constexpr (kIsScaled) {
       pack_scaled(weights);
     } else if constexpr (kIsFp8) {
       pack_fp8(weights);
+    } else if constexpr (kIsWhole) {
+      for_pieces(weights, round);
     } else {
 #pragma unroll
       for (int i = 0; i < kBlockUnits; i += kUnitsAtOnce) {
-        if (const int unit = begin_ + i; unit < end_) {
-          const auto piece = cuda::pack<Half>(weights.load_piece(unit, piece_));
-          store(unit, reinterpret_cast<const uint4&>(piece));
-        }
+        if (const int unit = begin_ + i; unit < end_) round(unit, weights.load_piece(unit, piece_));
       }
     }
   }
 
  private:
+  __device__ __forceinline__ void standardise(WeightRow& weights) const {
+    const int thread = begin_ * kPieces + piece_;
+    const KernelNorm::Line line = weights.find_line<kPackThreads / kScaledRows>(
+        launch_.neighbours.kernel_norm, row_ % kRows, thread);
+    weights.standardise(line);
+    if (kIsScaled && thread == 0)
+      *kept_line(launch_, band_, row_) = {line.mean, line.rest, line.gain};
+  }
+
   __device__ __forceinline__ void store(int unit, uint4 piece) const {
     const int tap = unit / kSlices;
     const Phase& phase = kPhases[kTaps[tap].phase];
