@@ -6,6 +6,7 @@ For a release, those are measured afterwards.
 
 import argparse
 import collections
+import dataclasses
 import fnmatch
 import functools
 import json
@@ -68,6 +69,11 @@ def every_figure(seed: int) -> Iterator[Figure]:
     def other(name: str, implementations: tuple[str, ...]) -> Any:
         return f"h100_{name}", workloads.load(FOLDER / f"{name}.json"), implementations
 
+    forward = [
+        dataclasses.replace(row, name=f"forward-{row.name}", grads="")
+        for row in workloads.load(FOLDER / "wide.json")
+        if row.dtype == "bfloat16"
+    ]
     for file, subjects, implementations in (
         ("h100_published", PUBLISHED, everyone),
         ("h100", [*steps.MODELS, *listed], everyone),
@@ -77,6 +83,7 @@ def every_figure(seed: int) -> Iterator[Figure]:
         ("h100_drawn_norms", draw.draw(seed, 48, "norms"), IN_JAX),
         *(other(name, IN_JAX) for name in ("more_narrow", "more_depthwise")),
         other("wide", ("jaxconv", "fp8", "torch")),
+        ("h100_wide_forward", forward, ("jaxconv", "fp8", "torch")),
         ("h100_published", [name for name in PUBLISHED if "f32" not in name], ["fp8"]),
         ("h100", ["video-vae-decoder-f32"], ["fp8"]),
         *(other(name, ours) for name in ("awkward", "video_shards", "tenfold")),

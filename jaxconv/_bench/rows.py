@@ -36,7 +36,7 @@ class Row:
     dilation: Shape = ()
     padding: str = "SAME"
     transposed: bool = False
-    grads: str = "xw"
+    grads: str = "xw"  # With none, it is the forward pass alone.
     per_example: bool = False
     bias: bool = False
     copies_allowed: int = 8
@@ -111,6 +111,9 @@ class Row:
 
     @property
     def bytes_moved(self) -> int:
+        if not self.grads:
+            shapes = self.x_shape, self.y_shape, *[self.w_shape] * (not self.is_norm)
+            return sum(map(self.bytes_of, shapes))
         reads = 1 + ("x" in self.grads)  # of the kernel; x moves once more
         data = (reads + 1) * self.bytes_of(self.x_shape) + 2 * self.bytes_of(self.y_shape)
         kernels = 0 if self.is_norm else reads + (self.batch if self.per_example else 1)

@@ -83,6 +83,8 @@ def _program(row: Row, ours: bool) -> Any:
         )
 
     def step(xs: Any, dys: Any, parameters: Any) -> Any:
+        if not row.grads:
+            return [layer(x, *own) for x, own in zip(xs, parameters, strict=True)]
         ys, pullbacks = zip(*map(forward, xs, parameters), strict=True)
         if row.is_norm or row.activation:  # As in a model, XLA may recompute what these save.
             ys, dys = jax.lax.optimization_barrier((ys, dys))

@@ -89,7 +89,7 @@ def _inputs(
         tensor(row.batch, row.features_in, spatial),
         tensor(row.batch, row.features_out, row.out_spatial),
     )
-    if not row.per_example:
+    if row.grads and not row.per_example:
         for leaf in [x] * ("x" in row.grads) + parameters:
             leaf.requires_grad_()
     return x, dy, parameters
@@ -100,9 +100,11 @@ def _step(row: Row, layer: Layer, copies: list[tuple[Any, Any, list[Any]]]) -> l
         y, pullback = torch.func.vjp(layer, x[None], *parameters)
         return y, pullback(dy[None])
 
-    if row.per_example:
+    if row.grads and row.per_example:
         return [torch.func.vmap(single, (0, 0, None))(*copy) for copy in copies]
     ys = [layer(x, *parameters) for x, _, parameters in copies]
+    if not row.grads:
+        return ys
     return [
         (y, torch.autograd.grad(y, [leaf for leaf in (x, *parameters) if leaf.requires_grad], dy))
         for y, (x, dy, parameters) in zip(ys, copies, strict=True)

@@ -38,7 +38,7 @@ _RULES: dict[str, Rule] = {
     "channels": _one_of("first", "last"),
     "activation": _one_of(None, *ACTIVATIONS),
     "padding": _one_of("SAME", "SAME_LOWER", "VALID", "CAUSAL"),
-    "grads": _one_of("xw", "wx", "w"),
+    "grads": _one_of("xw", "wx", "w", ""),
     **dict.fromkeys(("transposed", "per_example", "bias"), _one_of(True, False)),
     **dict.fromkeys(("batch", "groups", "copies_allowed"), _COUNT),
     **dict.fromkeys(("features", "features_in", "features_out"), _COUNT),

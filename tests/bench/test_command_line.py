@@ -1,6 +1,8 @@
 """`python -m jaxconv`: the installation check and the benchmark."""
 
+import dataclasses
 import json
+import math
 import os
 import re
 import subprocess
@@ -14,7 +16,7 @@ from helpers.support import child_environment
 
 import jaxconv
 from jaxconv.__main__ import main
-from jaxconv._bench import draw, report, steps, workloads
+from jaxconv._bench import draw, report, steps, with_jax, workloads
 from jaxconv._bench.models.layers import Conv, GroupNorm
 from jaxconv._core import native
 
@@ -77,6 +79,16 @@ def test_bench_keeps_what_it_does_not_time_again(tmp_path, capsys):
     assert [len(results[name].keys() & {"xla", "fp8"}) for name in ("norm", "conv")] == [0, 2]
     assert all(row["jaxconv"]["microseconds"] > 0 for row in results.values())
     assert "× XLA" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["gn-unet-8", "resnet-3-14", "dp-wrn-32"])
+def test_a_row_without_gradients_is_the_forward_pass(name):
+    (whole,) = (row for row in workloads.load() if row.name == name)
+    row = dataclasses.replace(whole, grads="", batch=1, spatial=(4, 4), copies_allowed=1)
+    assert dataclasses.replace(whole, grads="").floor < whole.floor / 2
+    for ours in (True, False):
+        (y,) = with_jax._program(row, ours)(*with_jax._arguments(row))
+        assert y.size == math.prod(row.y_shape)
 
 
 def test_a_seeds_rows_never_change():
