@@ -53,9 +53,16 @@ class Figure(NamedTuple):
     implementation: str
 
     @property
+    def name(self) -> str:
+        return self.subject if isinstance(self.subject, str) else self.subject.name
+
+    @property
     def path(self) -> str:
-        name = self.subject if isinstance(self.subject, str) else self.subject.name
-        return f"{self.file}/{name}/{self.implementation}"
+        return f"{self.file}/{self.name}/{self.implementation}"
+
+    def is_in(self, results: dict[str, Any]) -> bool:
+        table = results.get("models" if isinstance(self.subject, str) else "rows", {})
+        return self.implementation in table.get(self.name, {})
 
 
 Measurement = tuple[Figure, dict[str, Any], Any]  # The last is a sample of a model's gradients.
@@ -183,27 +190,32 @@ def measurements(figures: list[Figure], at_once: int) -> Iterator[Measurement]:
                 print(f"{unfinished[0]} failed: {message}", flush=True)
 
 
-def record(figures: list[Figure], at_once: int, folder: pathlib.Path) -> set[str]:
+def without_other_draws(results: dict[str, Any], known: Container[str]) -> dict[str, Any]:
+    """The means are over a file's rows, so a new seed's replace those of the last."""
+    return results | {"rows": {name: row for name, row in results["rows"].items() if name in known}}
+
+
+def record(
+    figures: list[Figure], at_once: int, files: dict[str, dict[str, Any]], folder: pathlib.Path
+) -> set[str]:
     """Saves each figure as it arrives, and returns their paths."""
     done, gradients = set(), collections.defaultdict(dict)
-    load = functools.cache(stored.load)
 
     def result_of(figure: Figure) -> dict[str, Any]:
-        file = load(folder / f"{figure.file}.json")
         if isinstance(figure.subject, Row):
-            return stored.of_row(file, figure.subject)
-        return stored.of_model(file, figure.subject)
+            return stored.of_row(files[figure.file], figure.subject)
+        return stored.of_model(files[figure.file], figure.subject)
 
     results = {figure.path: result_of(figure) for figure in figures}  # in the tables' order
     for figure, measured, gradient in measurements(figures, at_once):
-        path, result = folder / f"{figure.file}.json", results[figure.path]
+        result = results[figure.path]
         measured.pop("first_call_seconds", None)
         result[figure.implementation] = stored.stamped(measured)
         if gradient is not None:
-            (sides := gradients[path, figure.subject])[figure.implementation] = gradient
+            (sides := gradients[figure.file, figure.name])[figure.implementation] = gradient
             if gap := steps.gradient_gap(sides):
                 result["jaxconv"] |= stored.stamped(gap)
-        stored.save(load(path), path)
+        stored.save(files[figure.file], folder / f"{figure.file}.json")
         done.add(figure.path)
         print(f"{figure.path} {measured['microseconds']:,.0f} µs", flush=True)
     return done
@@ -241,6 +253,9 @@ def main() -> str | None:
         action="store_true",
         help="drop all old figures first, and add first calls",
     )
+    parser.add_argument(
+        "--resume", action="store_true", help="measure only what the files lack, to finish a run"
+    )
     arguments = parser.parse_args()
     if arguments.release and arguments.patterns != ["*"]:
         parser.error(f"--release measures every figure, but got the patterns {arguments.patterns}")
@@ -248,20 +263,25 @@ def main() -> str | None:
         parser.error(f"--jobs must be 1 or more, got {arguments.jobs}")
     known, wanted = {figure.path: figure for figure in every_figure(arguments.seed)}, {}
     for pattern in arguments.patterns:
-        if not (paths := fnmatch.filter(known, pattern)):
+        if not (matches := fnmatch.filter(known, pattern)):
             parser.error(f"no figure matches {pattern!r}; one is {next(iter(known))}")
-        wanted |= {path: known[path] for path in paths}
+        wanted |= {path: known[path] for path in matches}
     names = {figure.file for figure in wanted.values()} | set([FIRST_CALLS] * arguments.release)
-    files = [arguments.folder / f"{name}.json" for name in names]
+    paths = {name: arguments.folder / f"{name}.json" for name in names}
     try:
-        for file in files:
-            stored.load(file)
+        files = {name: stored.load(path) for name, path in paths.items()}
     except (OSError, ValueError) as error:
         parser.error(f"--folder: {error}")
     published_models()  # before their files go
-    for file in files * arguments.release:
-        file.unlink(missing_ok=True)
-    done = record(list(wanted.values()), arguments.jobs, arguments.folder)
+    if arguments.resume:
+        wanted = {path: one for path, one in wanted.items() if not one.is_in(files[one.file])}
+    elif arguments.release:
+        for name, path in paths.items():
+            path.unlink(missing_ok=True)
+            files[name] = stored.load(path)
+    rows = {figure.name for figure in known.values()}
+    files = {name: without_other_draws(results, rows) for name, results in files.items()}
+    done = record(list(wanted.values()), arguments.jobs, files, arguments.folder)
     missing = [path for path in wanted if path not in done]
     if arguments.release and not record_first_calls(arguments.seed, arguments.folder):
         missing.append(FIRST_CALLS)

@@ -13,7 +13,7 @@ import pytest
 import scheduler
 from helpers.support import child_environment
 
-from jaxconv._bench import steps, stored, turns
+from jaxconv._bench import draw, steps, stored, turns
 
 SCRIPT = pathlib.Path(__file__).parents[2] / "benchmarks/publish.py"
 pytestmark = [pytest.mark.host, pytest.mark.slow]
@@ -278,6 +278,29 @@ def test_a_release_keeps_no_old_figure_and_times_first_calls_with_empty_caches(t
     assert result.returncode == 0, result.stderr
     assert list(json.loads(file.read_text())["rows"]) == ["batch-1-small"]
     assert f"--json {tmp_path}/h100_first_calls.json False False" in result.stdout
+
+
+def test_a_resumed_release_measures_only_what_is_missing(tmp_path):
+    script, file = tmp_path / "release.py", tmp_path / "h100_more_depthwise.json"
+    script.write_text(
+        RELEASE.format(folder=str(SCRIPT.parent)).replace("batch-1-small/xla", "batch-1-small/")
+    )
+    earlier = {"xla": {"microseconds": 5}}
+    stored.save(stored.load(None) | {"rows": {"batch-1-small": earlier}}, file)
+    result = publish("--folder", tmp_path, "--release", "--resume", script=script)
+    assert result.returncode == 0, result.stderr
+    row = json.loads(file.read_text())["rows"]["batch-1-small"]
+    assert (row["xla"]["microseconds"], row["jaxconv"]["microseconds"]) == (5, 1)
+
+
+def test_a_new_draw_replaces_the_last(tmp_path):
+    script, file = tmp_path / "flaky.py", tmp_path / "h100_drawn.json"
+    script.write_text(FLAKY.format(folder=str(SCRIPT.parent), failures=0))
+    kept, timed = (row.name for row in draw.draw(0, 2))
+    stored.save(stored.load(None) | {"rows": {draw.draw(1, 1)[0].name: {}, kept: {}}}, file)
+    result = publish("--folder", tmp_path, f"h100_drawn/{timed}/jaxconv", script=script)
+    assert result.returncode == 0, result.stderr
+    assert list(json.loads(file.read_text())["rows"]) == [kept, timed]
 
 
 def test_the_version_that_is_recorded_is_the_one_that_python_imports(tmp_path, monkeypatch):
