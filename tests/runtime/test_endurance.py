@@ -6,6 +6,7 @@ import sys
 
 import jax
 import pytest
+from helpers.geometries.wgmma import ON_HOPPER
 from helpers.support import ON_GPU, child_environment
 
 import jaxconv
@@ -82,7 +83,7 @@ def test_on_a_gpu_a_program_holds_its_plans(flag):
 
 _CROWDING = """
 import jax, numpy as np, jaxconv
-from helpers.cases import Norm
+from helpers.cases import Conv, Norm
 from jaxconv._core import native
 
 def crowd(first):  # Nothing launches these, so they need not compile.
@@ -98,16 +99,27 @@ def test_idle_kernels_are_limited():
     assert output_of("-c", _CROWDING + "print(crowd(0), crowd(2000))") == "1024 1024\n"
 
 
+_CASE_OF_KERNEL = {
+    "norm_registers": 'Norm((4, 50, 96), 1).as_kind("layer")',
+    "implicit_gemm_gather": 'Conv((2, 50, 72), (3, 4, 72), dtype="bfloat16")',
+    "wgmma_gather": "Conv((8, 32, 32, 128), (3, 3, 128, 128), precision=None)",
+}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("flag", ["graph_min_graph_size=1", "enable_command_buffer="])
-def test_a_kernel_stays_loaded_as_long_as_its_program_lives(flag):
-    code = """
-jaxconv.set_options(implementation="native")
-case = Norm((4, 50, 96), 1).as_kind("layer")
-x = case.inputs()["x"]
-program = jax.jit(lambda x: case.ours(x))
+@pytest.mark.parametrize("kernel", _CASE_OF_KERNEL)
+def test_a_kernel_stays_loaded_as_long_as_its_program_lives(kernel, flag):
+    """And no longer, though its plan stays."""
+    if "wgmma" in kernel and not ON_HOPPER:
+        pytest.skip("needs Hopper")
+    code = f"""
+jaxconv.set_options(implementation="native", deterministic=True)
+case = {_CASE_OF_KERNEL[kernel]}
+x = case.inputs()
+program = jax.jit(lambda x: case.ours(**x))
 y = [np.array(program(x)) for _ in range(3)][0]
-assert "jaxconv_norm_registers" in native.module.launched_kernels()
+assert "jaxconv_{kernel}" in native.module.launched_kernels()
 held = crowd(0)
 np.testing.assert_array_equal(program(x), y)
 jax.clear_caches()

@@ -54,7 +54,7 @@ jit::Source source_of(const Pass& pass, const Cut& cut) {
 }
 
 Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
-  auto run = [pass, cut = rated.cut, kernel = jit::Module::of(source_of(pass, rated.cut))](
+  auto run = [pass, cut = rated.cut, kernel = jit::Module::on_demand(source_of(pass, rated.cut))](
                  const Tensors& tensors, Workspace workspace, const Context& context) {
     const Launch launch{operands_of(pass, tensors),
                         nullptr,
@@ -63,8 +63,8 @@ Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
                         cut.parts,
                         int(pass.samples_per_run()),
                         cut.sample_tiles};
-    if (cut.gathers) return gather(cut, *kernel, launch, workspace, context);
-    correlate(pass, cut, *kernel, launch, workspace, context);
+    if (cut.gathers) return gather(cut, *kernel(), launch, workspace, context);
+    correlate(pass, cut, *kernel(), launch, workspace, context);
   };
   return {.name = rated.name, .launch = run, .absorbs = absorbs(pass), .serves_neighbours = true};
 }

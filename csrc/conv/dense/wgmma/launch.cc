@@ -82,11 +82,11 @@ jit::Source source_of(const Pass& pass, const Cut& cut) {
 }
 
 Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
-  auto run = [pass, cut = rated.cut, kernels = jit::Module::of(source_of(pass, rated.cut))](
+  auto run = [pass, cut = rated.cut, kernels = jit::Module::on_demand(source_of(pass, rated.cut))](
                  const Tensors& tensors, Workspace workspace, const Context& context) {
     const Launch launch{operands_of(pass, tensors), workspace.take(cut.workspace_bytes())};
-    cut.layout.gathers() ? gather(cut, *kernels, launch, context)
-                         : correlate(cut.layout, *kernels, launch, context);
+    cut.layout.gathers() ? gather(cut, *kernels(), launch, context)
+                         : correlate(cut.layout, *kernels(), launch, context);
   };
   return {.name = rated.name,
           .launch = run,

@@ -14,7 +14,7 @@
 namespace jaxconv::jit {
 namespace {
 
-// That no plan or call holds. Each takes up to 0.1 MB of the host, and comes back from the disk.
+// That no call holds. A loaded one takes about 0.3 MB of the host, and comes back from the disk.
 constexpr size_t kIdleModules = 1024;
 
 using Key = std::pair<Source, int>;

@@ -16,6 +16,13 @@ class Module : public std::enable_shared_from_this<Module> {
   // a program's kernels compile side by side. Once nothing holds it, it may be unloaded.
   static std::shared_ptr<Module> of(const Source& source);
 
+  // For a plan, which outlives its programs and must not keep their kernels loaded. This makes the
+  // first request, and its result each later one.
+  static auto on_demand(Source source) {
+    of(source);
+    return [source = std::move(source)] { return of(source); };
+  }
+
   explicit Module(std::future<std::string> machine_code) : machine_code_(machine_code.share()) {}
 
   // Waits for the compiler. The running call then holds the module, since CUDA graphs may need it.
