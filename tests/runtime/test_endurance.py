@@ -99,35 +99,29 @@ def test_idle_kernels_are_limited():
     assert output_of("-c", _CROWDING + "print(crowd(0), crowd(2000))") == "1024 1024\n"
 
 
-_CASE_OF_KERNEL = {
-    "norm_registers": 'Norm((4, 50, 96), 1).as_kind("layer")',
-    "implicit_gemm_gather": 'Conv((2, 50, 72), (3, 4, 72), dtype="bfloat16")',
-    "wgmma_gather": "Conv((8, 32, 32, 128), (3, 3, 128, 128), precision=None)",
-}
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("flag", ["graph_min_graph_size=1", "enable_command_buffer="])
-@pytest.mark.parametrize("kernel", _CASE_OF_KERNEL)
-def test_a_kernel_stays_loaded_as_long_as_its_program_lives(kernel, flag):
+def test_a_kernel_stays_loaded_as_long_as_its_program_lives(flag):
     """And no longer, though its plan stays."""
-    if "wgmma" in kernel and not ON_HOPPER:
-        pytest.skip("needs Hopper")
     code = f"""
 jaxconv.set_options(implementation="native", deterministic=True)
-case = {_CASE_OF_KERNEL[kernel]}
-x = case.inputs()
-program = jax.jit(lambda x: case.ours(**x))
-y = [np.array(program(x)) for _ in range(3)][0]
-assert "jaxconv_{kernel}" in native.module.launched_kernels()
+kernels, cases = zip(*[
+    ("jaxconv_norm_registers", Norm((4, 50, 96), 1).as_kind("layer")),
+    ("jaxconv_implicit_gemm_gather", Conv((2, 50, 72), (3, 4, 72), dtype="bfloat16")),
+    ("jaxconv_wgmma_gather", Conv((8, 32, 32, 128), (3, 3, 128, 128), precision=None)),
+][:{2 + ON_HOPPER}])
+x = [case.inputs() for case in cases]
+program = jax.jit(lambda x: [case.ours(**own) for case, own in zip(cases, x)])
+y = [jax.device_get(program(x)) for _ in range(3)][0]
+assert native.module.launched_kernels() >= set(kernels)
 held = crowd(0)
-np.testing.assert_array_equal(program(x), y)
+jax.tree.map(np.testing.assert_array_equal, program(x), y)
 jax.clear_caches()
-print(held, crowd(2000))
-np.testing.assert_array_equal(program(x), y)
+print(held - len(kernels), crowd(2000))
+jax.tree.map(np.testing.assert_array_equal, program(x), y)
 """
     code = _CROWDING + "native.module.launched_kernels()" + code
-    assert output_of("-c", code, XLA_FLAGS=f"--xla_gpu_{flag}") == "1025 1024\n"
+    assert output_of("-c", code, XLA_FLAGS=f"--xla_gpu_{flag}") == "1024 1024\n"
 
 
 @pytest.mark.host
