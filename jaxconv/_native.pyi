@@ -83,6 +83,9 @@ def engines_with_plans(operands: Any, results: Any, attributes: Any) -> list[str
     That is "none" if there is none. cuDNN is taken to have no plan at all.
     """
 
+def hold_plans(operands: Any, results: Any, attributes: Any) -> list[str]:
+    """For tests: keeps a GPU plan of each of our engines for each pass, and names the engines."""
+
 def is_executing() -> bool:
     """For tests: whether this thread is in a handler's execute stage. It needs JAXCONV_POISON."""
 

@@ -202,5 +202,9 @@ NB_MODULE(_native, module) {
                                       const Attributes& attributes) {
     return testing::engines_with_plans({signature_of(operands, results, attributes)});
   });
+  module.def("hold_plans", [](const BufferTypes& operands, const BufferTypes& results,
+                              const Attributes& attributes) {
+    return testing::hold_plans({signature_of(operands, results, attributes)});
+  });
   module.def("launched_kernels", testing::launched_kernels);
 }

@@ -90,6 +90,11 @@ conv::Choice choose(const conv::Pass& pass, int64_t workspace_bytes, const Conte
 constexpr conv::Tuner kTuner{
     choose, [](const conv::Pass&, int64_t, Platform) { return !is_memory_withheld; }};
 
+int64_t workspace_of_passes(const conv::Problem& p) {
+  return conv::plan_call(p, {Platform::kCuda}).workspace.bytes(p.batch) -
+         p.batch * p.dz_bytes_per_sample();
+}
+
 }  // namespace
 
 void apply_environment() {
@@ -136,8 +141,7 @@ std::vector<bool> may_be_timed(const std::vector<std::pair<int, int>>& choices) 
 std::vector<std::string> engines_with_plans(const Call& call) {
   const conv::Problem p = conv::parse_problem(call, call.find("dy"));
   if (const conv::Engine* whole = conv::whole_call_engine(p, Platform::kCuda)) return {whole->name};
-  const int64_t workspace = conv::plan_call(p, {Platform::kCuda}).workspace.bytes(p.batch) -
-                            p.batch * p.dz_bytes_per_sample();
+  const int64_t workspace = workspace_of_passes(p);
   std::vector<std::string> names;
   for (const conv::Step& step : conv::separate_steps(p, Platform::kCuda)) {
     auto has_plan = [&](const conv::Engine* engine) {
@@ -150,6 +154,20 @@ std::vector<std::string> engines_with_plans(const Call& call) {
     if (candidates.fallback) engines.push_back(candidates.fallback);
     const auto found = std::find_if(engines.begin(), engines.end(), has_plan);
     names.push_back(found == engines.end() ? "none" : (*found)->name);
+  }
+  return names;
+}
+
+std::vector<std::string> hold_plans(const Call& call) {
+  static std::vector<conv::Plan> held;
+  const conv::Problem p = conv::parse_problem(call, call.find("dy"));
+  std::vector<std::string> names;
+  for (const conv::Step& step : conv::separate_steps(p, Platform::kCuda)) {
+    for (const conv::Engine* engine : conv::candidates_for(step.pass, Platform::kCuda).all()) {
+      if (engine->is_opaque()) continue;
+      for (conv::Plan& plan : engine->plans(step.pass, workspace_of_passes(p), 1))
+        names.push_back(engine->name), held.push_back(std::move(plan));
+    }
   }
   return names;
 }

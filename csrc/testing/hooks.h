@@ -19,6 +19,7 @@ void force_plans(const std::string& prefix, unsigned rank);
 void withhold_memory(bool is_withheld);
 std::vector<bool> may_be_timed(const std::vector<std::pair<int, int>>& choices);
 std::vector<std::string> engines_with_plans(const Call& call);
+std::vector<std::string> hold_plans(const Call& call);
 std::set<std::string> launched_kernels();
 
 }  // namespace jaxconv::testing

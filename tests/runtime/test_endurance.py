@@ -99,6 +99,29 @@ def test_idle_kernels_are_limited():
     assert output_of("-c", _CROWDING + "print(crowd(0), crowd(2000))") == "1024 1024\n"
 
 
+@pytest.mark.host
+@pytest.mark.cuda_build
+def test_a_plan_does_not_keep_its_kernels():
+    code = """
+from helpers.support import plans_for_cuda
+
+engines, plan = set(), native.plan
+def holding(target, platform, in_model, *call):
+    engines.update(native.module.hold_plans(*call))
+    return plan(target, platform, in_model, *call)
+
+native.plan = holding
+for case in (
+    Conv((2, 50, 72), (3, 4, 72), dtype="bfloat16"),
+    Conv((8, 32, 32, 128), (3, 3, 128, 128), dtype="bfloat16"),
+):
+    plans_for_cuda(case, abstract=True)
+print(*sorted(engines), native.module.kernel_module_count() >= 6, crowd(0))
+"""
+    output = output_of("-c", _CROWDING + code, JAX_PLATFORMS="cpu")
+    assert output == "implicit-gemm reference wgmma True 1024\n"
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("flag", ["graph_min_graph_size=1", "enable_command_buffer="])
 def test_a_kernel_stays_loaded_as_long_as_its_program_lives(flag):
