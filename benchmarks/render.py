@@ -1,4 +1,4 @@
-"""Rewrites the generated tables of the docs, and their chart, from the results in this folder."""
+"""Rewrites the docs' generated tables, quoted figures and chart from the results in this folder."""
 
 import collections
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from jaxconv._bench import report
+from jaxconv._bench import report, workloads
 
 FOLDER = pathlib.Path(__file__).parent
 DOCS = FOLDER.parent / "docs"
@@ -33,10 +33,18 @@ SETS = {
 PRECISIONS = {"float32": ("-f32", "jaxconv"), "bfloat16": ("", "jaxconv"), "FP8": ("", "fp8")}
 MODES = ("inference", "training")
 LEAST_LEVEL = 0.995  # A lower ratio does not round to 1.00.
+FP8_SETS = {"forward and backward": "h100_wide", "forward": "h100_wide_forward"}
+FP8_CHANNELS = 128
 
 
 def load(name: str) -> dict[str, Any]:
-    return json.loads((FOLDER / f"{name}.json").read_text())
+    path = FOLDER / f"{name}.json"
+    return json.loads(path.read_text()) if path.exists() else {"rows": {}}
+
+
+def rows_of(title: str) -> list[dict[str, Any]]:
+    file, ending = SETS[title]
+    return [row for name, row in load(file)["rows"].items() if name.endswith(ending)]
 
 
 def setting(results: dict[str, Any]) -> str:
@@ -74,12 +82,35 @@ def first_calls(rows: dict[str, Any]) -> str:
 
 def sets() -> str:
     rows = []
-    for title, (file, ending) in SETS.items():
-        results = [row for name, row in load(file)["rows"].items() if name.endswith(ending)]
+    for title in SETS:
+        results = rows_of(title)
         floors = statistics.geometric_mean(filter(None, map(report.over_floor, results)))
         peers = (report.mean_and_worst(results, [peer]) for peer in ("xla", "torch"))
         rows.append([title, str(len(results)), f"{floors:.2f}", *peers])
     return report.markdown(["layers", "rows", "× floor", "× XLA", "× PyTorch"], rows)
+
+
+def steps(models: dict[str, Any]) -> str:
+    titles = ("queued ms", "stock queued", "× stock", "× stock, awaited", "FP8 × stock")
+    titles += ("PyTorch queued", "torch.compile queued")
+    columns = {title: report.STEP_COLUMNS[title] for title in titles}
+    memory = report.ratio_column("temporary_megabytes", "jaxconv", "xla")
+    return report.model_table(models, columns | {"temporary ÷ stock's": memory})
+
+
+def fp8(results: dict[str, dict[str, Any]]) -> str:
+    """Against PyTorch, on the wide layers that have enough channels."""
+    wide = tuple(
+        row.name
+        for row in workloads.load(FOLDER / "wide.json")
+        if row.dtype == "bfloat16" and min(row.features_in, row.features_out) >= FP8_CHANNELS
+    )
+    rows = []
+    for title, named in results.items():
+        if timed := [row for name, row in named.items() if name.endswith(wide)]:
+            means = (report.mean_and_worst(timed, ["torch"], of) for of in ("jaxconv", "fp8"))
+            rows.append([title, str(len(timed)), *means])
+    return report.markdown(["× PyTorch", "rows", "without FP8", "with FP8"], rows)
 
 
 def losses(results: dict[str, Any]) -> str:
@@ -96,7 +127,7 @@ def losses(results: dict[str, Any]) -> str:
 
 
 def all_rows() -> dict[str, Any]:
-    files = ("h100_first_calls", *(file for file, _ in SETS.values()))
+    files = ("h100_first_calls", *(file for file, _ in SETS.values()), *FP8_SETS.values())
     rows: dict[str, Any] = {}
     for file in files:
         rows |= {name: row for name, row in load(file)["rows"].items() if report.speedup(row)}
@@ -107,14 +138,14 @@ def marked(ratio: float | None) -> str:
     return report.cell(ratio, "**{:.2f}**" if ratio and ratio < LEAST_LEVEL else "{:.2f}")
 
 
-def gains(steps: dict[str, Any]) -> dict[tuple[str, str], dict[str, float]]:
+def gains(timed: dict[str, Any]) -> dict[tuple[str, str], dict[str, float]]:
     """Over stock: for each precision and mode, those of the models that have been timed."""
-    models = dict.fromkeys(name.removesuffix("-f32").rsplit("-", 1)[0] for name in steps)
+    models = dict.fromkeys(name.removesuffix("-f32").rsplit("-", 1)[0] for name in timed)
     found = {
         (precision, mode): {
             model: ratio
             for model in models
-            if (ratio := report.speedup(steps.get(f"{model}-{mode}{ending}", {}), ["xla"], ours))
+            if (ratio := report.speedup(timed.get(f"{model}-{mode}{ending}", {}), ["xla"], ours))
         }
         for mode in MODES
         for precision, (ending, ours) in PRECISIONS.items()
@@ -128,8 +159,8 @@ def models_in(columns: dict[tuple[str, str], dict[str, float]]) -> list[str]:
     return [model for model, _ in counts.most_common()]
 
 
-def gains_table(steps: dict[str, Any]) -> str:
-    columns = gains(steps)
+def gains_table(timed: dict[str, Any]) -> str:
+    columns = gains(timed)
     models = models_in(columns)
     rows = [
         [model, *(marked(ratios.get(model)) for ratios in columns.values())] for model in models
@@ -154,8 +185,31 @@ def headline() -> str:
     return report.markdown(["layers", "mean × XLA", "worst", "mean × best peer", "worst"], rows)
 
 
+def quoted() -> dict[str, str]:
+    """The figures that stand in sentences."""
+
+    def ratios(results: Any, peer: str, of: str = "jaxconv") -> list[float]:
+        return [ratio for row in results if (ratio := report.speedup(row, [peer], of))]
+
+    def over_pytorch(title: str) -> str:
+        return f"{statistics.geometric_mean(ratios(rows_of(title), 'torch')):.1f}"
+
+    models = [*load("h100")["models"].values(), *load("h100_published")["models"].values()]
+    times = {
+        name: row["jaxconv"]["microseconds"] for name, row in load("h100_tenfold")["rows"].items()
+    }
+    growths = (times[f"{name}-x10"] / time for name, time in times.items() if "-x10" not in name)
+    return {
+        "wide-float32": over_pytorch("wide, float32"),
+        "wide-bfloat16": over_pytorch("wide, bfloat16"),
+        "most-by-fp8": f"{max(ratios(models, 'jaxconv', 'fp8')) - 1:.0%}",
+        "worst-loss": f"{1 - min(map(report.speedup, all_rows().values())):.0%}",
+        "tenfold": f"{max(growths):.1f}",
+    }
+
+
 def with_tables(page: str) -> str:
-    """Fills each `<!-- results table -->` … `<!-- end -->` pair."""
+    """Fills each `<!-- results table -->` … `<!-- end -->` and `<!--figure-->` … `<!---->`."""
 
     def fill(match: re.Match[str]) -> str:
         results = load(match[1])
@@ -165,9 +219,9 @@ def with_tables(page: str) -> str:
             "rows": lambda: report.row_table(results["rows"]),
             "sets": sets,
             "losses": lambda: losses(all_rows()),
-            "steps": lambda: report.model_table(results["models"], report.STEP_TIMES),
+            "steps": lambda: steps(results["models"]),
+            "fp8": lambda: fp8({title: load(file)["rows"] for title, file in FP8_SETS.items()}),
             "gains": lambda: gains_table(results["models"]),
-            "costs": lambda: report.model_table(results["models"], report.STEP_COSTS),
             "flags": lambda: flags(results, {t: load(name) for t, name in XLA_FLAGS.items()}),
             "summary": lambda: first_calls(results["rows"]),
             "headline": headline,
@@ -175,6 +229,8 @@ def with_tables(page: str) -> str:
         }[match[2]]()
         return f"<!-- {match[1]} {match[2]} -->\n{text}\n<!-- end -->"
 
+    figures = quoted()
+    page = re.sub(r"(<!--([\w-]+)-->).*?(?=<!---->)", lambda m: m[1] + figures[m[2]], page)
     return re.sub(r"<!-- (\w+) (\w+) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
 
 

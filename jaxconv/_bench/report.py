@@ -73,12 +73,15 @@ def row_table(results: dict[str, Result]) -> str:
     return _table("row", columns, results)
 
 
-def _awaited_speedup(result: Result) -> float | None:
-    ours, stock = (result.get(key, {}).get("awaited_microseconds") for key in ("jaxconv", "xla"))
-    return stock / ours if ours and stock else None
+def ratio_column(key: str, numerator: str, denominator: str) -> Column:
+    def column(result: Result) -> str:
+        above, below = (result.get(side, {}).get(key) for side in (numerator, denominator))
+        return f"{above / below:.2f}" if above and below else ""
+
+    return column
 
 
-STEP_TIMES: dict[str, Column] = {
+STEP_COLUMNS: dict[str, Column] = {
     "queued ms": _figure("jaxconv", "microseconds", "{:,.1f}", 1e-3),
     "stock queued": _figure("xla", "microseconds", "{:,.1f}", 1e-3),
     "× stock": lambda r: cell(speedup(r, ["xla"]), "{:.2f}"),
@@ -88,9 +91,7 @@ STEP_TIMES: dict[str, Column] = {
     "torch.compile queued": _figure("compile", "microseconds", "{:,.1f}", 1e-3),
     "awaited ms": _figure("jaxconv", "awaited_microseconds", "{:,.1f}", 1e-3),
     "stock awaited": _figure("xla", "awaited_microseconds", "{:,.1f}", 1e-3),
-    "× stock, awaited": lambda r: cell(_awaited_speedup(r), "{:.2f}"),
-}
-STEP_COSTS: dict[str, Column] = {
+    "× stock, awaited": ratio_column("awaited_microseconds", "xla", "jaxconv"),
     "memory MB": _figure("jaxconv", "megabytes", "{:,.1f}"),
     "stock's MB": _figure("xla", "megabytes", "{:,.1f}"),
     "temporary MB": _figure("jaxconv", "temporary_megabytes", "{:,.1f}"),
@@ -101,13 +102,13 @@ STEP_COSTS: dict[str, Column] = {
 }
 
 
-def model_table(results: dict[str, Result], columns: dict[str, Column] | None = None) -> str:
-    return _table("model", columns or STEP_TIMES | STEP_COSTS, results)
+def model_table(results: dict[str, Result], columns: dict[str, Column] = STEP_COLUMNS) -> str:
+    return _table("model", columns, results)
 
 
-def mean_and_worst(results: list[Result], peers: Sequence[str]) -> str:
+def mean_and_worst(results: list[Result], peers: Sequence[str], of: str = "jaxconv") -> str:
     """The geometric mean of the speed-ups, with the worst row's in brackets."""
-    ratios = [ratio for result in results if (ratio := speedup(result, peers))]
+    ratios = [ratio for result in results if (ratio := speedup(result, peers, of))]
     return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
 
 

@@ -62,6 +62,27 @@ def test_gains_set_each_precision_against_its_own_stock():
     ]
 
 
+def test_fp8_is_set_against_pytorch_on_layers_of_enough_channels():
+    table = runpy.run_path(str(ROOT / "benchmarks/render.py"))["fp8"]
+    row = lambda **times: {name: {"microseconds": time} for name, time in times.items()}
+    rows = {
+        "forward-wide-vae-64-bf16": row(jaxconv=10, fp8=5, torch=20),
+        "forward-wide-go-19-bf16": row(jaxconv=20, fp8=10, torch=10),
+        "forward-wide-resnet-56-bf16": row(jaxconv=1, fp8=1, torch=99),
+    }
+    (line,) = table({"timed": rows, "not timed": {}}).splitlines()[2:]
+    cells = list(map(str.strip, line.split("|")[1:-1]))
+    assert cells == ["timed", "2", "1.00 (0.50)", "2.00 (1.00)"]
+
+
+def test_a_quoted_figure_is_replaced():
+    render = runpy.run_path(str(ROOT / "benchmarks/render.py"))
+    page = "by <!--worst-loss-->{}<!---->, and <!--tenfold-->{}<!----> times"
+    figures = render["quoted"]()
+    current = page.format(figures["worst-loss"], figures["tenfold"])
+    assert render["with_tables"](page.format("old", "")) == current
+
+
 def test_every_link_has_its_heading():
     anchor = lambda heading: re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
