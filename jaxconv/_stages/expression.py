@@ -71,6 +71,7 @@ class Expression:
     formula: Formula = dataclasses.field(repr=False)  # of z and the coefficients
     forward_text: str
     backward_text: str = dataclasses.field(repr=False)
+    has_gradient: tuple[bool, ...] = dataclasses.field(repr=False)  # for each coefficient
 
     @property
     def coefficients(self) -> tuple[str, ...]:

@@ -66,6 +66,11 @@ class Operand(NamedTuple):
     atom: Atom
     positions: tuple[int, ...]  # of its axes, among the chain's
     view: View
+    has_gradient: bool = True  # A threshold has none, for example.
+
+    def given(self, array: jax.Array) -> jax.Array:
+        """What the call gets, from the atom's array."""
+        return array if self.has_gradient else lax.stop_gradient(array)
 
     @property
     def op_axes(self) -> set[int | None]:
@@ -75,7 +80,7 @@ class Operand(NamedTuple):
 
     def to_op(self, array: jax.Array) -> jax.Array:
         missing = [i for i in range(len(self.view.axes)) if i not in self.positions]
-        return self.view.to_op(lax.expand_dims(array, missing))
+        return self.view.to_op(lax.expand_dims(self.given(array), missing))
 
 
 def _cast(eqn: Equation) -> tuple[int, int] | None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import Var
 
+from jaxconv._arrays import KERNEL_DTYPES
 from jaxconv._graph.match import readers
 from jaxconv._graph.match.chains import Chain, Operand
 from jaxconv._graph.match.expressions import activation_of, constant
@@ -97,6 +98,15 @@ def _closed_chains(
         waiting.update(graph.users(result))
 
 
+def _as_expression(
+    chain: Chain, formula: Formula, coefficients: tuple[Operand, ...]
+) -> Activated | None:
+    if _is_affine(formula) or not (expression := expression_of(formula)):
+        return None
+    pairs = zip(coefficients, expression.has_gradient, strict=True)
+    return Activated(chain, expression, tuple(c._replace(has_gradient=has) for c, has in pairs))
+
+
 def behind(start: Chain, coefficient_axes: Collection[int] | None) -> Activated:
     """With None for the axes along which a coefficient may vary, it finds only named ones."""
     chain = start.past_idle(onward=True)
@@ -111,18 +121,15 @@ def behind(start: Chain, coefficient_axes: Collection[int] | None) -> Activated:
     *_, longest = None, *_closed_chains(chain, coefficient_axes, chain.graph.users(chain.var))
     if longest is None:
         return found
-    end, formula, coefficients = longest
+    end = longest[0]
     # Where XLA runs a kernel behind it anyway, the steps cost nothing there.
     is_stored = not readers.xla_absorbs(chain.graph, end.in_16_bits(onward=True).var)
-    is_new = len(end.eqns) > len(found.chain.past_idle(onward=True).eqns) and not _is_affine(
-        formula
-    )
-    expression = expression_of(formula) if is_stored and is_new else None
-    return Activated(end, expression, coefficients) if expression else found
+    is_new = len(end.eqns) > len(found.chain.past_idle(onward=True).eqns)
+    return (_as_expression(*longest) if is_stored and is_new else None) or found
 
 
 def _cones(end: Chain) -> Iterator[tuple[Var, list[Equation]]]:
-    """Ever earlier values that `end` follows from alone, by steps that nothing else reads."""
+    """Ever earlier floats that `end` follows from alone, by steps that nothing else reads."""
     graph, shape = end.graph, end.var.aval.shape
     eqns: list[Equation] = []
     waiting = {end.var}
@@ -138,8 +145,8 @@ def _cones(end: Chain) -> Iterator[tuple[Var, list[Equation]]]:
         waiting.update(
             a for a in data if not readers.is_repeated(graph, a) and constant(graph, a) is None
         )
-        if len(waiting) == 1:
-            yield next(iter(waiting)), list(eqns)
+        if len(waiting) == 1 and (root := next(iter(waiting))).aval.dtype in KERNEL_DTYPES:
+            yield root, list(eqns)
 
 
 def _between(
@@ -151,8 +158,8 @@ def _between(
     if name and named[-1].outvars[0] is end:
         return Activated(start, name)
     for chain, formula, coefficients in _closed_chains(start, axes, users) if axes else ():
-        if chain.var is end and not _is_affine(formula):
-            return Activated(start, expression_of(formula), coefficients)
+        if chain.var is end and (found := _as_expression(start, formula, coefficients)):
+            return found
     return Activated(start)
 
 

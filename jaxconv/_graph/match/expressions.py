@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, Var
 
+from jaxconv._arrays import KERNEL_DTYPES
 from jaxconv._core.contexts import own_settings
 from jaxconv._graph.internals import jvp_jaxpr_of, name_of, params_of
 from jaxconv._graph.match.graph import Graph
@@ -125,6 +126,8 @@ def activation_of(
     graph: Graph, x: Atom, users: Iterable[Equation]
 ) -> tuple[Activation, list[Equation]]:
     """The activation that these uses of `x` are all part of, if any, and its equations in order."""
+    if x.aval.dtype not in KERNEL_DTYPES:
+        return None, []
     known: dict[Var, Expression] = {x: "x"}
     eqns: list[Equation] = []
     constants: set[float] = set()

@@ -188,8 +188,8 @@ class Translator:
         ]
 
 
-def _text(function: Any) -> str:
-    """`function` takes z, dy and all the coefficients."""
+def _for_kernels(function: Any) -> Formula:
+    """In their own operations. `function` takes z, dy and all the coefficients."""
     inputs = 2 + len(COEFFICIENTS)
     translator = Translator(inputs, keeps_rules=False)
     traced = jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((), np.float32)] * inputs)
@@ -202,7 +202,20 @@ def _text(function: Any) -> str:
             values.append(plain.add("min", plain.add("max", read[1], read[0]), read[2]))
         else:
             values.append(read[0] if operation == "stop_gradient" else plain.add(operation, *read))
-    _, steps, results = plain.formula(values[i] for i in with_derivatives.results)
+    return plain.formula(values[i] for i in with_derivatives.results)
+
+
+def _follow_dy(gradients: Formula) -> list[bool]:
+    """For each of them. The others are symbolic zeros in stock."""
+    reached = {1}
+    for value, (operation, operands) in enumerate(gradients.steps, gradients.inputs):
+        if operation != CONSTANT and reached.intersection(operands):
+            reached.add(value)
+    return [result in reached for result in gradients.results]
+
+
+def _text(formula: Formula) -> str:
+    _, steps, results = formula
     steps = steps or (Step(CONSTANT, (0,)),)  # The format needs one.
     if (
         len(steps) > MOST_STEPS
@@ -215,7 +228,10 @@ def _text(function: Any) -> str:
 
 @functools.lru_cache(256)
 def expression_of(formula: Formula) -> Expression | None:
-    """None if it, or its derivative by JAX's own rules, is beyond the kernels."""
+    """None if it, or its derivative by JAX's own rules, is beyond the kernels.
+
+    Also if z gets no gradient. A call would give it zeros, for all earlier layers to work on.
+    """
 
     def value(*inputs: jax.Array) -> jax.Array:
         return evaluate(formula, inputs[: formula.inputs])[0]
@@ -225,6 +241,10 @@ def expression_of(formula: Formula) -> Expression | None:
 
     try:
         with own_settings():
-            return Expression(formula, _text(lambda z, _, *rest: value(z, *rest)), _text(gradients))
+            forward = _for_kernels(lambda z, _, *rest: value(z, *rest))
+            backward = _for_kernels(gradients)
+        has_dz, *trained = _follow_dy(backward)
+        texts = _text(forward), _text(backward)
+        return Expression(formula, *texts, tuple(trained)) if has_dz else None
     except Untranslatable:
         return None

@@ -48,7 +48,7 @@ class Ending(NamedTuple):
                 continue
             if "scale" in self.stages or (stage != "bias" and array.dtype != self.chain.dtype):
                 array = array.astype(accumulator(self.chain.dtype))
-            array = jnp.broadcast_to(array.reshape(-1), channels_of(eqn)[1:])
+            array = jnp.broadcast_to(operand.given(array).reshape(-1), channels_of(eqn)[1:])
             per_channel.append((stage, primitive, array))
         return {**_combined(per_channel), **residual}
 

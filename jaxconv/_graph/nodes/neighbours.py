@@ -36,10 +36,10 @@ class PriorActivation(NamedTuple):
 
     def applied(self, x: jax.Array, arrays: Sequence[jax.Array], channels: int) -> "Applied":
         own = {
-            PRIOR + name: jnp.broadcast_to(array.reshape(1, -1), (1, channels)).astype(
-                accumulator(x.dtype)
-            )
-            for (name, _), array in zip(self.steps, arrays, strict=True)
+            PRIOR + name: jnp.broadcast_to(
+                operand.given(array).reshape(1, -1), (1, channels)
+            ).astype(accumulator(x.dtype))
+            for (name, operand), array in zip(self.steps, arrays, strict=True)
         }
         return Applied(x, Prior(self.activation), own)
 
