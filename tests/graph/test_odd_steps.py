@@ -16,6 +16,7 @@ from helpers.accelerated import assert_close, conv, snake
 from helpers.neighbours import always
 from helpers.support import lower_for_cuda, normal
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 from jax.lax import stop_gradient
 
@@ -85,6 +86,8 @@ STEPS = {
     "finite": lambda x, p: jnp.nan_to_num(x),
     "dropout": lambda x, p: jnp.where(jax.random.bernoulli(jax.random.key(0), 0.8, x.shape), x, 0),
     "relu": lambda x, p: jax.nn.relu(x),
+    "maximum": lambda x, p: jnp.maximum(x, 0),
+    "named": lambda x, p: checkpoint_name(x, "kept"),
     "silu": lambda x, p: jax.nn.silu(x),
     "tanh": lambda x, p: jnp.tanh(x),
     "snake": lambda x, p: snake(x, 2 + p(C)),
@@ -162,3 +165,31 @@ def test_a_drawn_program(seed):
     names, function, arrays = draw(seed)
     print(names)
     check(function, arrays, seed % 2)
+
+
+@pytest.mark.host
+@pytest.mark.cuda_build
+@pytest.mark.parametrize(
+    "names",
+    [
+        "conv, tanh, depthwise, snake",
+        "conv, snake, depthwise, relu",
+        "conv, silu, conv, maximum",
+        "conv, stop, conv",
+        "conv, step, conv",
+        "conv, integers, conv",
+    ],
+)
+def test_a_listed_program(names):
+    check(*program_of(names.split(", "), None), is_eager_to_fuse=True)
+
+
+def test_an_infinity_behind_stop_gradient_does_not_reach_a_gradient():
+    def loss(first, second, x):
+        return conv(jnp.tanh(stop_gradient(conv(x, first))), second).sum()
+
+    x, w = normal(0, (2, 6, 6, C)), normal(1, (3, 3, C, C))
+    x[0, 0, 0, 0] = np.inf
+    with always(), jaxconv.options(implementation="native"):
+        gradient = jax.jit(jax.grad(jaxconv.accelerate(loss)))(w, w, x)
+    np.testing.assert_array_equal(gradient, 0)

@@ -95,10 +95,9 @@ def epilogue(graph: Graph, conv: Conv) -> Conv:
     always, takes_expression = options.implementation == "native", _takes_expression(eqn, options)
     bare = Chain.start(graph, eqn.outvars[0])
     endings = _endings(Ending(bare), eqn, takes_expression)
-    # A call with a scale has no backward pass, which a prior needs.
-    if not conv.prior and (scaled := scaling.behind(bare, eqn)):
+    if scaled := scaling.behind(bare, eqn):
         endings += _endings(Ending(*scaled), eqn, takes_expression)
-    for ending in reversed(endings):
+    for ending in reversed([one for one in endings if not conv.prior or one.allows_a_prior(eqn)]):
         chain = ending.chain if ending.chain.dtype == bare.dtype else ending.chain.in_16_bits(True)
         ending = ending._replace(chain=chain)
         is_exact = chain.dtype == bare.dtype and not chain.skips_a_rounding

@@ -105,8 +105,7 @@ class Conv:
         avals = [atom.aval for atom in (*self.eqn.invars, *self.eqn.outvars)]
         is_apart = options.may_be_split or options.is_named or self.scope.is_differentiated
         has_more = self.gate or self.ending.is_maximum or "scale" in self.ending.stages
-        # Going backward, that would make its activation's input again, through the prologue.
-        if is_reader and (self.repeated or (is_depthwise(self.eqn) and self.ending.activation)):
+        if is_reader and (self.repeated or not self.ending.allows_a_prior(self.eqn)):
             return False
         if refusal(self.eqn) or is_apart or has_more or graph.is_eager or self.result.has_names:
             return False

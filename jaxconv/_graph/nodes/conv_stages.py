@@ -39,6 +39,11 @@ class Ending(NamedTuple):
     def stages(self) -> set[str]:
         return {stage for stage, *_ in self.steps}
 
+    def allows_a_prior(self, eqn: Equation) -> bool:
+        """A prior needs a backward pass, which a call with a scale lacks. A depthwise one would
+        make its activation's input again, through the prior."""
+        return not ("scale" in self.stages or (is_depthwise(eqn) and self.activation))
+
     def operands(self, eqn: Equation, arrays: Sequence[jax.Array]) -> dict[str, jax.Array]:
         """Those of the op's epilogue, from an array for each step."""
         per_channel, residual = [], {}
