@@ -40,14 +40,15 @@ def pytest_addoption(parser):
         default="none",
         help="some: the slow tests too; all: also the other half of each long sweep",
     )
+    parser.addoption("--sweep", type=int, default=30, help="a sweep of more cases is long")
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--long") == "all":
         return
-    cases = collections.Counter(item.function for item in items)
+    cases, most = collections.Counter(item.function for item in items), config.getoption("--sweep")
     # Every stored program runs, however many there are.
-    in_sweeps = [i for i in items if cases[i.function] > 30 and "by_a_release" not in i.name]
+    in_sweeps = [i for i in items if cases[i.function] > most and "by_a_release" not in i.name]
     left_out = {item for item in in_sweeps if zlib.crc32(item.name.encode()) % 2}
     if config.getoption("--long") == "none":
         left_out |= {item for item in items if item.get_closest_marker("slow")}
