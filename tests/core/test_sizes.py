@@ -1,5 +1,8 @@
 """Sizes past what 16- and 32-bit indices reach."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -33,8 +36,7 @@ def test_batches_and_channels_past_65535(case):
     case.check(with_plain=False)  # XLA takes minutes over so many groups on a CPU.
 
 
-@pytest.mark.gpu
-def test_more_elements_than_32_bits_index():
+def check_tensors_past_32_bits():
     """Each tensor repeats a small block, so every repeat must give the block's results."""
     x, dy = (normal(seed, (1, 48, 64, 128), "bfloat16") for seed in range(2))
     repeats = 2**31 // x.size + 3
@@ -65,6 +67,14 @@ def test_more_elements_than_32_bits_index():
 
         with jaxconv.options(autotune=False):
             assert max(run_ours(gaps, inputs, dy).values()) <= 2.0**-7
+
+
+@pytest.mark.gpu
+def test_more_elements_than_32_bits_index(monkeypatch):
+    """In a process without a pool, which would keep over half of the GPU from the other tests."""
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(check_tensors_past_32_bits).result()
 
 
 @pytest.mark.host
