@@ -208,7 +208,8 @@ def check(seed):
     except AssertionError:  # Plain JAX's error counts too, but it is slow to find.
         if not case.lax_is_right:
             raise
-        compare(run(case.plain, run_plain))
+        is_tf32 = getattr(case, "is_tf32", False)  # which plain JAX rounds to only on a GPU
+        compare(run(case.plain, (lambda f, *args: jax.jit(f)(*args)) if is_tf32 else run_plain))
     return features
 
 

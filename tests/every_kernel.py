@@ -103,7 +103,7 @@ def problems():
         yield Problem(f"{WGMMA} combine_moments", case, "wgmma")
         yield Problem(f"{IMPLICIT_GEMM} combine_moments", case, "implicit-gemm")
     yield Problem("plain_neighbours", case, "reference")
-    for dtype in ("bfloat16", "float32"):
+    for dtype in ("float32", "bfloat16"):
         case = Standardised(wgmma.case_of("small-maps", dtype))
         yield Problem("jaxconv_wgmma_pack jaxconv_wgmma_gather", case, "wgmma")
     yield Problem("plain_neighbours", case, "implicit-gemm")

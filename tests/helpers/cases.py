@@ -90,13 +90,16 @@ class Conv(Case):
     modes: tuple = ()  # of each axis's padding, which the op then gathers
 
     @property
-    def rounding(self):
-        is_tf32 = (
+    def is_tf32(self):
+        return (
             ON_GPU and self.precision != "highest" and "float32" in (self.dtype, self.result_dtype)
         )
+
+    @property
+    def rounding(self):
         # Behind an activation, a gradient is computed from a rounded z and a rounded dz.
         twice = 2 * float(jnp.finfo(self.dtype).eps) if self.activation else 0
-        return max(twice, TF32_ROUNDING * is_tf32 * (2 if self.activation else 1))
+        return max(twice, TF32_ROUNDING * self.is_tf32 * (2 if self.activation else 1))
 
     @property
     def lax_is_right(self):
