@@ -43,6 +43,8 @@ ATTEMPTS = 2  # The other jobs may have held the GPU's memory.
 # it up. A larger step waits for the others by itself.
 GPU_MEGABYTES, JOB_MEGABYTES, POOL_FACTOR, MOST_SHARE = 75_000, 2_000, 1.5, 1 / 3
 UNKNOWN_STEP_MEGABYTES = 10_000
+# XLA tries plans whose workspace is most of the GPU, and its pool would keep that from other jobs.
+POOL_IN_SHARES, LEAST_POOL = 2, 1 / 8
 MOST_GRADIENTS = 2**24  # to estimate the gap from
 MOST_SLOWDOWN = 1.3  # Beside another process's work, times are about 2.2 times as long.
 
@@ -105,13 +107,14 @@ def every_figure(seed: int) -> Iterator[Figure]:
             yield from (Figure(file, subject, name) for name in implementations if is_timed(name))
 
 
-def measure(figures: list[Figure], parents_backend: str) -> Iterator[Measurement]:
+def measure(figures: list[Figure], parents_backend: str, share: float) -> Iterator[Measurement]:
     """In a new process. The figures share a file and an implementation.
 
     A failure ends it. After one, JAX may be on the CPU, or PyTorch inside a graph's capture.
     """
     if flags := XLA_FLAGS.get(figures[0].file):
         os.environ["XLA_FLAGS"] = flags
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(max(POOL_IN_SHARES * share, LEAST_POOL))
     backend.require(parents_backend)
     for figure in figures:
         if isinstance(figure.subject, Row):
@@ -140,12 +143,13 @@ def grouped(figures: list[Figure], failed: Container[str]) -> dict[str, list[Fig
 
 def memory_share(figure: Figure, failures: int) -> float:
     """A model's follows the most that it has needed in the published results."""
+    if failures:
+        return MOST_SHARE
     if isinstance(figure.subject, Row):
         return JOB_MEGABYTES / GPU_MEGABYTES
     sides = published_models().get(figure.subject, {}).values()
     step = max((s["megabytes"] for s in sides if "megabytes" in s), default=UNKNOWN_STEP_MEGABYTES)
-    share = (JOB_MEGABYTES + POOL_FACTOR * step) / GPU_MEGABYTES
-    return MOST_SHARE if failures else min(share, MOST_SHARE)
+    return min((JOB_MEGABYTES + POOL_FACTOR * step) / GPU_MEGABYTES, MOST_SHARE)
 
 
 @functools.cache
@@ -176,11 +180,11 @@ def measurements(figures: list[Figure], at_once: int) -> Iterator[Measurement]:
     failures: collections.Counter[str] = collections.Counter()
     while left := [figure for path, figure in missing.items() if failures[path] < ATTEMPTS]:
         groups = grouped(left, failures)
+        shares = {name: memory_share(group[0], failures[name]) for name, group in groups.items()}
         jobs = {
-            name: functools.partial(measure, group, jax.default_backend())
+            name: functools.partial(measure, group, jax.default_backend(), shares[name])
             for name, group in groups.items()
         }
-        shares = {name: memory_share(group[0], failures[name]) for name, group in groups.items()}
         for name, message in scheduler.side_by_side(jobs, at_once, is_quiet, shares.__getitem__):
             if not isinstance(message, ChildProcessError):
                 del missing[message[0].path]

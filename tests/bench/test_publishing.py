@@ -176,6 +176,15 @@ def test_only_a_figure_that_failed_is_tried_again(failures, tmp_path):
     assert (f"Not measured: {row}/xla" in result.stderr) == (failures == 2)
 
 
+def test_a_job_has_a_small_pool_until_it_has_failed(tmp_path):
+    script = tmp_path / "flaky.py"
+    source = FLAKY.replace("1.0", "float(publish.os.environ['XLA_PYTHON_CLIENT_MEM_FRACTION'])")
+    script.write_text(source.format(folder=str(SCRIPT.parent), failures=1))
+    publish("--folder", tmp_path, "h100_more_depthwise/batch-1-small/*", script=script)
+    row = json.loads((tmp_path / "h100_more_depthwise.json").read_text())["rows"]["batch-1-small"]
+    assert (row["jaxconv"]["microseconds"], row["xla"]["microseconds"]) == (0.125, 0.6667)
+
+
 SPOILED = """
 import sys
 sys.path.insert(0, {folder!r})
