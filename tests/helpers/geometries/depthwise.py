@@ -31,6 +31,15 @@ SCALAR = {
     "dilated-1d": depthwise((2, 201, 16), (5,), rhs_dilation=32),
     "stride-2-4x4": depthwise((2, 15, 18, 16), (4, 4), stride=2),
     "stride-3-past-the-kernel": depthwise((2, 14, 16, 16), (2, 2), stride=3),
+    "pointwise": depthwise((3, 9, 17, 20), (1, 1)),
+    "pointwise-strided": depthwise((3, 9, 17, 20), (1, 1), stride=2),
+    "row": depthwise((2, 6, 23, 18), (1, 11)),
+    "row-of-3": depthwise((2, 6, 23, 18), (1, 3), rhs_dilation=(1, 2)),
+    "one-plane-of-one-row": depthwise((2, 1, 1, 20, 16), (3, 1, 3)),
+    "strided-line": depthwise((3, 101, 20), (15,), stride=2),
+    "strided-causal-line": depthwise((2, 150, 16), (8,), stride=4, padding=((7, 0),)),
+    "strided-row": depthwise((2, 1, 26, 16), (1, 9), stride=3),
+    "line-past-its-kernel": depthwise((2, 77, 16), (2,), stride=3, padding="VALID"),
 }
 TENSOR = {
     "5x5": depthwise((2, 13, 10, 40), (5, 5)),
@@ -48,8 +57,6 @@ IMPLICIT_GEMM = {
     "stride-past-the-kernel": depthwise((2, 11, 23, 8), (2, 3), stride=(3, 5)),
     "dilated-past-the-map": depthwise((2, 4, 20, 16), (3, 3), rhs_dilation=(5, 3)),
     "strided-and-dilated": depthwise((2, 50, 8), (4,), stride=4, rhs_dilation=6),
-    "strided-row": depthwise((2, 1, 26, 6), (1, 9), stride=3),
-    "one-plane-of-one-row": depthwise((2, 1, 1, 20, 6), (3, 1, 3)),
     "128-taps": depthwise((1, 200, 8), (128,)),
     "3d-strided": depthwise((1, 8, 7, 9, 8), (5, 3, 3), stride=(2, 1, 2)),
     "planar": depthwise(
@@ -83,6 +90,7 @@ ENGINES = {
 MIXED = {
     "5x5x5": depthwise((2, 6, 7, 10, 16), (5, 5, 5)),
     "transposed": depthwise((2, 7, 9, 16), (4, 4), lhs_dilation=2, padding=((2, 2),) * 2),
+    "transposed-line": depthwise((2, 37, 16), (12,), lhs_dilation=2, padding=((6, 6),)),
     "planar-3d": depthwise((2, 4, 5, 3, 2), (2, 3, 5), layout=("NCDHW", "OIDHW", "NCDHW")),
     "transposed-3x3": depthwise((2, 7, 9, 16), (3, 3), lhs_dilation=2, padding=((1, 2),) * 2),
 }

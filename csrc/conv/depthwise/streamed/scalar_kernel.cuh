@@ -20,8 +20,8 @@ class Walker {
   static constexpr int kChannels = F::kWordBytes / sizeof(T), kThreads = F::kThreads;
   using Word = cuda::Packed<T, kChannels>;
   using Values = cuda::Floats<kChannels>;
-  using Rows = Values[F::kAges][F::kResultStep][F::kResults];  // Age 0 completes in this step.
-  using Beside = Word[F::kResultStep][F::kResults];  // a row of results, of another tensor
+  using Rows = Values[F::kAges][F::kResultRows][F::kResults];  // Age 0 completes in this step.
+  using Beside = Word[F::kResultRows][F::kResults];  // a row of results, of another tensor
   using ThePrologue = CompiledPrologue<T, F::kNeighbours, kChannels>;
   static constexpr bool kHasPrologue = F::kNeighbours & Neighbours::kPrologue,
                         kHasGradient = F::kNeighbours & Neighbours::kGradient,
@@ -149,8 +149,8 @@ class Walker {
 
   __device__ __forceinline__ void multiply(const Word* slot, const Sources& cursor) {
 #pragma unroll
-    for (int line = 0; line < F::kPlanes * F::kSourceStep; ++line) {
-      const auto inside = cursor.inside(line / F::kSourceStep, line % F::kSourceStep);
+    for (int line = 0; line < F::kPlanes * F::kSourceRows; ++line) {
+      const auto inside = cursor.inside(line / F::kSourceRows, line % F::kSourceRows);
       Values sources[F::kSources];
 #pragma unroll
       for (int j = 0; j < F::kSources; ++j) {
@@ -158,10 +158,10 @@ class Walker {
         if constexpr (!F::kCorrelates) sources[j] = activated(sources[j], inside >> j & 1);
       }
       for_rows_and_columns([&](int age, int row, int column) {
-        const int taps_row = tap_row(age, line % F::kSourceStep, row);
+        const int taps_row = tap_row(age, line % F::kSourceRows, row);
 #pragma unroll
         for (int i = 0; i < F::kColumns; ++i) {
-          const int tap = (line / F::kSourceStep * F::kRows + taps_row) * F::kColumns + i;
+          const int tap = (line / F::kSourceRows * F::kRows + taps_row) * F::kColumns + i;
           const int j = source_column(column, i);
           if (taps_row >= F::kRows || j < 0) continue;
           if constexpr (F::kGathers) sums_[age][row][column].add_product(weights_[tap], sources[j]);
@@ -177,14 +177,14 @@ class Walker {
 #pragma unroll
     for (int column = 0; column < F::kResults; ++column) {
 #pragma unroll
-      for (int i = 0; i < F::kAges * F::kResultStep; ++i)
-        body(i / F::kResultStep, i % F::kResultStep, column);
+      for (int i = 0; i < F::kAges * F::kResultRows; ++i)
+        body(i / F::kResultRows, i % F::kResultRows, column);
     }
   }
 
   __device__ __forceinline__ void write_results(const Results& results) {
 #pragma unroll
-    for (int row = 0; row < F::kResultStep; ++row) {
+    for (int row = 0; row < F::kResultRows; ++row) {
       const uint32_t inside = results.inside(0, row);
       Values stored[F::kResults];
 #pragma unroll

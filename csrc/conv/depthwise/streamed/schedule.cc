@@ -48,11 +48,11 @@ Schedule lay_out(const Task& task, const Stencil& stencil) {
   const int strips = ceil_div(units[2], stencil.strip);
   s.planes = units[0] * stencil.row_dilation;
   s.tap_planes = int(task.geometry.axes[0].kernel / stencil.planes);
-  s.strips = (stencil.is_line() ? 1 : strips) * stencil.column_dilation;
+  s.strips = (stencil.is_line ? 1 : strips) * stencil.column_dilation;
   if (stencil.cuts_line) {
     const int filled = ceil_div(s.source.extent[2] - s.source.first[2], stencil.strip);
     s.period = std::max(strips + stencil.ages() - 1, filled);
-  } else if (stencil.is_line()) {
+  } else if (stencil.is_line) {
     s.period = strips;
   } else {
     // A sample's last steps are the next one's first, as far as both read nothing but padding.
@@ -77,8 +77,8 @@ Schedule lay_out(const Task& task, const Stencil& stencil) {
     side.plane_bytes = side.extent[1] * side.row_bytes;
     side.sample_bytes = side.extent[0] * side.plane_bytes;
     side.step_bytes =
-        step * (stencil.is_line() ? int64_t(stencil.strip) * stencil.column_dilation * s.pixel_bytes
-                                  : stencil.row_dilation * side.row_bytes);
+        step * (stencil.is_line ? int64_t(stencil.strip) * stencil.column_dilation * s.pixel_bytes
+                                : stencil.row_dilation * side.row_bytes);
     side.wrap_bytes = side.sample_bytes - (s.period.value - 1) * side.step_bytes;
   };
   measure(s.source, stencil.source_step());

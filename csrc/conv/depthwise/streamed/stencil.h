@@ -25,8 +25,7 @@ enum class Gate {
 };
 
 // A *unit* is one position on the convolution's output side, along an axis. The stride applies to
-// rows and columns. A *line* is for kernels and tensors with one row. Every field is as large as an
-// int.
+// columns, and to rows unless it is a line's. Every field is as large as an int.
 struct Stencil {
   int planes, rows, columns, stride;
   Job job;
@@ -37,6 +36,7 @@ struct Stencil {
   // A long line is cut into rows of taps. Its steps go a strip along, where others go a row down.
   int cuts_line = false;
 
+  int is_line = false;  // The kernel and the tensors have one row.
   DType dtype = DType::kFloat32;
   Gate gate = Gate::kNone;
   // A dilation leaves so many interleaved maps, and each thread keeps to one. Only for stride 1.
@@ -60,20 +60,20 @@ struct Stencil {
   }
 
   constexpr int taps() const { return planes * rows * columns; }
-  constexpr bool is_line() const { return rows == 1 || cuts_line; }
   constexpr bool gathers() const { return job != Job::kCorrelate; }
   constexpr bool correlates() const { return job != Job::kGather; }
 
   // Whether it takes any number of planes of taps, by giving each one to other blocks.
-  constexpr bool splits_planes() const {
-    return is_tensor() && !is_line() && job == Job::kCorrelate;
-  }
+  constexpr bool splits_planes() const { return is_tensor() && !is_line && job == Job::kCorrelate; }
 
   // With a stride, the stencil that correlates goes from the output side to the input side.
   constexpr bool spreads() const { return stride > 1 && correlates(); }
   // Positions per unit.
   constexpr int source_step() const { return spreads() ? 1 : stride; }
   constexpr int result_step() const { return spreads() ? stride : 1; }
+  // And rows per step.
+  constexpr int source_rows() const { return is_line ? 1 : source_step(); }
+  constexpr int result_rows() const { return is_line ? 1 : result_step(); }
 
   // The steps down that a row of results takes to complete.
   constexpr int ages() const { return ceil_div(rows, stride); }
@@ -88,8 +88,8 @@ struct Stencil {
   }
 
   // Words that a thread reads in a step.
-  constexpr int source_words() const { return planes * source_step() * sources(); }
-  constexpr int partner_words() const { return correlates() ? result_step() * partners() : 0; }
+  constexpr int source_words() const { return planes * source_rows() * sources(); }
+  constexpr int partner_words() const { return correlates() ? result_rows() * partners() : 0; }
   constexpr int step_words() const {
     return source_words() * (gate == Gate::kSaved ? 2 : 1) + partner_words();
   }

@@ -36,6 +36,12 @@ constexpr Stencil kSwept[] = {
 };
 // clang-format on
 
+bool is_line(const Geometry& g) {
+  return std::all_of(g.axes, g.axes + 2, [](const Axis& a) {
+    return a.input * a.output * a.kernel == 1 && a.pad_low == 0;
+  });
+}
+
 bool has_window(const Stencil& s, const Geometry& g) {
   const int taps[] = {s.planes, s.cuts_line ? 1 : s.rows, s.cuts_line ? s.taps() : s.columns};
   if (s.cuts_line && g.taps() < kLeastCutTaps) return false;
@@ -43,7 +49,7 @@ bool has_window(const Stencil& s, const Geometry& g) {
     const Axis& a = g.axes[i];
     const bool fits = a.kernel == taps[i] || (i == 0 && s.splits_planes()) ||
                       (i == 2 && s.is_tensor() && a.kernel < taps[i]);
-    if (!fits || a.stride != (i == 0 ? 1 : s.stride)) return false;
+    if (!fits || (i >= 2 * s.is_line && a.stride != (i == 0 ? 1 : s.stride))) return false;
     const bool may_dilate = i > 0 && !s.is_tensor() && s.stride == 1;
     if (a.reach() >= a.kernel && (!may_dilate || a.dilation > lesser(a.input, a.output)))
       return false;
@@ -51,8 +57,7 @@ bool has_window(const Stencil& s, const Geometry& g) {
     if (greater(a.pad_low, a.pad_high) > a.reach()) return false;
   }
   if (s.planes > 1 && s.stride > 1) return false;  // Spreading does not reverse the planes.
-  // A line's cursor knows neither planes nor the rows that a stride would skip.
-  return !s.is_line() || g.axes[0].input * g.axes[1].input * s.planes * s.stride == 1;
+  return s.is_line == is_line(g);
 }
 
 bool takes_channels(const Stencil& s, const Task& task) {
@@ -79,7 +84,7 @@ bool does_job(const Stencil& s, const Task& task) {
   if (task.gated && task.epilogue.program.size) return false;
   if (gate_of(task) == Gate::kSaved && s.is_tensor()) return false;
   if (task.recomputes())
-    return task.geometry.pads_with_zeros() && s.is_line() && s.job == Job::kBoth &&
+    return task.geometry.pads_with_zeros() && s.is_line && s.stride == 1 && s.job == Job::kBoth &&
            !task.toward_output;
   return s.stride == 1 || s.spreads() != task.toward_output;
 }
@@ -90,12 +95,12 @@ std::optional<Stencil> by_rule(const Task& task, Job job) {
   if (a[2].kernel > kMostColumns || a[2].stride > kMostStride || task.geometry.taps() > kMostValues)
     return {};
   Stencil s{int(a[0].kernel), int(a[1].kernel), int(a[2].kernel), int(a[2].stride), job};
-  s.gate = gate_of(task);
-  const int longest = s.is_line() ? kLineStrip : s.stride > 1 ? kStridedStrip : kStrip;
+  s.gate = gate_of(task), s.is_line = is_line(task.geometry);
+  const int longest = s.is_line ? kLineStrip / s.stride : s.stride > 1 ? kStridedStrip : kStrip;
   // Two kernels with long strips beat one with short ones, but with a stride there is no choice.
   const int shortest = job == Job::kBoth && s.stride == 1 ? longest : 2;
   for (s.strip = longest; s.strip >= shortest; --s.strip) {
-    const int each_job = s.taps() + s.ages() * s.result_step() * s.results();
+    const int each_job = s.taps() + s.ages() * s.result_rows() * s.results();
     const int values = s.word_bytes() / size_of(task.dtype) *
                        ((s.gathers() + s.correlates()) * each_job + s.sources());
     s.blocks = std::clamp(kRegistersPerBlockThread / (values + kOtherRegisters), 2, kMostBlocks);
@@ -110,7 +115,8 @@ std::vector<Stencil> stencils_for(const Task& task) {
   const Geometry& g = task.geometry;
   std::vector<Stencil> all;
   bool is_swept = false;
-  for (const Stencil& s : kSwept) {
+  for (Stencil s : kSwept) {
+    s.is_line = s.rows == 1 || s.cuts_line;
     if (!has_window(s, g) || !takes_channels(s, task)) continue;
     is_swept = true;
     if (does_job(s, task)) all.push_back(s);

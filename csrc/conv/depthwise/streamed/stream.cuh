@@ -15,7 +15,7 @@ struct F {
   static constexpr Stencil s{JAXCONV_CONSTANTS};
   static constexpr int kPlanes = s.planes, kRows = s.rows, kColumns = s.columns, kTaps = s.taps();
   static constexpr int kStride = s.stride, kStrip = s.strip, kAges = s.ages(), kHalo = s.halo();
-  static constexpr int kSourceStep = s.source_step(), kResultStep = s.result_step();
+  static constexpr int kSourceRows = s.source_rows(), kResultRows = s.result_rows();
   static constexpr int kSources = s.sources(), kResults = s.results(), kPartners = s.partners();
   static constexpr int kSourceWords = s.source_words(), kStepPitch = s.step_pitch();
   static constexpr int kThreads = s.threads(), kWordBytes = s.word_bytes(), kSpacing = s.spacing();
@@ -23,7 +23,7 @@ struct F {
   // Between a thread's words of a step.
   static constexpr int kCopyPitch = s.is_tensor() ? kSpacing : kThreads;
   static constexpr int kDepth = s.depth(), kBlocks = s.blocks;
-  static constexpr bool kIsLine = s.is_line(), kSpreads = s.spreads();
+  static constexpr bool kIsLine = s.is_line, kSpreads = s.spreads();
   static constexpr bool kGathers = s.gathers(), kCorrelates = s.correlates();
   static constexpr bool kSplitsPlanes = s.splits_planes(), kMapsSources = s.maps_sources();
   static constexpr int kRowDilation = s.row_dilation, kColumnDilation = s.column_dilation;
@@ -64,10 +64,12 @@ struct Place {
 
 enum class Role { kSource, kPartner, kResult };
 
-// Follows a strip through one tensor. A step covers kStep rows of kCount words, kHalo of which
+// Follows a strip through one tensor. A step covers kRows rows of kCount words, kHalo of which
 // come before the strip.
-template <Role kRole, int kStep, int kCount, int kHalo = 0>
+template <Role kRole, int kCount, int kHalo = 0>
 class Cursor {
+  static constexpr int kStep = kRole == Role::kSource ? F::s.source_step() : F::s.result_step();
+  static constexpr int kRows = kRole == Role::kSource ? F::kSourceRows : F::kResultRows;
   template <int kAxis>
   static constexpr int kMode = kRole == Role::kSource    ? F::s.source_modes[kAxis]
                                : kRole == Role::kPartner ? F::s.partner_modes[kAxis]
@@ -75,7 +77,7 @@ class Cursor {
 
  public:
   static_assert(kCount <= kMostCursorColumns);
-  static_assert(!F::kIsLine || kStep * F::kPlanes == 1);
+  static_assert(!F::kIsLine || F::kPlanes == 1);
   using Mask = std::conditional_t<(kCount < 32), uint32_t, uint64_t>;
 
   __device__ Cursor(const Schedule& s, const Side& side, const void* tensor, const Place& place,
@@ -123,9 +125,9 @@ class Cursor {
   // The step's words that are inside, of an `other` tensor with the shape of its `own`.
   template <class Word>
   __device__ __forceinline__ void load_beside(const void* own, const void* other,
-                                              Word (&to)[kStep][kCount]) const {
+                                              Word (&to)[kRows][kCount]) const {
 #pragma unroll
-    for (int i = 0; i < kStep * kCount; ++i) {
+    for (int i = 0; i < kRows * kCount; ++i) {
       const int row = i / kCount, j = i % kCount;
       const char* from =
           static_cast<const char*>(other) + (address(0, row, j) - static_cast<const char*>(own));
@@ -139,13 +141,13 @@ class Cursor {
   __device__ bool copy_and_advance(Word* to, bool wanted) {
     Mask any = 0;
 #pragma unroll
-    for (int i = 0; i < kPlanes * kStep; ++i) {
-      const Mask columns = wanted ? inside(i / kStep, i % kStep) : 0;
+    for (int i = 0; i < kPlanes * kRows; ++i) {
+      const Mask columns = wanted ? inside(i / kRows, i % kRows) : 0;
       any |= columns;
 #pragma unroll
       for (int j = 0; j < kCount; ++j) {
         cuda::copy_async_or_clear<F::kWordBytes>(to + (i * kCount + j) * F::kCopyPitch,
-                                                 address(i / kStep, i % kStep, j),
+                                                 address(i / kRows, i % kRows, j),
                                                  columns & Mask(1) << j);
       }
     }
@@ -160,7 +162,7 @@ class Cursor {
 
   __device__ int first_column() const { return first_column(F::kIsLine ? within_ : strip_); }
   __device__ int row_at(int row) const {
-    return side_.first[1] + row_ + (within_ * kStep + row) * F::kRowDilation;
+    return side_.first[1] + row_ + (within_ * kRows + row) * F::kRowDilation;
   }
 
   // From a position to where its value lies.
@@ -199,9 +201,9 @@ class Cursor {
   char* at_;
 };
 
-using Sources = Cursor<Role::kSource, F::kSourceStep, F::kSources>;
-using Results = Cursor<Role::kResult, F::kResultStep, F::kResults>;
-using Partners = Cursor<Role::kPartner, F::kResultStep, F::kResults>;  // without any halo
+using Sources = Cursor<Role::kSource, F::kSources>;
+using Results = Cursor<Role::kResult, F::kResults>;
+using Partners = Cursor<Role::kPartner, F::kResults>;  // without any halo
 
 // A step's slot has its sources, behind them the partner of the unit that the step begins, and last
 // what is saved of the sources' activation.
@@ -244,7 +246,7 @@ class Queue {
 
   Word* const own_words_;
   Sources sources_, saved_;
-  Cursor<Role::kPartner, F::kResultStep, F::kPartners, F::kHalo> partners_;
+  Cursor<Role::kPartner, F::kPartners, F::kHalo> partners_;
   const int source_steps_, partner_steps_;
   int oldest_ = 0;
   unsigned filled_ = 0;  // a bit for each of the last steps
