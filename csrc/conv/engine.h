@@ -72,7 +72,7 @@ struct Tensors {
 
 // A plan that is not fully trusted is audited before its first use. If there is no memory for that,
 // one that may be wrong is not used.
-enum class Trust { kFull, kRightIfFinite, kMayBeWrong };
+enum class Trust { kFull, kUsuallyRight, kMayBeWrong };
 
 // One way to run a pass on one device.
 struct Plan {

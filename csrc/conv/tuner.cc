@@ -137,7 +137,7 @@ class Chooser {
       const std::optional<bool> passed =
           terms_.may_try ? backend_.audit(pass_, plan, workspace_bytes_, context_) : std::nullopt;
       has_tried_ = true, is_provisional_ |= !passed;
-      if (passed.value_or(plan.trust == Trust::kRightIfFinite)) return plan;
+      if (passed.value_or(plan.trust == Trust::kUsuallyRight)) return plan;
       record_.rejected.push_back(plan.name);
     }
     return std::nullopt;

@@ -317,6 +317,21 @@ def test_cudnn_plans_that_saturate_float16_are_rejected(rank):
     assert not np.isfinite(y[0, 21:31]).any() and np.isfinite(y[1]).all()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", range(6))
+@pytest.mark.parametrize("kernel", [(1, 1), (3, 3), (2, 3, 2)], ids=str)
+def test_cudnn_plans_that_truncate_float32_are_rejected(kernel, rank):
+    case = Conv((2, *[6] * len(kernel), 32), (*kernel, 32, 64), precision=None)
+    below_one = lambda shape: np.full(shape, np.nextafter(np.float32(1), 0))
+    inputs = {"x": below_one(case.x), "w": below_one(case.w)}
+    exact, pullback = case.exact(**inputs)
+    dy = below_one(exact.shape)
+    with forced("cudnn", rank, passes=0):
+        ours = run_ours(with_gradients(case.ours, inputs), inputs, dy)
+    for name in "yxw":
+        np.testing.assert_allclose(ours[name], ({"y": exact} | pullback(dy))[name], rtol=2**-14)
+
+
 def test_batch_groups():
     inputs, dy = {"x": normal(0, (6, 4, 9)), "w": normal(1, (9, 4, 3))}, normal(2, (2, 9, 9))
 

@@ -12,6 +12,9 @@ namespace {
 constexpr int kSamples = 1024, kKernelSamples = 128, kKernelThreads = 256;
 // Of a typical result: above the rounding of every dtype, and below one missing row in a hundred.
 constexpr double kTolerance = 0.04;
+// The same for numbers just below TF32's. Truncating one operand makes about twice this error.
+constexpr double kRoundingTolerance = 0x1.8p-12;
+constexpr uint32_t kBitsBeyondTf32 = 0x1fff;
 // Infinities are this many windows apart, so that most results meet one or none.
 constexpr int kWindowsPerInfinity = 2;
 
@@ -37,13 +40,24 @@ __global__ void spoil(Spoiling<T> s) {
   }
 }
 
+struct Words {
+  uint32_t* data;
+  int64_t count;
+};
+
+__global__ void set_bits_beyond_tf32(Words words) {
+  for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < words.count;
+       i += gridDim.x * blockDim.x)
+    words.data[i] |= kBitsBeyondTf32;
+}
+
 template <class T>
 struct Comparison {
   Reference<T> reference;
   const T* results;
   int* failed;
   int64_t channels, groups, channel_pitch;  // of the results
-  double tolerance;
+  double tolerance, relative_tolerance;
   int spoilt_parity = -1;  // of the groups; -1 for none
   Epilogue epilogue;       // if the plan does it
 };
@@ -69,14 +83,16 @@ __global__ void __launch_bounds__(kKernelThreads)
   const float result = float(c.results[element]);
   const int64_t group = element / c.channel_pitch % c.channels * c.groups / c.channels;
   // Within its group an infinity may spread, but it must not vanish.
-  const bool is_right = group % 2 == c.spoilt_parity
-                            ? isfinite(exact) || !isfinite(result)
-                            : fabs(result - exact) <= c.tolerance + fabs(exact) / 64;
+  const bool is_right =
+      group % 2 == c.spoilt_parity
+          ? isfinite(exact) || !isfinite(result)
+          : fabs(result - exact) <= c.tolerance + fabs(exact) * c.relative_tolerance;
   if (!is_right) *c.failed = 1;
 }
 
-// What the noise is overwritten with: nothing, lone infinities or NaNs, or every other group.
-enum class Trial { kValues, kSaturation, kNan, kEvenGroups, kOddGroups };
+// What the noise is overwritten with: nothing, its last bits, lone infinities or NaNs, or every
+// other group.
+enum class Trial { kValues, kRounding, kSaturation, kNan, kEvenGroups, kOddGroups };
 
 template <class T>
 Spoiling<T> spoiling_of(const Pass& pass, const Tensors& tensors, Trial trial) {
@@ -99,7 +115,14 @@ template <class T>
 void run_and_compare(const Pass& pass, const Plan& plan, const Scratch& scratch, Trial trial,
                      const Context& context) {
   const Geometry& g = pass.geometry;
-  const bool is_spoilt = trial != Trial::kValues;
+  const bool is_spoilt = trial > Trial::kRounding;
+  if (const Tensors& t = scratch.tensors; trial == Trial::kRounding) {
+    for (const auto& [data, count] : {std::pair{t.input, pass.batch * g.input_size()},
+                                      {t.kernel, pass.instances * g.kernel_size()},
+                                      {t.output, pass.batch * g.output_size()}})
+      cuda::launch(set_bits_beyond_tf32, {256, 256}, context,
+                   Words{static_cast<uint32_t*>(data), count});
+  }
   if (is_spoilt)
     cuda::launch(spoil<T>, {256, 256}, context, spoiling_of<T>(pass, scratch.tensors, trial));
   cuda::fill(scratch.written, 0xff, scratch.written_bytes, context);
@@ -114,6 +137,9 @@ void run_and_compare(const Pass& pass, const Plan& plan, const Scratch& scratch,
   Comparison<T> comparison{{pass, scratch.tensors}, static_cast<T*>(scratch.written), scratch.flag};
   comparison.channels = is_input ? g.in_channels : g.out_channels, comparison.groups = g.groups;
   comparison.channel_pitch = pitch, comparison.tolerance = kTolerance * typical;
+  comparison.relative_tolerance = 1. / 64;
+  if (trial == Trial::kRounding)
+    comparison.tolerance = kRoundingTolerance * typical, comparison.relative_tolerance = 0;
   if (is_spoilt) comparison.spoilt_parity = trial == Trial::kOddGroups;
   if (plan.absorbs) comparison.epilogue = scratch.tensors.epilogue;
   const int threads = is_kernel ? kKernelThreads : 1;
@@ -133,6 +159,7 @@ std::optional<bool> audit_on_cuda(const Pass& pass, const Plan& plan, int64_t wo
     using T = typename decltype(tag)::Type;
     auto run = [&](Trial trial) { run_and_compare<T>(pass, plan, scratch, trial, context); };
     if (plan.trust == Trust::kMayBeWrong) run(Trial::kValues);
+    if (pass.dtype == DType::kFloat32) run(Trial::kRounding);
     if (pass.dtype == DType::kFloat16) run(Trial::kSaturation);
     if (plan.absorbs && pass.epilogue.activates()) run(Trial::kNan);
     if (pass.geometry.groups > 1) run(Trial::kEvenGroups);

@@ -176,12 +176,12 @@ void run_instances(const Pass& pass, const Plan& plan, Tensors tensors, Workspac
 
 // Some of cuDNN 9.19's plans accept uneven padding and then return wrong values. Others multiply
 // several groups as one matrix, so that a NaN spreads, or turn a float16 infinity into a number. A
-// fused ReLU may do that to a NaN.
+// fused ReLU may do that to a NaN. And some truncate float32 to TF32, where others round it.
 Trust trust_in(const Pass& pass, bool activates) {
   const Geometry& g = pass.geometry;
   if (g.per_axis(&Axis::pad_low) != g.per_axis(&Axis::pad_high)) return Trust::kMayBeWrong;
-  return activates || g.groups > 1 || pass.dtype == DType::kFloat16 ? Trust::kRightIfFinite
-                                                                    : Trust::kFull;
+  const bool is_plain = pass.dtype == DType::kBFloat16 || is_exact(pass);
+  return activates || g.groups > 1 || !is_plain ? Trust::kUsuallyRight : Trust::kFull;
 }
 
 // It has no fast plans for narrow groups, and pads few channels to many times their size.
