@@ -12,7 +12,8 @@
 namespace jaxconv::conv {
 namespace {
 
-// Plans this close to the fastest are timed again, in turns, so that clock drift favours none.
+// Plans this close to the fastest are timed again, in turns, so that clock drift favours none. Each
+// keeps its least time, since another process may hold the GPU for a millisecond.
 constexpr float kContenderRatio = 1.25f;
 // An engine's plans come the most promising first, so after one this far behind, the rest are not
 // tried. cuDNN's last resorts take up to a quarter of a second each.
@@ -94,6 +95,7 @@ std::vector<float> time_plans_on_cuda(const Pass& pass, const std::vector<Plan>&
     float time = measure(plan, 1);
     time -= issuing.count();
     if (time <= std::max(kHopelessRatio * best, kLongMicroseconds)) time = measure(plan, 1);
+    if (time <= kLongMicroseconds) time = std::min(time, measure(plan, 1));
     times.push_back(time);
     best = std::min(best, time);
     if (std::isfinite(time)) previous = time;
@@ -105,9 +107,9 @@ std::vector<float> time_plans_on_cuda(const Pass& pass, const std::vector<Plan>&
   if (contenders.size() < 2) return times;
   const int launches =
       int(std::clamp<float>(kMicrosecondsPerRound / best, 1, kMaxLaunchesPerRound));
-  for (size_t i : contenders) times[i] = 0;
+  for (size_t i : contenders) times[i] = INFINITY;
   for (int round = 0; round < kRounds; ++round) {
-    for (size_t i : contenders) times[i] += measure(plans[i], launches) / kRounds;
+    for (size_t i : contenders) times[i] = std::min(times[i], measure(plans[i], launches));
   }
   return times;
 }
