@@ -68,6 +68,8 @@ struct Tensors {
   Epilogue epilogue = {};
   Neighbours neighbours = {};
   const void* head = nullptr;  // of a joined input
+  // The kernels still under way write none of these, so only the workspace must wait for them.
+  bool are_ready = false;
 };
 
 // A plan that is not fully trusted is audited before its first use. If there is no memory for that,
@@ -84,6 +86,8 @@ struct Plan {
   bool is_last_resort = false;
   bool serves_neighbours = false;  // If not, it ignores them.
   bool standardises = false;       // The same, for their norm of the kernel.
+  // Its first kernel starts only when all earlier ones have ended. cuDNN does not promise that.
+  bool starts_in_order = false;
 
   void run(Tensors tensors, Workspace workspace, const Context& context) const {
     if (!absorbs) tensors.epilogue = {};

@@ -105,14 +105,18 @@ void run_backward(const Call& call, const Context& context) {
   const WorkspaceOrLoan room = room_for_steps(p, call.workspace(), context);
   Workspace workspace = room.workspace;
   void* dz = take_dz(p, workspace);
-  // Returns whether the plan has done the step's epilogue.
-  auto run = [&](const Step& step) {
-    return explaining_failure(p, step.name, [&] {
-      const auto plan = plan_for(step.pass, workspace.bytes(), context, Tuning::kNone);
-      with_neighbours(p, step, *plan, context,
-                      [&](const Tensors& tensors) { plan->run(tensors, workspace, context); });
-      return step.pass.epilogue && plan->absorbs;
-    });
+  // None of the steps reads what another writes. Returns whether the last has done its epilogue.
+  auto run = [&](std::vector<Step> steps) {
+    std::shared_ptr<const Plan> plan;
+    for (Step& step : steps) {
+      step.tensors.are_ready = plan && plan->starts_in_order;
+      explaining_failure(p, step.name, [&] {
+        plan = plan_for(step.pass, workspace.bytes(), context, Tuning::kNone);
+        with_neighbours(p, step, *plan, context,
+                        [&](const Tensors& tensors) { plan->run(tensors, workspace, context); });
+      });
+    }
+    return plan && steps.back().pass.epilogue && plan->absorbs;
   };
   auto start_backward = [&] {
     explaining_failure(p, "bias-gradient", [&] {
@@ -120,18 +124,16 @@ void run_backward(const Call& call, const Context& context) {
     });
   };
   if (p.sums_bias_with_dw()) {
-    bool has_summed = false;
-    for (const Step& step : steps_of(p, p.dy)) has_summed = run(step);
-    if (!has_summed) start_backward();
+    if (!run(steps_of(p, p.dy))) start_backward();
     return;
   }
   const Problem rest = after_epilogue(p, dz);
-  if (p.recomputes_activation()) run(steps_of(p, dz).front());
+  if (p.recomputes_activation()) run({steps_of(p, dz).front()});
   if (p.epilogue.activates() || p.dbias) {
     start_backward();
     if (run_whole(rest, workspace, context)) return;
   }
-  for (const Step& step : steps_of(rest, rest.dy)) run(step);
+  run(steps_of(rest, rest.dy));
 }
 
 }  // namespace

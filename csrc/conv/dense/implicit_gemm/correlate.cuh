@@ -41,10 +41,8 @@ class Correlator {
     const Layout& l = kLayout;
     fill_table<false>(l.row_steps() * l.step_elements(),
                       [&](int row) { return l.row_offset(l.source, row); });
-    const int parts = launch_.parts.value,
-              tiles = launch_.runs.value * launch_.sample_tiles.value * l.tiles();
     for_rounds<false>(
-        launch_, launch_.parts.quotient(tiles - part_ + parts - 1),
+        launch_, launch_.parts.quotient(tiles() - part_ + launch_.parts.value - 1),
         [&](int round) { return corner_of(round, source_slice_); },
         [&](int round, char* buffer) {
           Mover<false>(launch_, corner_of(round, target_slice_))
@@ -55,13 +53,19 @@ class Correlator {
           for (int step = warp_.split; step < l.row_steps(); step += l.splits)
             multiply(step * l.step_elements(), buffer);
         });
+    cuda::wait_for_previous_kernel();  // which may still read the workspace
     leave();
   }
 
  private:
+  __device__ __forceinline__ int tiles() const {
+    return launch_.runs.value * launch_.sample_tiles.value * kLayout.tiles();
+  }
+
+  // The last tiles come first, since the kernel before has left those in L2.
   __device__ __forceinline__ Corner corner_of(int round, int slice) const {
     Corner corner{};
-    unsigned rest = part_ + round * launch_.parts.value;
+    unsigned rest = tiles() - 1 - part_ - round * launch_.parts.value;
     corner.take_tile(rest);
     int run = rest;
     if (kLayout.neighbours) rest = launch_.sample_tiles.take(run);
@@ -144,13 +148,22 @@ class Correlator {
     });
     __syncthreads();
 
+    // Neighbouring threads write neighbouring weights. Where those are taps, their sums lie in one
+    // bank, so a warp spreads over a few outputs too.
+    constexpr bool kAreTapsLast =
+        kLayout.tap_pitch * kLayout.tap_pitch == 1 && kLayout.in_pitch > 1;
     constexpr int kOutputs = kLayout.block_groups * kLayout.target.slice;
-    constexpr int kElements = kLayout.piece_step();
+    constexpr int kElements = kLayout.piece_step(),
+                  kSlice = kAreTapsLast ? kLayout.source.slice : 1;
+    constexpr int kAcross = kLayout.out_pitch == 1 ? kOutputs
+                            : kAreTapsLast         ? lesser(kOutputs & -kOutputs, 4)
+                                                   : 1;
 #pragma unroll 4
-    for (unsigned i = threadIdx.x; i < kElements * kOutputs; i += l.threads()) {
-      const bool is_kio = l.out_pitch == 1;
-      const int element = is_kio ? i / kOutputs : i % kElements;
-      unsigned group = is_kio ? i % kOutputs : i / kElements;
+    for (unsigned i = threadIdx.x; i < round_up(kElements, kSlice) * kOutputs; i += l.threads()) {
+      unsigned rest = i, group = take(rest, kAcross);
+      int element = take(rest, ceil_div(kElements, kSlice)) * kSlice;
+      element += take(rest, kSlice), group += rest * kAcross;
+      if (kElements % kSlice && element >= kElements) continue;
       const int column = take(group, l.target.slice), index = table<false>()[element];
       const int out = target_slice_ * l.target.slice + column;
       if (index < 0 || out >= l.target.group_channels || first_group_ + group >= l.groups) continue;

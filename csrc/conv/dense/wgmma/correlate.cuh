@@ -21,6 +21,8 @@ inline constexpr int kJobVectors = kLayout.job_vectors(), kAtomVectors = kSlice 
                      kLaneVectors = kLayout.lane_vectors();  // of a lane
 inline constexpr bool kSumsTarget = kLayout.stages & Epilogue::kBias;
 
+inline constexpr int kSourcePitch = kLayout.source_pitch, kTargetPitch = kLayout.target_pitch;
+
 inline constexpr int kProducts = kLayout.joins_atoms ? 1 : kAtoms,
                      kProductVectors = kLayout.product_columns() / kGroupColumns;
 
@@ -62,33 +64,45 @@ struct Atom {
     exists = slice < kJobSlices && tap < kTapCount;
   }
 
-  // Writes one vector of its sums, as `thread` of its consumer holds that.
+  // Writes one vector of its sums, as `thread` of its consumer holds that. The number of stores
+  // bounds this, so they are of pairs. The lane with the next row is `row_lanes` away.
   __device__ __forceinline__ void store(void* gradient, const Job& job, int thread, int vector,
-                                        float4 sums) const {
+                                        float4 sums, int row_lanes) const {
     constexpr int kSize = kLayout.kernel_size, kGroupPitch = kLayout.group_pitch,
                   kTapPitch = kLayout.tap_pitch;
-    constexpr int kSourcePitch = kLayout.source_pitch, kTargetPitch = kLayout.target_pitch;
-    const int target = (job.first_band + band) * kBand +
-                       channel_at(thread / kWarp * 16 + thread % kWarp / 4, kBand);
+    int row = thread / kWarp * 16 + thread % kWarp / 4;
     const int lower = channel_at(8, kBand);  // from there to its other row
+    if constexpr (kTargetPitch == 1) {  // Even lanes take two upper rows, and odd ones two lower.
+      const float2 given = row % 2 ? float2{sums.x, sums.y} : float2{sums.z, sums.w};
+      const float2 got = cuda::of_other_lane(given, row_lanes);
+      sums = row % 2 ? float4{got.x, sums.z, got.y, sums.w} : float4{sums.x, got.x, sums.y, got.y};
+      row += row % 2 * 7;
+    }
+    const int target = (job.first_band + band) * kBand + channel_at(row, kBand);
     const int source = (job.first_slice + slice) * kSlice +
                        channel_at(vector * kGroupColumns + thread % 4 * 2, kSlice);
     if (!exists || source >= kSourceChannels) return;
     Weight* to = static_cast<Weight*>(gradient) + int64_t(job.instance) * kSize +
                  job.group * kGroupPitch + kTaps[tap].index * kTapPitch + source * kSourcePitch +
                  target * kTargetPitch;
-    if (target < kTargetChannels) to[0] = Weight(sums.x), to[kSourcePitch] = Weight(sums.y);
-    to += lower * kTargetPitch;
-    if (target + lower < kTargetChannels) to[0] = Weight(sums.z), to[kSourcePitch] = Weight(sums.w);
+    auto store_pair = [](Weight* to, float first, float second) {
+      if constexpr (kTargetPitch == 1 || kSourcePitch == 1)
+        cuda::store(to, cuda::Floats<2>{first, second});
+      else
+        to[0] = Weight(first), to[kSourcePitch] = Weight(second);
+    };
+    if (target < kTargetChannels) store_pair(to, sums.x, sums.y);
+    if (target + (kTargetPitch == 1 ? 0 : lower) < kTargetChannels)
+      store_pair(to + (kTargetPitch == 1 ? kSourcePitch : lower * kTargetPitch), sums.z, sums.w);
   }
 };
 
 // The same for any of a lane's vectors.
 __device__ __forceinline__ void store(const Launch& launch, const Job& job, unsigned consumer,
-                                      int thread, unsigned vector, float4 sums) {
+                                      int thread, unsigned vector, float4 sums, int row_lanes) {
   if (!kSumsTarget || vector < kAtoms * kAtomVectors) {
     Atom(job, consumer, vector / kAtomVectors)
-        .store(launch.kernel, job, thread, vector % kAtomVectors, sums);
+        .store(launch.kernel, job, thread, vector % kAtomVectors, sums, row_lanes);
     return;
   }
   const int is_lower = thread % 4, band = job.first_band + consumer / (kConsumers / kBands);
@@ -96,6 +110,15 @@ __device__ __forceinline__ void store(const Launch& launch, const Job& job, unsi
   if (job.sums_target(consumer) && is_lower < 2 && channel < kTargetChannels)
     cuda::store_element(launch.epilogue.bias, job.group * kTargetChannels + channel,
                         is_lower ? sums.z : sums.x);
+}
+
+// Where a thread's vector lies among its consumer's, in a part. A warp that adds up neighbouring
+// ones then has neighbouring weights.
+__device__ __forceinline__ int place_of(unsigned thread) {
+  return kTargetPitch == 1 ? thread % 4 * kWarp + thread / 4 : thread;
+}
+__device__ __forceinline__ int thread_at(unsigned place) {
+  return kTargetPitch == 1 ? place % kWarp * 4 + place / kWarp : place;
 }
 
 class Chunks {
@@ -172,6 +195,7 @@ class Consumer {
         of_target_.x += other.x, of_target_.z += other.z;
       }
       if (number + gridDim.x >= kItems) cuda::let_next_kernel_start();
+      cuda::wait_for_previous_kernel();  // which may still read the workspace
       write(number);
     }
   }
@@ -220,18 +244,19 @@ class Consumer {
     }
   }
 
-  // A part's sums are [part][split job][consumer][vector][thread].
+  // A part's sums are [part][split job][consumer][vector][place].
   __device__ __forceinline__ void write(int number) const {
     const int thread = threadIdx.x % kWarpgroup;
     if (kSplitJobs == 0 || number < kWholeJobs) {
       const Job job(number);
 #pragma unroll
-      for (int i = 0; i < kLaneVectors; ++i) store(launch_, job, consumer_, thread, i, vector(i));
+      for (int i = 0; i < kLaneVectors; ++i)
+        store(launch_, job, consumer_, thread, i, vector(i), 4);
       return;
     }
     float4* to = static_cast<float4*>(launch_.workspace) +
                  int64_t(number - kWholeJobs) * kJobVectors +
-                 consumer_ * (kJobVectors / kConsumers) + thread;
+                 consumer_ * (kJobVectors / kConsumers) + place_of(thread);
 #pragma unroll
     for (int i = 0; i < kLaneVectors; ++i) to[i * kWarpgroup] = vector(i);
   }
@@ -275,9 +300,9 @@ extern "C" __global__ void __launch_bounds__(kSumThreads)
   if (kTurns > 1) table[threadIdx.x] = total, __syncthreads();
   if (turn) return;
   for (int other = 1; other < kTurns; ++other) add(table[other * kVectors + threadIdx.x]);
-  const int thread = take(index, kWarpgroup), vector = take(index, kLaneVectors),
+  const int thread = thread_at(take(index, kWarpgroup)), vector = take(index, kLaneVectors),
             consumer = take(index, kConsumers);
-  store(launch, Job(kWholeJobs + index), consumer, thread, vector, total);
+  store(launch, Job(kWholeJobs + index), consumer, thread, vector, total, 1);
 }
 
 }  // namespace jaxconv::conv::wgmma

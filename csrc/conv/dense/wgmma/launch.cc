@@ -57,11 +57,13 @@ void gather(const Cut& cut, jit::Module& kernels, Launch launch, const Context& 
   finish_neighbours(launch.neighbours, launch.partial_sums, l.partial_rows(), context);
 }
 
-void correlate(const Layout& l, jit::Module& kernels, const Launch& launch,
+void correlate(const Layout& l, jit::Module& kernels, const Launch& launch, bool is_ready,
                const Context& context) {
-  kernels.launch("jaxconv_wgmma_correlate", persistent_grid(l), context, &launch);
+  cuda::Grid grid = persistent_grid(l);
+  grid.overlaps = is_ready;
+  kernels.launch("jaxconv_wgmma_correlate", grid, context, &launch);
   if (!l.split_jobs()) return;
-  cuda::Grid grid{l.summing_blocks(), kSumThreads, kSumThreads * 16};
+  grid = {l.summing_blocks(), kSumThreads, kSumThreads * 16};
   grid.overlaps = true;
   kernels.launch("jaxconv_wgmma_add_parts", grid, context, &launch);
 }
@@ -86,13 +88,14 @@ Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
                  const Tensors& tensors, Workspace workspace, const Context& context) {
     const Launch launch{operands_of(pass, tensors), workspace.take(cut.workspace_bytes())};
     cut.layout.gathers() ? gather(cut, *kernels(), launch, context)
-                         : correlate(cut.layout, *kernels(), launch, context);
+                         : correlate(cut.layout, *kernels(), launch, tensors.are_ready, context);
   };
   return {.name = rated.name,
           .launch = run,
           .absorbs = true,
           .serves_neighbours = true,
-          .standardises = true};
+          .standardises = true,
+          .starts_in_order = true};
 }
 
 }  // namespace jaxconv::conv::wgmma
