@@ -64,6 +64,9 @@ def problems():
         fused = {"bias": "float32", "activation": "gelu"} if index % 4 == 0 else {}
         case = implicit_gemm.case_of(name, ["bfloat16", "float32"][index % 2], **fused)
         yield Problem(IMPLICIT_GEMM, case, "implicit-gemm")
+    for name in implicit_gemm.EVEN_LINES:
+        case = implicit_gemm.channels_first(implicit_gemm.case_of(name))
+        yield Problem(IMPLICIT_GEMM, case, "implicit-gemm")
     for case in depthwise.MIXED.values():
         yield Problem("", dataclasses.replace(case, dtype="bfloat16"))
     for index, name in enumerate(wgmma.CASES):

@@ -1,5 +1,7 @@
 #include "conv/form.h"
 
+#include <utility>
+
 #include "conv/candidates.h"
 #include "conv/costs.h"
 #include "conv/fp8.h"
@@ -27,8 +29,8 @@ constexpr int kLeastOutputsPerWeight = 2;
 constexpr int kLeastBindingBytes = 4 << 20, kLeastOutputsPerWindow = 2, kMostCopiedTaps = 64;
 
 // Our engines read and write a kernel's taps one by one. Where those lie side by side, that beats a
-// transposition only up to this many weights.
-constexpr int kMostScatteredWeights = 1 << 17;
+// transposition only up to this many weights, or on the engine that takes channels first that many.
+constexpr int kMostScatteredWeights = 1 << 17, kMostScatteredPlanarWeights = 1 << 19;
 // A rewrite that only suits another engine must gain more than the estimates may be off.
 constexpr double kLeastGain = 1.15;
 
@@ -104,6 +106,15 @@ bool all_fold(const Pass& pass) {
   });
 }
 
+// The fastest engines take only whole vectors of channels. Few channels are left as they are.
+Pass with_spare_channels(Pass pass) {
+  Geometry& g = pass.geometry;
+  if (g.narrower_side() < 2 * kChannelTile) return pass;
+  for (int64_t* channels : {&g.in_channels, &g.out_channels})
+    *channels = round_up(*channels, g.groups * 16 / size_of(pass.dtype));
+  return pass;
+}
+
 bool stays_planar(Pass pass, Platform platform) {
   const double planar = cost_of_all_passes(pass, platform);
   if (!std::isfinite(planar) || platform != Platform::kCuda) return std::isfinite(planar);
@@ -112,8 +123,10 @@ bool stays_planar(Pass pass, Platform platform) {
   if (pass.numerics.fp8 == Fp8::kIfWide &&
       (takes_fp8(pass, false, platform) || takes_fp8(pass, true, platform)))
     return false;
-  return planar < cost_of_all_passes(pass) + cost_of_copies(pass, g.input_size()) +
-                      cost_of_copies(pass, g.output_size());
+  const double last =
+      lesser(cost_of_all_passes(pass), kLeastGain * cost_of_all_passes(with_spare_channels(pass)));
+  return planar <
+         last + cost_of_copies(pass, g.input_size()) + cost_of_copies(pass, g.output_size());
 }
 
 bool absorbs(Pass pass, const Epilogue& epilogue) {
@@ -172,16 +185,12 @@ bool gains_by_depth(const Pass& pass, const Shape& blocks, int64_t channels) {
          cost_of_all_passes(pass);
 }
 
-// The fastest engines take only whole vectors of channels.
 bool gains_by_spare_channels(const Pass& pass, Form& form) {
   const Geometry& g = pass.geometry;
-  if (g.is_aligned(pass.dtype) || g.narrower_side() < 2 * kChannelTile) return false;
-  Pass padded = pass;
-  const int vector = 16 / size_of(pass.dtype);
-  const int64_t inputs = -g.group_inputs() & (vector - 1),
-                outputs = -g.group_outputs() & (vector - 1);
-  padded.geometry.in_channels += g.groups * inputs,
-      padded.geometry.out_channels += g.groups * outputs;
+  const Pass padded = with_spare_channels(pass);
+  const int64_t inputs = padded.geometry.group_inputs() - g.group_inputs(),
+                outputs = padded.geometry.group_outputs() - g.group_outputs();
+  if (inputs + outputs == 0) return false;
   const double copies = bool(inputs) * cost_of_copies(pass, g.input_size()) +
                         bool(outputs) * cost_of_copies(pass, g.output_size()) +
                         cost_of_kernel_copies(pass);
@@ -206,9 +215,11 @@ bool gains_by_gathering(const Pass& pass, Destination to) {
   return gain > 0;
 }
 
-bool is_read_in_place(const Geometry& g) {
+bool is_read_in_place(Geometry g, KernelLayout layout, bool is_planar) {
+  g.layout = layout;
   const bool is_scattered = std::abs(g.pitches().tap) == 1 && g.taps() > 1;
-  return !is_scattered || g.kernel_size() <= kMostScatteredWeights;
+  return !is_scattered ||
+         g.kernel_size() <= (is_planar ? kMostScatteredPlanarWeights : kMostScatteredWeights);
 }
 
 // Rewrites are chosen for a GPU, since a traced program may be lowered for any platform.
@@ -261,8 +272,7 @@ bool takes_fp8(Pass pass, bool is_backward, Platform platform) {
 
 Form form_for(Pass pass, Destination to) {
   Geometry& g = pass.geometry;
-  const KernelLayout in_place = is_read_in_place(g) ? g.layout : KernelLayout::kKio;
-  g.layout = KernelLayout::kKio;
+  const KernelLayout stored = std::exchange(g.layout, KernelLayout::kKio);
   const bool on_gpu = to.platform == Platform::kCuda;
   Form form{};
   form.gathers_padding = !g.pads_with_zeros() && gains_by_gathering(pass, to);
@@ -280,6 +290,8 @@ Form form_for(Pass pass, Destination to) {
     form.rewrite = "spare channels";
   if (form.planar && on_gpu && form.rewrite != "space to depth") form.rewrite = "";
 
+  const KernelLayout in_place =
+      is_read_in_place(g, stored, form.planar) ? stored : KernelLayout::kKio;
   // cuDNN wants a kernel's output channels first, which costs transposing it and its gradient.
   form.layout = g.is_depthwise() && g.groups > 1 ? KernelLayout::kKio
                 : !on_gpu || takes_kio(pass)     ? in_place

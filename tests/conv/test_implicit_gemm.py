@@ -1,24 +1,28 @@
 """The engine that is compiled for each layer, over the geometries that others refuse."""
 
-import dataclasses
+import sys
 
 import jax
 import numpy as np
 import pytest
 from helpers.cases import Conv, check_instances
-from helpers.geometries.implicit_gemm import CASES, case_of
+from helpers.emulated import emulated_channels_first
+from helpers.geometries.implicit_gemm import CASES, EVEN_LINES, case_of, channels_first
 from helpers.oracle import wide
-from helpers.support import custom_calls, engines_for_cuda, forced, lower_for_cuda, run_ours
+from helpers.support import (
+    assert_accurate,
+    custom_calls,
+    engines_for_cuda,
+    forced,
+    lower_for_cuda,
+    normal,
+    run_ours,
+)
 
 import jaxconv
 from jaxconv._bench import draw, with_jax
 from jaxconv._core import native
 from jaxconv._core.notes import Inquiry, explaining
-
-
-def channels_first(case):
-    spatial = "DHW"[5 - len(case.x) :]
-    return dataclasses.replace(case, layout=(f"NC{spatial}", f"OI{spatial}", f"NC{spatial}"))
 
 
 @pytest.mark.gpu
@@ -59,6 +63,27 @@ def test_parameter_instances(name, shared):
 def test_channels_first(name, dtype):
     with forced("implicit-gemm", passes=3):
         channels_first(case_of(name, dtype)).check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rank", "dtype"), list(enumerate(["bfloat16", "float16"])))
+@pytest.mark.parametrize("name", EVEN_LINES)
+def test_channels_first_in_pairs(name, rank, dtype):
+    with forced("implicit-gemm", rank, passes=3):
+        channels_first(case_of(name, dtype)).check()
+
+
+@pytest.mark.host
+@pytest.mark.cuda_build
+@pytest.mark.skipif(sys.platform != "linux", reason="the emulator's fibers need glibc")
+@pytest.mark.parametrize("name", ["odd-padding", "odd-cells"])
+def test_channels_first_in_pairs_on_the_emulator(name):
+    case = channels_first(case_of(name))
+    inputs = case.inputs()
+    y, pullback = case.exact(**inputs)
+    dy = normal(5, y.shape, case.dtype)
+    ours = emulated_channels_first(case, inputs, dy, np.random.default_rng(0))
+    assert_accurate(ours, {"y": y, **pullback(dy)})
 
 
 @pytest.mark.gpu

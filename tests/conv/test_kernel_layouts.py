@@ -26,8 +26,9 @@ ENGINES = [*["implicit-gemm", "cudnn"] * ON_GPU, *["wgmma"] * ON_HOPPER] or ["re
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("engine", ENGINES)
 def test_values(engine, name, dtype):
+    precision = "highest" if engine == "cudnn" else None  # An audit may reject its TF32.
     with forced(engine, passes=3):
-        dataclasses.replace(CASES[name], dtype=dtype, precision=None).check()
+        dataclasses.replace(CASES[name], dtype=dtype, precision=precision).check()
 
 
 def layouts_for_cuda(case):

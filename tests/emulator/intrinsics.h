@@ -41,6 +41,12 @@ inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_
   return __builtin_bit_cast(float, bits);
 }
 inline float __int_as_float(int bits) { return __uint_as_float(bits); }
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t bytes = 0;
+  for (int i = 0; i < 4; ++i)
+    bytes |= ((uint64_t(high) << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;
+  return bytes;
+}
 inline uint32_t __vimin3_u32(uint32_t a, uint32_t b, uint32_t c) { return min({a, b, c}); }
 
 template <class T>

@@ -30,7 +30,7 @@ def compiled(source):
         )
         includes = (f"-I{path}" for path in (folder, TESTS / "emulator", TESTS.parent / "csrc"))
         flags = ["-std=c++17", "-O2", "-w", "-shared", "-fPIC", "-fvisibility=hidden"]
-        flags += ["-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
+        flags += ["-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-Wno-psabi"]
         flags += [*["-DGATHERS"] * ("gather" in header), *["-DFP8"] * ("fp8" in header)]
         library, main = f"{folder}/kernel.so", TESTS / f"emulator/{header.split('/')[-2]}.cc"
         subprocess.run(
@@ -92,6 +92,23 @@ def emulated(case, inputs, dy, rng, names="yxw", fp8=False):
         results[name] = np.moveaxis(result, outputs_axis, -1) if name == "w" else result
         results |= {"bias": arrays[3]} if name == "w" and stages else {}
     return results
+
+
+def emulated_channels_first(case, inputs, dy, rng):
+    """The same for the general engine, and a case that keeps its channels first."""
+    forward, *_, backward = plans_for_cuda(case)
+    x, dy = (fenced(np.moveaxis(array, -1, 1), rng) for array in (inputs["x"], dy))
+    w = fenced(np.moveaxis(inputs["w"], (-1, -2), (0, 1)), rng)
+    y, dx, dw = (fenced(np.full_like(like, np.nan), rng) for like in (dy, x, w))
+    for plan, header, tensors in (
+        (forward, "gather", (x, y, w)),
+        (backward, "gather", (dy, dx, w)),
+        (backward, "correlate", (x, dy, dw)),
+    ):
+        kernels = [kernel for kernel in plan.kernels if f"implicit_gemm/{header}" in kernel[0]]
+        compiled(kernels[rng.integers(len(kernels))])(*tensors)
+    data = {"y": np.moveaxis(y, 1, -1), "x": np.moveaxis(dx, 1, -1)}
+    return data | {"w": np.moveaxis(dw, (0, 1), (-1, -2))}
 
 
 def emulated_with_neighbours(case, arrays, rng, engine="wgmma"):

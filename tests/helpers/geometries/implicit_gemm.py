@@ -32,7 +32,24 @@ CASES = {
     "one-row-spans-the-map": Conv((5, 9, 14, 2), (7, 25, 1, 2), padding=((3, 3), (9, 13))),
     "stride-33": Conv((2, 700, 6), (40, 3, 4), stride=33),
 }
+# With channels first, their 16-bit lines are whole words, and move in pairs of positions.
+EVEN_LINES = {
+    "odd-padding": Conv((2, 9, 44, 16), (3, 3, 16, 24)),
+    "many-tiles": Conv((2, 1202, 40), (5, 10, 48)),
+    "strided": Conv((3, 12, 28, 8), (4, 4, 8, 20), stride=2),
+    "odd-cells": Conv((2, 6, 36, 12), (3, 5, 12, 6), stride=3, padding=((1, 1), (1, 2))),
+    "thin-groups": Conv((3, 10, 42, 12), (5, 3, 3, 12)),
+    "depthwise": Conv((3, 14, 14, 6), (3, 3, 1, 6)),
+    "dilated": Conv((2, 6, 8, 20, 4), (3, 3, 3, 4, 8), rhs_dilation=3),
+}
+
+
+def channels_first(case):
+    spatial = "DHW"[5 - len(case.x) :]
+    return dataclasses.replace(case, layout=(f"NC{spatial}", f"OI{spatial}", f"NC{spatial}"))
 
 
 def case_of(name, dtype="bfloat16", **changes):
-    return dataclasses.replace(CASES[name], **{"dtype": dtype, "precision": None} | changes)
+    return dataclasses.replace(
+        (EVEN_LINES | CASES)[name], **{"dtype": dtype, "precision": None} | changes
+    )

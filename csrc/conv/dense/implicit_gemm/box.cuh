@@ -33,12 +33,17 @@ class Mover {
     return kIsSource ? kLayout.source : kLayout.target;
   }
 
+  static constexpr bool kInPairs = box().in_pairs;
+
  public:
-  static constexpr int kStrand = box().strand, kChannels = kLayout.groups * box().group_channels;
+  // A pair's two strands count as one, in which their elements take turns.
+  static constexpr int kStrand = box().strand << kInPairs;
+  static constexpr int kChannels = kLayout.groups * box().group_channels;
   using Strand = cuda::Packed<T, kStrand>;
 
  private:
-  static constexpr int kVector = box().vector, kPiece = box().piece;
+  static constexpr int kVector = box().access_elements(), kPiece = box().piece;
+  static constexpr int kVectorChannels = box().vector, kStrandChannels = box().strand;
   static constexpr int kCount = box().strands_per_thread();
   // The loops' bodies use only scalars like these. The compiler would fold a part of kLayout just
   // as well, but only after unrolling, which takes it several times as long.
@@ -67,7 +72,7 @@ class Mover {
   // It may only start the copy. What lies outside the tensor or a group becomes zero.
   __device__ __forceinline__ void fetch(const void* tensor, char* shared) const {
     if (!is_active_) return;
-    if constexpr (kVector == kPiece && sizeof(Vector) >= 4) {
+    if constexpr (!kInPairs && kVector == kPiece && sizeof(Vector) >= 4) {
       // Past L1, chunks that land apart in shared memory, as groups do, are one L2 request each.
       constexpr bool kSkipsL1 = sizeof(Vector) == kChunkBytes && kBlockGroups == 1;
 #pragma unroll
@@ -132,12 +137,7 @@ class Mover {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Item item = locate(i);
-      Strand strand;
-#pragma unroll
-      for (int j = 0; j < kStrand / kPiece; ++j)
-        word<Piece>(strand, j) =
-            item.exists ? *reinterpret_cast<const Piece*>(shared + item.piece(j)) : Piece{};
-      body(item, strand);
+      body(item, item.get(shared));
     }
   }
 
@@ -155,13 +155,15 @@ class Mover {
     int channels;      // that its group has from there on
     int64_t global;
     int global_step, shared, shared_step;
+    int position;  // in the box's line, of a pair's first
 
     __device__ __forceinline__ bool has(int vector) const {
-      return is_inside && vector * kVector < channels;
+      return is_inside && vector * kVectorChannels < channels;
     }
     template <class Element>
     __device__ __forceinline__ Element* vector(Element* tensor, int index) const {
-      return cuda::opaque(tensor + global) + (global_step + index * kVector * kChannelPitch);
+      return cuda::opaque(tensor + global) +
+             (global_step + index * kVectorChannels * kChannelPitch);
     }
     __device__ __forceinline__ int piece(int index) const {
       constexpr int kGap = box().group_pitch - kSlice * sizeof(T);
@@ -177,9 +179,14 @@ class Mover {
       return strand;
     }
     __device__ __forceinline__ void put(char* box, Strand strand) const {
-#pragma unroll
-      for (int j = 0; j < kStrand / kPiece; ++j)
-        *reinterpret_cast<Piece*>(box + piece(j)) = word<Piece>(strand, j);
+      for_pieces(box, exchanged<true>(strand),
+                 [](char* at, Piece& piece) { *reinterpret_cast<Piece*>(at) = piece; });
+    }
+    __device__ __forceinline__ Strand get(const char* box) const {
+      if (!exists) return {};
+      return exchanged<false>(for_pieces(box, Strand{}, [](const char* at, Piece& piece) {
+        piece = *reinterpret_cast<const Piece*>(at);
+      }));
     }
     __device__ __forceinline__ void store(void* tensor, Strand strand) const {
 #pragma unroll
@@ -187,9 +194,54 @@ class Mover {
         if (has(j)) cuda::store_global(vector(static_cast<T*>(tensor), j), word<Vector>(strand, j));
       }
     }
+
+   private:
+    // Calls `body(address, piece)` for each that lies in the box, and returns the strand.
+    template <class Byte, class Body>
+    __device__ __forceinline__ Strand for_pieces(Byte* box, Strand strand, Body&& body) const {
+      constexpr int kPieces = kStrandChannels / kPiece, kLine = Mover::box().line_positions();
+      constexpr unsigned kCell = Mover::box().sizes[kPositions];
+      constexpr int kCellPitch = Mover::box().sides[kLast].pitch;
+#pragma unroll
+      for (int half = 0; half <= kInPairs; ++half) {
+        const unsigned own = position + (half ^ swaps_pairs());
+        if (kInPairs && (Mover::box().starts_odd || kLine % 2) && own >= kLine) continue;
+        const int offset =
+            kInPairs ? own / kCell * kCellPitch + own % kCell * kSlice * sizeof(T) : 0;
+#pragma unroll
+        for (int j = 0; j < kPieces; ++j)
+          body(box + offset + piece(j), word<Piece>(strand, half * kPieces + j));
+      }
+      return strand;
+    }
   };
 
  private:
+  // Eight lanes' pairs would use only every other 16 bytes of the banks, so half of those lanes
+  // take their second position first.
+  static __device__ __forceinline__ bool swaps_pairs() {
+    constexpr bool kConflicts = kInPairs && box().sizes[kPositions] == 1 && kStrandChannels > 1;
+    return kConflicts && threadIdx.x / 4 % 2;
+  }
+
+  // Between the words of a pair, and one position's strand behind the other's.
+  template <bool kToPositions>
+  static __device__ __forceinline__ Strand exchanged(Strand from) {
+    if constexpr (!kInPairs || kStrandChannels == 1) return from;
+    constexpr int kHalf = kStrandChannels / 2;
+    const uint32_t first = !swaps_pairs() ? 0x5410 : kToPositions ? 0x7632 : 0x1054;
+    Strand to;
+#pragma unroll
+    for (int i = 0; i < kHalf; ++i) {
+      const int pairs[] = {2 * i, 2 * i + 1}, positions[] = {i, kHalf + i};
+      const int *in = kToPositions ? pairs : positions, *out = kToPositions ? positions : pairs;
+      const uint32_t a = word<uint32_t>(from, in[0]), b = word<uint32_t>(from, in[1]);
+      word<uint32_t>(to, out[0]) = __byte_perm(a, b, first);
+      word<uint32_t>(to, out[1]) = __byte_perm(a, b, first ^ 0x2222);
+    }
+    return to;
+  }
+
   // From where the item's place counts.
   __device__ __forceinline__ const T* origin(const Item& item, const void* tensor) const {
     constexpr int kPeriod = kLayout.join_period, kHead = kLayout.join_head;
@@ -210,7 +262,7 @@ class Mover {
   template <int kDimension>
   __device__ __forceinline__ int step_along(unsigned& number, Item& item) const {
     constexpr int kTrips = box().trips(kDimension), kThreads = box().threads[kDimension];
-    constexpr int kSize = box().sizes[kDimension];
+    constexpr int kSize = box().shares(kDimension);
     const int step = kTrips == 1 ? 0 : take(number, kTrips) * kThreads;
     if (kSize % kThreads && step + kThreads > kSize)
       item.exists &= thread_[kDimension] < kSize - step;
@@ -221,12 +273,15 @@ class Mover {
   template <int kAxis>
   __device__ __forceinline__ void move(Item& item, int& global, unsigned& sample, int cells,
                                        int positions) const {
-    constexpr int kScale = box().sides[kAxis].scale, kLead = box().sides[kAxis].lead;
+    constexpr int kScale = box().sides[kAxis].scale, kBoxLead = box().sides[kAxis].lead;
     constexpr int kExtent = box().sides[kAxis].extent, kSharedPitch = box().sides[kAxis].pitch;
-    constexpr int kCell = kAxis == kLast ? box().sides[kAxis].step : 1;
+    constexpr bool kOfPairs = kInPairs && kAxis == kLast;
+    constexpr int kCell = kOfPairs ? 2 : kAxis == kLast ? box().sides[kAxis].step : 1;
+    constexpr int kOdd = kOfPairs && box().starts_odd;
+    constexpr int kLead = kBoxLead + kOdd;
     constexpr int kTilePitch = kLayout.axes[kAxis].rows * box().sides[kAxis].step * kScale;
     constexpr int kReach =
-        (kLayout.axes[kAxis].tiles - 1) * kTilePitch + box().sizes[kAxis] * kCell * kScale;
+        (kLayout.axes[kAxis].tiles - 1) * kTilePitch + box().shares(kAxis) * kCell * kScale;
     constexpr int kPitch = (kLayout.is_planar ? 1 : kChannels) *
                            (kAxis < 2 ? box().sides[2].stored() : 1) *
                            (kAxis < 1 ? box().sides[1].stored() : 1);
@@ -243,7 +298,10 @@ class Mover {
       global += first * kPitch, item.global_step += step * kPitch;
     else
       global += position.stored() * kPitch;
-    item.shared += thread_[kAxis] * kSharedPitch, item.shared_step += cells * kSharedPitch;
+    if constexpr (kOfPairs)
+      item.position = own + step - kOdd;
+    else
+      item.shared += thread_[kAxis] * kSharedPitch, item.shared_step += cells * kSharedPitch;
   }
 
   __device__ __forceinline__ Item locate(unsigned number) const {
@@ -254,15 +312,16 @@ class Mover {
     const int strands = step_along<kStrands>(number, item),
               samples = step_along<kSamples>(number, item);
     // Where steps are even in the tensor, they go into the constant.
-    const int channel_step = kBlockGroups == 1 || kSlice == kGroupChannels ? strands * kStrand : 0;
+    const int channel_step =
+        kBlockGroups == 1 || kSlice == kGroupChannels ? strands * kStrandChannels : 0;
     const int sample_step = kMaps == 1 && kSampleSize < 1 << 20 ? samples : 0;
     item.global_step = channel_step * kChannelPitch + sample_step * kSampleSize;
 
-    item.channel = (thread_[kStrands] + strands) * kStrand;
+    item.channel = (thread_[kStrands] + strands) * kStrandChannels;
     const int group = group_of(item.channel);
     item.channels = kGroupChannels % kSlice
                         ? kGroupChannels - (corner_.slice - group) * kSlice - item.channel
-                        : kStrand;
+                        : kStrandChannels;
     unsigned sample = corner_.sample + thread_[kSamples] + samples;
     item.is_inside = item.exists & (sample < samples_ * kMaps);
     if constexpr (kGroups % kBlockGroups) item.is_inside &= corner_.group + group < kGroups;

@@ -48,6 +48,17 @@ bool lay_out(const Layout& l, Box& box, bool is_padded) {
   return pitch * l.block_groups < kMostBoxBytes;
 }
 
+// Whether each of a line's aligned 32-bit words can move as one. A tile writes only whole ones.
+bool moves_pairs(const Layout& l, const Box& box, bool is_fetched) {
+  const Side& side = box.sides[kLast];
+  const ProductAxis& axis = l.axes[kLast];
+  const bool is_plain = side.scale * side.repeats == 1 && side.mode == kZeros && !l.join_head;
+  const bool tiles_agree =
+      axis.tiles == 1 || (axis.rows * side.step % 2 == 0 && (is_fetched || side.lead % 2 == 0));
+  return l.is_planar && l.element_bytes() == 2 && !l.neighbours && side.extent % 2 == 0 &&
+         is_plain && tiles_agree;
+}
+
 void choose_accesses(const Layout& l, Box& box, bool is_fetched) {
   // No access may reach from one part of a join into the other.
   const int widest = std::gcd(l.chunk_elements(), &box == &l.source ? l.join_head : 0);
@@ -63,6 +74,8 @@ void choose_accesses(const Layout& l, Box& box, bool is_fetched) {
   else
     box.piece = lesser(box.piece, box.vector);
   box.strand = greater(box.vector, box.piece);
+  box.in_pairs = moves_pairs(l, box, is_fetched);
+  box.starts_odd = box.in_pairs && box.sides[kLast].lead % 2;
   box.sizes[kStrands] = channels / box.strand, box.sizes[kPositions] = box.sides[kLast].step;
 }
 
@@ -75,12 +88,12 @@ void spread_threads(const Layout& l, Box& box) {
   // `together` threads have neighbouring addresses so far.
   auto search = [&](auto& self, int rank, int room, double trips, int together, bool is_whole) {
     if (rank == kDimensions) {
-      const double bytes = together * box.vector * l.element_bytes();
+      const double bytes = together * box.access_elements() * l.element_bytes();
       const double cost = trips * (1 + kBurstBytes / bytes);
       if (cost < least) least = cost, box = trial;
       return;
     }
-    const int size = box.sizes[order[rank]];
+    const int size = box.shares(order[rank]);
     int& threads = trial.threads[order[rank]];
     const bool is_kept = order[rank] == kStrands && l.keeps_channels(&box == &l.source);
     for (int most = lesser(room, size); most > 0; most = is_kept ? 0 : threads - 1) {

@@ -50,7 +50,8 @@ double accesses_of(const Layout& l, const Box& box, int elements_each) {
 
 // What moving one box so many times costs.
 void add_traffic(Load& load, const Layout& l, const Box& box, double times, bool is_fetched) {
-  const double vectors = accesses_of(l, box, box.vector), pieces = accesses_of(l, box, box.piece);
+  const double vectors = accesses_of(l, box, box.access_elements()),
+               pieces = accesses_of(l, box, box.piece);
   const double bytes = accesses_of(l, box, 1) * kWarp * l.element_bytes();
   const double contiguous = contiguous_bytes(l, box, box.sizes);
   const bool is_copied = is_fetched && !passes_through_registers(l, box);
@@ -156,7 +157,7 @@ double cycles_of(const Pass& pass, const Cut& cut, const cuda::Device& device) {
     bytes += pass.batch * (is_input ? g.input_size() : g.output_size()) *
              (box == &l.target ? targets : 1) *
              (1 + kDramBytesPerBurst / contiguous_bytes(l, *box, box->sizes));
-    accesses += accesses_of(l, *box, box->vector) / l.warps();
+    accesses += accesses_of(l, *box, box->access_elements()) / l.warps();
   }
   load.dram = bytes * l.element_bytes() / cut.blocks / kDramBytesPerCycle;
 

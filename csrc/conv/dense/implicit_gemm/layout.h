@@ -62,13 +62,22 @@ struct Box {
   int group_channels, slice;  // a group's channels in the tensor, and in the box
   int sample_pitch, group_pitch, bytes;
   // A thread moves a *strand* of one position's channels, in `vector`s of global memory and
-  // `piece`s of shared memory.
+  // `piece`s of shared memory. With channels first, a vector may be of two positions. The thread
+  // then moves the strands of such a *pair* together, and the box may start at its second.
   int strand, vector, piece;
+  int in_pairs, starts_odd;
   int sizes[kDimensions], threads[kDimensions];
 
   JAXCONV_INLINE constexpr int cell_elements() const { return sides[kLast].step * slice; }
   JAXCONV_INLINE constexpr int slices() const { return ceil_div(group_channels, slice); }
-  JAXCONV_INLINE constexpr int trips(int i) const { return ceil_div(sizes[i], threads[i]); }
+  JAXCONV_INLINE constexpr int access_elements() const { return vector << in_pairs; }
+  JAXCONV_INLINE constexpr int line_positions() const { return sizes[kLast] * sizes[kPositions]; }
+  // What threads share out along a dimension. Pairs take the place of cells and their positions.
+  JAXCONV_INLINE constexpr int shares(int i) const {
+    if (!in_pairs || (i != kLast && i != kPositions)) return sizes[i];
+    return i == kLast ? ceil_div(starts_odd + line_positions(), 2) : 1;
+  }
+  JAXCONV_INLINE constexpr int trips(int i) const { return ceil_div(shares(i), threads[i]); }
   JAXCONV_INLINE constexpr int strands_per_thread() const {
     int strands = 1;
     for (int i = 0; i < kDimensions; ++i) strands *= trips(i);
