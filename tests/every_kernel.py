@@ -74,6 +74,10 @@ def problems():
         case = wgmma.case_of(name, ["bfloat16", "float32"][index % 2], **fused)
         yield Problem(WGMMA + " jaxconv_wgmma_add_parts" * (name == "many-tiles"), case, "wgmma")
     yield Problem(WGMMA, wgmma.case_of("pointwise", residual=True), "wgmma")
+    yield Problem(WGMMA, wgmma.case_of("deep-line", residual=True), "wgmma")
+    yield Problem(
+        f"{WGMMA} jaxconv_wgmma_survey", wgmma.case_of("deep-strided", "float32"), "wgmma"
+    )
     yield Problem(WGMMA, wgmma.case_of("3x3", "float32", residual=True), "wgmma", is_hostile=True)
     yield Problem(WGMMA, wgmma.case_of("3x3", bias="float32"), "wgmma")
     for index, name in enumerate(padded.CASES | padded.NARROW):

@@ -1,12 +1,14 @@
 """Measures what `fp8=True` costs pretrained networks and training, for docs/numerics.md.
 
 Every wide layer is rounded, whatever its size. A GPU runs the kernels, and a CPU simulates them.
-With `--batch`, a CPU rounds only the layers that an H100 takes by default for so many samples.
+With `--batch`, only the layers that an H100 takes by default are rounded, and the ResNet-50 is
+planned for so many samples.
 """
 
 import argparse
 import contextlib
 import io
+import math
 import pathlib
 import sys
 import types
@@ -35,7 +37,7 @@ BFLOAT16, SEEDS = jax.numpy.bfloat16, range(3)
 
 def in_fp8():
     if ON_GPU:
-        return jaxconv.options(implementation="native", fp8=True)
+        return jaxconv.options(implementation="auto" if command.batch else "native", fp8=True)
     return simulated_fp8(command.batch)
 
 
@@ -82,7 +84,10 @@ def resnet50():
         crop = np.asarray(photo.resize((224, 224), box=(left, top, left + side, top + side)))
         crops.append(crop[:, :: rng.choice([1, -1])])
     x = (np.float32(crops) / 255 - resnet._MEAN) / resnet._DEVIATION
-    exact, *others = three_ways(pretrained.resnet50, pretrained.resnet50_weights(), np.split(x, 50))
+    size = (ON_GPU and command.batch) or 20
+    batches = np.resize(x, (math.ceil(len(x) / size), size, *x.shape[1:]))
+    results = three_ways(pretrained.resnet50, pretrained.resnet50_weights(), batches)
+    exact, *others = (logits[: len(x)] for logits in results)
     is_sure = np.asarray(jax.nn.softmax(exact).max(1)) > 0.5
     for name, logits in zip(("bfloat16", "FP8"), others, strict=True):
         agrees = logits.argmax(1) == exact.argmax(1)

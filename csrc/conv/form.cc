@@ -115,6 +115,18 @@ Pass with_spare_channels(Pass pass) {
   return pass;
 }
 
+// With its copies, and the gain that it must make.
+double cost_with_spare_channels(const Pass& pass) {
+  const Geometry& g = pass.geometry;
+  const Pass padded = with_spare_channels(pass);
+  const bool pads_input = padded.geometry.in_channels > g.in_channels,
+             pads_output = padded.geometry.out_channels > g.out_channels;
+  if (!pads_input && !pads_output) return INFINITY;
+  return kLeastGain *
+         (cost_of_all_passes(padded) + pads_input * cost_of_copies(pass, g.input_size()) +
+          pads_output * cost_of_copies(pass, g.output_size()) + cost_of_kernel_copies(pass));
+}
+
 bool stays_planar(Pass pass, Platform platform) {
   const double planar = cost_of_all_passes(pass, platform);
   if (!std::isfinite(planar) || platform != Platform::kCuda) return std::isfinite(planar);
@@ -123,8 +135,7 @@ bool stays_planar(Pass pass, Platform platform) {
   if (pass.numerics.fp8 == Fp8::kIfWide &&
       (takes_fp8(pass, false, platform) || takes_fp8(pass, true, platform)))
     return false;
-  const double last =
-      lesser(cost_of_all_passes(pass), kLeastGain * cost_of_all_passes(with_spare_channels(pass)));
+  const double last = lesser(cost_of_all_passes(pass), cost_with_spare_channels(pass));
   return planar <
          last + cost_of_copies(pass, g.input_size()) + cost_of_copies(pass, g.output_size());
 }
@@ -186,16 +197,10 @@ bool gains_by_depth(const Pass& pass, const Shape& blocks, int64_t channels) {
 }
 
 bool gains_by_spare_channels(const Pass& pass, Form& form) {
-  const Geometry& g = pass.geometry;
-  const Pass padded = with_spare_channels(pass);
-  const int64_t inputs = padded.geometry.group_inputs() - g.group_inputs(),
-                outputs = padded.geometry.group_outputs() - g.group_outputs();
-  if (inputs + outputs == 0) return false;
-  const double copies = bool(inputs) * cost_of_copies(pass, g.input_size()) +
-                        bool(outputs) * cost_of_copies(pass, g.output_size()) +
-                        cost_of_kernel_copies(pass);
-  if (kLeastGain * (cost_of_all_passes(padded) + copies) >= cost_of_all_passes(pass)) return false;
-  form.spare_channels = inputs, form.spare_outputs = outputs;
+  if (cost_with_spare_channels(pass) >= cost_of_all_passes(pass)) return false;
+  const Geometry &g = pass.geometry, padded = with_spare_channels(pass).geometry;
+  form.spare_channels = padded.group_inputs() - g.group_inputs();
+  form.spare_outputs = padded.group_outputs() - g.group_outputs();
   return true;
 }
 

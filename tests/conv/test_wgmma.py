@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from helpers.cases import Conv, check_instances
-from helpers.geometries.wgmma import CASES, HOSTILE, ON_HOPPER, case_of, hostile
+from helpers.geometries.wgmma import CASES, DEEP_CASES, HOSTILE, ON_HOPPER, case_of, hostile
 from helpers.oracle import wide
 from helpers.support import (
     DTYPES,
@@ -31,6 +31,21 @@ on_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs Hopper")
 def test_geometries(name, rank, dtype):
     with forced("wgmma", rank, passes=3):
         case_of(name, dtype).check(with_plain=False)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("dtype", "fused"), [("bfloat16", True), ("float32", False), ("float32", True)]
+)
+@pytest.mark.parametrize("name", DEEP_CASES)
+def test_blocks_share_a_long_sum(name, dtype, fused):
+    stages = {"bias": "float32", "activation": "relu", "residual": name != "deep-transposed"}
+    case, known = case_of(name, dtype, **stages if fused else {}), native.module.conv_plan_count()
+    with forced("wgmma", passes=3):
+        native.module.launched_kernels()
+        jax.tree.map(np.testing.assert_array_equal, *(case.check(with_plain=False) for _ in "ab"))
+    assert ("jaxconv_wgmma_survey" in native.module.launched_kernels()) == (dtype == "float32")
+    assert any(re.search(r"bands=\d parts=", plan[1]) for plan in native.module.conv_plans(known))
 
 
 @on_hopper

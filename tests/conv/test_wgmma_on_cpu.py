@@ -7,7 +7,7 @@ import pytest
 from helpers import fp8
 from helpers.cases import TF32_ROUNDING, Conv
 from helpers.emulated import emulated
-from helpers.geometries.wgmma import fp8_case_of
+from helpers.geometries.wgmma import case_of, fp8_case_of
 from helpers.support import assert_accurate, normal
 
 import jaxconv
@@ -26,6 +26,17 @@ def test_consumers_that_take_turns_at_items_of_one_chunk(dtype):
         (4, 700, 64), (3, 64, 64), dtype=dtype, precision=None, bias="float32", residual=True
     )
     inputs = case.inputs()
+    y, _ = case.exact(**inputs)
+    ours = emulated(case, inputs, y.astype(case.dtype), np.random.default_rng(0), "y")
+    assert_accurate({"y": ours["y"]}, {"y": y}, rounding=TF32_ROUNDING)
+
+
+@pytest.mark.parametrize("name", ["deep-line", "deep-strided"])
+def test_blocks_share_a_long_sum_and_long_rows_of_weights(name):
+    case = case_of(name, "float32", bias="float32", residual=name == "deep-strided")
+    inputs = case.inputs()
+    inputs["w"][-1, ..., -1, :] *= 1e-12  # which float16 cannot hold beside the rest of a row
+    inputs["x"][..., -1] *= 1e12
     y, _ = case.exact(**inputs)
     ours = emulated(case, inputs, y.astype(case.dtype), np.random.default_rng(0), "y")
     assert_accurate({"y": ours["y"]}, {"y": y}, rounding=TF32_ROUNDING)

@@ -66,6 +66,9 @@ void atomicMin(T* to, T value) {
 }
 inline void atomicOr(uint32_t* to, uint32_t value) { *to |= value; }
 
+inline int atomicAdd(int* to, int value) { return (*to += value) - value; }
+
+inline void __threadfence() {}
 inline void __syncthreads() { emulator::meet(0, blockDim.x); }
 inline void __syncwarp() { emulator::exchange(0); }
 

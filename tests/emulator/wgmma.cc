@@ -7,18 +7,19 @@ using namespace jaxconv::conv::wgmma;
 
 bool run(const Call* call) {
   constexpr Layout l = kLayout;
-  const int64_t scales =
-      l.row_scales() * sizeof(RowScales) + l.kept_lines() * 16 + l.is_fp8 * 4 * l.batch();
-  std::vector<char> workspace(
-      l.gathers() ? l.packed_bytes() + scales : l.split_jobs() * l.parts * l.job_vectors() * 16,
-      -1);
+  const int64_t before_scales = l.packed_bytes() + l.shared_sums_bytes();
+  std::vector<char> workspace(l.gathers() ? before_scales + l.scales_bytes()
+                                          : l.split_jobs() * l.parts * l.job_vectors() * 16,
+                              -1);
   PartialSums sums{l.tiles * l.phases, kGroups * kTargetChannels, l.partial_floats, kRuns};
   Launch argument = call->launch<Launch>();
   argument.workspace = workspace.data(), argument.partial_sums = sums.data.data();
-  const int blocks = lesser(call->blocks, kItems);
+  const int blocks = l.sharing_warps() ? kItems : lesser(call->blocks, kItems);
 #ifdef GATHERS
-  argument.scales = reinterpret_cast<RowScales*>(workspace.data() + l.packed_bytes());
-  return launch(jaxconv_wgmma_pack, l.packing_blocks(), kPackThreads, argument) &&
+  argument.scales = reinterpret_cast<RowScales*>(workspace.data() + before_scales);
+  return (l.stretches == 1 ||
+          launch(jaxconv_wgmma_survey, l.packing_blocks(), kPackThreads, argument)) &&
+         launch(jaxconv_wgmma_pack, l.packing_blocks(), kPackThreads, argument) &&
 #ifdef FP8
          launch(jaxconv_wgmma_measure, l.measuring_blocks(), kMeasureThreads, argument) &&
 #endif

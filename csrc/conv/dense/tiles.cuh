@@ -30,4 +30,8 @@ class Position {
   const unsigned mapped_;
 };
 
+__device__ __forceinline__ void add(float4& sum, float4 term) {
+  sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+}
+
 }  // namespace jaxconv::conv

@@ -31,6 +31,14 @@ CASES = {
     "groups": Conv((2, 9, 11, 160), (2, 3, 80, 144)),
     "groups-of-48-long": Conv((2, 150, 96), (64, 48, 96)),
 }
+# Few positions and long sums. Each is in parts, and in float32 its weights are surveyed.
+DEEP_CASES = {
+    "deep-line": Conv((1, 500, 1000), (9, 1000, 56)),
+    "deep-strided": Conv((12, 18, 17, 200), (6, 5, 200, 120), stride=(3, 2)),
+    "deep-transposed": Conv(
+        (1, 5, 6, 1024), (6, 6, 1024, 24), lhs_dilation=2, padding=((3, 3),) * 2
+    ),
+}
 # Wide enough for FP8, in both directions.
 FP8_CASES = {
     "3x3": Conv((3, 7, 9, 128), (3, 3, 128, 128)),
@@ -47,7 +55,7 @@ HOSTILE += ["spikes", "dips", "tiny", "huge"]
 
 
 def case_of(name, dtype="bfloat16", **changes):
-    return dataclasses.replace(CASES[name], dtype=dtype, precision=None, **changes)
+    return dataclasses.replace((DEEP_CASES | CASES)[name], dtype=dtype, precision=None, **changes)
 
 
 def fp8_case_of(name, dtype="bfloat16", **changes):

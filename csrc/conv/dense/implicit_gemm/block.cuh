@@ -38,10 +38,6 @@ struct Operand {
   }
 };
 
-__device__ __forceinline__ void add(float4& sum, float4 term) {
-  sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
-}
-
 __device__ __forceinline__ void add_products(float4 (&sums)[kColumns], Operand<uint4> a,
                                              const Operand<uint2> (&b)[kColumns]) {
 #pragma unroll

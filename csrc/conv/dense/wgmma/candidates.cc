@@ -12,6 +12,9 @@ constexpr int kMostSourceBoxes = 8, kMostConsumers = 3;
 // The producer's code is unrolled over a slot's rows.
 constexpr int kMostSlotBytes = 80 << 10;
 
+// A row of up to this many units is packed sooner by one block than by two kernels.
+constexpr int kMostUnsurveyedUnits = 80;
+
 // The columns of sums that fit a consumer's registers, beside so many other warpgroups.
 constexpr int most_columns(int consumers) { return consumers == 2 ? kMostColumns : 192; }
 
@@ -55,7 +58,7 @@ class Search {
         concat("wgmma", l.is_fp8 ? " fp8" : "", " strip=", l.strip_columns, "/", l.columns,
                " views=", l.views, " tile=", l.tile_groups, "x", l.group_rows, " slice=", l.slice,
                " bands=", l.bands, l.ahead ? " ahead" : "");
-    if (l.gathers()) return name;
+    if (l.gathers()) return l.parts > 1 ? concat(name, " parts=", l.parts) : name;
     return concat(name, " job=", l.job_slices, "x", l.job_taps, " atoms=", l.consumers,
                   l.joins_atoms ? "x" : "+", l.atoms, " parts=", l.parts);
   }
@@ -75,11 +78,27 @@ class Search {
     l.carries = l.is_fp8 && std::any_of(stream_->phases.begin(), stream_->phases.end(), is_long);
     for (l.bands = 1; l.bands <= lesser(kMostConsumers, ceil_div(l.target.channels, kBand));
          ++l.bands) {
-      l.consumers = greater(l.bands, 2);
+      l.consumers = greater(l.bands, 2), l.stretches = stretches_for(l);
       const int most_groups = most_gathered_columns(l) / kGroupColumns;
       for (int groups = kLeastGroups; groups <= most_groups && set_tile(l, groups); ++groups)
-        add(l);
+        try_sharing(l);
     }
+  }
+
+  int stretches_for(const Layout& l) const {
+    const int units = l.taps * l.slices();
+    if (!l.is_scaled() || l.standardises() || units <= kMostUnsurveyedUnits) return 1;
+    const int most = std::clamp(device_.multiprocessors / l.row_scales(), 1, units / kPackedUnits);
+    return ceil_div(units, ceil_div(units, most));
+  }
+
+  // Each part needs a chunk of every phase, and a multiprocessor.
+  void try_sharing(Layout l) {
+    l.parts = 1;
+    int64_t most = l.is_fp8 ? 1 : device_.multiprocessors / l.items();
+    for (const Phase& phase : stream_->phases) most = lesser(most, phase.views * l.slices());
+    do add(l);
+    while (++l.parts <= most);
   }
 
   void try_correlations(Layout l) {
@@ -153,7 +172,8 @@ class Search {
     if (cut.workspace_bytes() > workspace_bytes_ || l.items() > INT_MAX / 2) return;
     const double cycles = cycles_of(pass_, cut, device_);
     const auto [kept, is_new] = best_.try_emplace(
-        {streams_, l.slice, l.consumers, l.bands, l.ahead > 0}, Rated<Cut>{cut, cycles});
+        {streams_, l.slice, l.consumers, l.bands, l.ahead > 0, l.sharing_warps() > 0},
+        Rated<Cut>{cut, cycles});
     if (cycles < kept->second.cycles) kept->second = {cut, cycles};
   }
 
@@ -162,7 +182,7 @@ class Search {
   const int64_t workspace_bytes_;
   std::shared_ptr<const Stream> stream_;
   int streams_ = 0;
-  std::map<std::array<int, 5>, Rated<Cut>> best_;
+  std::map<std::array<int, 6>, Rated<Cut>> best_;
 };
 
 }  // namespace

@@ -15,8 +15,7 @@ inline constexpr int kAtoms = kLayout.atoms, kJobTaps = kLayout.job_taps,
                      kJobViews = kLayout.job_views;
 inline constexpr int kJobSlices = kLayout.job_slices, kTapCount = kLayout.taps,
                      kJobTiles = kLayout.job_tiles();
-inline constexpr int kWholeJobs = kLayout.whole_jobs, kSplitJobs = kLayout.split_jobs(),
-                     kParts = kLayout.parts;
+inline constexpr int kWholeJobs = kLayout.whole_jobs, kSplitJobs = kLayout.split_jobs();
 inline constexpr int kJobVectors = kLayout.job_vectors(), kAtomVectors = kSlice / kGroupColumns,
                      kLaneVectors = kLayout.lane_vectors();  // of a lane
 inline constexpr bool kSumsTarget = kLayout.stages & Epilogue::kBias;
@@ -289,17 +288,14 @@ extern "C" __global__ void __launch_bounds__(kSumThreads)
   unsigned index = blockIdx.x * kVectors + threadIdx.x % kVectors;
   if (kTurns == 1 && index >= kAll) return;
   float4 total{};
-  auto add = [&](float4 term) {
-    total = {total.x + term.x, total.y + term.y, total.z + term.z, total.w + term.w};
-  };
   cuda::wait_for_previous_kernel();
 #pragma unroll 8
   for (int part = turn; part < kParts; part += kTurns)
-    add(__ldcg(static_cast<const float4*>(launch.workspace) + int64_t(part) * kAll + index));
+    add(total, __ldcg(static_cast<const float4*>(launch.workspace) + int64_t(part) * kAll + index));
   float4* table = reinterpret_cast<float4*>(cuda::dynamic_shared_memory());
   if (kTurns > 1) table[threadIdx.x] = total, __syncthreads();
   if (turn) return;
-  for (int other = 1; other < kTurns; ++other) add(table[other * kVectors + threadIdx.x]);
+  for (int other = 1; other < kTurns; ++other) add(total, table[other * kVectors + threadIdx.x]);
   const int thread = thread_at(take(index, kWarpgroup)), vector = take(index, kLaneVectors),
             consumer = take(index, kConsumers);
   store(launch, Job(kWholeJobs + index), consumer, thread, vector, total, 1);

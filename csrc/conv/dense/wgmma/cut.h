@@ -26,17 +26,14 @@ struct Cut {
   std::shared_ptr<const Stream> stream;
   Layout layout;
 
-  int64_t scales_bytes() const {
-    return layout.row_scales() * sizeof(RowScales) + layout.kept_lines() * 16 +
-           layout.is_fp8 * sizeof(uint32_t) * layout.batch();
-  }
   int64_t partial_bytes() const {
     return layout.partial_rows() * layout.groups * layout.target.channels * layout.partial_floats *
            sizeof(float);
   }
   int64_t workspace_bytes() const {
     return layout.gathers()
-               ? layout.packed_bytes() + partial_bytes() + scales_bytes()
+               ? layout.packed_bytes() + layout.shared_sums_bytes() + partial_bytes() +
+                     layout.scales_bytes()
                : int64_t(layout.split_jobs()) * layout.parts * layout.job_vectors() * 16;
   }
 };

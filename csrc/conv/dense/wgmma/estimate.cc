@@ -29,6 +29,10 @@ constexpr double kCyclesPerProducerInstruction = 4.5, kCyclesPerConsumerInstruct
 constexpr double kShareOfEpilogueTensors = 0.85;
 // To standardise the kernel: at all, and for each weight of a target channel.
 constexpr double kCyclesToStandardise = 2000, kCyclesPerStandardisedWeight = 1;
+// For a block to pack a unit of float32 weights, beyond the few that kCyclesOfSecondKernel covers.
+constexpr double kCyclesPerScaledUnit = 190, kCoveredUnits = 18;
+// For a tile in parts: to learn of being the last, and to read a column of one part.
+constexpr double kCyclesToArrive = 3000, kCyclesPerSharedColumn = 8;
 constexpr double kCyclesToStart = 6500, kCyclesOfSecondKernel = 4000, kCyclesOfLastKernel = 7000;
 
 // For so many instructions of so many columns, which read `more` bytes of weights or of the target.
@@ -63,7 +67,10 @@ double chunk_cycles(const Pass& pass, const Layout& l, double instructions, int 
       {tensor_cores + 2 * in_place / kSharedBytesPerCycle, 0.8 * shared, producer, l2, filling});
 }
 
-double gather_cycles(const Pass& pass, const Layout& l, int blocks) {
+double gather_cycles(const Pass& pass, const Cut& cut, int blocks) {
+  const Layout& l = cut.layout;
+  int most_views = 0;
+  for (const Phase& phase : cut.stream->phases) most_views = greater(most_views, phase.views);
   const double taps = double(l.bands) * l.taps / l.views,
                instructions = taps * l.slice / l.step_depth();
   const double chunk = chunk_cycles(pass, l, instructions, l.tile_columns(),
@@ -75,13 +82,16 @@ double gather_cycles(const Pass& pass, const Layout& l, int blocks) {
   const double epilogue = (kCyclesPerColumn + kCyclesPerProgramStep * pass.epilogue.program.size +
                            (l.is_fp8 + carries) * kCyclesPerAdjustedColumn) *
                           l.tile_columns(),
-               products = chunk * l.slices() * l.views / l.phases;
+               products = l.parts > 1 ? chunk * ceil_div(l.slices() * most_views, l.parts)
+                                      : chunk * l.slices() * l.views / l.phases;
+  const double sharing =
+      kCyclesToArrive + kCyclesPerSharedColumn * l.tile_columns() * l.bands * (l.parts + 1);
   // A consumer's products and its epilogue take turns.
   const double item = greater(products, (products / l.bands + epilogue) * l.bands / l.consumers);
   return ceil_div(l.items(), blocks) *
              (item + for_neighbours +
               kCyclesBetweenItems * size_of(l.dtype) * l.tile_columns() / kMostColumns) +
-         epilogue + chunk / 4 + kCyclesOfSecondKernel +
+         epilogue + (l.parts > 1) * sharing + chunk / 4 + kCyclesOfSecondKernel +
          (l.partial_floats > 0) * kCyclesOfLastKernel;
 }
 
@@ -102,23 +112,28 @@ double correlation_cycles(const Pass& pass, const Cut& cut, int blocks) {
 
 double cycles_of(const Pass& pass, const Cut& cut, const cuda::Device& device) {
   const Geometry& g = pass.geometry;
+  const Layout& l = cut.layout;
   const int blocks = device.multiprocessors;
   const double per_element = size_of(pass.dtype) / (blocks * kDramBytesPerCycle);
   const double later =
       kShareOfEpilogueTensors * epilogue_bytes(pass) / (blocks * kDramBytesPerCycle);
   const double tensors =
       (bytes_of(pass) + 2 * cut.partial_bytes()) / (blocks * kDramBytesPerCycle) - later;
-  const double own = cut.layout.gathers() ? gather_cycles(pass, cut.layout, blocks)
-                                          : correlation_cycles(pass, cut, blocks);
-  const double measuring = kCyclesOfSecondKernel + pass.batch * cut.layout.sample_vectors() * 16 /
-                                                       (blocks * kDramBytesPerCycle);
-  const double standardising =
-      kCyclesToStandardise + kCyclesPerStandardisedWeight * g.taps() * g.group_inputs() *
-                                 ceil_div(cut.layout.packing_blocks(), blocks);
-  return together<6>({own, tensors}) + later + kCyclesToStart +
-         cut.layout.standardises() * standardising + cut.layout.measures() * measuring +
-         (cut.layout.gathers() ? 2 + cut.layout.converts() : 1) * pass.instances * g.kernel_size() *
-             (1 + pass.has_wide_kernel / 2.0) * per_element;
+  const double own =
+      l.gathers() ? gather_cycles(pass, cut, blocks) : correlation_cycles(pass, cut, blocks);
+  const double measuring =
+      kCyclesOfSecondKernel + pass.batch * l.sample_vectors() * 16 / (blocks * kDramBytesPerCycle);
+  const double standardising = kCyclesToStandardise + kCyclesPerStandardisedWeight * g.taps() *
+                                                          g.group_inputs() *
+                                                          ceil_div(l.packing_blocks(), blocks);
+  const double weights = (l.gathers() ? 2 + l.converts() : 1) * pass.instances * g.kernel_size() *
+                         (1 + pass.has_wide_kernel / 2.0) * per_element;
+  const double scaling = l.gathers() && l.is_scaled()
+                             ? kCyclesPerScaledUnit * (l.packed_units() - kCoveredUnits) +
+                                   (l.stretches > 1) * kCyclesOfLastKernel
+                             : 0;
+  return together<6>({own, tensors}) + later + kCyclesToStart + l.standardises() * standardising +
+         l.measures() * measuring + greater(weights, scaling);
 }
 
 }  // namespace jaxconv::conv::wgmma

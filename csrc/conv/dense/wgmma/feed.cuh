@@ -57,10 +57,11 @@ class Feed {
   __device__ __forceinline__ void refill(int held) {
     if (left_ == 0 && item_ + turns_.step() < kItems) {
       const Patch p = turns_.patch(item_ += turns_.step());
-      const int first = (band_among_all(p) * kTapCount + kPhases[p.phase].first_tap) * kSlices;
+      const int first = (band_among_all(p) * kTapCount + kPhases[p.phase].first_tap) * kSlices +
+                        p.first_weights();
       next_ =
           static_cast<const char*>(launch_.workspace) + int64_t(first) * kWeightBytes + own_bytes();
-      left_ = kPhases[p.phase].taps * kSlices + kTensorSlots;
+      left_ = p.first_weights(1) - p.first_weights() + kTensorSlots;
     }
     if (left_ > kTensorSlots) return --left_, refill_with_weights(held);
     if (!kTensorSlots) return;

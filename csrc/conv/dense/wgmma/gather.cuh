@@ -15,7 +15,13 @@ inline constexpr int kSteps = kSlice / kStepDepth;
 
 class Chunks {
  public:
-  __device__ __forceinline__ explicit Chunks(const Launch& launch) : launch_(launch) {}
+  __device__ __forceinline__ explicit Chunks(const Launch& launch) : launch_(launch) {
+    if constexpr (kParts > 1) {
+      const Patch p = patch_of(item_);
+      slice_ = p.first_chunk() / kPhases[p.phase].views;
+      view_ = p.first_chunk() % kPhases[p.phase].views;
+    }
+  }
 
   __device__ __forceinline__ bool next(Chunk& chunk) {
     if (item_ >= kItems) return false;
@@ -23,10 +29,11 @@ class Chunks {
     const Phase& phase = kPhases[p.phase];
     chunk.sources[0].place(launch_, p.run, p.tile, p.group, slice_,
                            kViews[kViewCount == 1 ? 0 : phase.first_view + view_].origin);
-    chunk.starts_sums = slice_ == 0 && view_ == 0;
+    chunk.starts_sums = slice_ * phase.views + view_ == p.first_chunk();
     chunk.run = p.run, chunk.group = p.group, chunk.slice = slice_, chunk.band = band_among_all(p);
     if (++view_ == phase.views) view_ = 0, ++slice_;
-    if (slice_ == kSlices) slice_ = 0, item_ += gridDim.x;
+    if (kParts == 1 ? slice_ == kSlices : slice_ * phase.views + view_ == p.first_chunk(1))
+      slice_ = 0, item_ += gridDim.x;
     return true;
   }
 
@@ -50,6 +57,7 @@ class Consumer {
         await_turn(),
             ring_.count = __shfl_sync(cuda::kAllLanes, control().handed_over[turns_.consumer], 0);
       multiply(item, patch);
+      if (kParts > 1 && !Parts(launch_).add_up(sums_)) return cuda::wait_for_copies<0>();
       finisher.finish(sums_, feed_);
     }
   }
@@ -61,7 +69,7 @@ class Consumer {
 
   __device__ __forceinline__ void multiply(int item, const Patch& patch) {
     const Phase& phase = kPhases[patch.phase];
-    const int chunks = kSlices * phase.views;
+    const int begin = patch.first_chunk(), end = patch.first_chunk(1);
     int2 of_weights{};  // the exponents of this lane's channels
     if (kConverts) {
       const int row = threadIdx.x % kWarpgroup / 4 * 2;
@@ -80,12 +88,12 @@ class Consumer {
     // This pins the zeros. Moved in among the products, they make ptxas run those one at a time.
     clear(sums_), await(sums_);
 #pragma unroll 1
-    for (int chunk = 0, slice = 0, index = 0; chunk < chunks;) {
+    for (int chunk = begin, slice = begin / phase.views, index = begin % phase.views;
+         chunk < end;) {
       const Format format = ring_.await_data();
       const bool ends_chunk = format.round == kScaled || format.round == kRounds - 1;
-      if (kAlternates && ends_chunk && chunk + 1 == chunks && item + gridDim.x < kItems)
-        hand_over();
-      if (chunk == 0) held = format;
+      if (kAlternates && ends_chunk && chunk + 1 == end && item + gridDim.x < kItems) hand_over();
+      if (chunk == begin) held = format;
       convert_sums(format);
       const View& view = kViews[kViewCount == 1 ? 0 : phase.first_view + index];
       constexpr int kGroupRows = kLayout.group_rows;
@@ -94,7 +102,7 @@ class Consumer {
                               : multiply_tf32(view, box, patch, slice, format.round);
       ring_.release();
       if (!ends_chunk) continue;
-      if (!kAlternates && turns_.consumer + 1 < kConsumers && chunk == 0 && item == blockIdx.x)
+      if (!kAlternates && turns_.consumer + 1 < kConsumers && chunk == begin && item == blockIdx.x)
         control().turns[turns_.consumer + 1].arrive();
       ++chunk;
       if (++index == phase.views) index = 0, ++slice;

@@ -36,16 +36,22 @@ std::string define_products(int columns) {
 }
 
 cuda::Grid persistent_grid(const Layout& l) {
-  return {lesser(l.items(), cuda::current_device().multiprocessors), l.threads(), l.shared_bytes()};
+  const int64_t most = l.sharing_warps() ? l.items() : cuda::current_device().multiprocessors;
+  return {lesser(l.items(), most), l.threads(), l.shared_bytes()};
 }
 
 void gather(const Cut& cut, jit::Module& kernels, Launch launch, const Context& context) {
   const Layout& l = cut.layout;
-  char* const behind_weights = static_cast<char*>(launch.workspace) + l.packed_bytes();
-  launch.partial_sums = behind_weights;
-  launch.scales = reinterpret_cast<RowScales*>(behind_weights + cut.partial_bytes());
-  kernels.launch("jaxconv_wgmma_pack", {l.packing_blocks(), kPackThreads, l.packing_bytes()},
-                 context, &launch);
+  char* const rest =
+      static_cast<char*>(launch.workspace) + l.packed_bytes() + l.shared_sums_bytes();
+  launch.partial_sums = rest;
+  launch.scales = reinterpret_cast<RowScales*>(rest + cut.partial_bytes());
+  cuda::Grid packing{l.packing_blocks(), kPackThreads, l.packing_bytes()};
+  if (l.stretches > 1) {
+    kernels.launch("jaxconv_wgmma_survey", packing, context, &launch);
+    packing.overlaps = true;
+  }
+  kernels.launch("jaxconv_wgmma_pack", packing, context, &launch);
   if (l.measures()) {
     cuda::Grid grid{l.measuring_blocks(), kMeasureThreads, kControlBytes};
     grid.overlaps = true;

@@ -71,6 +71,13 @@ struct Tap {
   int index;   // in the kernel. A phase that no tap reaches has one with -1, and zeros for weights.
 };
 
+// What scaling a kernel has found of kScaledRows target channels. FP8 needs only the exponents.
+struct RowScales {
+  int exponents[kScaledRows];  // each was multiplied by two to this power
+  int bottom;                  // of their least nonzero weight, once scaled
+  uint32_t lossy_slices;       // A bit for those, modulo 32, in which float16 does not hold one.
+};
+
 // Every field is as large as an int.
 struct Layout {
   DType dtype, kernel_dtype;
@@ -91,16 +98,18 @@ struct Layout {
   int staged_batches;
   int bands;  // that a block works on at once
   int consumers;
+  int parts;  // So many blocks share the sums of a tile, or of a split job.
 
   // Only for a kernel's gradient. A *job* is the part of it that a block holds in registers. Each
   // consumer has `atoms` pairs of a slice and a tap, in one band.
   int job_slices, job_taps, job_views, atoms;
-  int joins_atoms;        // They are evenly spaced in a slot, so one wgmma takes them all.
-  int whole_jobs, parts;  // The jobs behind the whole ones are split into parts.
+  int joins_atoms;  // They are evenly spaced in a slot, so one wgmma takes them all.
+  int whole_jobs;   // The jobs behind these are split.
 
   // Only for gathering.
   int is_fp8;
-  int carries;  // whether a phase has more than kMostFp8Products
+  int stretches;  // So many blocks share the packing of a row of float32 weights; see pack.cuh.
+  int carries;    // whether a phase has more than kMostFp8Products
 
   int runs;  // of an instance
   int neighbours, partial_floats;
@@ -186,6 +195,20 @@ struct Layout {
     return int64_t(all_bands()) * slices() * taps * kWeightBytes;
   }
 
+  // Of a gathering pass in parts: the warps that one part of all tiles has. Each counts arrivals.
+  JAXCONV_INLINE constexpr int sharing_warps() const {
+    return gathers() && parts > 1 ? int(items() / parts) * bands * 4 : 0;
+  }
+  JAXCONV_INLINE constexpr int64_t shared_sums_bytes() const {
+    return sharing_warps() * (int64_t(parts) * kBand / 4 * tile_columns() + 1) * sizeof(float);
+  }
+  // The rows' scales, and then their kept lines, their stretches' extremes, or with FP8 the
+  // samples' largest magnitudes.
+  JAXCONV_INLINE constexpr int64_t scales_bytes() const {
+    return row_scales() * (sizeof(RowScales) + (stretches > 1) * stretches * kScaledRows * 8) +
+           kept_lines() * 16 + is_fp8 * sizeof(uint32_t) * batch();
+  }
+
   // Where an atom starts in a slot, by its number in a band. It is -1 if the job lacks it.
   JAXCONV_INLINE constexpr int atom_offset(const Tap* all_taps, int first_tap, int number) const {
     const int own_slice = number / job_taps, tap = first_tap + number % job_taps;
@@ -216,15 +239,21 @@ struct Layout {
     return parts > 32 ? 8 : parts > 16 ? 4 : parts > 8 ? 2 : 1;
   }
 
-  // Whether a block takes all weights of its target channels.
+  // Whether a weight's packing depends on all others of its target channel.
   JAXCONV_INLINE constexpr bool packs_whole_rows() const { return converts() || standardises(); }
   JAXCONV_INLINE constexpr int packing_bytes() const {
     return kControlBytes + standardises() * (kPackThreads + kScaledRows) * sizeof(PartialMoments);
   }
+  // What one block packs. A *unit* is a tap and a slice.
+  JAXCONV_INLINE constexpr int packed_rows() const {
+    return packs_whole_rows() ? kScaledRows : kPackedRows;
+  }
+  JAXCONV_INLINE constexpr int packed_units() const {
+    return packs_whole_rows() ? ceil_div(taps * slices(), stretches) : kPackedUnits;
+  }
   JAXCONV_INLINE constexpr int64_t packing_blocks() const {
-    return packs_whole_rows() ? all_bands() * (kBand / kScaledRows)
-                              : int64_t(all_bands()) * (kBand / kPackedRows) *
-                                    ceil_div(taps * slices(), kPackedUnits);
+    return int64_t(all_bands()) * (kBand / packed_rows()) *
+           ceil_div(taps * slices(), packed_units());
   }
   JAXCONV_INLINE constexpr int64_t sample_vectors() const {
     return int64_t(stored_positions()) * pixel_channels() * size_of(dtype) / 16;
@@ -244,23 +273,16 @@ struct Layout {
     return int64_t(instances) * job_tiles() * phases;
   }
 
-  // Blocks take turns at these.
+  // Blocks take turns at these, but each part of a gathered tile has a block to itself.
   JAXCONV_INLINE constexpr int64_t items() const {
-    return gathers() ? partial_rows() * groups * band_sets()
+    return gathers() ? partial_rows() * groups * band_sets() * parts
                      : whole_jobs + int64_t(split_jobs()) * parts;
   }
 };
 
-// What scaling a kernel has found of kScaledRows target channels. FP8 needs only the exponents.
-struct RowScales {
-  int exponents[kScaledRows];  // each was multiplied by two to this power
-  int bottom;                  // of their least nonzero weight, once scaled
-  uint32_t lossy_slices;       // A bit for those, modulo 32, in which float16 does not hold one.
-};
-
 struct Launch : Operands {
-  void* workspace;    // the packed weights, or the parts' sums
-  RowScales* scales;  // Any kept lines follow, or with FP8 the samples' largest magnitudes.
+  void* workspace;  // any packed weights, and then the parts' sums
+  RowScales* scales;
 };
 
 }  // namespace jaxconv::conv::wgmma

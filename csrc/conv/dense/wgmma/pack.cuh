@@ -2,10 +2,12 @@
 //
 // A block owns a few target channels. To standardise or scale them it takes all taps and slices,
 // since it first finds each channel's moments or power of two. A thread keeps to one channel, and
-// one piece of a row.
+// one piece of a row. Few long rows of float32 would leave most of the GPU idle, so those are cut
+// into *stretches*, whose extremes a kernel before this one surveys.
 #pragma once
 
 #include "conv/dense/wgmma/fp8.cuh"
+#include "conv/dense/wgmma/parts.cuh"
 #include "conv/dense/wgmma/weight_row.cuh"
 
 namespace jaxconv::conv::wgmma {
@@ -17,12 +19,11 @@ __device__ __forceinline__ int row_of_channel(int channel) {
 
 class Packer {
   static constexpr bool kIsWhole = kLayout.packs_whole_rows();
-  static constexpr int kRows = kIsWhole ? kScaledRows : kPackedRows,
-                       kPieces = kRowBytes / kPieceBytes;
-  // A *unit* is a tap and a slice.
+  static constexpr int kRows = kLayout.packed_rows(), kPieces = kRowBytes / kPieceBytes;
   static constexpr int kUnits = kLayout.taps * kSlices,
                        kUnitsAtOnce = kPackThreads / (kRows * kPieces);
-  static constexpr int kBlockUnits = kIsWhole ? kUnits : kPackedUnits;
+  static constexpr int kBlockUnits = kLayout.packed_units(),
+                       kStretches = ceil_div(kUnits, kBlockUnits);
   static constexpr bool kAreRowsAdjacent = kLayout.target_pitch == 1;
 
  public:
@@ -33,7 +34,7 @@ class Packer {
     else
       piece_ = take(thread, kPieces), row_ = take(thread, kRows);
     row_ += take(block, kBand / kRows) * kRows;
-    begin_ = take(block, ceil_div(kUnits, kBlockUnits)) * kBlockUnits;
+    begin_ = take(block, kStretches) * kBlockUnits;
     end_ = lesser(begin_ + kBlockUnits, kUnits), begin_ += thread, band_ = block;
   }
 
@@ -58,7 +59,22 @@ class Packer {
     }
   }
 
+  __device__ __forceinline__ void survey() const {
+    const Extremes found = extremes_of(WeightRow(launch_.kernel, band_, row_));
+    if (piece_ == 0 && begin_ % kBlockUnits == 0) surveys()[begin_ / kBlockUnits] = found;
+  }
+
  private:
+  __device__ __forceinline__ RowScales& scales() const {
+    return launch_.scales[(band_ * kBand + row_) / kScaledRows];
+  }
+  // Of its row's stretches.
+  __device__ __forceinline__ Extremes* surveys() const {
+    constexpr int kRowScales = kLayout.row_scales();
+    return reinterpret_cast<Extremes*>(launch_.scales + kRowScales) +
+           (band_ * kBand + row_) * kStretches;
+  }
+
   __device__ __forceinline__ void standardise(WeightRow& weights) const {
     const int thread = begin_ * kPieces + piece_;
     const KernelNorm::Line line = weights.find_line<kPackThreads / kScaledRows>(
@@ -93,33 +109,47 @@ class Packer {
     }
   }
 
-  __device__ __forceinline__ void pack_scaled(const WeightRow& weights) const {
-    struct Shared {
-      Extremes rows[kRows];
-      RowScales scales;
-    }& shared = *reinterpret_cast<Shared*>(cuda::dynamic_shared_memory());
-    if (threadIdx.x == 0) shared = {};
+  // Of its row, in this block's stretch. It also clears the scales.
+  __device__ __forceinline__ Extremes extremes_of(const WeightRow& weights) const {
+    Extremes* rows = reinterpret_cast<Extremes*>(cuda::dynamic_shared_memory());
+    if (threadIdx.x < kRows) rows[threadIdx.x] = {};
+    if (threadIdx.x == 0 && begin_ == 0) scales() = {};
     Extremes own;
     for_pieces(weights, [&](int, const auto& values) { own.add(values); });
     __syncthreads();
-    Extremes& all = shared.rows[row_ % kRows];
+    Extremes& all = rows[row_ % kRows];
     if (own.most > all.most) atomicMax(&all.most, own.most);
     if (own.least < all.least) atomicMin(&all.least, own.least);
     __syncthreads();
-    const Range range = all.range();
+    return all;
+  }
+
+  __device__ __forceinline__ Extremes surveyed() const {
+    cuda::wait_for_previous_kernel();
+    Extremes all;
+#pragma unroll 8
+    for (int i = 0; i < kStretches; ++i) {
+      const uint2 one = __ldcg(reinterpret_cast<const uint2*>(surveys() + i));
+      all = {max(all.most, one.x), min(all.least, one.y)};
+    }
+    return all;
+  }
+
+  __device__ __forceinline__ void pack_scaled(const WeightRow& weights) const {
+    const Range range = (kStretches > 1 ? surveyed() : extremes_of(weights)).range();
     const int exponent = range.is_empty() ? 0 : range.exponent_for(kHalfSafeTop);
     const bool is_finite = range.top < Range::kBeyond;
-    shared.scales.exponents[row_ % kRows] = exponent;
+    if (piece_ == 0 && begin_ == 0) scales().exponents[row_ % kRows] = exponent;
+    uint32_t lossy_slices = 0;
     for_pieces(weights, [&](int unit, const auto& values) {
       Halver halver(exponent);
       store(unit, halver(values));
-      if (is_finite && halver.was_lossless()) return;
-      atomicOr(&shared.scales.lossy_slices, 1u << unit % kSlices % 32);
-      atomicMin(&shared.scales.bottom,
-                is_finite ? min(range.bottom + exponent, kHalfBottom) : -Range::kBeyond);
+      if (!is_finite || !halver.was_lossless()) lossy_slices |= 1u << unit % kSlices % 32;
     });
-    __syncthreads();
-    if (threadIdx.x == 0) launch_.scales[blockIdx.x] = shared.scales;
+    if (!lossy_slices) return;
+    atomicOr(&scales().lossy_slices, lossy_slices);
+    atomicMin(&scales().bottom,
+              is_finite ? min(range.bottom + exponent, kHalfBottom) : -Range::kBeyond);
   }
 
   __device__ __forceinline__ void pack_fp8(const WeightRow& weights) const {
@@ -135,8 +165,7 @@ class Packer {
     const float factor = power_of_two(fp8_exponent(largest[row_ % kRows]));
     for_pieces(weights,
                [&](int unit, const auto& values) { store(unit, to_fp8(cast(values), factor)); });
-    if (threadIdx.x < kRows)
-      launch_.scales[blockIdx.x].exponents[threadIdx.x] = fp8_exponent(largest[threadIdx.x]);
+    if (threadIdx.x < kRows) scales().exponents[threadIdx.x] = fp8_exponent(largest[threadIdx.x]);
   }
 
   const Launch& launch_;
@@ -144,10 +173,17 @@ class Packer {
 };
 
 extern "C" __global__ void __launch_bounds__(kPackThreads)
+    jaxconv_wgmma_survey(const __grid_constant__ Launch launch) {
+  cuda::let_next_kernel_start();
+  if constexpr (kLayout.stretches > 1) Packer(launch).survey();
+}
+
+extern "C" __global__ void __launch_bounds__(kPackThreads)
     jaxconv_wgmma_pack(const __grid_constant__ Launch launch) {
   cuda::let_next_kernel_start();
   Packer(launch).run();
   if constexpr (kLayout.measures()) clear_largest_of_samples(launch);
+  if constexpr (kParts > 1) Parts(launch).clear_arrivals();
 }
 
 }  // namespace jaxconv::conv::wgmma

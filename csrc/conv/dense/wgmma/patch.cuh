@@ -11,7 +11,21 @@ inline constexpr bool kAlternates = kBands == 1;
 
 // One band of a tile of the target.
 struct Patch {
-  int run, tile, phase, group, band;
+  int run, tile, phase, group, band, part;
+
+  // Its phase's chunks go by slices, and then by views. This part has those from here to the
+  // next's.
+  __device__ __forceinline__ int first_chunk(int later_parts = 0) const {
+    return unsigned(kSlices * kPhases[phase].views * (part + later_parts)) / kParts;
+  }
+  // The same for the packed weights, which have a tap where a chunk has a view.
+  __device__ __forceinline__ int first_weights(int later_parts = 0) const {
+    const Phase& own = kPhases[phase];
+    if (kParts == 1) return later_parts * own.taps * kSlices;
+    const unsigned chunk = first_chunk(later_parts), views = own.views;
+    return chunk / views * own.taps + kViews[own.first_view + chunk % views].first_tap -
+           own.first_tap;
+  }
 
   __device__ __forceinline__ int pixel_of(int column) const {
     constexpr int kTilePitch = kLayout.tile_pitch();
@@ -26,6 +40,7 @@ struct Patch {
 // Its band is the first of the block's.
 __device__ __forceinline__ Patch patch_of(unsigned item) {
   Patch p;
+  p.part = take(item, kParts);
   p.band = take(item, kBandSets) * kBands, p.group = take(item, kGroups);
   const int turn = take(item, kPhaseCount);
   // Phases differ in their taps, so a block gets another one in each wave.

@@ -33,7 +33,7 @@ inline constexpr int kSourceChannels = kLayout.source.channels,
                      kTargetChannels = kLayout.target.channels;
 inline constexpr int kGroups = kLayout.groups, kBandSets = kLayout.band_sets(),
                      kTiles = kLayout.tiles, kRuns = kLayout.runs, kNeighbours = kLayout.neighbours;
-inline constexpr int kItems = int(kLayout.items());
+inline constexpr int kItems = int(kLayout.items()), kParts = kLayout.parts;
 
 // Calls `body` with an index from [kBegin, kEnd) as a constant, in a branch for each. So a loop
 // that names registers need not be unrolled. That matters, since all warps' loops together must fit

@@ -82,7 +82,7 @@ Layout bare_layout(const Pass& pass) {
   l.source_pitch = int(pitches.input), l.target_pitch = int(pitches.output);
   l.group_pitch = outputs * l.target_pitch, l.tap_pitch = int(std::abs(pitches.tap));
   l.kernel_size = int(g.kernel_size());
-  l.is_fp8 = pass.in_fp8();
+  l.is_fp8 = pass.in_fp8(), l.parts = l.stretches = 1;
   l.runs = int(pass.runs_per_instance());
   l.neighbours = pass.neighbours.stages(), l.partial_floats = pass.neighbours.partial_floats();
   if (pass.writes == Writes::kInput)
