@@ -130,6 +130,7 @@ def problems():
     yield Problem("reference_norm", Norm((2, 50, 24), 4, activation="silu"), has_nvrtc=False)
     grouped = Conv((2, 9, 32), (3, 16, 32), dtype="bfloat16")
     yield Problem("transpose_elements fill_with_noise spoil compare_sample", grouped, "cudnn")
+    yield Problem("set_bits_beyond_tf32", dataclasses.replace(grouped, dtype="float32"), "cudnn")
     yield Problem(
         "hold_stream", Conv((16, 96, 96, 24), (3, 3, 24, 24), dtype="bfloat16"), autotune=True
     )

@@ -97,8 +97,8 @@ class Search {
     l.parts = 1;
     int64_t most = l.is_fp8 ? 1 : device_.multiprocessors / l.items();
     for (const Phase& phase : stream_->phases) most = lesser(most, phase.views * l.slices());
-    do add(l);
-    while (++l.parts <= most);
+    add(l);
+    while (l.parts < most) l.parts = int(lesser(l.parts + 1 + l.parts / 4, most)), add(l);
   }
 
   void try_correlations(Layout l) {

@@ -3,7 +3,8 @@
 // Persistent blocks take turns at the tiles. One warpgroup fills the ring with a box for each slice
 // and view. Others multiply, each with a band of a tile in registers: two or three bands of one
 // tile, or one band of alternate tiles. They run out of step, so that one's epilogue hides behind
-// the others' products. The tensor cores bound it, or for a window of few taps L2.
+// the others' products. The tensor cores bound it, or for a window of few taps L2. For few tiles,
+// see parts.cuh.
 #include "conv/dense/wgmma/carry.cuh"
 #include "conv/dense/wgmma/epilogue.cuh"
 #include "conv/dense/wgmma/pack.cuh"

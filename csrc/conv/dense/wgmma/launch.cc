@@ -35,7 +35,7 @@ std::string define_products(int columns) {
       "\n#define JAXCONV_REGISTERS_AND_MATRIX \"{", registers(sums, 4), "}, %", sums + 4, "\"\n");
 }
 
-cuda::Grid persistent_grid(const Layout& l) {
+cuda::Grid grid_of(const Layout& l) {
   const int64_t most = l.sharing_warps() ? l.items() : cuda::current_device().multiprocessors;
   return {lesser(l.items(), most), l.threads(), l.shared_bytes()};
 }
@@ -57,7 +57,7 @@ void gather(const Cut& cut, jit::Module& kernels, Launch launch, const Context& 
     grid.overlaps = true;
     kernels.launch("jaxconv_wgmma_measure", grid, context, &launch);
   }
-  cuda::Grid grid = persistent_grid(l);
+  cuda::Grid grid = grid_of(l);
   grid.overlaps = true;
   kernels.launch("jaxconv_wgmma_gather", grid, context, &launch);
   finish_neighbours(launch.neighbours, launch.partial_sums, l.partial_rows(), context);
@@ -65,7 +65,7 @@ void gather(const Cut& cut, jit::Module& kernels, Launch launch, const Context& 
 
 void correlate(const Layout& l, jit::Module& kernels, const Launch& launch, bool is_ready,
                const Context& context) {
-  cuda::Grid grid = persistent_grid(l);
+  cuda::Grid grid = grid_of(l);
   grid.overlaps = is_ready;
   kernels.launch("jaxconv_wgmma_correlate", grid, context, &launch);
   if (!l.split_jobs()) return;

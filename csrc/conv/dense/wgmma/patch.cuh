@@ -13,8 +13,7 @@ inline constexpr bool kAlternates = kBands == 1;
 struct Patch {
   int run, tile, phase, group, band, part;
 
-  // Its phase's chunks go by slices, and then by views. This part has those from here to the
-  // next's.
+  // Of this part, or of a later one. A phase's chunks go by slices, and then by views.
   __device__ __forceinline__ int first_chunk(int later_parts = 0) const {
     return unsigned(kSlices * kPhases[phase].views * (part + later_parts)) / kParts;
   }
