@@ -68,8 +68,9 @@ struct Tensors {
   Epilogue epilogue = {};
   Neighbours neighbours = {};
   const void* head = nullptr;  // of a joined input
-  // The kernels still under way write none of these, so only the workspace must wait for them.
-  bool are_ready = false;
+  // Whether the pass runs beside the end of the one before, or the start of the next. Neither
+  // writes what the other reads, but for the workspace.
+  bool overlaps_previous = false, overlaps_next = false;
 };
 
 // A plan that is not fully trusted is audited before its first use. If there is no memory for that,
@@ -86,8 +87,7 @@ struct Plan {
   bool is_last_resort = false;
   bool serves_neighbours = false;  // If not, it ignores them.
   bool standardises = false;       // The same, for their norm of the kernel.
-  // Its first kernel starts only when all earlier ones have ended. cuDNN does not promise that.
-  bool starts_in_order = false;
+  bool overlaps = false;           // whether it heeds those fields of Tensors
 
   void run(Tensors tensors, Workspace workspace, const Context& context) const {
     if (!absorbs) tensors.epilogue = {};

@@ -107,16 +107,22 @@ void run_backward(const Call& call, const Context& context) {
   void* dz = take_dz(p, workspace);
   // None of the steps reads what another writes. Returns whether the last has done its epilogue.
   auto run = [&](std::vector<Step> steps) {
-    std::shared_ptr<const Plan> plan;
-    for (Step& step : steps) {
-      step.tensors.are_ready = plan && plan->starts_in_order;
-      explaining_failure(p, step.name, [&] {
-        plan = plan_for(step.pass, workspace.bytes(), context, Tuning::kNone);
-        with_neighbours(p, step, *plan, context,
-                        [&](const Tensors& tensors) { plan->run(tensors, workspace, context); });
+    std::vector<std::shared_ptr<const Plan>> plans;
+    for (const Step& step : steps) {
+      plans.push_back(explaining_failure(p, step.name, [&] {
+        return plan_for(step.pass, workspace.bytes(), context, Tuning::kNone);
+      }));
+    }
+    if (plans.size() == 2 && plans[0]->overlaps && plans[1]->overlaps)
+      steps[0].tensors.overlaps_next = steps[1].tensors.overlaps_previous = true;
+    for (size_t i = 0; i < steps.size(); ++i) {
+      explaining_failure(p, steps[i].name, [&] {
+        with_neighbours(p, steps[i], *plans[i], context, [&](const Tensors& tensors) {
+          plans[i]->run(tensors, workspace, context);
+        });
       });
     }
-    return plan && steps.back().pass.epilogue && plan->absorbs;
+    return !steps.empty() && steps.back().pass.epilogue && plans.back()->absorbs;
   };
   auto start_backward = [&] {
     explaining_failure(p, "bias-gradient", [&] {

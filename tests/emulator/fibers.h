@@ -27,6 +27,7 @@ namespace emulator {
 
 inline constexpr int kLanes = 32, kMostThreads = 1024, kStackBytes = 128 << 10;
 inline std::mt19937 chance;
+inline bool lets_next_start;  // whether the latest kernel has said so
 alignas(1024) inline char shared_memory[228 << 10];
 
 using Action = std::function<void()>;

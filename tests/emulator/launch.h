@@ -43,8 +43,12 @@ struct Call {
 // Returns whether all blocks have ended.
 extern "C" [[gnu::visibility("default")]] bool run(const Call* call);
 
+// Whether the last kernel of that has let another start.
+extern "C" [[gnu::visibility("default")]] bool ended_early() { return emulator::lets_next_start; }
+
 template <class Launch>
 bool launch(void (*kernel)(Launch), int64_t blocks, int threads, const Launch& argument) {
+  if (blocks) emulator::lets_next_start = false;
   for (gridDim.x = blocks, blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
     if (!emulator::run_block(threads, [&] { kernel(argument); })) return false;
   }

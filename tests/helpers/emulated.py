@@ -36,15 +36,16 @@ def compiled(source):
         subprocess.run(
             [os.getenv("CXX", "c++"), *flags, *includes, main, "-o", library], check=True
         )
-        function = ctypes.CDLL(library).run
-    function.restype = ctypes.c_bool
+        loaded = ctypes.CDLL(library)
+    loaded.run.restype = loaded.ended_early.restype = ctypes.c_bool
 
     def run(source, target, kernel, bias=None, residual=None, blocks=2, seed=0, **others):
         table, *more = map(others.get, ("table", "x", "activated", "kernel_scale", "totals"))
         arrays, runs = (source, target, kernel, bias, residual, table, *more), others.get("runs", 1)
         call = [0 if array is None else array.ctypes.data for array in arrays]
         call += [0 if table is None else table[0].size, runs, len(source) // runs, blocks, seed]
-        assert function((ctypes.c_int64 * len(call))(*call)), "a block never ended"
+        assert loaded.run((ctypes.c_int64 * len(call))(*call)), "a block never ended"
+        assert not loaded.ended_early(), "XLA's next kernel may read the result too soon"
 
     return run
 

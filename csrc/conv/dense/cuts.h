@@ -37,7 +37,8 @@ inline Operands operands_of(const Pass& pass, const Tensors& t) {
           t.kernel,
           t.head,
           t.epilogue,
-          t.neighbours};
+          t.neighbours,
+          t.overlaps_next};
 }
 
 // A workspace of as many bytes as the engine would ask for.

@@ -13,6 +13,7 @@ struct Operands {
   const void* head;  // of a joined source
   Epilogue epilogue;
   Neighbours neighbours;
+  bool overlaps_next;  // The next pass may start beside this one.
   void* partial_sums;  // for those, with a row for each tile
 };
 

@@ -83,7 +83,8 @@ __device__ __forceinline__ void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-// Lets the next kernel begin, if its Grid `overlaps`. Before sm_90, it never does.
+// Lets the next kernel begin, if its Grid `overlaps`. Before sm_90, it never does. That kernel must
+// be ours: XLA's start early too, and ptxas may move their loads ahead of their wait.
 __device__ __forceinline__ void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

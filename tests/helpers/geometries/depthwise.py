@@ -38,6 +38,7 @@ SCALAR = {
     "one-plane-of-one-row": depthwise((2, 1, 1, 20, 16), (3, 1, 3)),
     "strided-line": depthwise((3, 101, 20), (15,), stride=2),
     "strided-causal-line": depthwise((2, 150, 16), (8,), stride=4, padding=((7, 0),)),
+    "one-row": depthwise((2, 1, 50, 16), (1, 4)),
     "strided-row": depthwise((2, 1, 26, 16), (1, 9), stride=3),
     "line-past-its-kernel": depthwise((2, 77, 16), (2,), stride=3, padding="VALID"),
 }

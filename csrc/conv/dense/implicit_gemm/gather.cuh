@@ -217,7 +217,7 @@ class Gatherer {
 
 extern "C" __global__ void __launch_bounds__(kLayout.threads(), kLayout.blocks)
     jaxconv_implicit_gemm_gather(const __grid_constant__ Launch launch) {
-  cuda::let_next_kernel_start();
+  if (launch.overlaps_next) cuda::let_next_kernel_start();
   Gatherer(launch).run();
 }
 

@@ -30,14 +30,14 @@ bool has_dead_taps(const Geometry& g) {
                      [](const Axis& a) { return a.is_dead(0) || a.is_dead(a.kernel - 1); });
 }
 
-void correlate(const Pass& pass, const Cut& cut, jit::Module& kernel, Launch launch, bool is_ready,
+void correlate(const Pass& pass, const Cut& cut, jit::Module& kernel, Launch launch, bool overlaps,
                Workspace workspace, const Context& context) {
   const Parameter gradient = pass.kernel(launch.kernel);
   int64_t bytes = gradient.instances * gradient.size * size_of(gradient.dtype);
   if (cut.parts > 1) launch.kernel = workspace.take(bytes = cut.workspace_bytes);
   if (has_dead_taps(pass.geometry)) fill(launch.kernel, 0, bytes, context);
   cuda::Grid grid{cut.blocks, cut.layout.threads(), cut.shared_bytes()};
-  grid.overlaps = can_overlap() && is_ready && !has_dead_taps(pass.geometry);
+  grid.overlaps = can_overlap() && overlaps && !has_dead_taps(pass.geometry);
   kernel.launch("jaxconv_implicit_gemm_correlate", grid, context, &launch);
   if (cut.parts > 1)
     cuda::finish_sums({{static_cast<float*>(launch.kernel), pass.instances * cut.parts, gradient}},
@@ -67,13 +67,13 @@ Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
                         int(pass.samples_per_run()),
                         cut.sample_tiles};
     if (cut.gathers) return gather(cut, *kernel(), launch, workspace, context);
-    correlate(pass, cut, *kernel(), launch, tensors.are_ready, workspace, context);
+    correlate(pass, cut, *kernel(), launch, tensors.overlaps_previous, workspace, context);
   };
   return {.name = rated.name,
           .launch = run,
           .absorbs = absorbs(pass),
           .serves_neighbours = true,
-          .starts_in_order = true};
+          .overlaps = true};
 }
 
 }  // namespace jaxconv::conv::implicit_gemm

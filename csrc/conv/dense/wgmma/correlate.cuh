@@ -193,7 +193,7 @@ class Consumer {
         const float4 other = cuda::of_other_lane(of_target_, bit);
         of_target_.x += other.x, of_target_.z += other.z;
       }
-      if (number + gridDim.x >= kItems) cuda::let_next_kernel_start();
+      if (kSplitJobs && number + gridDim.x >= kItems) cuda::let_next_kernel_start();
       cuda::wait_for_previous_kernel();  // which may still read the workspace
       write(number);
     }

@@ -206,7 +206,7 @@ class Consumer {
 
 extern "C" __global__ void __launch_bounds__(kLayout.threads(), 1)
     jaxconv_wgmma_gather(const __grid_constant__ Launch launch) {
-  cuda::let_next_kernel_start();
+  if (launch.overlaps_next) cuda::let_next_kernel_start();
   take_roles<Consumer, Chunks>(launch, kAlternates ? kWarpgroup / kWarp : kConsumerWarps);
 }
 

@@ -63,10 +63,10 @@ void gather(const Cut& cut, jit::Module& kernels, Launch launch, const Context& 
   finish_neighbours(launch.neighbours, launch.partial_sums, l.partial_rows(), context);
 }
 
-void correlate(const Layout& l, jit::Module& kernels, const Launch& launch, bool is_ready,
+void correlate(const Layout& l, jit::Module& kernels, const Launch& launch, bool overlaps,
                const Context& context) {
   cuda::Grid grid = grid_of(l);
-  grid.overlaps = is_ready;
+  grid.overlaps = overlaps;
   kernels.launch("jaxconv_wgmma_correlate", grid, context, &launch);
   if (!l.split_jobs()) return;
   grid = {l.summing_blocks(), kSumThreads, kSumThreads * 16};
@@ -93,15 +93,16 @@ Plan plan_of(const Pass& pass, const Rated<Cut>& rated) {
   auto run = [pass, cut = rated.cut, kernels = jit::Module::on_demand(source_of(pass, rated.cut))](
                  const Tensors& tensors, Workspace workspace, const Context& context) {
     const Launch launch{operands_of(pass, tensors), workspace.take(cut.workspace_bytes())};
-    cut.layout.gathers() ? gather(cut, *kernels(), launch, context)
-                         : correlate(cut.layout, *kernels(), launch, tensors.are_ready, context);
+    cut.layout.gathers()
+        ? gather(cut, *kernels(), launch, context)
+        : correlate(cut.layout, *kernels(), launch, tensors.overlaps_previous, context);
   };
   return {.name = rated.name,
           .launch = run,
           .absorbs = true,
           .serves_neighbours = true,
           .standardises = true,
-          .starts_in_order = true};
+          .overlaps = true};
 }
 
 }  // namespace jaxconv::conv::wgmma

@@ -129,7 +129,7 @@ std::vector<Stencil> stencils_for(const Task& task) {
   for (Stencil& s : all) {
     s.dtype = task.dtype, s.gate = gate_of(task), s.scales = bool(task.epilogue.scale);
     s.row_dilation = dilation(g.axes[1]), s.column_dilation = dilation(g.axes[2]);
-    for (int i = 0; i < kMaxRank; ++i) {
+    for (int i = s.is_line ? 2 : 0; i < kMaxRank; ++i) {  // A line's steps are not rows.
       const bool is_of_source = task.toward_output || g.axes[i].is_invertible();
       (is_of_source ? s.source_modes : s.partner_modes)[i] = int(g.axes[i].mode);
     }

@@ -30,7 +30,7 @@ inline float pinned(float value) { return value; }
 inline void prefetch_to_l2(const void*) {}
 
 // Kernels run one after the other.
-inline void let_next_kernel_start() {}
+inline void let_next_kernel_start() { emulator::lets_next_start = true; }
 inline void wait_for_previous_kernel() {}
 
 template <class Word>
