@@ -1,6 +1,7 @@
 """A seeded random campaign against the float64 oracle, with results and workspace poisoned first.
 
-A third of the problems get misaligned and overlapping buffers. `make campaign` runs it.
+Of five seeds, one has stage programs and one hostile data. A third of the problems get misaligned
+and overlapping buffers. `make campaign` runs it.
 `python tests/campaign.py --seeds SEED` repeats one problem.
 """
 
@@ -24,7 +25,9 @@ import numpy as np
 from helpers import problems
 from helpers.cases import Conv
 from helpers.gathered import Gathered
+from helpers.geometries.wgmma import HOSTILE, hostile
 from helpers.oracle import wide
+from helpers.programmed import Programmed
 from helpers.support import (
     ON_GPU,
     assert_accurate,
@@ -53,14 +56,15 @@ DRAWS = [
     problems.draw_forked_norm,
     problems.draw_pool,
 ]
+SHARES = {"implicit-gemm": 7, "wgmma": 8, "depthwise": 2, "cudnn": 2, "reference": 1}
 MOST_PRODUCTS = 2e8 if ON_GPU else 2e6  # The CPU's reference kernel is slow.
 
 
-def draw_case(rng):
-    draw = DRAWS[rng.integers(len(DRAWS))]
+def draw_case(rng, draws):
+    draw = draws[rng.integers(len(draws))]
     while True:
         case = draw(rng)
-        if not isinstance(case, Conv | Gathered):
+        if not hasattr(case, "w"):
             return case
         if math.prod(case.x[:-1]) * math.prod(case.w) > MOST_PRODUCTS:
             continue
@@ -118,10 +122,56 @@ def largest_of(name, exact):
     return max(np.abs(exact[name]).max(), math.sqrt(exact["y"].size / size) if size <= 2 else 0)
 
 
-def check(seed):
+def run_native(function, *args):
+    with jaxconv.options(implementation="native", autotune=False):
+        return jax.jit(function)(*args)
+
+
+@contextlib.contextmanager
+def drawn_plans(rng, case, features):
+    """Forces an engine and a rank, and may displace the buffers. Adds what ran to `features`."""
+
+    def plan_call(*call, real=native.plan):
+        plan = real(*call)
+        features.update(
+            e for e in plan.engines if e not in ("wgmma", "implicit-gemm", "cudnn", "reference")
+        )
+        return plan
+
+    known = native.module.conv_plan_count()
+    prefix = rng.choice([name for name, share in SHARES.items() for _ in range(share)])
+    if getattr(case, "residual", False) and rng.random() < 0.7:
+        prefix = "cudnn fused"
+    displacement = int(rng.integers(1, 2**31)) if rng.random() < 1 / 3 else 0
+    features.update(["displaced"] * bool(displacement), ["two dtypes"] * bool(case.result_dtype))
+    with (
+        displaced(displacement),
+        mock.patch.object(native, "plan", plan_call),
+        forced(str(prefix), int(rng.integers(3)), 0),
+    ):
+        yield
+    for _, plan, _, rejected in native.module.conv_plans(known):
+        features.update(["with a rejected plan"] * bool(rejected))
+        features.add(" ".join(plan.split()[: 1 + plan.startswith("cudnn fused")]))
+
+
+def check_hostile(rng, case):
+    """Values lie too far apart for one scale, so each element is judged by its own products."""
+    inputs, features = case.inputs(), {"hostile"}
+    dy = normal(99, case.exact(**inputs)[0].shape)
+    inputs["x"], inputs["w"], dy = hostile(rng.choice(HOSTILE), inputs["x"], inputs["w"], dy)
+    with drawn_plans(rng, case, features):
+        ours = jax.device_get(run_native(with_gradients(case.ours, tuple(inputs)), inputs, dy))
+    case.assert_as_good_as_tf32(ours, inputs, dy)
+    return features
+
+
+def check_programmed(rng, case):
+    return check(rng, case) | case.fused()
+
+
+def check(rng, case):
     """Returns the engines and the features that took part."""
-    rng = np.random.default_rng(seed)
-    case = draw_case(rng)
     instances = rng.choice(["shared", "per-example", "ensemble"], p=[0.7, 0.2, 0.1])
     examples = examples_of(case, 1 if instances == "shared" else 3, instances != "ensemble")
     inputs, dy, _ = examples[0]
@@ -129,7 +179,7 @@ def check(seed):
     features = {str(instances), case.dtype}
 
     must = may = {}
-    if not case.activation and not isinstance(case, Gathered) and rng.random() < 0.4:
+    if not case.activation and not isinstance(case, Gathered | Programmed) and rng.random() < 0.4:
         name, array = [("x", inputs["x"]), ("dy", dy)][rng.integers(2)]
         index = tuple(rng.integers(array.shape))
         array[index] = rng.choice([np.nan, np.inf, -np.inf])
@@ -149,39 +199,8 @@ def check(seed):
         dys = np.stack([example[1] for example in examples])
         return jax.tree.map(np.asarray, runner(jax.vmap(function, (mapped, 0)), stacked, dys))
 
-    def run_native(function, *args):
-        with jaxconv.options(implementation="native", autotune=False):
-            return jax.jit(function)(*args)
-
-    def plan_call(*call, real=native.plan):
-        plan = real(*call)
-        features.update(
-            e for e in plan.engines if e not in ("wgmma", "implicit-gemm", "cudnn", "reference")
-        )
-        return plan
-
-    known = native.module.conv_plan_count()
-    shares = {
-        "implicit-gemm": 7,
-        "wgmma": 8,
-        "depthwise": 2,
-        "cudnn": 2,
-        "reference": 1,
-    }
-    prefix = rng.choice([name for name, share in shares.items() for _ in range(share)])
-    if getattr(case, "residual", False) and rng.random() < 0.7:
-        prefix = "cudnn fused"
-    displacement = int(rng.integers(1, 2**31)) if rng.random() < 1 / 3 else 0
-    features.update(["displaced"] * bool(displacement), ["two dtypes"] * bool(case.result_dtype))
-    with (
-        displaced(displacement),
-        mock.patch.object(native, "plan", plan_call),
-        forced(str(prefix), int(rng.integers(3)), 0),
-    ):
+    with drawn_plans(rng, case, features):
         ours = run(case.ours, run_native)
-    for _, plan, _, rejected in native.module.conv_plans(known):
-        features.update(["with a rejected plan"] * bool(rejected))
-        features.add(" ".join(plan.split()[: 1 + plan.startswith("cudnn fused")]))
     assert set(ours) == {"y", *wanted}
 
     def compare(plain):
@@ -213,11 +232,19 @@ def check(seed):
     return features
 
 
+KINDS = [
+    *[(DRAWS, check)] * 3,
+    ([problems.draw_programmed], check_programmed),
+    ([problems.draw_for_hostile_data], check_hostile),
+]
+
+
 def attempt(seed):
+    rng, (draws, judge) = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
+    case = draw_case(rng, draws)
     try:
-        return check(seed)
+        return judge(rng, case)
     except Exception:
-        case = draw_case(np.random.default_rng(seed))
         print(f"seed {seed} FAILED: {case}\n{traceback.format_exc(limit=-1)[:1500]}", flush=True)
         return {"FAILED"}
     finally:

@@ -46,11 +46,6 @@ def draw_case(rng, in_fp8):
             return case
 
 
-def exact_results(case, inputs, dy):
-    y, pullback = case.exact(**inputs)
-    return {"y": y, **pullback(dy)}
-
-
 def check(in_fp8, seed):
     """Returns what it has run, and found wrong."""
     rng = np.random.default_rng(seed)
@@ -59,15 +54,12 @@ def check(in_fp8, seed):
     dy = normal(5, case.exact(**inputs)[0].shape, case.dtype)
     is_hostile = case.dtype == "float32" and case.groups == 1 and rng.random() < 0.8
     if is_hostile:
-        as_2d = lambda array: array.reshape(*array.shape[:2], -1, array.shape[-1])
-        x, w, d = hostile(rng.choice(HOSTILE), as_2d(inputs["x"]), inputs["w"], as_2d(dy))
-        inputs, dy = inputs | {"x": x.reshape(case.x), "w": w}, d.reshape(dy.shape)
+        inputs["x"], inputs["w"], dy = hostile(rng.choice(HOSTILE), inputs["x"], inputs["w"], dy)
     if in_fp8:
         exact, magnitudes = (fp8.exact_results(case, inputs, dy, which) for which in (False, True))
         share = fp8.HOPPERS_SUMS["mixed signs"]
     else:
-        exact = exact_results(case, inputs, dy)
-        magnitudes = exact_results(case, {n: np.abs(a) for n, a in inputs.items()}, np.abs(dy))
+        exact, magnitudes = case.exact_results(inputs, dy), case.magnitudes(inputs, dy)
         share = 2.0**-9 if case.dtype == "float32" else 1e-5
     found, types = [], jnp.finfo(case.dtype)
     for name, value in emulated(case, inputs, dy, rng, "yx" if in_fp8 else "yxw", in_fp8).items():

@@ -19,9 +19,10 @@ if __name__ == "__main__":
 import jax
 import numpy as np
 from helpers import gathered
-from helpers.cases import Case, Conv, Forked, Norm, OneShard, Snaked
+from helpers.cases import Case, Conv, Forked, Norm, OneShard
 from helpers.geometries import depthwise, implicit_gemm, padded, pooling, wgmma
 from helpers.neighbours import Served, Standardised
+from helpers.programmed import Programmed
 from helpers.support import forced, with_gradients
 
 import jaxconv
@@ -50,6 +51,10 @@ class Problem(NamedTuple):
     has_nvrtc: bool = True
     is_hostile: bool = False  # with values too far apart for float16
     fp8: bool = False
+
+
+def snaked(norm):
+    return Programmed(norm, before=("snake",))
 
 
 def problems():
@@ -165,12 +170,12 @@ def problems():
     for kernels, shape in ((REGISTERS, (3, 49, 16)), (COOPERATIVE, (2, 2400, 32))):
         for axis, dtype in ((-1, "bfloat16"), (1, "float32")):
             yield Problem(kernels, Forked(Norm(shape, 8, axis, dtype, "silu")))
-        for kind in (OneShard, Snaked):
+        for kind in (OneShard, snaked):
             yield Problem(kernels, kind(Norm(shape, 8, -1, "bfloat16", "silu")))
     yield Problem(COOPERATIVE, Norm((7, 120, 5), 1, 1, "bfloat16", "silu").as_kind("batch"))
     yield Problem(BATCH, Norm((70, 49, 6), 1, 1, "bfloat16", "silu").as_kind("batch"))
     batch_norm = Norm((2, 2400, 32), 8, -1, "float32", "silu").as_kind("batch")
-    yield from (Problem(BATCH, kind(batch_norm)) for kind in (Forked, OneShard, Snaked))
+    yield from (Problem(BATCH, kind(batch_norm)) for kind in (Forked, OneShard, snaked))
     for case in pooling.KERNELS.values():
         for reduction in ("max", "mean"):
             yield Problem("pool_windows", case.reduced_by(reduction))
@@ -180,6 +185,7 @@ def step_of(problem):
     case = problem.case
     if isinstance(case, Served):
         return lambda: case.ours(case.arrays())
+    assert not isinstance(case, Programmed) or case.fused() == {"prior expression"}
     inputs = case.inputs()
     if problem.is_hostile:
         inputs["x"][..., 0] *= 1e20

@@ -116,11 +116,6 @@ def results_of(case, x, w, dy):
         return run_ours(with_gradients(case.ours, ("x", "w")), {"x": x, "w": w}, dy)
 
 
-def exact_results(case, x, w, dy):
-    y, pullback = case.exact(x=x, w=w)
-    return {"y": y, **pullback(dy)}
-
-
 def operands_of(case):
     x, w = case.inputs().values()
     return x, w, normal(5, case.exact(x=x, w=w)[0].shape, case.dtype)
@@ -131,10 +126,8 @@ def operands_of(case):
 @pytest.mark.parametrize("kind", HOSTILE)
 def test_float32_is_as_good_as_tf32_on_any_data(kind, name):
     case = case_of(name, "float32")
-    arrays = hostile(kind, *operands_of(case))
-    exact, magnitudes = exact_results(case, *arrays), exact_results(case, *map(np.abs, arrays))
-    for key, value in results_of(case, *arrays).items():
-        assert (np.abs(wide(value) - exact[key]) <= 2.0**-9 * magnitudes[key]).all(), key
+    x, w, dy = hostile(kind, *operands_of(case))
+    case.assert_as_good_as_tf32(results_of(case, x, w, dy), {"x": x, "w": w}, dy)
 
 
 @on_hopper
@@ -146,7 +139,7 @@ def test_a_non_finite_value_reaches_only_its_own_results(spoilt, value, dtype):
     arrays = operands_of(case)
     arrays[spoilt][1, 3, 4, 5] = value
     with np.errstate(invalid="ignore"):
-        exact = exact_results(case, *arrays)
+        exact = case.exact_results({"x": arrays[0], "w": arrays[1]}, arrays[2])
     for key, found in results_of(case, *arrays).items():
         scale = np.abs(exact[key][np.isfinite(exact[key])]).max()
         np.testing.assert_allclose(wide(found), exact[key], atol=0.01 * scale, err_msg=key)

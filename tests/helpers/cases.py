@@ -52,6 +52,10 @@ class Case:
             z, _ = dataclasses.replace(self, activation=None).exact(**inputs)
             dy[np.abs(z - kink) < 0.05] = 0
 
+    def exact_results(self, inputs, dy):
+        y, pullback = self.exact(**inputs)
+        return {"y": y, **pullback(dy)}
+
     def check(self, wanted=None, implementation="native", inputs=None, with_plain=True):
         inputs = inputs or self.inputs()
         y, pullback = self.exact(**inputs)
@@ -134,6 +138,16 @@ class Conv(Case):
         if self.residual:
             inputs["residual"] = normal(3, self.exact(**inputs)[0].shape, self.dtype)
         return inputs | ({"bias": normal(2, self.w[-1:], self.bias)} if self.bias else {})
+
+    def magnitudes(self, inputs, dy):
+        """For each element of each result, the sum of those of its products."""
+        return self.exact_results(*jax.tree.map(np.abs, (inputs, dy)))
+
+    def assert_as_good_as_tf32(self, ours, inputs, dy):
+        exact, magnitudes = self.exact_results(inputs, dy), self.magnitudes(inputs, dy)
+        for name, value in ours.items():
+            errors = np.abs(oracle.wide(value) - exact[name])
+            assert (errors <= 2 * TF32_ROUNDING * magnitudes[name]).all(), name
 
     def _call(self, function, x, w, **extras):
         spatial = "DHW"[5 - len(self.x) :]
@@ -311,25 +325,6 @@ class Forked(Case):
         return y + oracle.wide(
             x
         ), lambda dy: (found := pullback(dy)) | {"x": found["x"] + oracle.wide(dy)}
-
-
-@dataclasses.dataclass(frozen=True)
-class Snaked:
-    """A norm with channels last, behind an activation with a trained coefficient."""
-
-    norm: Norm
-
-    def inputs(self):
-        inputs = self.norm.inputs()
-        return inputs | {"a": np.full(inputs["x"].shape[-1], 2, inputs["x"].dtype)}
-
-    def ours(self, x, a, **others):
-        layer = lambda: self.norm.ours(x + jnp.sin(a * x) ** 2, **others)
-        assert "prior expression" in jaxconv.explain(jaxconv.accelerate(layer))()[0].fused
-        return jaxconv.accelerate(layer)()
-
-    def plain(self, x, a, **others):
-        return self.norm.plain(x + jnp.sin(a * x) ** 2, **others)
 
 
 @dataclasses.dataclass(frozen=True)

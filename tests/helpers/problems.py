@@ -7,6 +7,7 @@ import numpy as np
 
 from helpers.cases import Conv, Forked, Norm, Pool
 from helpers.gathered import Joined, Repeated
+from helpers.programmed import STEPS, Programmed
 from helpers.support import ACTIVATIONS, DTYPES, subsets
 
 
@@ -243,6 +244,28 @@ def draw_forked_norm(rng):
     case = [draw_norm, draw_small_norm, draw_long_norm, draw_other_norm][rng.integers(4)](rng)
     operands = tuple(name for name in case.operands if name != "residual")
     return Forked(dataclasses.replace(case, operands=operands, result_dtype=None))
+
+
+def draw_programmed(rng):
+    """With an activation that has no name before the op, behind it, or both."""
+    draws = [*[draw_wide] * 3, draw_implicit_gemm, draw_depthwise, draw_norm, draw_other_norm]
+    case = dataclasses.replace(draws[rng.integers(len(draws))](rng), activation=None)
+    if isinstance(case, Conv):
+        case = dataclasses.replace(case, layout=None)
+    else:
+        operands = tuple(name for name in case.operands if name != "input_bias")
+        case = dataclasses.replace(case, axis=-1, operands=operands, result_dtype=None)
+    before, after = (tuple(rng.choice(list(STEPS), rng.integers(3)).tolist()) for _ in range(2))
+    return Programmed(case, before, after) if before or after else draw_programmed(rng)
+
+
+def draw_for_hostile_data(rng):
+    """A bare dense convolution in float32."""
+    while True:
+        case = [draw_wide, draw_wide, draw_padded, draw_implicit_gemm][rng.integers(4)](rng)
+        if case.groups == 1:
+            bare = {"bias": None, "activation": None, "precision": None}
+            return dataclasses.replace(case, dtype="float32", **bare)
 
 
 def draw_pool(rng):

@@ -29,7 +29,9 @@ def output_of(*arguments, **variables):
 @pytest.mark.slow
 def test_a_slice_of_the_campaign():
     count = 24 if ON_GPU else 60
-    assert f"{count} problems" in output_of(FOLDER / "campaign.py", "--count", count)
+    output = output_of(FOLDER / "campaign.py", "--count", count)
+    for words in (f"{count} problems", "hostile", "prior expression"):
+        assert words in output
 
 
 @pytest.mark.gpu

@@ -63,7 +63,9 @@ def fp8_case_of(name, dtype="bfloat16", **changes):
 
 
 def hostile(kind, x, w, dy):
-    """Float32 data of a dense 2-D layer that float16 cannot hold under one scale."""
+    """Float32 data of a dense layer that float16 cannot hold under one scale."""
+    shapes = x.shape, w.shape, dy.shape
+    x, dy = (array.reshape(*array.shape[:2], -1, array.shape[-1]) for array in (x, dy))
     rng = np.random.default_rng(0)
     factors = lambda *shape: 10 ** rng.uniform(-14, 14, shape)
     spikes = lambda a, size: a * np.where(rng.random(a.shape) < 1e-4, size, 1)
@@ -83,4 +85,4 @@ def hostile(kind, x, w, dy):
         "tiny": lambda: (x * 1e-15, w * 1e-15, dy * 1e-15),
         "huge": lambda: (x * 1e16, w * 1e16, dy * 1e16),
     }[kind]()
-    return [array.astype("float32") for array in arrays]
+    return [a.astype("float32").reshape(shape) for a, shape in zip(arrays, shapes, strict=True)]
