@@ -9,10 +9,12 @@ import jax.numpy as jnp
 
 import jaxconv
 from jaxconv._bench import turns
+from jaxconv._bench.rows import Shape
 from jaxconv._compare import clock
 
 _LAYERS = 50
 _ROUNDS = 5
+_TINY = (1, 4, 4, 8)
 _NUMBERS = ("NHWC", "HWIO", "NHWC")
 
 
@@ -29,10 +31,28 @@ def _norm(ours: bool, x: jax.Array, scale: jax.Array) -> jax.Array:
     return u.reshape(x.shape) * scale + scale
 
 
-def _eager(layer: Callable[..., jax.Array], shape: tuple[int, ...], ours: bool) -> float:
-    call = functools.partial(layer, ours, jnp.ones((1, 4, 4, 8)), jnp.ones(shape))
+def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
+    call = functools.partial(function, *arguments)
     jax.block_until_ready(call())
     return turns.median_seconds(call, jax.block_until_ready)
+
+
+def _eager(layer: Callable[..., jax.Array], shape: Shape, ours: bool) -> float:
+    return _seconds(layer, ours, jnp.ones(_TINY), jnp.ones(shape))
+
+
+def _accelerated(is_model: bool, is_jitted: bool, ours: bool) -> float:
+    """Two blocks in Flax, as a model or as the function that applies it."""
+    from flax import linen
+
+    def block() -> list[Any]:
+        return [linen.Conv(8, (5, 5), feature_group_count=8), linen.GroupNorm(4), linen.silu]
+
+    model, x = linen.Sequential(block() + block()), jnp.ones(_TINY)
+    apply: Any = model.apply
+    if ours:
+        apply = jaxconv.accelerate(model).apply if is_model else jaxconv.accelerate(apply)
+    return _seconds(jax.jit(apply) if is_jitted else apply, model.init(jax.random.key(0), x), x)
 
 
 def _lowering(shapes: int, with_norms: bool, ours: bool) -> float:
@@ -54,6 +74,9 @@ def _lowering(shapes: int, with_norms: bool, ours: bool) -> float:
 _CASES: dict[str, Callable[[bool], float]] = {
     "eager conv": functools.partial(_eager, _conv, (3, 3, 8, 8)),
     "eager group norm": functools.partial(_eager, _norm, (8,)),
+    "jitted accelerated model": functools.partial(_accelerated, True, True),
+    "eager accelerated model": functools.partial(_accelerated, True, False),
+    "eager accelerated function": functools.partial(_accelerated, False, False),
     **{
         f"lower {_LAYERS} {layers} of {shapes} kind{'s' * (shapes > 1)}": functools.partial(
             _lowering, shapes, layers != "convs"
