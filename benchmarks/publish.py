@@ -90,7 +90,7 @@ def every_figure(seed: int) -> Iterator[Figure]:
         ("h100_drawn", drawn[::3], everyone[1:]),
         ("h100_lopsided", draw.draw(seed, 60, "lopsided"), ("jaxconv", "torch")),
         ("h100_drawn_norms", draw.draw(seed, 48, "norms"), IN_JAX),
-        *(other(name, IN_JAX) for name in ("more_narrow", "more_depthwise")),
+        *(other(name, IN_JAX) for name in ("more_narrow", "more_depthwise", "far_apart")),
         other("wide", ("jaxconv", "fp8", "torch")),
         ("h100_wide_forward", forward, ("jaxconv", "fp8", "torch")),
         ("h100_published", [name for name in PUBLISHED if "f32" not in name], ["fp8"]),

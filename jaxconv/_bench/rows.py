@@ -40,6 +40,7 @@ class Row:
     per_example: bool = False
     bias: bool = False
     copies_allowed: int = 8
+    far_apart: bool = False  # One channel of x and of dy is beyond float16's range from the others.
 
     @property
     def is_norm(self) -> bool:
@@ -93,6 +94,13 @@ class Row:
             if self.channels == "last"
             else (outputs, inputs, *self.kernel)
         )
+
+    def data(self, shape: Shape) -> np.ndarray:
+        """For x or dy."""
+        array = random_array(shape, self.dtype)
+        if self.far_apart:
+            array.swapaxes(0, -1 if self.channels == "last" else 1)[0] *= 2.0**40
+        return array
 
     def bytes_of(self, shape: Shape) -> int:
         return math.prod(shape) * jnp.dtype(self.dtype).itemsize

@@ -108,7 +108,7 @@ def _arguments(row: Row) -> tuple[list[Any], ...]:
             random_array(shape, row.dtype)
             for shape in [row.w_shape, (row.features_out,)][: 1 + row.bias]
         ]
-    host = (random_array(row.x_shape, row.dtype), random_array(row.y_shape, row.dtype), parameters)
+    host = (row.data(row.x_shape), row.data(row.y_shape), parameters)
     return tuple([jax.tree.map(jnp.array, part) for _ in range(row.copies)] for part in host)
 
 

@@ -39,7 +39,7 @@ _RULES: dict[str, Rule] = {
     "activation": _one_of(None, *ACTIVATIONS),
     "padding": _one_of("SAME", "SAME_LOWER", "VALID", "CAUSAL"),
     "grads": _one_of("xw", "wx", "w", ""),
-    **dict.fromkeys(("transposed", "per_example", "bias"), _one_of(True, False)),
+    **dict.fromkeys(("transposed", "per_example", "bias", "far_apart"), _one_of(True, False)),
     **dict.fromkeys(("batch", "groups", "copies_allowed"), _COUNT),
     **dict.fromkeys(("features", "features_in", "features_out"), _COUNT),
     **dict.fromkeys(("spatial", *_WINDOW), _COUNTS),
@@ -74,6 +74,8 @@ def _check_together(row: Row) -> None:
     if row.features_in % row.groups or row.features_out % row.groups:
         features = f"{row.features_in} and {row.features_out} features"
         raise ValueError(f'"groups" must divide the {features}, got {row.groups}')
+    if row.far_apart and row.dtype != "float32":
+        raise ValueError(f'"far_apart" needs the "dtype" "float32", got "{row.dtype}"')
     if row.is_norm:
         if row.features_in != row.features_out:
             raise ValueError(f'"features_out" must be {row.features_in}, got {row.features_out}')

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from jaxconv.__main__ import main
@@ -59,6 +60,7 @@ def test_whole_numbers_may_have_a_point(tmp_path):
         ([ROW | {"batch": float("nan")}], '"batch" must be a positive integer, got NaN'),
         ([ROW | {"batch": 2.5}], '"batch" must be a positive integer, got 2.5'),
         ('[{"name": "a"},]', "is not valid JSON"),
+        ([ROW | {"dtype": "float16", "far_apart": True}], '"float32", got "float16"'),
     ],
 )
 def test_a_mistake_names_the_file_the_row_and_the_field(content, message, tmp_path, capsys):
@@ -67,3 +69,13 @@ def test_a_mistake_names_the_file_the_row_and_the_field(content, message, tmp_pa
     assert main(["bench", "--workloads", str(path)]) == 2
     error = capsys.readouterr().err
     assert str(path) in error and message in error
+
+
+@pytest.mark.parametrize(("channels", "others"), [("last", (0, 1)), ("first", (0, 2))])
+def test_far_apart_data_has_one_large_channel(channels, others, tmp_path):
+    path = tmp_path / "rows.json"
+    path.write_text(json.dumps([ROW | {"channels": channels, "far_apart": True}]))
+    (row,) = workloads.load(path)
+    for _ in range(2):  # The second array must not be scaled twice.
+        first, *rest = np.abs(row.data(row.x_shape)).max(others)
+        assert 2**36 < first < 2**44 and max(rest) < 8
