@@ -27,6 +27,7 @@ SETS = {
     "awkward": ("h100_awkward", ""),
     "more narrow": ("h100_more_narrow", ""),
     "more depthwise": ("h100_more_depthwise", ""),
+    "far apart": ("h100_far_apart", ""),
     "video shards": ("h100_video_shards", ""),
 }
 # How the names of their steps end, and the implementation. FP8's peer is stock in bfloat16.
