@@ -67,11 +67,16 @@ def flags(default: dict[str, Any], flagged: dict[str, dict[str, Any]]) -> str:
     return report.markdown(["µs", "jaxconv", "XLA", *flagged, "× XLA's best"], rows)
 
 
-def first_calls(rows: dict[str, Any]) -> str:
+def first_call_times(rows: dict[str, Any]) -> tuple[list[float], list[float], list[float]]:
+    """Ours, XLA's, and the differences where ours is longer."""
     ours, xla = (
         [row[side]["first_call_seconds"] for row in rows.values()] for side in ("jaxconv", "xla")
     )
-    losses = [a - b for a, b in zip(ours, xla, strict=True) if a > b]
+    return ours, xla, [a - b for a, b in zip(ours, xla, strict=True) if a > b]
+
+
+def first_calls(rows: dict[str, Any]) -> str:
+    ours, xla, losses = first_call_times(rows)
     sentence = (
         f"With an empty kernel cache, the median first call of {len(rows)} drawn layers takes "
         f"{statistics.median(ours):.2f} s, and XLA's {statistics.median(xla):.2f} s."
@@ -200,7 +205,9 @@ def quoted() -> dict[str, str]:
         name: row["jaxconv"]["microseconds"] for name, row in load("h100_tenfold")["rows"].items()
     }
     growths = (times[f"{name}-x10"] / time for name, time in times.items() if "-x10" not in name)
+    *_, first_call_losses = first_call_times(load("h100_first_calls")["rows"])
     return {
+        "first-call-loss": f"{max(first_call_losses, default=0):.1f}",
         "wide-float32": over_pytorch("wide, float32"),
         "wide-bfloat16": over_pytorch("wide, bfloat16"),
         "most-by-fp8": f"{max(ratios(models, 'jaxconv', 'fp8')) - 1:.0%}",
@@ -238,7 +245,7 @@ def with_tables(page: str) -> str:
 def draw_chart(results: dict[str, Any], path: pathlib.Path) -> None:
     columns = gains(results["models"])
     models = models_in(columns)
-    figure = Figure(figsize=(9, 1.2 + 0.42 * len(models)), layout="constrained")
+    figure = Figure(figsize=(9, 1.5 + 0.42 * len(models)), layout="constrained")
     panels = dict(zip(MODES, figure.subplots(1, 2, sharex=True, sharey=True), strict=True))
     for (precision, mode), ratios in columns.items():
         axes, index = panels[mode], list(PRECISIONS).index(precision)
@@ -252,7 +259,7 @@ def draw_chart(results: dict[str, Any], path: pathlib.Path) -> None:
         axes.margins(x=0.1)
         axes.xaxis.set_major_formatter("{x:g}×")
         axes.axvline(1, color="black", linewidth=0.8)
-    axes.legend(loc="lower right")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.suptitle(f"Speed-up over stock JAX, {results['device']}")
     figure.savefig(path, dpi=110)
 
