@@ -7,6 +7,7 @@ import pytest
 from helpers.cases import Norm
 from helpers.layers import assert_close
 from helpers.oracle import wide
+from helpers.programmed import Programmed
 from helpers.support import (
     ON_GPU,
     custom_calls,
@@ -275,6 +276,20 @@ def test_a_batch_norm_reads_channels_first_in_place(shape, dtype, has_nvrtc):
     try:
         jax.clear_caches()
         case.check()
+    finally:
+        native.module.set_compiler_available(True)
+
+
+@pytest.mark.parametrize("shape", [(1, 100_003, 6), (3, 8941, 16), (2, 67, 8)])
+@pytest.mark.parametrize("per_sample", [(), ("scale",)])
+def test_the_references_sums_do_not_drift_over_a_prime_number_of_rows(shape, per_sample):
+    case = Programmed(Norm(shape, 1, per_sample=per_sample).as_kind("layer"), after=("bell",))
+    native.module.set_compiler_available(False)
+    try:
+        with jaxconv.options(implementation="native"):
+            (record,) = jaxconv.explain(case.ours)(**jax.tree.map(jnp.asarray, case.inputs()))
+        assert record.engines == ("reference",)
+        case.check(with_plain=False)
     finally:
         native.module.set_compiler_available(True)
 

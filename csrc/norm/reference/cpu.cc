@@ -3,6 +3,7 @@
 #include "device/cpu/scalars.h"
 #include "norm/engine.h"
 #include "norm/reference/group.h"
+#include "runtime/memory.h"
 
 namespace jaxconv::norm {
 namespace {
@@ -21,25 +22,25 @@ struct OneLane {
 };
 
 CallPlan plan(const Problem& p) {
-  const int64_t sums = p.gradient_count() * reference_runs(p) * p.channels;
   return {{"reference"},
           "an expression or a prologue is fast only where it is compiled, by NVRTC",
-          {0, ceil_div(sums * int64_t(sizeof(float)), p.batch)}};
+          {0, ceil_div(ReferenceRuns(p).workspace_bytes, p.batch)}};
 }
 
 void run(const Problem& p, Workspace workspace, const Context& context) {
-  const int64_t runs = reference_runs(p), each = runs * p.channels;
-  float* unused = workspace.take<float>(p.gradient_count() * each);
+  const ReferenceRuns runs(p);
+  const WorkspaceOrLoan room(workspace, runs.workspace_bytes, context);
+  float* unused = static_cast<float*>(room.workspace.data());
   GradientSums sums{};
   for (int i = 0; i < kGradients; ++i) {
-    if (p.gradient(i)) sums.rows[i] = std::exchange(unused, unused + each);
+    if (p.gradient(i)) sums.rows[i] = std::exchange(unused, unused + runs.count * p.channels);
   }
-  cpu::parallel_for(context, runs * p.groups,
+  cpu::parallel_for(context, runs.count * p.groups,
                     [&](int64_t worker) { ReferenceWorker<OneLane>(p, sums, runs, worker).run(); });
   for (int i = 0; i < kGradients; ++i) {
     if (const Parameter& gradient = p.gradient(i))
-      cpu::add_partial_sums(sums.rows[i], runs / gradient.instances, DType::kFloat32, gradient,
-                            context);
+      cpu::add_partial_sums(sums.rows[i], runs.count / gradient.instances, DType::kFloat32,
+                            gradient, context);
   }
 }
 

@@ -32,7 +32,7 @@ struct WarpLanes {
 struct Launch {
   Problem problem;
   GradientSums sums;
-  int64_t runs;
+  ReferenceRuns runs;
 };
 
 __global__ void reference_norm(const __grid_constant__ Launch l) {
@@ -41,15 +41,14 @@ __global__ void reference_norm(const __grid_constant__ Launch l) {
 
 }  // namespace
 
-int64_t reference_workspace_bytes(const Problem& p) {
-  return p.gradient_count() * reference_runs(p) * p.channels * sizeof(float);
-}
+int64_t reference_workspace_bytes(const Problem& p) { return ReferenceRuns(p).workspace_bytes; }
 
 void run_reference_on_cuda(const Problem& p, Workspace workspace, const Context& context) {
-  const WorkspaceOrLoan room(workspace, reference_workspace_bytes(p), context);
-  const int64_t runs = reference_runs(p);
-  summing(p, room.workspace.data(), runs, context, [&](const GradientSums& sums) {
-    cuda::launch(reference_norm, {runs * p.groups, cuda::kWarp}, context, Launch{p, sums, runs});
+  const ReferenceRuns runs(p);
+  const WorkspaceOrLoan room(workspace, runs.workspace_bytes, context);
+  summing(p, room.workspace.data(), runs.count, context, [&](const GradientSums& sums) {
+    cuda::launch(reference_norm, {runs.count * p.groups, cuda::kWarp}, context,
+                 Launch{p, sums, runs});
   });
 }
 

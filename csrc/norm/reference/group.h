@@ -9,22 +9,32 @@
 
 namespace jaxconv::norm {
 
-// The runs of samples. There are few enough for their sums to take little memory.
-inline int64_t reference_runs(const Problem& p) {
-  constexpr int64_t kMostRunsOfAnInstance = 64;
-  const int64_t together = p.samples_summed_together();
-  int64_t runs = p.gradient_count() ? lesser(together, kMostRunsOfAnInstance) : together;
-  while (together % runs) --runs;
-  return p.batch / together * runs;
-}
+// The samples that are summed together form so many runs, of which the last may be shorter.
+struct ReferenceRuns {
+  // Long runs make the sums' memory small. But their rows are float32, which drifts in longer ones.
+  static constexpr int64_t kEnoughRuns = 64, kMostSamples = 128;
+
+  explicit ReferenceRuns(const Problem& p)
+      : together(p.samples_summed_together()),
+        samples(p.gradient_count() ? lesser(ceil_div(together, kEnoughRuns), kMostSamples) : 1),
+        per_instance(ceil_div(together, samples)),
+        count(p.batch / together * per_instance),
+        workspace_bytes(p.gradient_count() * count * p.channels * int64_t(sizeof(float))) {}
+
+  JAXCONV_KERNEL_INLINE int64_t first_sample(int64_t run) const {
+    return run / per_instance * together + run % per_instance * samples;
+  }
+
+  int64_t together, samples, per_instance, count, workspace_bytes;
+};
 
 // `Lanes` are a worker's threads. It has their `kCount`, `index()` and `sum(value)`, and
 // `load(array, dtype, index)` and `store(array, dtype, index, value)`.
 template <class Lanes>
 class ReferenceWorker {
  public:
-  JAXCONV_KERNEL_INLINE ReferenceWorker(const Problem& p, const GradientSums& sums, int64_t runs,
-                                        int64_t worker)
+  JAXCONV_KERNEL_INLINE ReferenceWorker(const Problem& p, const GradientSums& sums,
+                                        const ReferenceRuns& runs, int64_t worker)
       : p_(p),
         sums_(sums),
         activator_(p.epilogue),
@@ -32,11 +42,12 @@ class ReferenceWorker {
         derivative_(p.prologue.derivative, p.prologue.slope),
         run_(worker / p.groups),
         group_(worker % p.groups),
-        samples_(p.batch / runs),
+        first_sample_(runs.first_sample(run_)),
+        end_sample_(runs.first_sample(run_ + 1)),
         first_channel_(group_ * p.group_channels()) {}
 
   JAXCONV_KERNEL_INLINE void run() {
-    for (sample_ = run_ * samples_; sample_ < (run_ + 1) * samples_; ++sample_)
+    for (sample_ = first_sample_; sample_ < end_sample_; ++sample_)
       p_.backward ? backward() : forward();
   }
 
@@ -170,13 +181,14 @@ class ReferenceWorker {
 
   JAXCONV_KERNEL_INLINE void add_to(float& total, double sum) const {
     if (shares_positions()) sum = Lanes::sum(sum);
-    if (!shares_positions() || Lanes::index() == 0) total = sum + (sample_ % samples_ ? total : 0);
+    if (!shares_positions() || Lanes::index() == 0)
+      total = sum + (sample_ > first_sample_ ? total : 0);
   }
 
   const Problem& p_;
   const GradientSums& sums_;
   const Interpreter activator_, prologue_, derivative_;
-  const int64_t run_, group_, samples_, first_channel_;
+  const int64_t run_, group_, first_sample_, end_sample_, first_channel_;
   int64_t sample_;
   double mean_, inverse_deviation_;
 };
