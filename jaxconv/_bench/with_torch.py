@@ -119,7 +119,8 @@ def _seconds(step: Callable[[], Any], device: str) -> float:
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):  # Tunes and compiles, which a capture does not allow.
         step()
-    with torch.cuda.graph(graph, stream=stream):
+    # By default, another thread's call to CUDA would spoil the capture.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         step()
     return turns.median_seconds(graph.replay, lambda _: torch.cuda.synchronize())
 
